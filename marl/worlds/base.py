@@ -1,0 +1,51 @@
+"""What the sampler needs from any set of worlds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from marl.worlds.spaces import Spaces
+from marl_envs.native import Indices
+from marl_envs.ticks import Orders, Tick
+
+
+class Worlds(ABC):
+    """Copies of one env, numbered from 0, behind the tick format."""
+
+    name: str
+    """The env's name, for messages."""
+    kinds: list[Spaces]
+    """Indexed by `Group.kind`. Grows as new spaces are met, in order of world, then of birth."""
+    teams: Sequence[str] = ()
+    """A native env's team names, indexed by `Group.team`. Empty for dict envs."""
+    prefixes: Sequence[Sequence[str]] = ()
+    """A native env's id prefixes, [kind][team]. Empty for dict envs."""
+
+    @abstractmethod
+    def advance(
+        self, stepping: Indices, orders: Sequence[Orders], resetting: Indices, seeds: Indices
+    ) -> Tick:
+        """Step some worlds, reset others, leave the rest alone, and report on the first two sets.
+
+        Both sets ascend. A world is reset before its first step and after it is done; a reset
+        may also abandon a running episode. `orders` hold actions in the policy's form (see
+        `ActionCodec`) for exactly those entries of the stepping worlds that had ACTS.
+
+        In the result, groups are not empty and ascend by kind. Each has `ids`, or else both
+        `number` and `team`. Rewards and observations are finite. Masks have `ActionCodec`'s flat
+        form. Arrays are valid until the next call; infos are the caller's to keep.
+        """
+
+    def save(self) -> dict[str, NDArray[Any]] | None:
+        """The worlds' state, or None if the env cannot give it."""
+        return None
+
+    def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
+        """Go back to what `save` returned, with the same numbers of worlds and workers."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release envs, processes and shared memory. Safe to call twice."""

@@ -1,0 +1,311 @@
+"""Observations, actions and masks: from the env's own form to rows of one array, and back."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from numpy.typing import NDArray
+
+from marl.errors import SettingsError
+from marl.limits import MAX_ACTION_CHOICES, MAX_OBSERVATION_VALUES
+
+Array = NDArray[Any]
+Path = tuple[Any, ...]
+
+
+def children(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, Space[Any]]]:
+    """Keys and parts, in an order that equal Dict spaces share."""
+    if isinstance(space, spaces.Dict):
+        return sorted(space.spaces.items(), key=lambda item: str(item[0]))
+    return list(enumerate(space.spaces))
+
+
+def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any]]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in children(space):
+            yield from leaves(part, (*path, key))
+    else:
+        yield path, space
+
+
+def nest(space: Space[Any], values: Iterator[Any]) -> Any:
+    """Arrange one value per leaf in the shape of the space."""
+    if isinstance(space, spaces.Dict):
+        return {key: nest(part, values) for key, part in children(space)}
+    if isinstance(space, spaces.Tuple):
+        return tuple(nest(part, values) for part in space.spaces)
+    return next(values)
+
+
+def field(rows: Array, path: Path) -> Array:
+    """The view of one leaf in packed observations."""
+    for key in path:
+        rows = rows[str(key)]
+    return rows
+
+
+def _pick(value: Any, path: Path) -> Any:
+    try:
+        for key in path:
+            value = value[key]
+    except (KeyError, IndexError, TypeError):
+        raise ValueError(f"lacks the part {list(path)}") from None
+    return value
+
+
+def _dtype(space: Space[Any]) -> np.dtype[Any]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return np.dtype([(str(key), _dtype(part)) for key, part in children(space)])
+    if isinstance(space, spaces.Sequence):
+        return np.dtype(object)
+    return np.dtype((space.dtype, space.shape or ()))
+
+
+def _stack(values: Sequence[Any], space: Space[Any]) -> Array:
+    """A checked copy of the values of one array-shaped leaf."""
+    shape = (len(values), *(space.shape or ()))
+    try:
+        stacked = np.array(values)
+    except ValueError:
+        raise ValueError(f"has a wrong shape for {space}") from None
+    if stacked.shape != shape:
+        if math.prod(shape[1:]) != 1 or stacked.size != len(values):
+            raise ValueError(f"has shape {stacked.shape[1:]}, but its space is {space}")
+        stacked = stacked.reshape(shape)
+    if stacked.dtype.kind not in "biuf":
+        raise ValueError(f"is not made of numbers, but its space is {space}")
+    check_values(stacked, space)
+    if stacked.dtype == space.dtype:
+        return stacked
+    with np.errstate(over="ignore"):
+        cast = stacked.astype(space.dtype)
+    check_values(cast, space)
+    return cast
+
+
+def check_values(rows: Array, space: Space[Any]) -> None:
+    """Raise ValueError for observations that no network could read."""
+    if rows.dtype.kind == "f" and not np.isfinite(rows).all():
+        raise ValueError("holds NaN or infinity")
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        if ((rows < space.start) | (rows >= space.start + sizes)).any():
+            raise ValueError(f"is outside its space {space}")
+
+
+class ObsCodec:
+    """Packs observations into one array, each part in its own dtype.
+
+    Dict and Tuple spaces become structured arrays. A Sequence becomes an object cell that holds
+    its packed items, so that it needs no padding.
+    """
+
+    def __init__(self, space: Space[Any]) -> None:
+        self.space = space
+        self.leaves = list(leaves(space))
+        if sum(math.prod(leaf.shape or ()) for _, leaf in self.leaves) > MAX_OBSERVATION_VALUES:
+            raise SettingsError(f"an observation has over {MAX_OBSERVATION_VALUES:,} values")
+        self.dtype = _dtype(space)
+        self.items = {
+            path: ObsCodec(leaf.feature_space)
+            for path, leaf in self.leaves
+            if isinstance(leaf, spaces.Sequence)
+        }
+        self._nested = isinstance(space, spaces.Dict | spaces.Tuple | spaces.Sequence)
+
+    def blank(self, count: int) -> Array:
+        """Rows that stand for no observation."""
+        rows = np.zeros(count, self.dtype)
+        for path, items in self.items.items():
+            field(rows, path).fill(items.blank(0))
+        return rows
+
+    def pack(self, values: Sequence[Any]) -> Array:
+        """Copy observations into rows. A ValueError's text completes "the observation ..."."""
+        if not len(values):
+            return self.blank(0)
+        if not self._nested:
+            return _stack(values, self.space)
+        rows = np.zeros(len(values), self.dtype)
+        for path, leaf in self.leaves:
+            parts, target = [_pick(value, path) for value in values], field(rows, path)
+            if isinstance(leaf, spaces.Sequence):
+                for index, part in enumerate(parts):
+                    target[index] = self.items[path].pack(_sequence_items(leaf, part))
+            else:
+                target[...] = _stack(parts, leaf)
+        return rows
+
+    def unpack(self, rows: Array, index: int) -> Any:
+        """A copy of one row in the env's own form."""
+        return nest(self.space, (self._unpack_leaf(rows, index, *leaf) for leaf in self.leaves))
+
+    def _unpack_leaf(self, rows: Array, index: int, path: Path, leaf: Space[Any]) -> Any:
+        if isinstance(leaf, spaces.Discrete):
+            return int(field(rows, path)[index])
+        cell = field(rows, path)[index]
+        if not isinstance(leaf, spaces.Sequence):
+            return np.array(cell)
+        items = tuple(self.items[path].unpack(cell, item) for item in range(len(cell)))
+        if not leaf.stack:
+            return items
+        stacked = create_empty_array(leaf.feature_space, len(items))
+        return concatenate(leaf.feature_space, items, stacked) if items else stacked
+
+
+def _sequence_items(space: spaces.Sequence, value: Any) -> Sequence[Any]:
+    try:
+        return list(iterate(space.stacked_feature_space, value) if space.stack else value)
+    except (TypeError, KeyError):
+        raise ValueError(f"is not a sequence, but its space is {space}") from None
+
+
+def _choices(leaf: Space[Any]) -> list[int]:
+    """The sizes of the categorical choices that make up one part of an action."""
+    match leaf:
+        case spaces.Discrete():
+            return [int(leaf.n)]
+        case spaces.MultiDiscrete():
+            return [int(size) for size in leaf.nvec.ravel()]
+        case spaces.MultiBinary():
+            return [2] * math.prod(leaf.shape)
+        case spaces.Box():
+            return []
+    raise SettingsError(f"{leaf!r} is not supported as an action space")
+
+
+class ActionCodec:
+    """Shows any action space as some categorical choices followed by some real numbers.
+
+    In the policy's form, choices count from 0 and real numbers are not yet clipped. A Discrete
+    action is one int64; any other is a flat row, float32 if it has real numbers. A flat mask has
+    one bool for each option of each choice.
+    """
+
+    def __init__(self, space: Space[Any]) -> None:
+        self.space = space
+        self.discrete = isinstance(space, spaces.Discrete)
+        self.leaves = list(leaves(space))
+        self.sizes = np.array([n for _, leaf in self.leaves for n in _choices(leaf)], np.int64)
+        self.mask_width = int(self.sizes.sum())
+        if self.mask_width > MAX_ACTION_CHOICES:
+            raise SettingsError(f"{space!r} has over {MAX_ACTION_CHOICES:,} options")
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        self._columns: list[slice] = []
+        choice, real = 0, len(self.sizes)
+        for _, leaf in self.leaves:
+            width = math.prod(leaf.shape or ())
+            if isinstance(leaf, spaces.Box):
+                self._columns.append(slice(real, real := real + width))
+            else:
+                self._columns.append(slice(choice, choice := choice + width))
+        self.reals = real - len(self.sizes)
+        self.dtype = np.dtype(
+            (np.float32 if self.reals else np.int64, () if self.discrete else (real,))
+        )
+
+    def real_bounds(self) -> tuple[Array, Array]:
+        boxes = [leaf for _, leaf in self.leaves if isinstance(leaf, spaces.Box)]
+        return (
+            np.concatenate([box.low.ravel() for box in boxes], dtype=np.float64),
+            np.concatenate([box.high.ravel() for box in boxes], dtype=np.float64),
+        )
+
+    def to_arrays(self, actions: Array) -> list[Array]:
+        """Members of the space, as one stacked array per leaf."""
+        rows = actions[:, None] if self.discrete else actions
+        arrays = []
+        for (_, leaf), columns in zip(self.leaves, self._columns, strict=True):
+            part = rows[:, columns].reshape(len(rows), *(leaf.shape or ()))
+            if isinstance(leaf, spaces.Box):
+                whole = np.dtype(leaf.dtype).kind != "f"
+                part = np.clip(np.rint(part) if whole else part, leaf.low, leaf.high)
+            elif isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+                part = part + leaf.start
+            arrays.append(part.astype(leaf.dtype))
+        return arrays
+
+    def to_env(self, actions: Array) -> list[Any]:
+        """One action per row, as a dict env takes it."""
+        parts = [
+            array.tolist()
+            if isinstance(leaf, spaces.Discrete)
+            else [array[row, ...] for row in range(len(array))]
+            for array, (_, leaf) in zip(self.to_arrays(actions), self.leaves, strict=True)
+        ]
+        if self.discrete:
+            return parts[0]
+        return [nest(self.space, iter(row)) for row in zip(*parts, strict=True)]
+
+    def from_env(self, values: Sequence[Any]) -> Array:
+        """The policy's form of actions. A ValueError's text completes "the action ..."."""
+        actions = np.zeros(len(values), self.dtype)
+        rows = actions[:, None] if self.discrete else actions
+        for (path, leaf), columns in zip(self.leaves, self._columns, strict=True):
+            part = _stack([_pick(value, path) for value in values], leaf)
+            rows[:, columns] = (part - getattr(leaf, "start", 0)).reshape(len(values), -1)
+        return actions
+
+    def pack_masks(self, masks: Sequence[Any]) -> NDArray[np.bool_]:
+        """Flatten masks given as `Space.sample` takes them. None stands for no mask.
+
+        A ValueError's text completes "the action mask ...".
+        """
+        packed = np.ones((len(masks), self.mask_width), np.bool_)
+        for row, mask in zip(packed, masks, strict=True):
+            if mask is None:
+                continue
+            if self.discrete:
+                row[:] = _flat_mask(mask, self.mask_width)
+                continue
+            offset = 0
+            for path, leaf in self.leaves:
+                width = sum(_choices(leaf))
+                part = _pick_mask(mask, path) if width else None
+                if part is not None:
+                    flatten: Callable[[Any, int], Array] = (
+                        _binary_mask if isinstance(leaf, spaces.MultiBinary) else _flat_mask
+                    )
+                    row[offset : offset + width] = flatten(part, width)
+                offset += width
+        return self.open_empty_masks(packed)
+
+    def open_empty_masks(self, masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Allow every option of a choice that has none. The argument is not changed."""
+        if not masks.size:
+            return masks
+        possible = np.logical_or.reduceat(masks, self.starts, axis=1)
+        return masks if possible.all() else masks | np.repeat(~possible, self.sizes, axis=1)
+
+
+def _pick_mask(mask: Any, path: Path) -> Any:
+    for key in path:
+        if mask is None:
+            break
+        mask = mask.get(key) if isinstance(mask, dict) else _pick(mask, (key,))
+    return mask
+
+
+def _flat_values(mask: Any) -> Array:
+    if isinstance(mask, tuple | list) and len(mask) and not np.isscalar(mask[0]):
+        return np.concatenate([_flat_values(part) for part in mask])
+    values = np.asarray(mask).ravel()
+    if values.dtype.kind not in "biuf" or (values.dtype.kind == "f" and np.isnan(values).any()):
+        raise ValueError("is not made of numbers")
+    return values
+
+
+def _flat_mask(mask: Any, width: int) -> Array:
+    values = _flat_values(mask)
+    if len(values) != width:
+        raise ValueError(f"has {len(values)} entries, but the action space needs {width}")
+    return values
+
+
+def _binary_mask(mask: Any, width: int) -> Array:
+    # Gymnasium's meaning: 0 and 1 force that value, and 2 leaves the bit free.
+    values = _flat_mask(mask, width // 2)
+    return np.stack([values != 1, values != 0], axis=1).ravel()
