@@ -1,0 +1,40 @@
+"""Every kind of env behind one tick format, in this process or in workers."""
+
+from marl.errors import SettingsError
+from marl.limits import MAX_WORLDS
+from marl.worlds.base import Worlds
+from marl.worlds.faults import Warner
+from marl.worlds.local import open_local
+from marl.worlds.source import EnvSource, list_envs
+from marl.worlds.spaces import Spaces
+from marl.worlds.styles import env_style
+
+__all__ = ["EnvSource", "Spaces", "Worlds", "env_style", "list_envs", "open_worlds"]
+
+
+def open_worlds(
+    source: EnvSource,
+    num_worlds: int,
+    *,
+    workers: int = 0,
+    infos: bool = False,
+    states: bool = False,
+    first_world: int = 0,
+    restarts: int = 0,
+    timeout: float = 300.0,
+) -> Worlds:
+    """Make `num_worlds` copies of an env, shared among `workers` processes or kept in this one.
+
+    `infos` and `states` fill those parts of each tick. `first_world` is added to the world numbers
+    in messages. A worker that fails, or is silent for `timeout` seconds, is replaced; after
+    `restarts` replacements in all, the next failure is an error.
+    """
+    if not 1 <= num_worlds <= MAX_WORLDS:
+        raise SettingsError(f"num_envs must be from 1 to {MAX_WORLDS:,}, not {num_worlds}")
+    if workers < 0 or restarts < 0:
+        raise SettingsError(f"workers ({workers}) and restarts ({restarts}) cannot be negative")
+    if not timeout > 0:
+        raise SettingsError(f"timeout must be more than 0 seconds, not {timeout}")
+    return open_local(
+        source, num_worlds, infos=infos, states=states, first_world=first_world, warner=Warner()
+    )

@@ -10,6 +10,8 @@ from marl.worlds.spaces import Spaces
 from marl_envs.native import Indices
 from marl_envs.ticks import Orders, Tick
 
+Picture = NDArray[Any] | str | None
+
 
 class Worlds(ABC):
     """Copies of one env, numbered from 0, behind the tick format."""
@@ -37,6 +39,10 @@ class Worlds(ABC):
         `number` and `team`. Rewards and observations are finite. Masks have `ActionCodec`'s flat
         form. Arrays are valid until the next call; infos are the caller's to keep.
         """
+
+    @abstractmethod
+    def render(self, world: int) -> Picture:
+        """An RGB array or a text, or None if the env draws nothing. Not available with workers."""
 
     def save(self) -> dict[str, NDArray[Any]] | None:
         """The worlds' state, or None if the env cannot give it."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from marl.limits import MAX_ACTION_CHOICES, MAX_OBSERVATION_VALUES
 
 Array = NDArray[Any]
 Path = tuple[Any, ...]
+
+_NOT_FINITE = "holds NaN or infinity"
+_BIT: Space[Any] = spaces.Discrete(2)
 
 
 def children(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, Space[Any]]]:
@@ -64,36 +68,41 @@ def _dtype(space: Space[Any]) -> np.dtype[Any]:
     return np.dtype((space.dtype, space.shape or ()))
 
 
-def _stack(values: Sequence[Any], space: Space[Any]) -> Array:
-    """A checked copy of the values of one array-shaped leaf."""
+def _stack(values: Sequence[Any] | Array, space: Space[Any]) -> Array:
+    """A copy of the values of one array-shaped leaf, in its shape and dtype."""
     shape = (len(values), *(space.shape or ()))
     try:
         stacked = np.array(values)
     except ValueError:
         raise ValueError(f"has a wrong shape for {space}") from None
+    if stacked.dtype.kind not in "biuf":
+        raise ValueError(f"is not made of numbers, but its space is {space}")
     if stacked.shape != shape:
         if math.prod(shape[1:]) != 1 or stacked.size != len(values):
             raise ValueError(f"has shape {stacked.shape[1:]}, but its space is {space}")
         stacked = stacked.reshape(shape)
-    if stacked.dtype.kind not in "biuf":
-        raise ValueError(f"is not made of numbers, but its space is {space}")
-    check_values(stacked, space)
     if stacked.dtype == space.dtype:
         return stacked
-    with np.errstate(over="ignore"):
-        cast = stacked.astype(space.dtype)
-    check_values(cast, space)
-    return cast
-
-
-def check_values(rows: Array, space: Space[Any]) -> None:
-    """Raise ValueError for observations that no network could read."""
-    if rows.dtype.kind == "f" and not np.isfinite(rows).all():
-        raise ValueError("holds NaN or infinity")
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        if ((rows < space.start) | (rows >= space.start + sizes)).any():
+    dtype = np.dtype(space.dtype)
+    if dtype.kind != "f" and stacked.size and not np.can_cast(stacked.dtype, dtype):
+        # The cast would hide these faults.
+        if not np.isfinite(stacked).all():
+            raise ValueError(_NOT_FINITE)
+        limits = np.iinfo(np.uint8 if dtype.kind == "b" else dtype)
+        if int(stacked.min()) < limits.min or int(stacked.max()) > limits.max:
             raise ValueError(f"is outside its space {space}")
+    with np.errstate(over="ignore"):
+        return stacked.astype(dtype)
+
+
+def _problem(rows: Array, space: Space[Any]) -> str | None:
+    if rows.dtype.kind == "f" and not np.isfinite(rows).all():
+        return _NOT_FINITE
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        last = (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1 + space.start
+        if ((rows < space.start) | (rows > last)).any():
+            return f"is outside its space {space}"
+    return None
 
 
 class ObsCodec:
@@ -123,8 +132,22 @@ class ObsCodec:
             field(rows, path).fill(items.blank(0))
         return rows
 
-    def pack(self, values: Sequence[Any]) -> Array:
+    def pack(self, values: Sequence[Any] | Array) -> Array:
         """Copy observations into rows. A ValueError's text completes "the observation ..."."""
+        rows = self.copy_rows(values)
+        if problem := self.problem(rows):
+            raise ValueError(problem)
+        return rows
+
+    def problem(self, rows: Array) -> str | None:
+        """Why no network could read these rows, if that is so."""
+        for path, leaf in self.leaves:
+            if problem := _problem(field(rows, path), leaf):
+                return problem
+        return None
+
+    def copy_rows(self, values: Sequence[Any] | Array) -> Array:
+        """`pack` for a caller that asks for the `problem` later, of many rows at once."""
         if not len(values):
             return self.blank(0)
         if not self._nested:
@@ -236,24 +259,52 @@ class ActionCodec:
             else [array[row, ...] for row in range(len(array))]
             for array, (_, leaf) in zip(self.to_arrays(actions), self.leaves, strict=True)
         ]
-        if self.discrete:
+        if not self.leaves:
+            return [nest(self.space, iter(())) for _ in actions]
+        if not self.leaves[0][0]:
             return parts[0]
         return [nest(self.space, iter(row)) for row in zip(*parts, strict=True)]
 
     def from_env(self, values: Sequence[Any]) -> Array:
         """The policy's form of actions. A ValueError's text completes "the action ..."."""
         actions = np.zeros(len(values), self.dtype)
+        if not len(values):
+            return actions
         rows = actions[:, None] if self.discrete else actions
         for (path, leaf), columns in zip(self.leaves, self._columns, strict=True):
             part = _stack([_pick(value, path) for value in values], leaf)
+            binary = isinstance(leaf, spaces.MultiBinary)
+            if problem := _problem(part, _BIT if binary else leaf):
+                raise ValueError(problem)
             rows[:, columns] = (part - getattr(leaf, "start", 0)).reshape(len(values), -1)
         return actions
+
+    def filler(self, mask: Any) -> Any:
+        """Some legal action, in the env's form. A mask that cannot be read is ignored."""
+        action = np.zeros(1, self.dtype)
+        if mask is not None and self.mask_width:
+            with suppress(ValueError):
+                options = np.split(self.pack_masks([mask])[0], self.starts[1:])
+                action.reshape(-1)[: len(options)] = [legal.argmax() for legal in options]
+        return self.to_env(action)[0]
+
+    def unpack_mask(self, mask: NDArray[np.int8]) -> Any:
+        """One flat mask of an array-shaped space, as `Space.sample` takes it."""
+        if isinstance(self.space, spaces.MultiBinary):
+            zero, one = mask.reshape(-1, 2).T
+            return np.where(zero == one, np.int8(2), one).reshape(self.space.shape)
+        return mask if self.discrete else tuple(np.split(mask, self.starts[1:]))
 
     def pack_masks(self, masks: Sequence[Any]) -> NDArray[np.bool_]:
         """Flatten masks given as `Space.sample` takes them. None stands for no mask.
 
         A ValueError's text completes "the action mask ...".
         """
+        if self.discrete:
+            with suppress(ValueError):
+                stacked = np.array(masks)
+                if stacked.dtype.kind in "biu" and stacked.shape[1:] == (self.mask_width,):
+                    return self.open_empty_masks(stacked != 0)
         packed = np.ones((len(masks), self.mask_width), np.bool_)
         for row, mask in zip(packed, masks, strict=True):
             if mask is None:

@@ -58,10 +58,11 @@ def describe(space: Space[Any], depth: int = 0) -> dict[str, Any]:
                 "high": _describe_bound(space.high),
             }
         case spaces.Discrete():
-            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+            size, first = int(space.n), int(space.start)
+            return {"type": "Discrete", "n": size, "start": first, **_unusual_dtype(space)}
         case spaces.MultiDiscrete():
             sizes, start = space.nvec.tolist(), space.start.tolist()
-            return {"type": "MultiDiscrete", "nvec": sizes, "start": start}
+            return {"type": "MultiDiscrete", "nvec": sizes, "start": start, **_unusual_dtype(space)}
         case spaces.MultiBinary():
             return {"type": "MultiBinary", "shape": [int(size) for size in space.shape]}
         case spaces.Dict():
@@ -75,6 +76,10 @@ def describe(space: Space[Any], depth: int = 0) -> dict[str, Any]:
         f"the space {space!r} is not supported; use Box, Discrete, MultiDiscrete, MultiBinary, "
         "Dict, Tuple or (for observations) Sequence"
     )
+
+
+def _unusual_dtype(space: Space[Any]) -> dict[str, str]:
+    return {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
 
 
 def _describe_items(space: spaces.Dict, depth: int) -> Iterator[list[Any]]:
@@ -93,6 +98,7 @@ def _describe_bound(bound: np.ndarray[Any, Any]) -> list[str]:
 
 def rebuild(description: dict[str, Any]) -> Space[Any]:
     """The space that `describe` described."""
+    typed = {"dtype": description["dtype"]} if "dtype" in description else {}
     match description["type"]:
         case "Box":
             shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"])
@@ -105,9 +111,9 @@ def rebuild(description: dict[str, Any]) -> Space[Any]:
             )
             return spaces.Box(low, high, shape, dtype.type)
         case "Discrete":
-            return spaces.Discrete(description["n"], start=description["start"])
+            return spaces.Discrete(description["n"], start=description["start"], **typed)
         case "MultiDiscrete":
-            return spaces.MultiDiscrete(description["nvec"], start=description["start"])
+            return spaces.MultiDiscrete(description["nvec"], start=description["start"], **typed)
         case "MultiBinary":
             shape = description["shape"]
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)

@@ -1,0 +1,160 @@
+"""Worlds made of one env object each: PettingZoo, Gymnasium and RLlib-style envs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marl.errors import EnvError, SettingsError
+from marl.limits import MAX_LIVING_AGENTS
+from marl.worlds import drivers, styles
+from marl.worlds.base import Picture, Worlds
+from marl.worlds.entries import Entries, as_state, first_bad_observation, first_bad_reward
+from marl.worlds.faults import Fault, Warner
+from marl.worlds.kinds import KindTable
+from marl.worlds.source import EnvSource
+from marl.worlds.turns import TurnDriver
+from marl.worlds.world import Shared, World
+from marl_envs.native import Indices
+from marl_envs.ticks import Group, Orders, Tick
+
+
+class DictWorlds(Worlds):
+    def __init__(
+        self,
+        source: EnvSource,
+        first_env: Any,
+        num_worlds: int,
+        *,
+        infos: bool,
+        states: bool,
+        first_world: int,
+        warner: Warner,
+    ) -> None:
+        table = KindTable()
+        self.name, self.kinds = source.name, table.kinds
+        self._source, self._states = source, states
+        self._driver: type[drivers.Driver] | None = None
+        shared = Shared(self.name, first_world, infos, table, warner, self._choose_driver)
+        self._worlds: list[World] = []
+        with ExitStack() as closers:
+            for number in range(num_worlds):
+                env = source.make() if number else first_env
+                if number and styles.unwrapped(env) is styles.unwrapped(first_env):
+                    raise SettingsError(
+                        f"env {self.name} returns the same object each time, but every world "
+                        "needs its own: make the env inside the function"
+                    )
+                closers.callback(_close, env)
+                self._worlds.append(World(env, number, shared))
+            self._closers = closers.pop_all()
+
+    def advance(
+        self, stepping: Indices, orders: Sequence[Orders], resetting: Indices, seeds: Indices
+    ) -> Tick:
+        plan: dict[int, int | None] = dict.fromkeys(stepping.tolist())
+        actions = self._actions([self._worlds[number] for number in plan], orders)
+        plan.update(zip(resetting.tolist(), seeds.tolist(), strict=True))
+        entries: dict[int, Entries] = {}
+        tick, done = Tick(groups=[], done=stepping), []
+        # In one ascending pass, so that kinds get the same numbers however worlds are shared out.
+        for number in sorted(plan):
+            world, seed = self._worlds[number], plan[number]
+            try:
+                report = world.step(actions) if seed is None else world.reset(seed)
+                world.record(report, entries, tick.strays)
+                if self._states:
+                    tick.states[number] = _state(world.env)
+                if not world.running:
+                    done.append(number)
+                    if (outcome := world.outcome()) is not None:
+                        tick.outcomes[number] = outcome
+            except Exception as error:
+                raise world.explain(error) from error
+        if sum(len(part.ids) for part in entries.values()) > MAX_LIVING_AGENTS:
+            raise EnvError(f"env {self.name} has over {MAX_LIVING_AGENTS:,} living agents")
+        tick.groups = [self._checked(entries[kind].group()) for kind in sorted(entries)]
+        tick.done = np.array(done, np.int64)
+        return tick
+
+    def _actions(self, worlds: list[World], orders: Sequence[Orders]) -> dict[int, Iterator[Any]]:
+        needed: dict[int, int] = {}
+        for world in worlds:
+            if not world.running:
+                raise ValueError(f"world {world.number} must be reset before it is stepped")
+            for kind, agents in world.acting.items():
+                needed[kind] = needed.get(kind, 0) + len(agents)
+        given = {part.kind: part.action for part in orders if len(part.action)}
+        if needed != {kind: len(action) for kind, action in given.items()}:
+            raise ValueError(f"the orders do not match the numbers of agents that act, {needed}")
+        return {kind: iter(self.kinds[kind].action.to_env(rows)) for kind, rows in given.items()}
+
+    def _checked(self, group: Group) -> Group:
+        if bad := first_bad_reward(group) or first_bad_observation(group, self.kinds[group.kind]):
+            entry, problem = bad
+            assert group.ids is not None
+            raise self._worlds[group.world[entry]].explain(Fault(problem, group.ids[entry]))
+        return group
+
+    def _choose_driver(self, env: Any, first: Any) -> type[drivers.Driver]:
+        if self._driver is None:
+            self._driver = self._find_driver(env, first)
+        return self._driver
+
+    def _find_driver(self, env: Any, first: Any) -> type[drivers.Driver]:
+        style = styles.env_style(env)
+        if style == "aec":
+            return TurnDriver
+        if style == "parallel" and hasattr(env, "agents"):
+            return drivers.ParallelDriver
+        if style != "gymnasium":
+            return drivers.RllibDriver
+        observation = first[0] if isinstance(first, tuple) and first else None
+        if styles.is_keyed_by_agent(observation, env.observation_space):
+            return drivers.RllibDriver
+        if styles.has_part_per_agent(env) and self._pays_each_agent(env):
+            by_position = isinstance(env.action_space, spaces.Tuple)
+            return drivers.TupleDriver if by_position else drivers.RllibDriver
+        return drivers.SingleAgentDriver
+
+    def _pays_each_agent(self, env: Any) -> bool:
+        if getattr(styles.unwrapped(env), "n_agents", None) == len(env.action_space):
+            return True
+        # Only a reward can tell. A spare env gives one without disturbing any world.
+        spare = self._source.make()
+        try:
+            observation, _ = spare.reset(seed=0)
+            spare.action_space.seed(0)
+            action = spare.action_space.sample()
+            if isinstance(action, dict):
+                action = {key: part for key, part in action.items() if key in observation}
+            reward = spare.step(action)[1]
+        finally:
+            _close(spare)
+        return isinstance(reward, Mapping) or np.shape(reward) == (len(env.action_space),)
+
+    def render(self, world: int) -> Picture:
+        try:
+            picture = self._worlds[world].env.render()
+        except Exception as error:
+            raise self._worlds[world].explain(error) from error
+        if isinstance(picture, np.ndarray):
+            return picture.copy()
+        return picture if isinstance(picture, str) else None
+
+    def close(self) -> None:
+        self._closers.close()
+
+
+def _state(env: Any) -> np.ndarray[Any, Any]:
+    method = getattr(env, "state", None)
+    if not callable(method):
+        raise Fault("the env has no state() method")
+    return as_state(method())
+
+
+def _close(env: Any) -> None:
+    if close := getattr(env, "close", None):
+        close()

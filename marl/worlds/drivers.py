@@ -1,0 +1,224 @@
+"""One driver for each style of env that steps everyone at once. All give the same `Report`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from itertools import compress
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from marl.worlds.faults import Fault
+from marl_envs.ticks import TERMINATED, TRUNCATED
+
+ByAgent = dict[Any, Any]
+
+
+class Report(NamedTuple):
+    """What an env said in one tick. The mappings may be the env's own, and may lack any agent."""
+
+    agents: list[Hashable]
+    """Who is listed. One that is also in `ended` lingers, and needs a filler action."""
+    observations: ByAgent
+    rewards: ByAgent
+    ended: dict[Hashable, int]
+    """TERMINATED or TRUNCATED, for the flagged only."""
+    infos: ByAgent
+    goes_on: bool = False
+    """The episode is not over, even if nobody is left."""
+
+
+class Driver(ABC):
+    keeps_dead: ClassVar[bool] = False
+    """Whether it is this style's convention to ask actions of the dead."""
+
+    def __init__(self, env: Any, living: ByAgent, warn: Callable[[str, str, Any], None]) -> None:
+        self.env = env
+        self.living = living
+        self.warn = warn
+
+    @abstractmethod
+    def begin(self, result: Any) -> Report:
+        """Read the env after its `reset` returned `result`."""
+
+    @abstractmethod
+    def step(self, actions: dict[Hashable, Any]) -> Report: ...
+
+    def spaces(self, agent: Hashable) -> tuple[Space[Any], Space[Any]]:
+        return self.env.observation_space(agent), self.env.action_space(agent)
+
+    def mover(self) -> Hashable:
+        """The agent to name when the env raises, if there is one."""
+        return None
+
+
+def in_fixed_order(agents: Iterable[Hashable]) -> list[Hashable]:
+    """An order that ignores how a dict or set was filled. Ids may mix types, so it uses text."""
+    return sorted(agents, key=lambda agent: (len(str(agent)), str(agent), isinstance(agent, str)))
+
+
+def listed_agents(env: Any) -> list[Hashable]:
+    agents = env.agents
+    return in_fixed_order(agents) if isinstance(agents, set | frozenset) else list(agents)
+
+
+def endings(terminations: ByAgent, truncations: ByAgent) -> dict[Hashable, int]:
+    try:
+        ended = dict.fromkeys(compress(truncations, truncations.values()), TRUNCATED)
+        for agent in compress(terminations, terminations.values()):
+            ended[agent] = TERMINATED
+    except ValueError:
+        raise Fault("a termination or truncation flag is an array, not a bool") from None
+    return ended
+
+
+_RESET = ("observations", "infos")
+_STEP = ("observations", "rewards", "terminations", "truncations", "infos")
+
+
+def _unpack(result: Any, method: str, names: tuple[str, ...]) -> tuple[Any, ...]:
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        got = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
+        raise Fault(f"{method}() must return ({', '.join(names)}), but it returned {got}")
+    return tuple(result)
+
+
+def _unpack_dicts(result: Any, method: str, names: tuple[str, ...]) -> tuple[ByAgent, ...]:
+    parts = _unpack(result, method, names)
+    if set(map(type, parts)) == {dict}:
+        return parts
+    for name, part in zip(names, parts, strict=True):
+        if part is not None and not isinstance(part, Mapping):
+            raise Fault(f"{method}() must give its {name} as a dict by agent, not {part!r:.80}")
+    return tuple(dict(part or {}) for part in parts)
+
+
+class ParallelDriver(Driver):
+    def begin(self, result: Any) -> Report:
+        observations, infos = _unpack_dicts(result, "reset", _RESET)
+        self._dead: list[Hashable] = []
+        return Report(listed_agents(self.env), observations, {}, {}, infos)
+
+    def step(self, actions: dict[Hashable, Any]) -> Report:
+        result = _unpack_dicts(self.env.step(actions), "step", _STEP)
+        observations, rewards, terminations, truncations, infos = result
+        agents, ended = listed_agents(self.env), endings(terminations, truncations)
+        for agent in self._dead:
+            # A dead agent that is listed, but not mentioned, has not come back.
+            mentioned = agent in terminations or agent in truncations
+            if not mentioned and observations.get(agent) is None:
+                ended[agent] = TERMINATED
+        self._dead = list(filter(ended.__contains__, agents)) if ended else []
+        return Report(agents, observations, rewards, ended, infos)
+
+
+class RllibDriver(Driver):
+    """Whoever has an observation acts. A life lasts until its own flag or `__all__`."""
+
+    def begin(self, result: Any) -> Report:
+        observations, infos = _unpack_dicts(result, "reset", _RESET)
+        return Report(self._newcomers(observations), observations, {}, {}, infos)
+
+    def step(self, actions: dict[Hashable, Any]) -> Report:
+        result = _unpack_dicts(self.env.step(actions), "step", _STEP)
+        observations, rewards, terminations, truncations, infos = result
+        ended = endings(terminations, truncations)
+        agents = [*self.living, *self._newcomers(observations)]
+        if for_all := ended.get("__all__"):
+            for agent in agents:
+                if ended.get(agent) != TERMINATED:
+                    ended[agent] = for_all
+        agents = [agent for agent in agents if agent not in ended]
+        return Report(agents, observations, rewards, ended, infos)
+
+    def _newcomers(self, observations: ByAgent) -> list[Hashable]:
+        return in_fixed_order(
+            agent
+            for agent in observations.keys() - self.living.keys()
+            if not is_extra_key(agent) and observations[agent] is not None
+        )
+
+    def spaces(self, agent: Hashable) -> tuple[Space[Any], Space[Any]]:
+        env = self.env
+        seen, done = (getattr(env, f"{side}_space", None) for side in ("observation", "action"))
+        # A Dict space is either one agent's own, or holds a space for each agent.
+        keyed = all(isinstance(s, dict | spaces.Dict) and agent in s.keys() for s in (seen, done))  # noqa: SIM118
+        return self._space("observation", agent, keyed), self._space("action", agent, keyed)
+
+    def _space(self, side: str, agent: Hashable, keyed: bool) -> Any:
+        table = getattr(self.env, f"{side}_spaces", None)
+        if table and agent in table.keys():  # noqa: SIM118 (`in` tests membership of a Dict space)
+            return table[agent]
+        shared: Any = getattr(self.env, f"{side}_space", None)
+        if keyed:
+            return shared[agent]
+        if getter := getattr(self.env, f"get_{side}_space", None):
+            return getter(agent)
+        return shared(agent) if callable(shared) else shared
+
+
+def is_extra_key(key: Hashable) -> bool:
+    """Whether a key of an env's dicts stands for the whole env, not for an agent."""
+    return key in ("common", "__common__", "__all__", "__env__")
+
+
+class SingleAgentDriver(Driver):
+    AGENT = "agent_0"
+
+    def begin(self, result: Any) -> Report:
+        observation, info = _unpack(result, "reset", ("observation", "info"))
+        return self._report(observation, 0.0, False, False, info)
+
+    def step(self, actions: dict[Hashable, Any]) -> Report:
+        return self._report(*_unpack(self.env.step(actions[self.AGENT]), "step", _STEP))
+
+    def _report(self, *values: Any) -> Report:
+        observations, rewards, terminations, truncations, infos = ({self.AGENT: v} for v in values)
+        ended = endings(terminations, truncations)
+        if values[0] is None and not ended:
+            raise Fault("the observation is None", self.AGENT)
+        return Report([] if ended else [self.AGENT], observations, rewards, ended, infos)
+
+    def spaces(self, agent: Hashable) -> tuple[Space[Any], Space[Any]]:
+        return self.env.observation_space, self.env.action_space
+
+    def mover(self) -> Hashable:
+        return self.AGENT
+
+
+class TupleDriver(Driver):
+    """A Gymnasium env whose Tuple spaces have one part for each agent."""
+
+    keeps_dead = True
+
+    def begin(self, result: Any) -> Report:
+        observation, info = _unpack(result, "reset", _RESET)
+        self._agents: list[Hashable] = [f"agent_{n}" for n in range(len(self.env.action_space))]
+        return self._report(observation, 0.0, False, False, info)
+
+    def step(self, actions: dict[Hashable, Any]) -> Report:
+        joint = tuple(map(actions.get, self._agents))
+        return self._report(*_unpack(self.env.step(joint), "step", _STEP))
+
+    def _report(self, *values: Any) -> Report:
+        observations, rewards, terminations, truncations, infos = map(self._split, _STEP, values)
+        info = values[-1]
+        if isinstance(info, Mapping) and info.get("action_mask") is not None:
+            masks = self._split("action masks", info["action_mask"])
+            infos = {agent: {**info, "action_mask": mask} for agent, mask in masks.items()}
+        ended = endings(terminations, truncations)
+        return Report(self._agents, observations, rewards, ended, infos)
+
+    def _split(self, name: str, value: Any) -> ByAgent:
+        """One value for each agent, from a sequence of them or from one that all share."""
+        if not isinstance(value, tuple | list) and not (
+            isinstance(value, np.ndarray) and value.ndim
+        ):
+            return dict.fromkeys(self._agents, value)
+        if len(value) != len(self._agents):
+            raise Fault(f"there are {len(value)} {name} for {len(self._agents)} agents")
+        return dict(zip(self._agents, value, strict=True))
+
+    def spaces(self, agent: Hashable) -> tuple[Space[Any], Space[Any]]:
+        index = self._agents.index(agent)
+        return self.env.observation_space[index], self.env.action_space[index]

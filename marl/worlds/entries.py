@@ -1,0 +1,202 @@
+"""Collects the entries of one kind, world by world, into the arrays of a Group."""
+
+import math
+from array import array
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from marl.worlds.copies import copy_info
+from marl.worlds.drivers import ByAgent, Report
+from marl.worlds.faults import Fault
+from marl.worlds.spaces import Spaces
+from marl_envs.ticks import ACTS, BORN, OBSERVED, Group
+
+LARGEST_REWARD = float(np.finfo(np.float32).max)
+_PLAYING = ACTS | OBSERVED
+_PLAYING_BYTE = bytes([_PLAYING])
+
+
+class Entries:
+    """Values are copied as each world is added, because copies of an env may share buffers.
+
+    This is the hot path of dict envs: loops over agents are left to `map`, `zip` and numpy.
+    """
+
+    def __init__(self, kind: int, pair: Spaces, keep_infos: bool) -> None:
+        self.kind = kind
+        self.pair = pair
+        self.worlds: list[int] = []
+        self.counts: list[int] = []
+        self.ids: list[Hashable] = []
+        self.slots: list[int] = []
+        self.flags = bytearray()
+        self.rewards = array("d")
+        self.infos: list[dict[str, Any]] | None = [] if keep_infos else None
+        self.observed = 0
+        self.observations: list[NDArray[Any]] = []
+        self.masks: list[tuple[int, NDArray[np.bool_]]] = []
+        """Each with its offset among the observed entries."""
+
+    def add(
+        self, world: int, slots: dict[Hashable, int], events: dict[Hashable, int], report: Report
+    ) -> list[Hashable]:
+        """Add one world's agents, given BORN or an ending for some. Returns those who must act."""
+        ids = seen = acting = list(slots)
+        values = [value for value in map(report.observations.get, ids) if value is not None]
+        if len(values) < len(ids):
+            seen = [agent for agent in ids if report.observations.get(agent) is not None]
+        if events or seen is not ids:
+            flags = dict.fromkeys(seen, _PLAYING)
+            for agent in events.keys() & slots.keys() if len(events) > len(ids) else events:
+                if agent in slots:
+                    event, base = events[agent], flags.get(agent, 0)
+                    flags[agent] = base | event if event == BORN else base & OBSERVED | event
+            row = bytes(flags.values() if seen is ids else map(flags.get, ids, repeat(0)))
+            acting = [agent for agent, flag in zip(ids, row, strict=True) if flag & ACTS]
+            self.flags += row
+        else:
+            self.flags += _PLAYING_BYTE * len(ids)
+        self.worlds.append(world)
+        self.counts.append(len(ids))
+        self.ids += ids
+        self.slots += slots.values()
+        rewards = list(map(report.rewards.get, ids, repeat(0.0)))
+        try:
+            self.rewards.fromlist(rewards)
+        except (TypeError, ValueError, OverflowError):
+            self.rewards.extend(map(as_reward, rewards, ids))
+        if self.infos is not None:
+            self.infos += map(copy_info, map(report.infos.get, ids))
+        if values:
+            self._add_observations(seen, values, report.infos)
+        return acting
+
+    def _add_observations(self, agents: list[Hashable], values: list[Any], infos: ByAgent) -> None:
+        codec, nested = self.pair.obs, isinstance(values[0], dict)
+        if self.pair.action.mask_width and (nested or _any_info(infos)):
+            masks = list(map(find_mask, values, map(infos.get, agents)))
+            if any(mask is not None for mask in masks):
+                packed = _pack(self.pair.action.pack_masks, masks, agents, "action mask")
+                self.masks.append((self.observed, packed))
+        if nested and not isinstance(codec.space, spaces.Dict):
+            # Some envs declare only the space of the "observation" that they pair with a mask.
+            values = [v.get("observation", v) if isinstance(v, dict) else v for v in values]
+        self.observations.append(_pack(codec.copy_rows, values, agents, "observation"))
+        self.observed += len(values)
+
+    def group(self) -> Group:
+        flags = np.frombuffer(self.flags, np.uint8)
+        chunks, count = self.observations or [self.pair.obs.blank(0)], len(flags)
+        obs = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+        mask = None
+        if self.masks:
+            mask = np.ones((self.observed, self.pair.action.mask_width), np.bool_)
+            for offset, rows in self.masks:
+                mask[offset : offset + len(rows)] = rows
+        if self.observed < count:
+            seen = np.flatnonzero(flags & OBSERVED)
+            obs = _spread(obs, seen, self.pair.obs.blank(count))
+            if mask is not None:
+                mask = _spread(mask, seen, np.ones((count, mask.shape[1]), np.bool_))
+        return Group(
+            kind=self.kind,
+            world=np.array(self.worlds, np.int64).repeat(self.counts),
+            slot=np.fromiter(self.slots, np.int64, count),
+            flags=flags,
+            reward=np.frombuffer(self.rewards, np.float64),
+            obs=obs,
+            mask=mask,
+            ids=self.ids,
+            infos=self.infos,
+        )
+
+
+def _spread(rows: NDArray[Any], places: NDArray[np.intp], target: NDArray[Any]) -> NDArray[Any]:
+    target[places] = rows
+    return target
+
+
+def _any_info(infos: ByAgent) -> bool:
+    try:
+        return any(infos.values())
+    except ValueError:  # An array under an extra key.
+        return True
+
+
+def find_mask(observation: Any, info: Any) -> Any:
+    for holder in (observation, info):
+        if isinstance(holder, dict) and (mask := holder.get("action_mask")) is not None:
+            return mask
+    return None
+
+
+def _pack(
+    pack: Callable[[Sequence[Any]], NDArray[Any]],
+    values: list[Any],
+    agents: Iterable[Hashable],
+    what: str,
+) -> NDArray[Any]:
+    """Pack all values at once, or else one by one, to find the agent at fault."""
+    try:
+        return pack(values)
+    except ValueError:
+        rows = []
+        for agent, value in zip(agents, values, strict=True):
+            try:
+                rows.append(pack([value]))
+            except ValueError as error:
+                raise Fault(f"the {what} {error}", agent) from None
+        return np.concatenate(rows)
+
+
+def as_reward(value: Any, agent: Hashable) -> float:
+    if value is None:
+        return 0.0
+    try:
+        number = math.nan if isinstance(value, str | bytes) else float(np.asarray(value).item())
+    except (TypeError, ValueError, OverflowError):
+        raise Fault(f"the reward must be one number, not {value!r:.80}", agent) from None
+    if not abs(number) <= LARGEST_REWARD:
+        raise Fault(f"the reward {value!r} is not a finite number", agent)
+    return number
+
+
+def first_bad_reward(group: Group) -> tuple[int, str] | None:
+    """The first entry with a reward that no network could use, and why."""
+    if float(np.abs(group.reward).max()) <= LARGEST_REWARD:
+        return None
+    entry = int(np.argmin(np.abs(group.reward) <= LARGEST_REWARD))
+    return entry, f"the reward {group.reward[entry]} is not a finite number"
+
+
+def first_bad_observation(group: Group, pair: Spaces) -> tuple[int, str] | None:
+    if pair.obs.problem(group.obs) is None:
+        return None
+    seen = np.flatnonzero(group.flags & OBSERVED)
+    if pair.obs.problem(group.obs[seen]) is None:
+        return None
+    problems = ((entry, pair.obs.problem(group.obs[entry : entry + 1])) for entry in seen.tolist())
+    return next((entry, f"the observation {problem}") for entry, problem in problems if problem)
+
+
+def as_state(value: Any) -> NDArray[np.float32]:
+    try:
+        with np.errstate(over="ignore"):
+            state = np.array(value, np.float32).ravel()
+    except (TypeError, ValueError):
+        raise Fault(f"state() must return an array of numbers, not {value!r:.80}") from None
+    if not np.isfinite(state).all():
+        raise Fault("state() holds NaN or infinity")
+    return state
+
+
+def as_outcome(scores: Iterable[tuple[Any, Any]]) -> dict[str, float]:
+    try:
+        return {str(team): as_reward(score, None) for team, score in scores}
+    except Fault:
+        raise Fault("outcome() must give each team one finite number") from None

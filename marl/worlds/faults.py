@@ -1,0 +1,52 @@
+"""How the faults of envs are put into words."""
+
+import traceback
+import warnings
+from collections.abc import Hashable
+
+from marl.errors import EnvError, MarlError, SettingsError
+
+SILENT_REMOVAL = "silent removal"
+LINGERING_DEAD = "lingering dead"
+LOST_TURN = "lost turn"
+
+
+class Fault(Exception):
+    """Bad data from an env, raised where the world, tick and seed are not at hand."""
+
+    def __init__(self, problem: str, agent: Hashable = None) -> None:
+        super().__init__(problem)
+        self.agent = agent
+
+
+class UnsupportedSpace(Fault):
+    """An agent's space is one that the library refuses."""
+
+
+def place(env: str, world: int, tick: int, seed: int, agent: Hashable = None) -> str:
+    who = "" if agent is None else f", agent {agent!r}"
+    return f"env {env}{who}, world {world}, tick {tick}, seed {seed}"
+
+
+def explain(where: str, error: Exception) -> MarlError:
+    """The user's version of a fault, or of an exception from the env's own code."""
+    if isinstance(error, Fault):
+        kind = SettingsError if isinstance(error, UnsupportedSpace) else EnvError
+        return kind(f"{where}: {error}")
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return EnvError(f"{where}: the env raised {type(error).__name__}: {error}\n\n{trace}")
+
+
+class Warner:
+    """Gives one warning per topic."""
+
+    def __init__(self) -> None:
+        self.topics: set[str] = set()
+
+    def once(self, topic: str, message: str) -> None:
+        if topic not in self.topics:
+            self.topics.add(topic)
+            self.deliver(topic, message)
+
+    def deliver(self, topic: str, message: str) -> None:
+        warnings.warn(message, stacklevel=2)

@@ -1,0 +1,27 @@
+"""Worlds in this process."""
+
+from marl.worlds.base import Worlds
+from marl.worlds.dicts import DictWorlds
+from marl.worlds.faults import Warner
+from marl.worlds.native import NativeWorlds
+from marl.worlds.source import EnvSource
+from marl.worlds.styles import env_style
+
+
+def open_local(
+    source: EnvSource,
+    num_worlds: int,
+    *,
+    infos: bool,
+    states: bool,
+    first_world: int,
+    warner: Warner,
+) -> Worlds:
+    env = source.make()
+    if env_style(env) == "native":
+        return NativeWorlds(
+            source.name, env, num_worlds, infos=infos, states=states, first_world=first_world
+        )
+    return DictWorlds(
+        source, env, num_worlds, infos=infos, states=states, first_world=first_world, warner=warner
+    )

@@ -1,0 +1,232 @@
+"""The worlds of a native env: its ticks, checked and completed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from marl.errors import MarlError, SettingsError
+from marl.limits import MAX_LIVING_AGENTS
+from marl.worlds import faults
+from marl.worlds.base import Picture, Worlds
+from marl.worlds.copies import copy_info
+from marl.worlds.entries import as_outcome, as_state, first_bad_observation, first_bad_reward
+from marl.worlds.faults import Fault
+from marl.worlds.groups import ARRAYS, select
+from marl.worlds.spaces import Spaces
+from marl_envs.native import Indices, NativeEnv
+from marl_envs.ticks import (
+    ACTS,
+    BORN,
+    ENDED,
+    OBSERVED,
+    TERMINATED,
+    TRUNCATED,
+    Group,
+    Orders,
+    Tick,
+)
+
+_FLAGS = np.arange(256)
+_ENDS = _FLAGS & ENDED > 0
+_ILLEGAL = (_FLAGS & ACTS > 0) & (_ENDS | (_FLAGS & OBSERVED == 0))
+_STILLBORN = _ENDS & (_FLAGS & BORN > 0)
+_UNUSUAL = _ILLEGAL | _STILLBORN | (_FLAGS & ENDED == ENDED)
+_CLOCKS = "worlds.clocks"
+"""The key under which each world's tick and seed are saved beside the env's own arrays."""
+
+
+class NativeWorlds(Worlds):
+    def __init__(
+        self,
+        name: str,
+        env: NativeEnv,
+        num_worlds: int,
+        *,
+        infos: bool,
+        states: bool,
+        first_world: int,
+    ) -> None:
+        self.name, self._env = name, env
+        self._infos, self._states, self._first_world = infos, states, first_world
+        self._ticks = np.zeros(num_worlds, np.int64)
+        self._seeds = np.zeros(num_worlds, np.int64)
+        try:
+            env.allocate(num_worlds)
+        except Exception as error:
+            raise faults.explain(f"env {name}", error) from error
+        self.kinds = []
+        for kind in env.kinds:
+            try:
+                self.kinds.append(Spaces(kind.observation_space, kind.action_space))
+            except SettingsError as error:
+                raise SettingsError(f"env {name}, agents {kind.name!r}: {error}") from None
+        self.teams = tuple(env.teams or (kind.name for kind in env.kinds))
+        self.prefixes = [
+            [env.prefix(kind, team) for team in range(len(self.teams))]
+            for kind in range(len(self.kinds))
+        ]
+
+    def advance(
+        self, stepping: Indices, orders: Sequence[Orders], resetting: Indices, seeds: Indices
+    ) -> Tick:
+        env, worlds = self._env, stepping
+        try:
+            if len(stepping):
+                self._ticks[stepping] += 1
+                env.step(stepping, [self._for_env(part) for part in orders if len(part.action)])
+            if len(resetting):
+                worlds = resetting
+                self._ticks[resetting], self._seeds[resetting] = 0, seeds
+                env.reset(resetting, seeds)
+                worlds = np.sort(np.concatenate([stepping, resetting]))
+            if not len(worlds):
+                return Tick(groups=[], done=worlds)
+            return self._complete(env.observe(worlds), worlds)
+        except _Located as located:
+            raise located.error from None
+        except Exception as error:
+            raise faults.explain(self._place_all(worlds), error) from error
+
+    def _for_env(self, orders: Orders) -> Orders:
+        (action,) = self.kinds[orders.kind].action.to_arrays(orders.action)
+        return Orders(kind=orders.kind, world=orders.world, slot=orders.slot, action=action)
+
+    def _complete(self, given: Tick, worlds: Indices) -> Tick:
+        tick = Tick(groups=[], done=np.asarray(given.done, np.int64))
+        groups = sorted((g for g in given.groups if len(g.world)), key=lambda group: group.kind)
+        if sum(len(group.world) for group in groups) > MAX_LIVING_AGENTS:
+            raise Fault(f"there are over {MAX_LIVING_AGENTS:,} living agents")
+        if len({group.kind for group in groups}) < len(groups):
+            raise Fault("observe() gave two groups of one kind")
+        for group in groups:
+            group = self._checked(self._shaped(group))
+            if _UNUSUAL[group.flags].any():
+                group = self._with_plain_flags(group, tick)
+            if self._infos:
+                group.infos = self._read_infos(group)
+            if group.mask is not None:
+                group.mask = self.kinds[group.kind].action.open_empty_masks(group.mask)
+            if len(group.world):
+                tick.groups.append(group)
+        tick.strays.sort(key=lambda stray: stray[0])
+        if len(tick.done) and (scores := self._env.outcome(tick.done)) is not None:
+            for world, row in zip(tick.done.tolist(), np.asarray(scores).tolist(), strict=True):
+                tick.outcomes[world] = as_outcome(zip(self.teams, row, strict=True))
+        if self._states:
+            tick.states = {world: as_state(self._env.state(world)) for world in worlds.tolist()}
+        return tick
+
+    def _shaped(self, given: Group) -> Group:
+        """A group of our own, with the defaults filled in and every column in its right shape."""
+        if not 0 <= given.kind < len(self.kinds):
+            raise Fault(f"observe() gave a group of kind {given.kind}, which is not in `kinds`")
+        pair, count = self.kinds[given.kind], len(given.world)
+        group = replace(given)
+        if group.number is None:
+            group.number = group.slot
+        if group.team is None:
+            group.team = np.full(count, group.kind)
+        shapes = {"obs": pair.obs.dtype.shape, "mask": (pair.action.mask_width,)}
+        for name in ARRAYS:
+            column, shape = getattr(group, name), (count, *shapes.get(name, ()))
+            if column is not None and getattr(column, "shape", None) != shape:
+                raise Fault(
+                    f"the column `{name}` of the agents {self._env.kinds[group.kind].name!r} "
+                    f"must be an array of shape {shape}, not {np.shape(column)}"
+                )
+        if (group.world[1:] < group.world[:-1]).any():
+            raise Fault("the entries of a group must be ordered by world")
+        if group.team.min() < 0 or group.team.max() >= len(self.teams):
+            raise Fault(f"the column `team` must hold indices into {list(self.teams)}")
+        group.flags = group.flags.astype(np.uint8, copy=False)
+        if group.reward.dtype.kind != "f":
+            group.reward = group.reward.astype(np.float64)
+        if group.mask is not None:
+            group.mask = group.mask.astype(np.bool_, copy=False)
+        return group
+
+    def _checked(self, group: Group) -> Group:
+        pair = self.kinds[group.kind]
+        if group.obs.dtype != pair.obs.dtype.base or pair.obs.problem(group.obs):
+            if bad := first_bad_observation(group, pair):
+                raise self._blame(group, *bad)
+            # Rows without OBSERVED may hold anything.
+            seen = group.flags & OBSERVED > 0
+            obs, group.obs = group.obs, pair.obs.blank(len(seen))
+            try:
+                group.obs[seen] = pair.obs.pack(obs[seen])
+            except ValueError as error:
+                raise Fault(f"an observation {error}") from None
+        if bad := first_bad_reward(group):
+            raise self._blame(group, *bad)
+        return group
+
+    def _with_plain_flags(self, group: Group, tick: Tick) -> Group:
+        flags = group.flags
+        if _ILLEGAL[flags].any():
+            problem = "the flag ACTS needs OBSERVED, and excludes both endings"
+            raise self._blame(group, int(np.argmax(_ILLEGAL[flags])), problem)
+        group.flags = np.where(flags & TERMINATED, flags & ~np.uint8(TRUNCATED), flags)
+        for entry in np.flatnonzero(_STILLBORN[flags] & (group.reward != 0)).tolist():
+            paid = float(group.reward[entry])
+            tick.strays.append((int(group.world[entry]), self._id(group, entry), paid))
+        return select(group, np.flatnonzero(~_STILLBORN[flags]))
+
+    def _read_infos(self, group: Group) -> list[dict[str, Any]]:
+        places = zip(group.world.tolist(), group.slot.tolist(), strict=True)
+        infos = [copy_info(self._env.info(world, slot)) for world, slot in places]
+        if group.mask is not None:
+            masks, codec = group.mask.astype(np.int8), self.kinds[group.kind].action
+            for entry in np.flatnonzero(group.flags & OBSERVED).tolist():
+                infos[entry]["action_mask"] = codec.unpack_mask(masks[entry])
+        return infos
+
+    def _id(self, group: Group, entry: int) -> str:
+        assert group.team is not None and group.number is not None
+        return f"{self.prefixes[group.kind][group.team[entry]]}_{group.number[entry]}"
+
+    def _place(self, world: int, agent: str | None = None) -> str:
+        tick, seed = int(self._ticks[world]), int(self._seeds[world])
+        return faults.place(self.name, self._first_world + world, tick, seed, agent)
+
+    def _place_all(self, worlds: Indices) -> str:
+        others = f" (or one of the {len(worlds) - 1} worlds beside it)" if len(worlds) > 1 else ""
+        return self._place(int(worlds[0])) + others
+
+    def _blame(self, group: Group, entry: int, problem: str) -> "_Located":
+        where = self._place(int(group.world[entry]), self._id(group, entry))
+        return _Located(faults.explain(where, Fault(problem)))
+
+    def render(self, world: int) -> Picture:
+        if type(self._env).render is NativeEnv.render:
+            return None
+        try:
+            picture = self._env.render(world)
+        except Exception as error:
+            raise faults.explain(self._place(world), error) from error
+        return picture.copy() if isinstance(picture, np.ndarray) else picture
+
+    def save(self) -> dict[str, NDArray[Any]] | None:
+        saved = self._env.save()
+        return None if saved is None else {**saved, _CLOCKS: np.stack([self._ticks, self._seeds])}
+
+    def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
+        if _CLOCKS not in saved or saved[_CLOCKS].shape != (2, len(self._ticks)):
+            raise SettingsError(
+                f"env {self.name} was saved with other numbers of worlds or workers"
+            )
+        self._ticks, self._seeds = saved[_CLOCKS].copy()
+        self._env.restore({key: value for key, value in saved.items() if key != _CLOCKS})
+
+    def close(self) -> None:
+        """A native env holds nothing but arrays."""
+
+
+class _Located(Exception):
+    """Carries an error that already names its agent past the handler for the env's exceptions."""
+
+    def __init__(self, error: MarlError) -> None:
+        self.error = error

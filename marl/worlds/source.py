@@ -1,0 +1,271 @@
+"""Every form of `env`, resolved to a function that makes one."""
+
+import importlib
+import inspect
+import json
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from os import PathLike, fspath
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import gymnasium
+import pettingzoo
+from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+
+from marl.errors import MarlError, SettingsError
+from marl.worlds import locate
+from marl.worlds.faults import explain
+from marl.worlds.styles import Style, env_style, is_env
+
+__all__ = ["EnvSource", "env_style", "list_envs"]
+
+_REGISTERED_BY = {"mpe": "mpe2", "churn": "marl_envs"}
+_FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<name>[\w.]+))?", re.DOTALL)
+_ROOTED = re.compile(r"(?P<env>[\w.]+:[\w./-]+)@(?P<root>.+)", re.DOTALL)
+
+
+class _Found(NamedTuple):
+    name: str
+    factory: Callable[..., Any]
+    reference: str | None
+
+
+class EnvSource:
+    """A way to make any number of copies of an env."""
+
+    name: str
+    """For messages."""
+    args: dict[str, Any]
+    reference: str | None
+    """An `env` that gives this source again in any later process, if there is such a text."""
+
+    def __init__(self, env: Any, env_args: Mapping[str, Any] | None = None) -> None:
+        if env_args is None:
+            env_args = {}
+        if not isinstance(env_args, Mapping) or not all(isinstance(key, str) for key in env_args):
+            raise SettingsError(f"env_args must be a dict with string keys, not {env_args!r:.100}")
+        self.args = dict(env_args)
+        if isinstance(env, partial) and not env.args and _is_plain(env.keywords):
+            env, self.args = env.func, env.keywords | self.args
+        if isinstance(env, EnvSource):
+            self._found: _Found = env._found
+            self.args = env.args | self.args
+        else:
+            self._found = _resolve(env)
+        self.name, self.reference = self._found.name, self._found.reference
+
+    def __repr__(self) -> str:
+        return f"EnvSource({self.name!r}, {self.args!r})"
+
+    def make(self, **extra_args: Any) -> Any:
+        """A new env object. `extra_args` add to `args`, or override them."""
+        args, factory = self.args | extra_args, self._found.factory
+        try:
+            env = factory(args) if _takes_config(factory, args) else factory(**args)
+        except MarlError:
+            raise
+        except Exception as error:
+            raise self._explain(error, args) from error
+        if not is_env(env):
+            raise SettingsError(
+                f"env {self.name} must return an env with reset and step methods, not {env!r:.100}"
+            )
+        return env
+
+    def _explain(self, error: Exception, args: dict[str, Any]) -> MarlError:
+        if missing := locate.missing_package(self.name, error):
+            return missing
+        unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if unknown and unknown[1] in args:
+            hint = locate.suggestion(unknown[1], _parameters(error, self._found.factory))
+            return SettingsError(f"env {self.name} has no setting {unknown[1]!r}.{hint}")
+        lacking = isinstance(error, TypeError) and re.search(r"missing \d+ required", str(error))
+        if lacking or (args and isinstance(error, TypeError | ValueError | AssertionError)):
+            reason = f"{type(error).__name__}: {error}"
+            return SettingsError(f"env {self.name} refuses the env_args {args}: {reason}")
+        return explain(f"making env {self.name}", error)
+
+
+def list_envs() -> dict[str, Style]:
+    """The registered ids, each with the style of env that it gives."""
+    for package in _REGISTERED_BY.values():
+        with suppress(ImportError):
+            importlib.import_module(package)
+    styles: dict[str, Style] = dict.fromkeys(gymnasium.registry, "gymnasium")
+    styles.update(dict.fromkeys(pettingzoo.aec_registry, "aec"))
+    styles.update(dict.fromkeys(pettingzoo.parallel_registry, "parallel"))
+    styles.update(dict.fromkeys(_registry().NATIVE_ENVS, "native"))
+    return dict(sorted(styles.items()))
+
+
+def _registry() -> Any:
+    return importlib.import_module("marl_envs.registry")
+
+
+def _resolve(env: Any) -> _Found:
+    if isinstance(env, str | PathLike):
+        return _from_text(fspath(env).strip())
+    if isinstance(env, ModuleType):
+        return _from_module(env, None, env.__name__)
+    if is_env(env) and not isinstance(env, type):
+        raise SettingsError(
+            f"env is an instance of {type(env).__name__}, but each world needs its own. Pass a "
+            "factory instead: the class, or a function such as `lambda: make_my_env(...)`"
+        )
+    if not callable(env):
+        raise SettingsError(f"env must be an id, a module, a class or a function, not {env!r:.100}")
+    inner = env.func if isinstance(env, partial) else env
+    name = getattr(inner, "__name__", type(inner).__name__)
+    if home := locate.home(env):
+        name = name if name == home[1].rpartition(".")[2] else home[0].__name__
+        return _Found(name, env, locate.reference(*home))
+    return _Found(name, env, None)
+
+
+def _from_text(text: str) -> _Found:
+    if rooted := _ROOTED.fullmatch(text):
+        if rooted["root"] not in sys.path:
+            sys.path.insert(0, rooted["root"])
+        text = rooted["env"]
+    elif file := _FILE.fullmatch(text):
+        path = Path(file["path"]).expanduser().resolve()
+        found = _from_module(locate.load_file(path, text), file["name"], text)
+        reference = f"{path}:{file['name']}" if file["name"] else str(path)
+        return _Found(text, _FromFile(reference, found.factory), reference)
+    module_name, colon, name = text.partition(":")
+    if not colon and (registered := _from_registries(text)):
+        return registered
+    module = locate.find_module(module_name, text)
+    if module is None:
+        raise _unknown(text, module_name)
+    if colon and locate.attribute(module, name) is None and (registered := _from_registries(name)):
+        return _Found(text, registered.factory, locate.reference(module, registered.name))
+    return _from_module(module, name or None, text)
+
+
+def _from_module(module: ModuleType, name: str | None, text: str) -> _Found:
+    names = [name] if name else locate.FACTORY_NAMES
+    for candidate in names:
+        value = locate.attribute(module, candidate)
+        if isinstance(value, ModuleType) and name:
+            return _from_module(value, None, text)
+        if value is not None and (name or callable(value)):
+            return _Found(text, _resolve(value).factory, locate.reference(module, candidate))
+    if name:
+        hint = locate.suggestion(name, [*dir(module), *gymnasium.registry])
+        raise SettingsError(f"env {text}: the module has no {name!r}.{hint}")
+    raise SettingsError(
+        f"env {text}: the module has none of {', '.join(names)}. "
+        f"Name its class or function, as in '{text}:MyEnv'"
+    )
+
+
+def _from_registries(text: str) -> _Found | None:
+    namespace = text.partition("/")[0]
+    if "/" in text and namespace in _REGISTERED_BY:
+        locate.find_module(_REGISTERED_BY[namespace], text)
+    spec: Any
+    for style in ("parallel", "aec"):
+        with suppress(PettingZooRegistryError):
+            spec = pettingzoo.spec(style, text)
+            if namespace == "churn" and spec.id in _registry().NATIVE_ENVS:
+                return _Found(spec.id, partial(_registry().make_native, spec.id), spec.id)
+            return _Found(spec.id, partial(pettingzoo.make, style, spec), _id_reference(spec))
+    versions = [s for s in gymnasium.registry.values() if text in (s.id, s.id.rpartition("-v")[0])]
+    if not versions:
+        return None
+    spec = max(versions, key=lambda version: version.version or 0)
+    # Gymnasium's checker would object to the list of rewards in a multi-agent env.
+    factory = partial(gymnasium.make, spec, disable_env_checker=True)
+    return _Found(spec.id, factory, _id_reference(spec))
+
+
+def _id_reference(spec: Any) -> str | None:
+    """The id, with the package whose import registers it. None if the user's own code did."""
+    entry = spec.entry_point
+    module = entry if isinstance(entry, str) else getattr(entry, "__module__", "")
+    package = re.split(r"[.:]", module)[0]
+    if package in ("gymnasium", "pettingzoo", *_REGISTERED_BY.values()):
+        return str(spec.id)
+    if (
+        package != "__main__"
+        and package in sys.modules
+        and locate.is_installed(sys.modules[package])
+    ):
+        return f"{package}:{spec.id}"
+    return None
+
+
+def _unknown(text: str, module_name: str) -> SettingsError:
+    parent, _, _ = module_name.rpartition(".")
+    folders = getattr(sys.modules.get(parent), "__path__", [])
+    known = [f"{parent}.{module.name}" for module in pkgutil.iter_modules(folders)]
+    hint = locate.suggestion(module_name, known)
+    if not hint and ":" not in text:
+        ids = list_envs()
+        short = {name.rpartition("/")[2]: name for name in ids}
+        bare = text.rpartition("/")[2].replace("_v", "-v")
+        hint = locate.suggestion(short.get(bare, text), ids)
+    if not hint and not folders and re.fullmatch(r"\w+[.:].+", text):
+        package = re.split(r"[.:]", text)[0]
+        hint = f" If {package!r} is a package, install it: pip install {package}"
+    return SettingsError(f"there is no env {text!r}.{hint or ' `marl envs` lists the ids.'}")
+
+
+class _FromFile:
+    """A factory that a worker gets by loading the file itself."""
+
+    def __init__(self, reference: str, factory: Callable[..., Any]) -> None:
+        self._reference = reference
+        self.__wrapped__ = factory
+
+    def __call__(self, *args: Any, **settings: Any) -> Any:
+        return self.__wrapped__(*args, **settings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _factory, (self._reference,)
+
+
+def _factory(text: str) -> Callable[..., Any]:
+    return _from_text(text).factory
+
+
+def _is_plain(settings: dict[str, Any]) -> bool:
+    try:
+        return bool(json.loads(json.dumps(settings)) == settings)
+    except (TypeError, ValueError):
+        return False
+
+
+def _takes_config(factory: Callable[..., Any], args: dict[str, Any]) -> bool:
+    """Whether the env takes its settings as one dict, as RLlib's do."""
+    try:
+        names = list(inspect.signature(factory).parameters)
+    except (TypeError, ValueError):
+        return False
+    if names not in (["config"], ["env_config"]) or names[0] in args:
+        return False
+    default = inspect.signature(factory).parameters[names[0]].default
+    return bool(args) or default is inspect.Parameter.empty
+
+
+def _parameters(error: Exception, factory: Callable[..., Any]) -> list[str]:
+    """The settings of the function that refused one. Factories often only pass them on."""
+    candidates = [factory]
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    if trace and (refuser := re.match(r"(\w+)[\w.]*\(\) got", str(error))):
+        scope = trace.tb_frame.f_globals | trace.tb_frame.f_locals
+        candidates += [v for v in scope.values() if getattr(v, "__name__", None) == refuser[1]]
+    names: list[str] = []
+    for candidate in candidates:
+        with suppress(TypeError, ValueError):
+            names += inspect.signature(candidate).parameters
+    return names

@@ -1,0 +1,61 @@
+"""Telling which interface an env object has."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from gymnasium import spaces
+from pettingzoo import AECEnv, ParallelEnv
+
+from marl.errors import SettingsError
+from marl_envs.native import NativeEnv
+
+Style = Literal["native", "parallel", "aec", "gymnasium", "rllib"]
+
+_RLLIB_MARKS = ("get_observation_space", "observation_spaces", "get_agent_ids", "_agent_ids")
+
+
+def env_style(env: Any) -> Style:
+    """The interface of an env, judged without running it."""
+    if isinstance(env, NativeEnv):
+        return "native"
+    if isinstance(env, ParallelEnv):
+        return "parallel"
+    if isinstance(env, AECEnv):
+        return "aec"
+    if not is_env(env):
+        raise SettingsError(f"{env!r:.100} is not an env: it needs the methods reset and step")
+    space = getattr(env, "observation_space", None)
+    if callable(space):
+        return "aec" if hasattr(env, "observe") and hasattr(env, "last") else "parallel"
+    if isinstance(space, dict) or any(hasattr(env, mark) for mark in _RLLIB_MARKS):
+        return "rllib"
+    if space is None:
+        raise SettingsError(f"{type(env).__name__} is not an env: it has no observation_space")
+    if hasattr(env, "possible_agents") and not isinstance(space, spaces.Tuple):
+        return "rllib"
+    return "gymnasium"
+
+
+def is_env(thing: Any) -> bool:
+    return all(callable(getattr(thing, method, None)) for method in ("reset", "step"))
+
+
+def unwrapped(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
+
+
+def has_part_per_agent(env: Any) -> bool:
+    """Whether a Gymnasium env's spaces could be split among agents. Its rewards settle it."""
+    match env.observation_space, env.action_space:
+        case spaces.Tuple() as seen, spaces.Tuple() as done:
+            return len(seen) == len(done)
+        case spaces.Dict() as seen, spaces.Dict() as done:
+            return set(seen.keys()) == set(done.keys())
+    return False
+
+
+def is_keyed_by_agent(observation: Any, space: Any) -> bool:
+    """Whether this is a dict of observations, where the space describes a single one."""
+    if not isinstance(observation, Mapping) or "action_mask" in observation:
+        return False
+    return not isinstance(space, spaces.Dict) or not any(key in observation for key in space.spaces)

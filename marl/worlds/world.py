@@ -1,0 +1,179 @@
+"""One copy of a dict env, and the lives in it."""
+
+import heapq
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from marl.errors import SettingsError
+from marl.limits import MAX_LIVING_AGENTS
+from marl.worlds import faults
+from marl.worlds.drivers import Driver, Report, in_fixed_order, is_extra_key
+from marl.worlds.entries import Entries, as_outcome, as_reward, find_mask
+from marl.worlds.faults import Fault, UnsupportedSpace, Warner
+from marl.worlds.kinds import KindTable
+from marl.worlds.styles import unwrapped
+from marl_envs.ticks import BORN, TRUNCATED
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all worlds of one env have in common."""
+
+    name: str
+    first_world: int
+    keep_infos: bool
+    table: KindTable
+    warner: Warner
+    choose_driver: Callable[[Any, Any], type[Driver]]
+    """From the env and what its first reset returned."""
+
+
+class World:
+    def __init__(self, env: Any, number: int, shared: Shared) -> None:
+        self.env = env
+        self.number = number
+        self.shared = shared
+        self.tick = self.seed = 0
+        self.running = False
+        self._driver: Driver | None = None
+        self._kinds: dict[Hashable, int] = {}
+        """The kind of each living agent."""
+        self._slots: dict[int, dict[Hashable, int]] = {}
+        """Kind -> agent -> slot, in order of birth."""
+        self._free: list[int] = []
+        self._listed: list[Hashable] = []
+        self._fillers: dict[Hashable, Any] = {}
+        self._lingering: dict[Hashable, int] = {}
+        self.acting: dict[int, list[Hashable]] = {}
+        """Kind -> the agents that must act in the next step."""
+
+    def reset(self, seed: int) -> Report:
+        self.tick, self.seed, self.running = 0, seed, False
+        self._kinds.clear()
+        self._slots, self._free, self._listed, self._lingering = {}, [], [], {}
+        result = self.env.reset(seed=seed)
+        if self._driver is None:
+            driver = self.shared.choose_driver(self.env, result)
+            self._driver = driver(self.env, self._kinds, self._warn)
+        return self._driver.begin(result)
+
+    def step(self, orders: Mapping[int, Iterator[Any]]) -> Report:
+        """Take this world's share from the actions of each kind."""
+        assert self._driver is not None
+        actions = self._fillers
+        for kind, agents in self.acting.items():
+            actions.update(zip(agents, orders[kind], strict=False))
+        if len(actions) > 1 and list(actions) != self._listed:
+            # Some envs read `actions.values()`, and expect the order of `agents`.
+            actions = {agent: actions[agent] for agent in self._listed if agent in actions}
+        self.tick += 1
+        return self._driver.step(actions)
+
+    def record(
+        self, report: Report, entries: dict[int, Entries], strays: list[tuple[int, Hashable, float]]
+    ) -> None:
+        """Add an entry for each life, and bring the table of lives up to date."""
+        changed = report.ended or self._lingering or report.agents != self._listed
+        events = self._births_and_endings(report) if changed else {}
+        self.acting = {}
+        for kind, slots in self._slots.items():
+            if kind not in entries:
+                entries[kind] = Entries(kind, self.shared.table.kinds[kind], self.shared.keep_infos)
+            if acting := entries[kind].add(self.number, slots, events, report):
+                self.acting[kind] = acting
+        if not report.rewards.keys() <= self._kinds.keys():
+            for agent in in_fixed_order(report.rewards.keys() - self._kinds.keys()):
+                if not is_extra_key(agent) and (paid := as_reward(report.rewards[agent], agent)):
+                    strays.append((self.number, _plain(agent), paid))
+        self._fillers = {}
+        if changed:
+            self._release(report, events)
+        self.running = bool(self._kinds) or report.goes_on
+
+    def _births_and_endings(self, report: Report) -> dict[Hashable, int]:
+        kinds, ended = self._kinds, report.ended
+        if len(report.agents) > MAX_LIVING_AGENTS:
+            raise Fault(f"there are over {MAX_LIVING_AGENTS:,} living agents")
+        self._listed = report.agents
+        events = {agent: flag for agent, flag in ended.items() if agent in kinds}
+        if gone := kinds.keys() - report.agents - ended.keys():
+            events.update(dict.fromkeys(gone, TRUNCATED))
+            problem = "left `agents` with neither flag, so its life counts as truncated"
+            self._warn(faults.SILENT_REMOVAL, problem, in_fixed_order(gone)[0])
+        for agent in [agent for agent in report.agents if agent not in kinds]:
+            if agent not in ended and agent not in kinds:
+                kind, agent = self._kind_of(agent), _plain(agent)
+                # With no slot free, the living hold exactly the slots below their count.
+                slot = heapq.heappop(self._free) if self._free else len(kinds)
+                self._slots.setdefault(kind, {})[agent] = slot
+                kinds[agent], events[agent] = kind, BORN
+        return events
+
+    def _kind_of(self, agent: Hashable) -> int:
+        assert self._driver is not None
+        try:
+            pair = self._driver.spaces(agent)
+        except Exception as error:
+            error.add_note(f"(while looking up the spaces of agent {agent!r})")
+            raise
+        try:
+            return self.shared.table.find(*pair)
+        except SettingsError as error:
+            raise UnsupportedSpace(str(error), _plain(agent)) from None
+
+    def _release(self, report: Report, events: dict[Hashable, int]) -> None:
+        """Free the slots of ended lives, and find actions for the dead that are still listed."""
+        assert self._driver is not None
+        dead = self._lingering
+        for agent, event in events.items():
+            if event != BORN:
+                kind = dead[agent] = self._kinds.pop(agent)
+                heapq.heappush(self._free, self._slots[kind].pop(agent))
+                if not self._slots[kind]:
+                    del self._slots[kind]
+        self._lingering = {}
+        if not self._kinds or len(report.agents) == len(self._kinds):
+            return
+        for agent in filter(report.ended.__contains__, report.agents):
+            kind = self._lingering[agent] = dead[agent] if agent in dead else self._kind_of(agent)
+            mask = find_mask(report.observations.get(agent), report.infos.get(agent))
+            self._fillers[agent] = self.shared.table.kinds[kind].action.filler(mask)
+        if self._fillers and not self._driver.keeps_dead:
+            problem = "has ended but stays in `agents`, so it gets filler actions"
+            self._warn(faults.LINGERING_DEAD, problem, next(iter(self._fillers)))
+
+    def outcome(self) -> dict[str, float] | None:
+        method = getattr(self.env, "outcome", None) or getattr(unwrapped(self.env), "outcome", None)
+        if not callable(method):
+            return None
+        try:
+            with suppress(ValueError):  # Compiled functions may have no signature.
+                inspect.signature(method).bind()
+        except TypeError:  # It needs arguments, so it serves some other purpose.
+            return None
+        scores = method()
+        return as_outcome(scores.items()) if isinstance(scores, Mapping) else None
+
+    def place(self, agent: Hashable = None) -> str:
+        number = self.shared.first_world + self.number
+        return faults.place(self.shared.name, number, self.tick, self.seed, _plain(agent))
+
+    def explain(self, error: Exception) -> Exception:
+        if isinstance(error, Fault):
+            return faults.explain(self.place(error.agent), error)
+        mover = self._driver.mover() if self._driver and self.tick else None
+        return faults.explain(self.place(mover), error)
+
+    def _warn(self, topic: str, problem: str, agent: Hashable) -> None:
+        if topic not in self.shared.warner.topics:
+            self.shared.warner.once(topic, f"{self.place(agent)}: the agent {problem}")
+
+
+def _plain(agent: Hashable) -> Hashable:
+    """The Python value of a numpy id. It is equal, and has the same hash."""
+    return agent.item() if isinstance(agent, np.generic) else agent
