@@ -332,6 +332,14 @@ class ActionCodec:
         return masks if possible.all() else masks | np.repeat(~possible, self.sizes, axis=1)
 
 
+def find_mask(observation: Any, info: Any) -> Any:
+    """The action mask in an observation or, failing that, in an info. None if there is none."""
+    for holder in (observation, info):
+        if isinstance(holder, dict) and (mask := holder.get("action_mask")) is not None:
+            return mask
+    return None
+
+
 def _pick_mask(mask: Any, path: Path) -> Any:
     for key in path:
         if mask is None:

@@ -35,7 +35,7 @@ class DictWorlds(Worlds):
     ) -> None:
         table = KindTable()
         self.name, self.kinds = source.name, table.kinds
-        self._source, self._states = source, states
+        self._source, self._states, self._warner = source, states, warner
         self._driver: type[drivers.Driver] | None = None
         shared = Shared(self.name, first_world, infos, table, warner, self._choose_driver)
         self._worlds: list[World] = []
@@ -77,6 +77,7 @@ class DictWorlds(Worlds):
             raise EnvError(f"env {self.name} has over {MAX_LIVING_AGENTS:,} living agents")
         tick.groups = [self._checked(entries[kind].group()) for kind in sorted(entries)]
         tick.done = np.array(done, np.int64)
+        self._warner.flush()
         return tick
 
     def _actions(self, worlds: list[World], orders: Sequence[Orders]) -> dict[int, Iterator[Any]]:

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from marl.worlds.codecs import find_mask
 from marl.worlds.copies import copy_info
 from marl.worlds.drivers import ByAgent, Report
 from marl.worlds.faults import Fault
@@ -126,13 +127,6 @@ def _any_info(infos: ByAgent) -> bool:
         return any(infos.values())
     except ValueError:  # An array under an extra key.
         return True
-
-
-def find_mask(observation: Any, info: Any) -> Any:
-    for holder in (observation, info):
-        if isinstance(holder, dict) and (mask := holder.get("action_mask")) is not None:
-            return mask
-    return None
 
 
 def _pack(

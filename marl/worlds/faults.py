@@ -8,7 +8,6 @@ from marl.errors import EnvError, MarlError, SettingsError
 
 SILENT_REMOVAL = "silent removal"
 LINGERING_DEAD = "lingering dead"
-LOST_TURN = "lost turn"
 
 
 class Fault(Exception):
@@ -38,15 +37,17 @@ def explain(where: str, error: Exception) -> MarlError:
 
 
 class Warner:
-    """Gives one warning per topic."""
+    """Gives one warning per topic, and only between ticks, since a filter may make it raise."""
 
     def __init__(self) -> None:
         self.topics: set[str] = set()
+        self.pending: list[tuple[str, str]] = []
 
     def once(self, topic: str, message: str) -> None:
         if topic not in self.topics:
             self.topics.add(topic)
-            self.deliver(topic, message)
+            self.pending.append((topic, message))
 
-    def deliver(self, topic: str, message: str) -> None:
-        warnings.warn(message, stacklevel=2)
+    def flush(self) -> None:
+        while self.pending:
+            warnings.warn(self.pending.pop(0)[1], stacklevel=2)

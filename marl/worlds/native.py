@@ -52,7 +52,7 @@ class NativeWorlds(Worlds):
         self.name, self._env = name, env
         self._infos, self._states, self._first_world = infos, states, first_world
         self._ticks = np.zeros(num_worlds, np.int64)
-        self._seeds = np.zeros(num_worlds, np.int64)
+        self._seeds = np.full(num_worlds, -1, np.int64)
         try:
             env.allocate(num_worlds)
         except Exception as error:
@@ -89,6 +89,13 @@ class NativeWorlds(Worlds):
             raise located.error from None
         except Exception as error:
             raise faults.explain(self._place_all(worlds), error) from error
+
+    def last_tick(self) -> tuple[Indices, Tick]:
+        """The worlds that have ever been reset, and what each reported last."""
+        worlds = np.flatnonzero(self._seeds >= 0)
+        if not len(worlds):
+            return worlds, Tick(groups=[], done=worlds)
+        return worlds, self._complete(self._env.observe(worlds), worlds)
 
     def _for_env(self, orders: Orders) -> Orders:
         (action,) = self.kinds[orders.kind].action.to_arrays(orders.action)

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
@@ -22,6 +23,7 @@ from marl.errors import MarlError, SettingsError
 from marl.worlds import locate
 from marl.worlds.faults import explain
 from marl.worlds.styles import Style, env_style, is_env
+from marl_envs.registry import NATIVE_ENVS, make_native
 
 __all__ = ["EnvSource", "env_style", "list_envs"]
 
@@ -100,12 +102,8 @@ def list_envs() -> dict[str, Style]:
     styles: dict[str, Style] = dict.fromkeys(gymnasium.registry, "gymnasium")
     styles.update(dict.fromkeys(pettingzoo.aec_registry, "aec"))
     styles.update(dict.fromkeys(pettingzoo.parallel_registry, "parallel"))
-    styles.update(dict.fromkeys(_registry().NATIVE_ENVS, "native"))
+    styles.update(dict.fromkeys(NATIVE_ENVS, "native"))
     return dict(sorted(styles.items()))
-
-
-def _registry() -> Any:
-    return importlib.import_module("marl_envs.registry")
 
 
 def _resolve(env: Any) -> _Found:
@@ -174,16 +172,27 @@ def _from_registries(text: str) -> _Found | None:
     for style in ("parallel", "aec"):
         with suppress(PettingZooRegistryError):
             spec = pettingzoo.spec(style, text)
-            if namespace == "churn" and spec.id in _registry().NATIVE_ENVS:
-                return _Found(spec.id, partial(_registry().make_native, spec.id), spec.id)
-            return _Found(spec.id, partial(pettingzoo.make, style, spec), _id_reference(spec))
+            if spec.id in NATIVE_ENVS:
+                return _Found(spec.id, partial(make_native, spec.id), spec.id)
+            factory = partial(pettingzoo.make, style, _portable(spec))
+            return _Found(spec.id, factory, _id_reference(spec))
     versions = [s for s in gymnasium.registry.values() if text in (s.id, s.id.rpartition("-v")[0])]
     if not versions:
         return None
     spec = max(versions, key=lambda version: version.version or 0)
     # Gymnasium's checker would object to the list of rewards in a multi-agent env.
-    factory = partial(gymnasium.make, spec, disable_env_checker=True)
+    factory = partial(gymnasium.make, _portable(spec), disable_env_checker=True)
     return _Found(spec.id, factory, _id_reference(spec))
+
+
+def _portable(spec: Any) -> Any:
+    """The spec, with the entry point itself in place of a name that a worker could not import."""
+    if isinstance(spec.entry_point, str):
+        module_name, _, name = spec.entry_point.partition(":")
+        module = sys.modules.get(module_name)
+        if module and not locate.is_importable(module):
+            return replace(spec, entry_point=locate.attribute(module, name))
+    return spec
 
 
 def _id_reference(spec: Any) -> str | None:

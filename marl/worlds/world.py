@@ -12,8 +12,9 @@ import numpy as np
 from marl.errors import SettingsError
 from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
+from marl.worlds.codecs import find_mask
 from marl.worlds.drivers import Driver, Report, in_fixed_order, is_extra_key
-from marl.worlds.entries import Entries, as_outcome, as_reward, find_mask
+from marl.worlds.entries import Entries, as_outcome, as_reward
 from marl.worlds.faults import Fault, UnsupportedSpace, Warner
 from marl.worlds.kinds import KindTable
 from marl.worlds.styles import unwrapped
@@ -170,8 +171,7 @@ class World:
         return faults.explain(self.place(mover), error)
 
     def _warn(self, topic: str, problem: str, agent: Hashable) -> None:
-        if topic not in self.shared.warner.topics:
-            self.shared.warner.once(topic, f"{self.place(agent)}: the agent {problem}")
+        self.shared.warner.once(topic, f"{self.place(agent)}: the agent {problem}")
 
 
 def _plain(agent: Hashable) -> Hashable:
