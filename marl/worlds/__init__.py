@@ -5,6 +5,7 @@ from marl.limits import MAX_WORLDS
 from marl.worlds.base import Worlds
 from marl.worlds.faults import Warner
 from marl.worlds.local import open_local
+from marl.worlds.pool import WorkerWorlds
 from marl.worlds.source import EnvSource, list_envs
 from marl.worlds.spaces import Spaces
 from marl.worlds.styles import env_style
@@ -35,6 +36,17 @@ def open_worlds(
         raise SettingsError(f"workers ({workers}) and restarts ({restarts}) cannot be negative")
     if not timeout > 0:
         raise SettingsError(f"timeout must be more than 0 seconds, not {timeout}")
+    if workers:
+        return WorkerWorlds(
+            source,
+            num_worlds,
+            workers=min(workers, num_worlds),
+            infos=infos,
+            states=states,
+            first_world=first_world,
+            restarts=restarts,
+            timeout=timeout,
+        )
     return open_local(
         source, num_worlds, infos=infos, states=states, first_world=first_world, warner=Warner()
     )

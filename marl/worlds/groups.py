@@ -1,13 +1,13 @@
 """Taking groups apart and putting them together."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from marl_envs.ticks import Group
+from marl_envs.ticks import Group, Tick
 
 ARRAYS = ("world", "slot", "flags", "reward", "obs", "mask", "number", "team")
 LISTS = ("ids", "infos")
@@ -24,7 +24,7 @@ def select(group: Group, entries: NDArray[np.intp]) -> Group:
     return Group(kind=group.kind, **columns)
 
 
-def join(groups: Sequence[Group]) -> Group:
+def _join(groups: Sequence[Group]) -> Group:
     """The entries of several groups of one kind, one group after the other."""
     if len(groups) == 1:
         return groups[0]
@@ -41,3 +41,30 @@ def join(groups: Sequence[Group]) -> Group:
             ]
         columns[name] = list(chain(*parts)) if name in LISTS else np.concatenate(parts)
     return Group(kind=groups[0].kind, **columns)
+
+
+def join_by_kind(groups: Iterable[Group]) -> list[Group]:
+    """One group per kind, ascending, with its entries in order of world."""
+    by_kind: dict[int, list[Group]] = {}
+    for group in groups:
+        by_kind.setdefault(group.kind, []).append(group)
+    joined = []
+    for _, parts in sorted(by_kind.items()):
+        group = _join(parts)
+        if any(left.world[-1] > right.world[0] for left, right in pairwise(parts)):
+            group = select(group, np.argsort(group.world, kind="stable"))
+        joined.append(group)
+    return joined
+
+
+def join_ticks(ticks: Sequence[Tick]) -> Tick:
+    """One tick from those of different worlds."""
+    done = sorted(world for tick in ticks for world in tick.done.tolist())
+    groups = join_by_kind(group for tick in ticks for group in tick.groups)
+    joined = Tick(groups=groups, done=np.array(done, np.int64))
+    for tick in ticks:
+        joined.outcomes.update(tick.outcomes)
+        joined.strays += tick.strays
+        joined.states.update(tick.states)
+        joined.broken += tick.broken
+    return joined

@@ -1,0 +1,232 @@
+"""Worlds shared out among worker processes."""
+
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from marl.errors import EnvError, MarlError, SettingsError
+from marl.worlds import wire
+from marl.worlds.base import Picture, Worlds
+from marl.worlds.faults import Warner
+from marl.worlds.groups import join_ticks
+from marl.worlds.kinds import KindTable
+from marl.worlds.roll import Roll
+from marl.worlds.source import EnvSource
+from marl.worlds.worker import Worker
+from marl_envs.native import Indices
+from marl_envs.ticks import Orders, Tick
+
+_IMPORT_SECONDS = 120.0
+"""The least that a new worker gets to start Python and import the env, whatever the timeout."""
+_MAKE_SECONDS = 10.0
+_CLOSE_SECONDS = 3.0
+
+
+@dataclass
+class _Share:
+    """A contiguous range of worlds, and the worker that now runs them."""
+
+    start: int
+    stop: int
+    worker: Worker = field(init=False)
+    kinds: list[int] = field(default_factory=list)
+    """Our number for each of the worker's kinds."""
+    roll: Roll = field(default_factory=Roll)
+
+    def part(self, worlds: NDArray[Any]) -> slice:
+        return slice(*worlds.searchsorted((self.start, self.stop)).tolist())
+
+
+class WorkerWorlds(Worlds):
+    def __init__(
+        self,
+        source: EnvSource,
+        num_worlds: int,
+        *,
+        workers: int,
+        infos: bool,
+        states: bool,
+        first_world: int,
+        restarts: int,
+        timeout: float,
+    ) -> None:
+        if os.name != "posix":
+            raise SettingsError("workers need Linux or macOS; use workers=0")
+        self._table, self._warner = KindTable(), Warner()
+        self.name, self.kinds = source.name, self._table.kinds
+        self._infos, self._states, self._first_world = infos, states, first_world
+        self._restarts, self._restarted, self._timeout = restarts, 0, timeout
+        self._source = wire.pickle_source(source)
+        bounds = (num_worlds * index // workers for index in range(workers + 1))
+        self._shares = [_Share(start, stop) for start, stop in pairwise(bounds)]
+        self._stop_all = weakref.finalize(self, _stop_all, self._shares)
+        try:
+            self._start(self._shares)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, shares: list[_Share]) -> None:
+        for share in shares:
+            first, last = self._first_world + share.start, self._first_world + share.stop - 1
+            worlds = f"world {first}" if first == last else f"worlds {first} to {last}"
+            share.worker = Worker(f"env {self.name}: the worker of {worlds}", self._warner)
+            share.kinds = []
+            share.worker.write("load", (share.worker.label, self._source))
+            share.worker.ring()
+        for share in shares:
+            share.worker.reply(max(self._timeout, _IMPORT_SECONDS))
+            settings = {
+                "num_worlds": share.stop - share.start,
+                "infos": self._infos,
+                "states": self._states,
+                "first_world": self._first_world + share.start,
+            }
+            share.worker.write("open", settings)
+            share.worker.ring()
+        for share in shares:
+            (self.teams, self.prefixes), _ = share.worker.reply(self._timeout + _MAKE_SECONDS)
+            if self.teams:  # A native env, whose kinds are fixed and may have equal spaces.
+                self.kinds[:] = share.worker.kinds
+                share.kinds = list(range(len(self.kinds)))
+
+    def advance(
+        self, stepping: Indices, orders: Sequence[Orders], resetting: Indices, seeds: Indices
+    ) -> Tick:
+        with self._talking():
+            work = []
+            for share in self._shares:
+                steps, resets = stepping[share.part(stepping)], share.part(resetting)
+                if len(steps) or resets.start < resets.stop:
+                    work.append((share, steps, resetting[resets], seeds[resets]))
+                    self._write_orders(share, steps, orders, resetting[resets], seeds[resets])
+            for share, *_ in work:
+                share.worker.ring()
+            # In order of world, so that kinds get the numbers that they would get in one process.
+            tick = join_ticks([part for job in work for part in self._collect(*job)])
+        self._warner.flush()
+        return tick
+
+    def _write_orders(
+        self,
+        share: _Share,
+        stepping: Indices,
+        orders: Sequence[Orders],
+        resetting: Indices,
+        seeds: Indices,
+    ) -> None:
+        kinds, arrays = [], [stepping - share.start, resetting - share.start, seeds]
+        for order in orders:
+            rows = share.part(order.world)
+            if rows.start < rows.stop:
+                kinds.append(share.kinds.index(order.kind))
+                arrays += order.world[rows] - share.start, order.slot[rows], order.action[rows]
+        share.worker.write("advance", kinds, arrays)
+
+    def _collect(
+        self, share: _Share, stepping: Indices, resetting: Indices, seeds: Indices
+    ) -> list[Tick]:
+        """The worker's tick. If it fails, the end of its lives and its replacement's resets."""
+        ticks = []
+        while True:
+            try:
+                tick = self._decode(share, *share.worker.reply(self._timeout))
+            except EnvError as error:
+                self._replace(share, error)
+                share.roll.forget(resetting)
+                ticks.append(share.roll.end_all(self.kinds, self._infos))
+                stepping = stepping[:0]
+                self._write_orders(share, stepping, (), resetting, seeds)
+                share.worker.ring()
+                continue
+            if self._restarts:
+                share.roll.update(np.concatenate([stepping, resetting]), tick)
+            return [*ticks, tick]
+
+    def _decode(self, share: _Share, message: Any, arrays: wire.Arrays) -> Tick:
+        share.kinds += map(self._table.add, share.worker.kinds[len(share.kinds) :])
+        tick = wire.decode_tick(message, arrays, share.start)
+        for group in tick.groups:
+            group.kind = share.kinds[group.kind]
+        return tick
+
+    def _replace(self, share: _Share, error: EnvError) -> None:
+        if self._restarted == self._restarts:
+            if self._restarts:
+                raise EnvError(f"all {self._restarts} restarts are used up; {error}") from None
+            raise error
+        self._restarted += 1
+        share.worker.stop(_CLOSE_SECONDS)
+        count = f"restart {self._restarted} of {self._restarts}"
+        warnings.warn(
+            f"replacing a worker and truncating its lives ({count}): {error}", stacklevel=2
+        )
+        self._start([share])
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        """Around each exchange with the workers. An error leaves none of them running."""
+        if not self._stop_all.alive:
+            raise EnvError(f"env {self.name}: the workers have been closed")
+        try:
+            for share in self._shares:
+                if share.worker.busy:  # Ctrl-C cut the last exchange short.
+                    share.worker.reply(self._timeout)
+            yield
+        except MarlError:
+            self.close()
+            raise
+
+    def _ask_all(self, command: str, messages: Sequence[Any] = ()) -> list[tuple[Any, wire.Arrays]]:
+        with self._talking():
+            for index, share in enumerate(self._shares):
+                share.worker.write(command, messages[index] if messages else None)
+                share.worker.ring()
+            return [share.worker.reply(self._timeout) for share in self._shares]
+
+    def save(self) -> dict[str, NDArray[Any]] | None:
+        if not self.teams or not self._stop_all.alive:
+            return None
+        parts = [saved for saved, _ in self._ask_all("save")]
+        if any(part is None for part in parts):
+            return None
+        return {f"{n}/{key}": value for n, part in enumerate(parts) for key, value in part.items()}
+
+    def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
+        parts: dict[str, dict[str, NDArray[Any]]] = {}
+        for name, value in saved.items():
+            worker, _, key = name.partition("/")
+            parts.setdefault(worker, {})[key] = value
+        names = [str(index) for index in range(len(self._shares))]
+        if parts.keys() != set(names):
+            raise SettingsError(f"env {self.name} was saved with another number of workers")
+        self._ask_all("restore", [parts[name] for name in names])
+        if self._restarts:
+            replies = self._ask_all("last_tick")
+            for share, ((worlds, message), arrays) in zip(self._shares, replies, strict=True):
+                share.roll = Roll()
+                share.roll.update(worlds + share.start, self._decode(share, message, arrays))
+
+    def render(self, world: int) -> Picture:
+        raise SettingsError("rendering needs workers=0")
+
+    def close(self) -> None:
+        self._stop_all()
+
+
+def _stop_all(shares: list[_Share]) -> None:
+    workers = [share.worker for share in shares if hasattr(share, "worker")]
+    for worker in workers:
+        worker.dismiss()
+    deadline = time.monotonic() + _CLOSE_SECONDS
+    for worker in workers:
+        worker.stop(deadline - time.monotonic())

@@ -1,0 +1,90 @@
+"""The forms in which sources and ticks travel between processes."""
+
+import io
+import sys
+from contextlib import ExitStack
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from marl.errors import SettingsError
+from marl.worlds.groups import ARRAYS
+from marl.worlds.locate import is_importable
+from marl.worlds.source import EnvSource
+from marl_envs.ticks import Group, Tick
+
+Arrays = list[NDArray[Any]]
+
+
+def pickle_source(source: EnvSource) -> bytes:
+    """Code from modules that a worker could not import, such as tests, goes by value."""
+    seen = cloudpickle.list_registry_pickle_by_value() | {"__main__"}
+    with ExitStack() as undo, io.BytesIO() as file:
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]  # cloudpickle has no types
+            def reducer_override(self, thing: Any) -> Any:
+                module = thing if isinstance(thing, ModuleType) else None
+                if isinstance(thing, type | FunctionType):
+                    module = sys.modules.get(thing.__module__)
+                if module and module.__name__ not in seen and module.__name__ in sys.modules:
+                    seen.add(module.__name__)
+                    if "__file__" in vars(module) and not is_importable(module):
+                        cloudpickle.register_pickle_by_value(module)
+                        undo.callback(cloudpickle.unregister_pickle_by_value, module)
+                return super().reducer_override(thing)
+
+        try:
+            Pickler(file).dump(source)
+        except Exception as error:
+            raise SettingsError(
+                f"env {source.name} or its env_args cannot be sent to a worker ({error}). "
+                "Create such objects inside the env's factory, or use workers=0"
+            ) from error
+        return file.getvalue()
+
+
+def encode_tick(tick: Tick) -> tuple[Any, Arrays]:
+    """The small and the odd parts, to be pickled, and the plain arrays."""
+    arrays: Arrays = []
+    groups = []
+    for group in tick.groups:
+        names, others = [], {"kind": group.kind, "ids": group.ids, "infos": group.infos}
+        for name in ARRAYS:
+            column = getattr(group, name)
+            if column is None or column.dtype.hasobject:
+                others[name] = column
+            else:
+                names.append(name)
+                arrays.append(column)
+        groups.append((names, others))
+    return (groups, tick.done.tolist(), tick.outcomes, tick.strays, tick.states), arrays
+
+
+def decode_tick(message: Any, arrays: Arrays, first_world: int) -> Tick:
+    """A worker's tick, with its worlds numbered from `first_world`."""
+    layouts, done, outcomes, strays, states = message
+    columns = iter(arrays)
+    groups = [Group(**dict(zip(names, columns, strict=False)), **rest) for names, rest in layouts]
+    for group in groups:
+        group.world = group.world + first_world
+    return Tick(
+        groups=groups,
+        done=np.array(done, np.int64) + first_world,
+        outcomes={world + first_world: scores for world, scores in outcomes.items()},
+        strays=[(world + first_world, agent, reward) for world, agent, reward in strays],
+        states={world + first_world: state for world, state in states.items()},
+    )
+
+
+def make_infos_picklable(tick: Tick) -> None:
+    """Put its repr in place of each info value that cannot leave the process."""
+    for group in tick.groups:
+        for info in group.infos or ():
+            for key, value in info.items():
+                try:
+                    cloudpickle.dumps(value)
+                except Exception:
+                    info[key] = repr(value)

@@ -1,0 +1,143 @@
+"""The parent's handle on one worker process."""
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from numpy.typing import NDArray
+
+from marl.errors import EnvError
+from marl.worlds.channel import Channel, anonymous_file
+from marl.worlds.faults import Warner
+from marl.worlds.spaces import Spaces
+
+# Not multiprocessing: spawn would run the user's script again, and fork is unsafe beside torch.
+_PROGRAM = (
+    "import sys; files, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "from marl.worlds.serve import main; main(*map(int, files.split()))"
+)
+_ONE_THREAD = {
+    f"{library}_THREADS": "1"
+    for library in ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "NUMBA_NUM", "VECLIB_MAXIMUM")
+}
+_CHECK_EVERY_MS = 250
+_STACK_BYTES = 8192
+
+
+class Worker:
+    def __init__(self, label: str, warner: Warner) -> None:
+        self.label = label
+        self.kinds: list[Spaces] = []
+        """By the worker's own numbers."""
+        self._warner = warner
+        self._owner = os.getpid()
+        self._asked_at: float | None = None
+        self._stopped = False
+        ours, theirs = socket.socketpair()
+        outbox, inbox, self._stack_file = anonymous_file(), anonymous_file(), anonymous_file()
+        lifeline, self._lifeline = os.pipe()
+        self._channel = Channel(ours, outbox, inbox)
+        self._poll = select.poll()
+        self._poll.register(ours, select.POLLIN)
+        files = theirs.fileno(), inbox, outbox, lifeline, self._stack_file
+        try:
+            # A session of its own keeps it from the terminal's signals, and lets one signal end
+            # it together with any process that its envs start.
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, " ".join(map(str, files)), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | _ONE_THREAD,
+                pass_fds=files,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._close_files()
+            raise EnvError(f"{label} could not be started: {error}") from error
+        finally:
+            theirs.close()
+            os.close(lifeline)
+
+    @property
+    def busy(self) -> bool:
+        return self._asked_at is not None
+
+    def write(self, command: str, message: Any = None, arrays: Sequence[NDArray[Any]] = ()) -> None:
+        self._channel.write((command, message), arrays)
+
+    def ring(self) -> None:
+        self._asked_at = time.monotonic()
+        with suppress(ConnectionError):  # `reply` finds out why it has gone.
+            self._channel.ring()
+
+    def reply(self, timeout: float) -> tuple[Any, list[NDArray[Any]]]:
+        """Wait until `timeout` seconds after the ring. Raises EnvError if the worker fails."""
+        assert self._asked_at is not None
+        while not self._poll.poll(_CHECK_EVERY_MS):
+            # The socket alone would not tell, if a child of the worker still holds it.
+            if self._process.poll() is not None:
+                raise self._death()
+            if time.monotonic() - self._asked_at > timeout:
+                raise self._hang(timeout)
+        try:
+            (error, message, kinds, warnings), arrays = self._channel.read()
+        except ConnectionError:
+            raise self._death() from None
+        self._asked_at = None
+        if error:
+            raise error(message)
+        self.kinds += map(Spaces.from_description, kinds)
+        for topic, text in warnings:
+            self._warner.once(topic, text)
+        return message, arrays
+
+    def _death(self) -> EnvError:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        code = self._process.returncode
+        if code is None:
+            return self._failure("closed its connection")
+        names = {-number: f" ({number.name})" for number in signal.Signals}
+        return self._failure(f"died with exit code {code}{names.get(code, '')}")
+
+    def _hang(self, timeout: float) -> EnvError:
+        self._process.send_signal(signal.SIGUSR1)  # It writes down where it is.
+        time.sleep(0.25)
+        return self._failure(f"did not answer within the timeout of {timeout:g} seconds")
+
+    def _failure(self, what: str) -> EnvError:
+        stack = os.pread(self._stack_file, _STACK_BYTES, 0).decode(errors="replace")
+        self.stop(0)
+        return EnvError(f"{self.label} {what}\n\n{stack}".rstrip())
+
+    def dismiss(self) -> None:
+        """Ask the worker to close its envs and exit."""
+        if os.getpid() == self._owner:
+            with suppress(OSError):
+                self._channel.bell.shutdown(socket.SHUT_WR)
+
+    def stop(self, grace: float) -> None:
+        """Kill whatever is left after `grace` seconds."""
+        if self._stopped or os.getpid() != self._owner:
+            return
+        self._stopped = True
+        self.dismiss()
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(max(grace, 0))
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._close_files()
+
+    def _close_files(self) -> None:
+        self._channel.close()
+        os.close(self._lifeline)
+        os.close(self._stack_file)
