@@ -1,0 +1,93 @@
+from pathlib import Path
+
+import pytest
+
+from marl.errors import StorageError
+from marl.testing import Timeline, assert_same_episode, record_episode
+from tests.testing.planted import Pond
+
+VERSION_1 = Path(__file__).with_name("episode_v1.jsonl")
+STORY = "a starts with continuous actions, b dies at 1, b returns at 2, masks are in infos"
+
+
+@pytest.fixture
+def pond(tmp_path):
+    record_episode(Pond, tmp_path / "new" / "pond.jsonl", seed=3)
+    return tmp_path / "new" / "pond.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("env", "env_args"),
+    [
+        ("classic/tictactoe-v3", None),
+        ("mpe/simple_spread-v4", {"continuous_actions": True}),
+        ("magent2.environments.battle_v4", {"map_size": 12}),
+        (Timeline(f"{STORY}, ids are mixed, keys are shuffled, buffers are reused"), None),
+    ],
+)
+def test_an_unchanged_env_repeats_its_recording(env, env_args, tmp_path):
+    record_episode(env, tmp_path / "episode.jsonl", env_args, ticks=10)
+    assert_same_episode(env, tmp_path / "episode.jsonl", env_args)
+
+
+def test_a_file_of_version_1_is_still_read():
+    assert_same_episode(Timeline(STORY), VERSION_1)
+
+
+@pytest.mark.parametrize(
+    ("env_args", "words"),
+    [
+        ({"current": 0.999}, r"tick 0 \(seed 3\): agent 'fish_0' observation \[0\] was"),
+        ({"plant": "nan reward"}, "tick 5 .*'fish_0' reward was 1.0 and is now nan"),
+        ({"plant": "shape"}, "tick 5 .*had 2 entries and now has 1"),
+        ({"plant": "silent"}, "tick 3 .*'fish_1' state was 'terminated'"),
+        ({"plant": "return"}, "tick 4 .*'fish_2' is gone"),
+        ({"plant": "mask"}, "tick 5 .*mask was None"),
+        ({"plant": "text actions"}, "actions no longer fit"),
+    ],
+)
+def test_a_changed_env_fails_at_its_first_difference(pond, env_args, words):
+    with pytest.raises(AssertionError, match=words):
+        assert_same_episode(Pond, pond, env_args)
+
+
+def test_tolerance_forgives_rounding(pond):
+    assert_same_episode(Pond, pond, {"current": 0.999}, tolerance=0.01)
+
+
+def test_large_observations_are_compared_by_hash(tmp_path):
+    battle, path = "magent2.environments.battle_v4", tmp_path / "battle.jsonl"
+    record_episode(battle, path, {"map_size": 12}, ticks=1)
+    with pytest.raises(AssertionError, match="observation was 'hash"):
+        assert_same_episode(battle, path, {"map_size": 13})
+
+
+def test_a_recording_is_not_lost_by_accident(pond):
+    before = pond.read_bytes()
+    with pytest.raises(StorageError, match="overwrite=True"):
+        record_episode(Pond, pond)
+    with pytest.raises(ZeroDivisionError):
+        record_episode(Pond, pond, {"plant": "raises"}, overwrite=True)
+    assert pond.read_bytes() == before
+    record_episode(Pond, pond, overwrite=True)
+    assert pond.read_bytes() != before and list(pond.parent.iterdir()) == [pond]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2, but"),
+        (lambda text: "\n".join(text.splitlines()[:4]), "cut short"),
+        (lambda text: text[:200], "not a readable recording"),
+        (lambda text: "", "not a readable recording"),
+    ],
+)
+def test_a_damaged_file_is_an_error_and_no_pass(pond, spoil, words):
+    pond.write_text(spoil(pond.read_text()))
+    with pytest.raises(StorageError, match=words):
+        assert_same_episode(Pond, pond)
+
+
+def test_a_missing_file_is_an_error_and_no_pass(tmp_path):
+    with pytest.raises(StorageError, match="make it with record_episode"):
+        assert_same_episode(Pond, tmp_path / "none.jsonl")
