@@ -63,10 +63,12 @@ def listed_agents(env: Any) -> list[Hashable]:
 
 
 def endings(terminations: ByAgent, truncations: ByAgent) -> dict[Hashable, int]:
+    ended: dict[Hashable, int] = {}
     try:
-        ended = dict.fromkeys(compress(truncations, truncations.values()), TRUNCATED)
-        for agent in compress(terminations, terminations.values()):
-            ended[agent] = TERMINATED
+        if any(truncations.values()):
+            ended = dict.fromkeys(compress(truncations, truncations.values()), TRUNCATED)
+        if any(terminations.values()):
+            ended.update(dict.fromkeys(compress(terminations, terminations.values()), TERMINATED))
     except ValueError:
         raise Fault("a termination or truncation flag is an array, not a bool") from None
     return ended
@@ -84,9 +86,9 @@ def _unpack(result: Any, method: str, names: tuple[str, ...]) -> tuple[Any, ...]
 
 
 def _unpack_dicts(result: Any, method: str, names: tuple[str, ...]) -> tuple[ByAgent, ...]:
+    if type(result) is tuple and [*map(type, result)] == [dict] * len(names):
+        return result
     parts = _unpack(result, method, names)
-    if set(map(type, parts)) == {dict}:
-        return parts
     for name, part in zip(names, parts, strict=True):
         if part is not None and not isinstance(part, Mapping):
             raise Fault(f"{method}() must give its {name} as a dict by agent, not {part!r:.80}")

@@ -1,9 +1,11 @@
 """Collects the entries of one kind, world by world, into the arrays of a Group."""
 
 import math
+import struct
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import repeat
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from marl.worlds.codecs import find_mask
+from marl.worlds.cohort import Cohort
 from marl.worlds.copies import copy_info
 from marl.worlds.drivers import ByAgent, Report
 from marl.worlds.faults import Fault
@@ -19,7 +22,7 @@ from marl_envs.ticks import ACTS, BORN, OBSERVED, Group
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 _PLAYING = ACTS | OBSERVED
-_PLAYING_BYTE = bytes([_PLAYING])
+_PLAYING_BYTE = bytearray([_PLAYING])
 
 
 class Entries:
@@ -34,7 +37,7 @@ class Entries:
         self.worlds: list[int] = []
         self.counts: list[int] = []
         self.ids: list[Hashable] = []
-        self.slots: list[int] = []
+        self.slots = array("q")
         self.flags = bytearray()
         self.rewards = array("d")
         self.infos: list[dict[str, Any]] | None = [] if keep_infos else None
@@ -44,40 +47,44 @@ class Entries:
         """Each with its offset among the observed entries."""
 
     def add(
-        self, world: int, slots: dict[Hashable, int], events: dict[Hashable, int], report: Report
-    ) -> list[Hashable]:
-        """Add one world's agents, given BORN or an ending for some. Returns those who must act."""
-        ids = seen = acting = list(slots)
-        values = [value for value in map(report.observations.get, ids) if value is not None]
-        if len(values) < len(ids):
-            seen = [agent for agent in ids if report.observations.get(agent) is not None]
-        if events or seen is not ids:
-            flags = dict.fromkeys(seen, _PLAYING)
-            for agent in events.keys() & slots.keys() if len(events) > len(ids) else events:
-                if agent in slots:
-                    event, base = events[agent], flags.get(agent, 0)
-                    flags[agent] = base | event if event == BORN else base & OBSERVED | event
-            row = bytes(flags.values() if seen is ids else map(flags.get, ids, repeat(0)))
-            acting = [agent for agent, flag in zip(ids, row, strict=True) if flag & ACTS]
-            self.flags += row
+        self, world: int, cohort: Cohort, events: dict[Hashable, int], report: Report
+    ) -> list[Hashable] | None:
+        """Add one world's agents, given BORN or an ending for some.
+
+        Returns those who must act, or None for all who go on living.
+        """
+        ids, acting = cohort.ids, None
+        values = cohort.values(report.observations)
+        # `None in values` would compare whole arrays.
+        if NoneType in map(type, values):
+            seen = [agent for agent, value in zip(ids, values, strict=True) if value is not None]
+            values = [value for value in values if value is not None]
+            flags = bytearray(map(dict.fromkeys(seen, _PLAYING).get, ids, repeat(0)))
+            acting = [agent for agent in seen if events.get(agent, BORN) == BORN]
         else:
-            self.flags += _PLAYING_BYTE * len(ids)
+            seen, flags = ids, _PLAYING_BYTE * len(ids)
+        if events:
+            for index, event in cohort.positions(events):
+                flags[index] = event | flags[index] & (_PLAYING if event == BORN else OBSERVED)
+        self.flags += flags
         self.worlds.append(world)
         self.counts.append(len(ids))
         self.ids += ids
-        self.slots += slots.values()
-        rewards = list(map(report.rewards.get, ids, repeat(0.0)))
+        self.slots += cohort.slots
+        rewards = cohort.values(report.rewards, 0.0)
         try:
-            self.rewards.fromlist(rewards)
-        except (TypeError, ValueError, OverflowError):
+            self.rewards.frombytes(struct.pack(f"{len(ids)}d", *rewards))
+        except (struct.error, OverflowError):
             self.rewards.extend(map(as_reward, rewards, ids))
         if self.infos is not None:
-            self.infos += map(copy_info, map(report.infos.get, ids))
+            self.infos += map(copy_info, cohort.values(report.infos))
         if values:
             self._add_observations(seen, values, report.infos)
         return acting
 
-    def _add_observations(self, agents: list[Hashable], values: list[Any], infos: ByAgent) -> None:
+    def _add_observations(
+        self, agents: list[Hashable], values: Sequence[Any], infos: ByAgent
+    ) -> None:
         codec, nested = self.pair.obs, isinstance(values[0], dict)
         if self.pair.action.mask_width and (nested or _any_info(infos)):
             masks = list(map(find_mask, values, map(infos.get, agents)))
@@ -107,7 +114,7 @@ class Entries:
         return Group(
             kind=self.kind,
             world=np.array(self.worlds, np.int64).repeat(self.counts),
-            slot=np.fromiter(self.slots, np.int64, count),
+            slot=np.frombuffer(self.slots, np.int64),
             flags=flags,
             reward=np.frombuffer(self.rewards, np.float64),
             obs=obs,
@@ -131,7 +138,7 @@ def _any_info(infos: ByAgent) -> bool:
 
 def _pack(
     pack: Callable[[Sequence[Any]], NDArray[Any]],
-    values: list[Any],
+    values: Sequence[Any],
     agents: Iterable[Hashable],
     what: str,
 ) -> NDArray[Any]:

@@ -112,10 +112,10 @@ class NativeWorlds(Worlds):
             group = self._checked(self._shaped(group))
             if _UNUSUAL[group.flags].any():
                 group = self._with_plain_flags(group, tick)
-            if self._infos:
-                group.infos = self._read_infos(group)
             if group.mask is not None:
                 group.mask = self.kinds[group.kind].action.open_empty_masks(group.mask)
+            if self._infos:
+                group.infos = self._read_infos(group)
             if len(group.world):
                 tick.groups.append(group)
         tick.strays.sort(key=lambda stray: stray[0])

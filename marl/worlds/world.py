@@ -13,6 +13,7 @@ from marl.errors import SettingsError
 from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
 from marl.worlds.codecs import find_mask
+from marl.worlds.cohort import Cohort
 from marl.worlds.drivers import Driver, Report, in_fixed_order, is_extra_key
 from marl.worlds.entries import Entries, as_outcome, as_reward
 from marl.worlds.faults import Fault, UnsupportedSpace, Warner
@@ -44,8 +45,7 @@ class World:
         self._driver: Driver | None = None
         self._kinds: dict[Hashable, int] = {}
         """The kind of each living agent."""
-        self._slots: dict[int, dict[Hashable, int]] = {}
-        """Kind -> agent -> slot, in order of birth."""
+        self._cohorts: dict[int, Cohort] = {}
         self._free: list[int] = []
         self._listed: list[Hashable] = []
         self._fillers: dict[Hashable, Any] = {}
@@ -56,7 +56,7 @@ class World:
     def reset(self, seed: int) -> Report:
         self.tick, self.seed, self.running = 0, seed, False
         self._kinds.clear()
-        self._slots, self._free, self._listed, self._lingering = {}, [], [], {}
+        self._cohorts, self._free, self._listed, self._lingering = {}, [], [], {}
         result = self.env.reset(seed=seed)
         if self._driver is None:
             driver = self.shared.choose_driver(self.env, result)
@@ -81,12 +81,11 @@ class World:
         """Add an entry for each life, and bring the table of lives up to date."""
         changed = report.ended or self._lingering or report.agents != self._listed
         events = self._births_and_endings(report) if changed else {}
-        self.acting = {}
-        for kind, slots in self._slots.items():
+        acting = {}
+        for kind, cohort in self._cohorts.items():
             if kind not in entries:
                 entries[kind] = Entries(kind, self.shared.table.kinds[kind], self.shared.keep_infos)
-            if acting := entries[kind].add(self.number, slots, events, report):
-                self.acting[kind] = acting
+            acting[kind] = entries[kind].add(self.number, cohort, events, report)
         if not report.rewards.keys() <= self._kinds.keys():
             for agent in in_fixed_order(report.rewards.keys() - self._kinds.keys()):
                 if not is_extra_key(agent) and (paid := as_reward(report.rewards[agent], agent)):
@@ -94,6 +93,10 @@ class World:
         self._fillers = {}
         if changed:
             self._release(report, events)
+        self.acting = {}
+        for kind, cohort in self._cohorts.items():
+            if agents := cohort.ids if acting[kind] is None else acting[kind]:
+                self.acting[kind] = agents
         self.running = bool(self._kinds) or report.goes_on
 
     def _births_and_endings(self, report: Report) -> dict[Hashable, int]:
@@ -111,7 +114,9 @@ class World:
                 kind, agent = self._kind_of(agent), _plain(agent)
                 # With no slot free, the living hold exactly the slots below their count.
                 slot = heapq.heappop(self._free) if self._free else len(kinds)
-                self._slots.setdefault(kind, {})[agent] = slot
+                if kind not in self._cohorts:
+                    self._cohorts[kind] = Cohort()
+                self._cohorts[kind].add(agent, slot)
                 kinds[agent], events[agent] = kind, BORN
         return events
 
@@ -131,12 +136,16 @@ class World:
         """Free the slots of ended lives, and find actions for the dead that are still listed."""
         assert self._driver is not None
         dead = self._lingering
+        endings: dict[int, dict[Hashable, int]] = {}
         for agent, event in events.items():
             if event != BORN:
                 kind = dead[agent] = self._kinds.pop(agent)
-                heapq.heappush(self._free, self._slots[kind].pop(agent))
-                if not self._slots[kind]:
-                    del self._slots[kind]
+                endings.setdefault(kind, {})[agent] = event
+        for kind, agents in endings.items():
+            for slot in self._cohorts[kind].remove(agents):
+                heapq.heappush(self._free, slot)
+            if not self._cohorts[kind].ids:
+                del self._cohorts[kind]
         self._lingering = {}
         if not self._kinds or len(report.agents) == len(self._kinds):
             return

@@ -1,0 +1,207 @@
+"""Turn-based, Gymnasium and RLlib-style envs."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from pettingzoo import AECEnv
+
+from marl.errors import EnvError
+from marl.worlds import env_style
+from tests.worlds.envs import BOX, THREE, Counter, Script, frame, vec
+from tests.worlds.play import column, play, show
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+class Turns(AECEnv):
+    """Each live step applies the next move of a script. It observes into one shared buffer."""
+
+    def __init__(self, agents, *moves, log, on_dead=None):
+        self.first, self.moves, self.log, self.on_dead = agents, moves, log, on_dead
+        self.buffer = vec(0)
+
+    def observation_space(self, agent):
+        return BOX
+
+    def action_space(self, agent):
+        return THREE
+
+    def observe(self, agent):
+        self.log.append(f"see {agent}")
+        self.buffer[:] = ord(agent)
+        return self.buffer
+
+    def add(self, agent):
+        self.agents.append(agent)
+        self.rewards[agent] = self._cumulative_rewards[agent] = 0
+        self.terminations[agent] = self.truncations[agent] = False
+        self.infos[agent] = {"name": agent}
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.rewards, self._cumulative_rewards = [], {}, {}
+        self.terminations, self.truncations, self.infos = {}, {}, {}
+        for agent in self.first:
+            self.add(agent)
+        self.agent_selection, self.script = self.first[0], iter(self.moves)
+
+    def step(self, action):
+        mover = self.agent_selection
+        self.log.append(f"{'bury' if action is None else 'move'} {mover}")
+        if self.terminations[mover] or self.truncations[mover]:
+            return self.on_dead(self) if self.on_dead else self._was_dead_step(action)
+        move = next(self.script)
+        self._clear_rewards()
+        for agent in move.get("born", ""):
+            self.add(agent)
+        self.rewards.update(move.get("paid", {}))
+        self.terminations.update(dict.fromkeys(move.get("dead", ""), True))
+        self.truncations.update(dict.fromkeys(move.get("cut", ""), True))
+        self.agent_selection = move["next"]
+        if not move.get("late"):
+            self._deads_step_first()
+
+
+def turns(agents, *moves, ticks=None, on_dead=None):
+    log = []
+    env = lambda: Turns(agents, *moves, log=log, on_dead=on_dead)  # noqa: E731
+    return play(env, ticks or len(moves) + 1, infos=True), log
+
+
+def test_turns_births_and_the_losers_reward():
+    ticks, log = turns(
+        "ab",
+        {"next": "a", "born": "cx", "dead": "x", "paid": {"b": 1, "x": 4}},
+        {"next": "c"},
+        {"next": "a", "dead": "ab", "cut": "c", "paid": {"a": -1, "c": 1}},
+    )
+    assert [show(tick) for tick in ticks] == [
+        {"a": ("BAO", 0), "b": ("B", 0)},
+        {"a": ("AO", 0), "b": ("", 1), "c": ("B", 0)},
+        {"a": ("", 0), "b": ("", 0), "c": ("AO", 0)},
+        {"a": ("OX", -1), "b": ("OX", 0), "c": ("OC", 1)},
+    ]
+    assert ticks[1].strays == [(0, "x", 4)]
+    assert column(ticks[3], "obs") == {agent: [ord(agent)] * 2 for agent in "abc"}
+    assert column(ticks[3], "infos") == {agent: {"name": agent} for agent in "abc"}
+    assert ticks[3].done.tolist() == [0]
+    assert ", ".join(log) == (
+        "see a, move a, bury x, see a, move a, see c, move c, "
+        "see a, bury a, see b, bury b, see c, bury c"
+    )
+
+
+def test_a_flagged_agent_is_paid_until_its_turn():
+    ticks, _ = turns(
+        "ab",
+        {"next": "b", "cut": "a", "late": True},
+        {"next": "a", "cut": "b", "paid": {"a": 5}, "late": True},
+    )
+    assert [show(tick)["a"] for tick in ticks[1:]] == [("", 0), ("OC", 5)]
+
+
+def test_an_id_that_returns_in_its_dead_step_is_a_new_life():
+    def revive(env):
+        env.terminations[env.agent_selection] = False
+
+    ticks, _ = turns("a", {"next": "a", "dead": "a"}, ticks=3, on_dead=revive)
+    assert [show(tick)["a"][0] for tick in ticks] == ["BAO", "OX", "BAO"]
+    assert not any(len(tick.done) for tick in ticks)
+
+
+def test_an_env_that_never_removes_the_dead_still_ends():
+    ticks, _ = turns("ab", {"next": "a", "dead": "ab"}, on_dead=lambda env: None)
+    assert show(ticks[1]) == {"a": ("OX", 0), "b": ("OX", 0)}
+    with pytest.raises(EnvError, match=r"agent 'a'.*does not pass the turn"):
+        turns("ab", {"next": "b", "dead": "a"}, on_dead=lambda env: None)
+
+
+def test_the_mover_is_named_when_a_turn_raises():
+    with pytest.raises(EnvError, match=r"agent 'b'.*tick 2.*KeyError"):
+        turns("ab", {"next": "b"}, {})
+
+
+class Gym(gymnasium.Env):
+    def __init__(self, observation_space, action_space, first, *steps, log=None):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.first, self.steps, self.log = first, steps, [] if log is None else log
+
+    def reset(self, *, seed=None, options=None):
+        self.script = iter(self.steps)
+        return self.first, {}
+
+    def step(self, action):
+        self.log.append(action)
+        return next(self.script)
+
+
+def test_single_agent_actions_are_clipped_and_cast():
+    log, tiny = [], spaces.Box(-1e-6, 1e-6, (3,), np.float64)
+    ticks = play(lambda: Gym(BOX, tiny, vec(0), (vec(1), 2, False, True, {}), log=log), 2)
+    assert [show(tick) for tick in ticks] == [{"agent_0": ("BAO", 0)}, {"agent_0": ("OC", 2)}]
+    assert log[0].dtype == np.float64 and np.abs(log[0]).tolist() == [1e-6] * 3
+
+
+PAIR = spaces.Tuple([BOX, BOX]), spaces.Tuple([THREE, THREE]), (vec(0), vec(0))
+
+
+def test_tuple_spaces_with_a_reward_each_are_several_agents():
+    log, both = [], (vec(1), vec(2))
+    masks = {"action_mask": ([1, 0, 0], [0, 1, 0])}
+    steps = (both, [1, 2], [True, False], False, masks), (both, np.zeros(2), True, False, {})
+    ticks = play(lambda: Gym(*PAIR, *steps, log=log), 3)
+    assert show(ticks[1]) == {"agent_0": ("OX", 1), "agent_1": ("AO", 2)}
+    assert column(ticks[1], "obs")["agent_1"] == [2, 2]
+    assert (show(ticks[2]), log[-1]) == ({"agent_1": ("OX", 0)}, (0, 1))
+
+
+def test_tuple_spaces_with_one_reward_are_one_agent():
+    log = []
+    ticks = play(lambda: Gym(*PAIR, (PAIR[2], 1.5, True, False, {}), log=log), 2)
+    assert show(ticks[1]) == {"agent_0": ("OX", 1.5)}
+    assert log[-1] in PAIR[1]
+
+
+def seen(*agents):
+    return {agent: vec(0) for agent in agents}
+
+
+class Rllib(Gym):
+    def get_observation_space(self, agent):
+        return BOX
+
+    def get_action_space(self, agent):
+        return THREE
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda *script: Rllib(None, None, *script),
+        lambda *script: Gym(BOX, THREE, *script),
+        lambda *script: Gym(
+            *(spaces.Dict(dict.fromkeys(range(20), s)) for s in (BOX, THREE)), *script
+        ),
+    ],
+    ids=["getters", "one shared space", "spaces by agent"],
+)
+@pytest.mark.parametrize("terminated", [True, False])
+def test_rllib_style(make, terminated):
+    flags = {"__all__": terminated, 2: True}, {"__all__": not terminated}
+    script = (
+        seen(10, 2, 1),
+        (seen(1, 3, 4), {10: 1, 4: 7}, {"__all__": False, 4: True}, {"__all__": False}, {}),
+        (seen(5, 1), {5: 2}, *flags, {"__common__": {}}),
+    )
+    ticks = play(lambda: make(*script), 3)
+    assert ticks[0].groups[0].ids == [1, 2, 10]
+    assert show(ticks[1]) == {1: ("AO", 0), 2: ("", 0), 10: ("", 1), 3: ("BAO", 0)}
+    end = "X" if terminated else "C"
+    assert show(ticks[2]) == {1: ("O" + end, 0), 2: ("X", 0), 10: (end, 0), 3: (end, 0)}
+    assert [tick.strays for tick in ticks] == [[], [(0, 4, 7)], [(0, 5, 2)]]
+    assert ticks[2].done.tolist() == [0]
+
+
+def test_env_style():
+    envs = Counter(), Script(frame("a")), Turns("a", log=[]), Gym(*PAIR), Rllib(None, None, {})
+    assert [env_style(env) for env in envs] == ["native", "parallel", "aec", "gymnasium", "rllib"]
