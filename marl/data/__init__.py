@@ -1,0 +1,1 @@
+"""Rows, the maths on them, and how arrays are kept on disk."""

@@ -82,6 +82,11 @@ class PayoffTable:
             del self._rows[opponent][old]
         self._rows.pop(old, None)
 
+    def forget(self, a: str, b: str) -> None:
+        """Drop the games between `a` and `b`."""
+        self._rows.get(a, {}).pop(b, None)
+        self._rows.get(b, {}).pop(a, None)
+
     def merge(self, other: "PayoffTable") -> None:
         """Add the games of another table."""
         for a, b, result in other.pairs():

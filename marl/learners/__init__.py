@@ -1,0 +1,1 @@
+"""PPO, A2C and DQN, and the one gradient step that they share."""

@@ -1,0 +1,1 @@
+"""Networks, action distributions, scripted players and the store."""

@@ -1,0 +1,1 @@
+"""The sampler: from ticks to rows, across births, deaths, resets and cuts."""

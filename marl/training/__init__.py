@@ -1,0 +1,1 @@
+"""The Trainer, evaluation, the run folder, metrics and ranks."""

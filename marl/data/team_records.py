@@ -1,0 +1,44 @@
+"""A record per world, team and tick, for the team critic."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from marl.data.batch import Array
+from marl.data.sequences import spans, starts_of
+from marl.worlds.spaces import Spaces
+
+
+class Members:
+    """The latest observation of each living member with one pair of spaces, at each record."""
+
+    def __init__(self, spaces: Spaces, record: Array, obs: Array, records: int) -> None:
+        self.spaces, self.obs = spaces, obs
+        self._by_record = np.argsort(record, kind="stable")
+        self.counts = np.bincount(record, minlength=records)
+        self._starts = starts_of(self.counts)
+
+    def of(self, records: Array) -> tuple[Array, Array]:
+        """The observations of these records' members, and for each, its place in `records`."""
+        counts = self.counts[records]
+        rows = self._by_record[spans(self._starts[records], counts)]
+        return self.obs.take(rows, axis=0), np.repeat(np.arange(len(records)), counts)
+
+
+@dataclass(frozen=True)
+class TeamRecords:
+    """Records link forward as rows do. They go on after a member dies, even after all have."""
+
+    number: Array
+    """Ascending. A row's column "record" holds the number of the tick that it was decided in."""
+    reward: Array
+    """All that the team was paid in the next tick, rewards that reached no row included."""
+    next: Array
+    terminated: Array
+    state: Array | None
+    members: list[Members]
+    awaited: Array
+    """The records of rows that are still open, and will come in a later batch."""
+
+    def head_counts(self) -> Array:
+        return sum((members.counts for members in self.members), np.zeros(len(self.next), np.int64))

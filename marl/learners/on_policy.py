@@ -1,0 +1,177 @@
+"""PPO and A2C. A2C is one epoch of one minibatch, with no ratio to clip."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl.data.batch import Array, Batch, table_of
+from marl.data.returns import advantages
+from marl.data.sequences import Sequences
+from marl.learners.base import Learner, Means, microbatches, slices
+from marl.learners.peers import Peers
+from marl.learners.team_critic import TeamLearner
+from marl.policies.encoders import tensor
+from marl.policies.policy import Policy
+from marl.policies.stored import set_weights, weights_of
+from marl.sampling.engine import Harvest
+from marl.settings.algorithms import PPO, ActorCritic
+from marl.settings.schedule import value_at
+
+Part = tuple[Batch, Array | None]
+"""Rows, and for a recurrent policy the lengths of the sequences that they form."""
+
+
+class OnPolicyLearner(Learner[ActorCritic]):
+    def __init__(
+        self, name: str, policy: Policy, algo: ActorCritic, peers: Peers, seed: int
+    ) -> None:
+        super().__init__(name, policy, algo, peers, seed)
+        self._ppo = algo if isinstance(algo, PPO) else None
+        self._team = TeamLearner(name, policy, algo, peers, seed) if algo.critic == "team" else None
+        self._reference = policy.frozen() if self._ppo and self._ppo.kl_coef else None
+        self._reference_era = 0
+
+    def update(self, harvest: Harvest, steps: int) -> dict[str, float]:
+        policy, total, ppo = self.policy, self.peers.total, self._ppo
+        batch, rng, lr = harvest.batch, self.rng(steps), value_at(self.algo.lr, steps)
+        rows = int(total(np.array([len(batch)], np.float64))[0])
+        epochs, minibatches = 1, 1
+        if ppo:
+            size = ppo.minibatch_size or max(ppo.batch_size // 4, 1)
+            epochs, minibatches = ppo.epochs, max(round(rows / size), 1)
+        if not rows and not self._team:
+            return {}
+        # Later batches move the input statistics only after the update, so that the update sees
+        # the very policy that acted.
+        first = not self.step.count
+        if first:
+            policy.observe_inputs(batch, total)
+
+        metrics: dict[str, float] = {}
+        if self._team:
+            advantage, value, metrics = self._team.update(harvest, epochs, minibatches, lr, rng)
+        else:
+            advantage, value = self._advantages(batch)
+            policy.observe_targets(advantage + value, total)
+        if not rows:
+            return metrics
+        batch, explained_variance = self._with_targets(batch, advantage, value)
+        self._refresh_reference(steps)
+
+        means = Means("policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac")
+        units = batch.sequences(self.algo.sequence_length) if policy.memory else batch
+        for epoch in range(epochs):
+            watch = means if epoch == epochs - 1 else None
+            for chosen in np.array_split(rng.permutation(len(units)), minibatches):
+                parts = self._parts(units[chosen])
+                self.step(parts, lambda part, watch=watch: self._loss(*part, steps, watch), lr)  # type: ignore[misc]
+        if not first:
+            policy.observe_inputs(batch, total)
+        summary = {"explained_variance": explained_variance, "learning_rate": lr}
+        return means.result(self.peers) | summary | {"grad_norm": self.step.norm} | metrics
+
+    def _loss(self, batch: Batch, lengths: Array | None, steps: int, means: Means | None) -> Tensor:
+        policy, algo, ppo = self.policy, self.algo, self._ppo
+        outputs = policy(batch, lengths, value=self._team is None)
+        distribution = policy.distribution(batch, outputs)
+        log_prob, entropy = distribution.log_prob_and_entropy(batch["action"])
+        advantage = tensor(batch["advantage"], policy.device)
+        log_ratio = log_prob - tensor(batch["log_prob"], policy.device)
+
+        # Both losses are -weight * log_prob with the weight held fixed. For PPO that has the
+        # gradient of the clipped objective, in a third of the operations.
+        with torch.no_grad():
+            ratio = log_ratio.clamp(max=20.0).exp()
+            clip = value_at(ppo.clip, steps) if ppo else np.inf
+            clipped = (ratio - 1) * advantage.sign() > clip
+            weight = (advantage * ratio).masked_fill(clipped, 0.0) if ppo else advantage
+        loss = (log_prob * -weight).sub(entropy, alpha=value_at(algo.entropy_coef, steps))
+
+        value_error = log_prob.new_zeros(())
+        if outputs.value is not None:
+            value_error = (outputs.value - tensor(batch["target"], policy.device)).square()
+            loss = loss.add(value_error, alpha=0.5 * algo.value_coef)
+        if ppo and self._reference:
+            with torch.no_grad():
+                anchor = self._reference(batch, lengths, value=False)
+            divergence = distribution.kl(self._reference.distribution(batch, anchor))
+            loss = loss.add(divergence, alpha=value_at(ppo.kl_coef, steps))
+        if means:
+            with torch.no_grad():
+                objective = torch.where(clipped, ratio.clamp(1 - clip, 1 + clip), ratio) * advantage
+                approx_kl, outside = ratio - 1 - log_ratio, (ratio - 1).abs() > clip
+                means.add(-objective, 0.5 * value_error, entropy, approx_kl, outside)
+        return self.with_extra_loss(loss, batch, outputs)
+
+    @torch.no_grad()
+    def _advantages(self, batch: Batch) -> tuple[Array, Array]:
+        """Advantages and values of the batch's rows, from one pass over them and their tails."""
+        policy, (table, index) = self.policy, table_of(batch)
+        assert policy.critic is not None
+        records, value = Batch(table, np.arange(len(table))), np.zeros(len(table))
+        for part in slices(len(table), self.algo.microbatch_size or 2048):
+            value[part] = policy.critic(policy.features(records[part])[0])[:, 0].cpu().numpy()
+        centre, spread = policy.value_normaliser.units()
+        value = centre + spread * value
+        reward, following, terminated = (table.columns[x] for x in ("reward", "next", "terminated"))
+        gamma, lam = self.algo.gamma, self.algo.gae_lambda
+        return advantages(reward, value, following, terminated, gamma, lam)[index], value[index]
+
+    def _with_targets(self, batch: Batch, advantage: Array, value: Array) -> tuple[Batch, float]:
+        """Add normalised "advantage" and "target" columns. Also gives the explained variance."""
+        both = np.stack([advantage, advantage + value])
+        sums = self.peers.total(np.r_[both.sum(axis=1), np.square(both).sum(axis=1), len(batch)])
+        mean = sums[:2] / sums[4]
+        variance = np.maximum(sums[2:4] / sums[4] - mean**2, 0.0)
+        centre, spread = self.policy.value_normaliser.units()
+        table, index = table_of(batch)
+        added = np.zeros((2, len(table)), np.float32)
+        added[0, index] = (advantage - mean[0]) / (variance[0] ** 0.5 + 1e-6 * abs(mean[0]) + 1e-12)
+        added[1, index] = (both[1] - centre) / spread
+        columns = table.columns | {"advantage": added[0], "target": added[1]}
+        explained = float(1 - variance[0] / variance[1]) if variance[1] > 1e-24 else 0.0
+        return Batch(dataclasses.replace(table, columns=columns), index), explained
+
+    def _parts(self, units: Batch | Sequences) -> Iterator[Part]:
+        size = self.algo.microbatch_size
+        if isinstance(units, Batch):
+            yield from ((units[part], None) for part in slices(len(units), size or len(units) + 1))
+            return
+        for part in microbatches(units.lengths, size):
+            sequences = units[part]
+            yield sequences.batch, sequences.lengths
+
+    def _refresh_reference(self, steps: int) -> None:
+        if self._ppo and self._reference:
+            era = steps // self._ppo.reference_every
+            if era != self._reference_era:
+                self._reference.load_state_dict(self.policy.state_dict())
+                self._reference_era = era
+
+    def restart(self, weights: dict[str, Array]) -> None:
+        super().restart(weights)
+        if self._reference:
+            set_weights(self._reference, weights)
+
+    def save(self) -> dict[str, Any]:
+        return super().save() | {
+            "team": self._team.save() if self._team else None,
+            "reference": weights_of(self._reference) if self._reference else None,
+            "reference_era": self._reference_era,
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        super().restore(saved)
+        self._reference_era = saved["reference_era"]
+        if self._team and saved["team"]:
+            self._team.restore(saved["team"])
+        if self._reference and saved["reference"]:
+            set_weights(self._reference, saved["reference"])
+
+    def forget_open_rows(self) -> None:
+        if self._team:
+            self._team.forget_open_rows()

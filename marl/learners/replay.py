@@ -1,0 +1,110 @@
+"""The sampler's rows and tails in a ring of fixed size, with their links."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from marl.data.batch import Array, Batch, Table, table_of
+from marl.learners.priorities import Priorities
+from marl.sampling.lives import grown
+
+
+class Replay:
+    """Links only lead to newer records, and the oldest are overwritten first. So a row's
+    successors outlive it, and following links never leaves its life.
+
+    A row that was open at a cut first arrives as a tail. When it closes, it takes that tail's
+    place, so n-step returns and recurrent windows run across cuts.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.table = Table({"next": np.full(capacity, -1, np.int64)})
+        self.priorities = Priorities(capacity)
+        self.top_priority = 1.0
+        self._previous = np.zeros(capacity, np.int64)
+        self._written = 0
+        self.forget_open_rows()
+
+    def forget_open_rows(self) -> None:
+        self._open = np.zeros((2, 0), np.int64)
+        """The life, and the count of records written before it, of each tail that awaits its row."""
+
+    def add(self, batch: Batch) -> None:
+        table, rows = table_of(batch)
+        if not len(rows):
+            return
+        source = table.columns
+        records = np.union1d(rows, source["next"][rows])[-self.capacity :]
+        life = source["life"][records]
+
+        # A life's first record here may be the row that a tail in the ring stands for.
+        waiting = self._open[:, self._open[1] >= self._written + len(records) - self.capacity]
+        _, returning, awaited = np.intersect1d(life, waiting[0], return_indices=True)
+        is_new = np.ones(len(records), np.bool_)
+        is_new[returning] = False
+        order = self._written + np.cumsum(is_new) - 1
+        order[returning] = waiting[1, awaited]
+        self._written += int(is_new.sum())
+        places = order % self.capacity
+
+        columns = self.table.columns
+        for name, column in source.items():
+            if name not in columns:
+                columns[name] = grown(column[:0], self.capacity, name == "mask")
+            columns[name][places] = column[records]
+        if "mask" in columns and "mask" not in source:
+            columns["mask"][places] = True
+        is_row = source["next"][records] >= 0
+        following = np.searchsorted(records, source["next"][records[is_row]])
+        columns["next"][places[is_row]] = places[following]
+        self._previous[places[following]] = places[is_row]
+        self.priorities.set(places, is_row * self.top_priority)
+        self.table = dataclasses.replace(table, columns=columns)
+
+        going_on = ~(source["terminated"] | source["truncated"])[records[is_row]]
+        tails = following[going_on & ~is_row[following]]
+        self._open = np.c_[np.delete(waiting, awaited, axis=1), [life[tails], order[tails]]]
+
+    def forward(self, starts: Array, length: int) -> Array:
+        """Places [starts, length] along each life from its start on, then -1."""
+        path = np.full((len(starts), length), -1, np.int64)
+        path[:, 0] = starts
+        for step in range(1, length):
+            last = path[:, step - 1]
+            path[:, step] = np.where(last >= 0, self.table.columns["next"][last], -1)
+        return path
+
+    def backward(self, starts: Array, length: int) -> Array:
+        """Places [starts, length] that lead up to each start, -1 where the life has no more."""
+        path, at = np.full((len(starts), length), -1, np.int64), starts
+        for step in reversed(range(length)):
+            before = self._previous[at]
+            # An overwritten record no longer links here.
+            at = np.where((at >= 0) & (self.table.columns["next"][before] == at), before, -1)
+            path[:, step] = at
+        return path
+
+    def save(self) -> dict[str, Any]:
+        filled = min(self._written, self.capacity)
+        return {
+            "columns": {name: column[:filled] for name, column in self.table.columns.items()},
+            "previous": self._previous[:filled],
+            "priorities": self.priorities.get(np.arange(filled)),
+            "top_priority": self.top_priority,
+            "capacity": self.capacity,
+            "written": self._written,
+            "open": self._open,
+        }
+
+    def restore(self, saved: dict[str, Any], like: Table) -> None:
+        columns = {
+            name: grown(column, self.capacity, {"next": -1, "mask": True}.get(name, 0))
+            for name, column in saved["columns"].items()
+        }
+        self.table = dataclasses.replace(like, columns=columns)
+        self._previous = grown(saved["previous"], self.capacity)
+        self.priorities.set(np.arange(len(saved["priorities"])), saved["priorities"])
+        self.top_priority, self._written = saved["top_priority"], saved["written"]
+        self._open = saved["open"]

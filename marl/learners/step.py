@@ -1,0 +1,105 @@
+"""The one gradient step."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from marl.errors import TrainingError
+from marl.learners.peers import Peers
+
+Part = TypeVar("Part")
+
+
+class GradientStep:
+    """Adam on the mean of a per-row loss, over all microbatches and all ranks.
+
+    Losses are summed, and divided once by the total number of rows. So neither the split into
+    microbatches nor that into ranks can change the gradient.
+    """
+
+    def __init__(self, name: str, module: nn.Module, peers: Peers, max_norm: float) -> None:
+        self._name, self._module, self._peers, self._max_norm = name, module, peers, max_norm
+        self._state: dict[str, list[Tensor]] = {}
+        self.count = 0
+        self.norm = 0.0
+        """The last gradient's norm, before clipping."""
+        self.track_parameters()
+
+    def track_parameters(self) -> None:
+        """Call again after the module has gained parameters."""
+        named = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
+        for name, parameter in named.items():
+            if name not in self._state:
+                moments = [torch.zeros_like(parameter) for _ in range(2)]
+                self._state[name] = [*moments, parameter.new_zeros(())]
+        self._parameters: list[Tensor] = list(named.values())
+        self._columns = [[self._state[name][part] for name in named] for part in range(3)]
+        if named:
+            # One buffer, so that ranks exchange one message. It ends with the loss and the rows.
+            sizes = [parameter.numel() for parameter in self._parameters]
+            self._flat = self._parameters[0].new_zeros(sum(sizes) + 2)
+            pieces = zip(self._flat[:-2].split(sizes), self._parameters, strict=True)
+            self.gradients = [piece.view_as(parameter) for piece, parameter in pieces]
+
+    def __call__(self, parts: Iterable[Part], loss: Callable[[Part], Tensor], lr: float) -> None:
+        """`loss(part)` gives one value per row. A rank may have no parts."""
+        flat, rows, total = self._flat.zero_(), 0, 0.0
+        for part in parts:
+            with torch.enable_grad():
+                per_row = loss(part)
+                summed = per_row.sum()
+            found = torch.autograd.grad(summed, self._parameters, materialize_grads=True)
+            torch._foreach_add_(self.gradients, found)
+            rows, total = rows + len(per_row), total + summed.item()
+        flat[-2:] = torch.tensor([total, rows])
+        if self._peers.size > 1:
+            flat.copy_(torch.from_numpy(self._peers.total(flat.cpu().numpy())))
+        total, rows = flat[-2:].tolist()
+        if not rows:
+            return
+        self.norm = flat[:-2].norm().item() / rows
+        if not math.isfinite(self.norm + total):
+            raise TrainingError(
+                f"the loss of {self._name!r} or its gradient is not finite (NaN or infinity), so "
+                "the step was not taken; check lr, the size of rewards, and any encoder or extra_loss"
+            )
+        flat *= min(1.0, self._max_norm / (self.norm + 1e-12)) / rows
+        self._adam(lr)
+        self.count += 1
+
+    @torch.no_grad()
+    def _adam(self, lr: float) -> None:
+        # The function, not the Optimizer class, which spends seconds importing torch's compiler.
+        first, second, steps = self._columns
+        adam(
+            self._parameters,
+            self.gradients,
+            first,
+            second,
+            [],
+            steps,
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=lr,
+            weight_decay=0.0,
+            eps=1e-5,
+            maximize=False,
+        )
+
+    def save(self) -> dict[str, Any]:
+        state = {
+            name: [part.cpu().numpy() for part in parts] for name, parts in self._state.items()
+        }
+        return {"count": self.count, "adam": state}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.count = saved["count"]
+        for name, parts in self._state.items():
+            for part, values in zip(parts, saved["adam"].get(name, ()), strict=False):
+                part.copy_(torch.from_numpy(values))

@@ -1,0 +1,176 @@
+"""A critic of the whole team, however many members it has just now."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from marl.data.batch import Array
+from marl.data.returns import advantages
+from marl.data.team_records import TeamRecords
+from marl.learners.base import Means, microbatches
+from marl.learners.peers import Peers
+from marl.learners.step import GradientStep
+from marl.policies.encoders import Encoder, pool, tensor
+from marl.policies.mlp import MLP
+from marl.policies.normaliser import InputNormaliser, Total, ValueNormaliser
+from marl.policies.policy import Policy, seeded_build, set_fused
+from marl.policies.stored import set_weights, weights_of
+from marl.sampling.engine import Harvest
+from marl.settings.algorithms import ActorCritic
+from marl.worlds.spaces import Spaces
+
+
+class TeamCritic(nn.Module):
+    """Encodes each member by its spaces, pools them with the head count, and adds the state."""
+
+    def __init__(self, policy: Policy, state_width: int) -> None:
+        super().__init__()
+        self._own_spaces, self._net = policy.spaces, policy.net
+        self._width = policy.net.hidden[-1] if policy.net.hidden else 64
+        self.encoders, self.embeddings = nn.ModuleDict(), nn.ModuleDict()
+        self.state_normaliser = InputNormaliser(np.ones(state_width, np.bool_))
+        widths = (2 * self._width + 1 + state_width, *policy.net.hidden, 1)
+        self.head = MLP(widths, policy.net.activation, 0.0)
+        self.value_normaliser = ValueNormaliser()
+
+    def add_members(self, spaces: Spaces, seed: int) -> None:
+        net = (
+            self._net
+            if spaces == self._own_spaces
+            else dataclasses.replace(self._net, encoder=None)
+        )
+
+        def build() -> nn.ModuleList:
+            encoder = Encoder(spaces.obs, net, 1, np.zeros(0, np.bool_))
+            embedding = MLP((encoder.width, self._width, self._width), net.activation, 1.0)
+            return nn.ModuleList([encoder, embedding])
+
+        self.encoders[spaces.key], self.embeddings[spaces.key] = seeded_build(build, seed)
+
+    def forward(self, records: TeamRecords, chosen: Array) -> Tensor:
+        """Normalised values of the chosen records."""
+        device = self.value_normaliser.count.device
+        embedded = [torch.zeros(0, self._width, device=device)]
+        owners = [np.zeros(0, np.int64)]
+        for members in records.members:
+            obs, owner = members.of(chosen)
+            key = members.spaces.key
+            embedded.append(self.embeddings[key](self.encoders[key]([obs], ())))
+            owners.append(owner)
+        features = pool(torch.cat(embedded), tensor(np.concatenate(owners), device), len(chosen))
+        if self.state_normaliser.active and records.state is not None:
+            state = self.state_normaliser.forward(records.state[chosen])
+            features = torch.cat([features, tensor(state, device)], dim=1)
+        values: Tensor = self.head(features)[:, 0]
+        return values
+
+
+class TeamLearner:
+    """Trains a TeamCritic, and gives each row the team's advantage at the tick of its decision."""
+
+    def __init__(
+        self, name: str, policy: Policy, algo: ActorCritic, peers: Peers, seed: int
+    ) -> None:
+        self._name, self._policy, self._algo = name, policy, algo
+        self._peers, self._seed = peers, seed
+        self._critic: TeamCritic | None = None
+        self._known: dict[str, Spaces] = {}
+        self.forget_open_rows()
+
+    def forget_open_rows(self) -> None:
+        self._awaited = np.zeros((3, 0))
+        """Number, advantage and value of the past records whose rows have not closed yet."""
+
+    def _fit_to(self, descriptions: list[Any], state_width: int) -> TeamCritic:
+        """Make the critic, or extend it for members with new spaces."""
+        policy, fresh = self._policy, self._critic is None
+        if self._critic is None:
+            self._critic = seeded_build(lambda: TeamCritic(policy, state_width), self._seed)
+        for spaces in map(Spaces.from_description, descriptions):
+            if spaces.key not in self._known:
+                self._known[spaces.key] = spaces
+                self._critic.add_members(spaces, self._seed + 1)
+        set_fused(self._critic.to(policy.device), policy.actor.fused)
+        if fresh:
+            name = f"{self._name}'s team critic"
+            self._step = GradientStep(name, self._critic, self._peers, self._algo.max_grad_norm)
+        self._step.track_parameters()
+        return self._critic
+
+    def update(
+        self, harvest: Harvest, epochs: int, minibatches: int, lr: float, rng: np.random.Generator
+    ) -> tuple[Array, Array, dict[str, float]]:
+        """Returns the advantage and the value of each row, and metrics."""
+        records, algo, total = harvest.team, self._algo, self._peers.total
+        assert records is not None
+        new = [m.spaces.description for m in records.members if m.spaces.key not in self._known]
+        news = self._peers.gather((new, 0 if records.state is None else records.state.shape[1]))
+        descriptions = [description for met, _ in news for description in met]
+        critic = (
+            self._fit_to(descriptions, max(w for _, w in news)) if descriptions else self._critic
+        )
+        if critic is None:
+            return np.zeros(0), np.zeros(0), {}
+        self._observe_inputs(critic, records, total)
+
+        every, sizes = np.arange(len(records.next)), 1 + records.head_counts()
+        value = np.zeros(len(every))
+        with torch.no_grad():
+            for part in microbatches(sizes, algo.microbatch_size or 4096):
+                value[part] = critic(records, every[part]).cpu().numpy()
+        centre, spread = critic.value_normaliser.units()
+        value = centre + spread * value
+        advantage = advantages(
+            records.reward, value, records.next, records.terminated, algo.gamma, algo.gae_lambda
+        )
+        closed = np.flatnonzero(records.next >= 0)
+        critic.head.rescale(*critic.value_normaliser.observe((advantage + value)[closed], total))
+        centre, spread = critic.value_normaliser.units()
+        target = ((advantage + value - centre) / spread).astype(np.float32)
+        means = Means("value_loss")
+
+        def loss(chosen: Array) -> Tensor:
+            error = critic(records, chosen) - tensor(target[chosen], self._policy.device)
+            means.add(halved := 0.5 * error.square())
+            return algo.value_coef * halved
+
+        for _ in range(epochs):
+            for chosen in np.array_split(rng.permutation(closed), minibatches):
+                parts = [chosen[part] for part in microbatches(sizes[chosen], algo.microbatch_size)]
+                self._step(parts, loss, lr)
+
+        known = np.c_[self._awaited, np.stack([records.number, advantage, value])[:, closed]]
+        known = known[:, np.argsort(known[0])]
+        self._awaited = known[:, np.isin(known[0], records.awaited)]
+        decided = harvest.batch["record"] if len(harvest.batch) else np.zeros(0)
+        _, row_advantage, row_value = known[:, np.searchsorted(known[0], decided)]
+        return row_advantage, row_value, means.result(self._peers)
+
+    def _observe_inputs(self, critic: TeamCritic, records: TeamRecords, total: Total) -> None:
+        seen = {members.spaces.key: members.obs for members in records.members}
+        for key, spaces in self._known.items():
+            encoder = critic.encoders[key]
+            assert isinstance(encoder, Encoder)
+            encoder.observe([seen.get(key, spaces.obs.blank(0))], (), total)
+        if critic.state_normaliser.active:
+            none = np.zeros((0, len(critic.state_normaliser.mean)))
+            critic.state_normaliser.observe(none if records.state is None else records.state, total)
+
+    def save(self) -> dict[str, Any] | None:
+        if self._critic is None:
+            return None
+        return {
+            "spaces": [spaces.description for spaces in self._known.values()],
+            "state_width": len(self._critic.state_normaliser.mean),
+            "weights": weights_of(self._critic),
+            "step": self._step.save(),
+            "awaited": self._awaited,
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        set_weights(self._fit_to(saved["spaces"], saved["state_width"]), saved["weights"])
+        self._step.restore(saved["step"])
+        self._awaited = saved["awaited"]

@@ -1,0 +1,206 @@
+"""Compiled CPU loops. Each does in one pass what torch does in several."""
+
+import math
+
+import numba
+import numpy as np
+
+from marl.data.batch import Array
+from marl.policies.simd import NARROW, WIDE, add_narrow, add_wide
+
+# Not fastmath=True: that assumes no NaN, and would hide one from the check before each step.
+_RELAXED = {"contract", "reassoc", "arcp", "nsz"}
+kernel = numba.njit(cache=True, fastmath=_RELAXED, error_model="numpy")
+inline = numba.njit(inline="always", fastmath=_RELAXED, error_model="numpy")
+f32 = np.float32
+
+
+@inline
+def _tanh(x: np.float32) -> np.float32:
+    # A minimax rational fit, exact to float32 rounding. Unlike libm's tanh, it vectorises.
+    x = f32(8.3) if x > f32(8.3) else x
+    x = f32(-8.3) if x < f32(-8.3) else x
+    s = x * x
+    top = (f32(1.462835161e-08) * s + f32(2.149401911e-05)) * s + f32(0.00354828273)
+    bottom = (f32(8.286934187e-07) * s + f32(0.0003372505526)) * s + f32(0.02607657199)
+    top = (top * s + f32(0.134251229)) * s + f32(1)
+    bottom = (bottom * s + f32(0.4675844852)) * s + f32(1)
+    return x * top / bottom
+
+
+@inline
+def _activate(values: Array, count: int, relu: bool) -> None:
+    if relu:
+        for i in range(count):
+            values[i] = f32(0) if values[i] < 0 else values[i]
+    else:
+        for i in range(count):
+            values[i] = _tanh(values[i])
+
+
+@kernel
+def bias_activate(hidden: Array, bias: Array, relu: bool) -> None:
+    """In place: hidden [rows, width] = activation(hidden + bias)."""
+    for row in range(hidden.shape[0]):
+        for i in range(hidden.shape[1]):
+            hidden[row, i] += bias[i]
+    _activate(hidden.reshape(-1), hidden.size, relu)
+
+
+@kernel
+def activation_gradient(gradient: Array, hidden: Array, relu: bool) -> Array:
+    """Take a gradient back through the activation that gave `hidden`, in place.
+
+    Returns the bias's gradient.
+    """
+    flat, outputs = gradient.reshape(-1), hidden.reshape(-1)
+    if relu:
+        for i in range(len(flat)):
+            flat[i] = flat[i] if outputs[i] > 0 else f32(0)
+    else:
+        for i in range(len(flat)):
+            flat[i] *= f32(1) - outputs[i] * outputs[i]
+    bias = np.zeros(gradient.shape[1], f32)
+    for row in range(gradient.shape[0]):
+        for i in range(gradient.shape[1]):
+            bias[i] += gradient[row, i]
+    return bias
+
+
+@inline
+def _standardise(value: np.float32, shift: np.float32, scale: np.float32, limit: np.float32) -> f32:
+    return min(max((value - shift) * scale, -limit), limit)
+
+
+@kernel
+def standardise(values: Array, scaling: Array) -> Array:
+    """Values [rows, width] after `scaling` [3, width]: a shift, a scale and a clip per column."""
+    result = np.empty(values.shape, f32)
+    for row in range(values.shape[0]):
+        for i in range(values.shape[1]):
+            result[row, i] = _standardise(
+                values[row, i], scaling[0, i], scaling[1, i], scaling[2, i]
+            )
+    return result
+
+
+@kernel
+def stacked_forward(
+    inputs: Array, which: Array, weights: Array, widths: Array, relu: bool, scaled: bool
+) -> Array:
+    """Run row r of `inputs` through the network in `weights[which[r]]`; see `Stack` for the layout."""
+    result = np.empty((len(inputs), widths[-1]), f32)
+    room = widths.max() + NARROW
+    values, sums, places = np.empty(room, f32), np.empty(room, f32), np.empty(room, np.int32)
+    every = np.arange(room).astype(np.int32)
+    table, size = weights.reshape(-1), widths[0]
+    for row in range(len(inputs)):
+        at, count = which[row] * weights.shape[1], 0
+        for i in range(size):
+            value = inputs[row, i]
+            if scaled:
+                value = _standardise(
+                    value, table[at + i], table[at + size + i], table[at + 2 * size + i]
+                )
+            values[count], places[count] = value, i
+            count += value != 0
+        at += -(-3 * size // NARROW) * NARROW
+        for layer in range(1, len(widths)):
+            stride = -(-widths[layer] // NARROW) * NARROW
+            bias = table[at : at + stride]
+            for i in range(stride):
+                sums[i] = bias[i]
+            at += stride
+            used, done = places if layer == 1 else every, 0
+            while stride - done >= WIDE:
+                add_wide(sums, done, table, at + done, stride, used, values, 0, count)
+                done += WIDE
+            while done < stride:
+                add_narrow(sums, done, table, at + done, stride, used, values, 0, count)
+                done += NARROW
+            at += stride * widths[layer - 1]
+            count = widths[layer]
+            if layer < len(widths) - 1:
+                for i in range(stride):
+                    values[i] = sums[i]
+                _activate(values, stride, relu)
+        for i in range(count):
+            result[row, i] = sums[i]
+    return result
+
+
+@kernel
+def choice_probabilities(logits: Array, mask: Array, greedy: bool, epsilon: Array) -> Array:
+    """Probabilities [rows, options]: softmax or argmax over the legal ones, mixed with uniform."""
+    result = np.zeros(logits.shape, np.float64)
+    for row in range(len(logits)):
+        best, legal, total = -1, 0, 0.0
+        for i in range(logits.shape[1]):
+            if mask[row, i]:
+                legal += 1
+                if best < 0 or logits[row, i] > logits[row, best]:
+                    best = i
+        for i in range(logits.shape[1]):
+            if mask[row, i]:
+                odds = f32(i == best) if greedy else math.exp(logits[row, i] - logits[row, best])
+                result[row, i] = odds
+                total += odds
+        scale, floor = (1 - epsilon[row]) / total, epsilon[row] / legal
+        for i in range(logits.shape[1]):
+            if mask[row, i]:
+                result[row, i] = result[row, i] * scale + floor
+    return result
+
+
+@kernel
+def draw_choices(probabilities: Array, uniform: Array) -> tuple[Array, Array]:
+    """One option per row, and its log-probability. Never an option of probability 0."""
+    choice, log_prob = np.zeros(len(uniform), np.int64), np.empty(len(uniform), f32)
+    for row in range(len(uniform)):
+        left = uniform[row]
+        for i in range(probabilities.shape[1]):
+            if probabilities[row, i] > 0:
+                choice[row] = i
+                left -= probabilities[row, i]
+                if left < 0:
+                    break
+        log_prob[row] = math.log(probabilities[row, choice[row]])
+    return choice, log_prob
+
+
+@kernel
+def categorical_forward(logits: Array, mask: Array, action: Array) -> tuple[Array, ...]:
+    """Per row: the action's log-probability and the entropy; and p and log p, for the gradient."""
+    rows, options = logits.shape
+    log_prob, entropy = np.empty(rows, f32), np.empty(rows, f32)
+    p, log_p = np.zeros((rows, options), f32), np.zeros((rows, options), f32)
+    for row in range(rows):
+        top, total, surprise = f32(-np.inf), f32(0), f32(0)
+        for i in range(options):
+            if mask[row, i] and logits[row, i] > top:
+                top = logits[row, i]
+        for i in range(options):
+            if mask[row, i]:
+                p[row, i] = math.exp(logits[row, i] - top)
+                total += p[row, i]
+        log_total = f32(math.log(total))
+        for i in range(options):
+            if mask[row, i]:
+                p[row, i] /= total
+                log_p[row, i] = logits[row, i] - top - log_total
+                surprise -= p[row, i] * log_p[row, i]
+        log_prob[row], entropy[row] = log_p[row, action[row]], surprise
+    return log_prob, entropy, p, log_p
+
+
+@kernel
+def categorical_backward(
+    p: Array, log_p: Array, entropy: Array, action: Array, by_log_prob: Array, by_entropy: Array
+) -> Array:
+    gradient = np.empty(p.shape, f32)
+    for row in range(len(p)):
+        for i in range(p.shape[1]):
+            pull = by_log_prob[row] + by_entropy[row] * (log_p[row, i] + entropy[row])
+            gradient[row, i] = -p[row, i] * pull
+        gradient[row, action[row]] += by_log_prob[row]
+    return gradient

@@ -1,0 +1,95 @@
+"""Running means and variances, of inputs and of value targets."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from marl.data.batch import Array
+from marl.errors import TrainingError
+from marl.policies import kernels
+
+Total = Callable[[Array], Array]
+"""Sums an array over all ranks."""
+
+_CLIP = 5.0
+_VALUE_MEMORY = 30_000
+
+
+class Moments(nn.Module):
+    """Mean and variance per column. With `memory`, older rows than that fade."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, width: int, memory: float = np.inf) -> None:
+        super().__init__()
+        self._memory = memory
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(width, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(width, dtype=torch.float64))
+
+    def update(self, values: Array, total: Total) -> None:
+        """Take in values [rows, width]. Every rank must call this, with or without rows."""
+        sums = total(np.append(values.sum(axis=0, dtype=np.float64), len(values)))
+        rows = sums[-1]
+        if not rows:
+            return
+        new_mean = sums[:-1] / rows
+        with np.errstate(over="ignore", invalid="ignore"):
+            deviations = values - new_mean
+            new_variance = total(np.einsum("ij,ij->j", deviations, deviations)) / rows
+        if not np.isfinite(new_variance).all():
+            raise TrainingError("observations or returns are too large to have a finite variance")
+        old_mean, old_variance = self.mean.cpu().numpy(), self.variance.cpu().numpy()
+        share = rows / (rows + min(self.count.item(), self._memory))
+        gap = new_mean - old_mean
+        variance = (1 - share) * (old_variance + share * gap**2) + share * new_variance
+        self.mean.copy_(torch.from_numpy(old_mean + share * gap))
+        self.variance.copy_(torch.from_numpy(variance))
+        self.count += rows
+
+
+class InputNormaliser(Moments):
+    """Standardises and clips the chosen columns, and passes the others through."""
+
+    scaling: Tensor
+
+    def __init__(self, chosen: Array) -> None:
+        super().__init__(int(chosen.sum()))
+        self._chosen = np.flatnonzero(chosen)
+        self.active = bool(len(self._chosen))
+        limits = np.where(chosen, _CLIP, np.finfo(np.float32).max)
+        scaling = np.stack([np.zeros(len(chosen)), np.ones(len(chosen)), limits])
+        self.register_buffer("scaling", torch.from_numpy(scaling).float())
+
+    def forward(self, values: Array) -> Array:
+        return kernels.standardise(values, self.scaling.cpu().numpy()) if self.active else values
+
+    def observe(self, values: Array, total: Total) -> None:
+        self.update(values[:, self._chosen], total)
+        # The relative term keeps float32 rounding in a constant column from looking like signal.
+        spread = (self.variance + 1e-12 * self.mean**2 + 1e-16).sqrt()
+        self.scaling[0, self._chosen] = self.mean.float()
+        self.scaling[1, self._chosen] = (1 / spread).float()
+
+
+class ValueNormaliser(Moments):
+    """Lets a critic work in units of the recent targets' spread, whatever the rewards' scale."""
+
+    def __init__(self) -> None:
+        super().__init__(1, _VALUE_MEMORY)
+
+    def units(self) -> tuple[float, float]:
+        """(centre, spread): a value is `centre + spread * output`."""
+        centre = self.mean.item()
+        return centre, max(self.variance.item() ** 0.5, 1e-3 * abs(centre), 1e-8)
+
+    def observe(self, targets: Array, total: Total) -> tuple[float, float]:
+        """Take in targets. Returns the (scale, shift) of outputs that keeps values as they were."""
+        old_centre, old_spread = self.units()
+        self.update(targets[:, None], total)
+        centre, spread = self.units()
+        return old_spread / spread, (old_centre - centre) / spread

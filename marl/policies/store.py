@@ -1,0 +1,153 @@
+"""Snapshots on disk, behind a small cache."""
+
+import os
+import uuid
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from marl.data.archive import read_archive, write_archive, writing
+from marl.errors import SettingsError, StorageError
+from marl.policies.policy import Policy
+from marl.policies.store_index import Entry, StoreIndex
+from marl.policies.stored import policy_from_tree, policy_to_tree
+from marl.settings.base import Count, convert, suggestion
+from marl.settings.net import Net
+from marl.settings.recipe import for_policy
+
+
+@dataclass
+class StoreStats:
+    """One store object's own traffic."""
+
+    loads: int = 0
+    writes: int = 0
+    hits: int = 0
+
+
+class PolicyStore:
+    """Immutable snapshots by name. At most `capacity` are kept in memory.
+
+    Only `store[name]` and `pin` read weights. There is deliberately no `items()` or `values()`,
+    which would hide a read of the whole pool. `net` supplies the encoder, for snapshots that have
+    their own.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        capacity: int = 8,
+        *,
+        net: Net | Mapping[str, Net] | None = None,
+    ) -> None:
+        self.path = Path(path).absolute()
+        self.capacity: int = convert("capacity", capacity, Count)
+        self.stats = StoreStats()
+        self._net = net
+        self._added_nets: dict[str, Net] = {}
+        self._index = StoreIndex(self.path)
+        self._cache: OrderedDict[str, Policy] = OrderedDict()
+        """By file, not by name: a name may be deleted and used again, by another process too."""
+        self._pins: Counter[str] = Counter()
+        self._pinned_files: dict[str, str] = {}
+        if self.path.is_file():
+            raise StorageError(f"{self.path} is a file, but a store needs a folder")
+        if not self._index.exists() and any(self.path.glob("*.safetensors")):
+            raise StorageError(f"{self.path} holds snapshots, but its index.jsonl is missing")
+        self._index.entries()
+
+    def __len__(self) -> int:
+        return len(self._index.entries())
+
+    def __iter__(self) -> Iterator[str]:
+        """Names, oldest first."""
+        return iter(list(self._index.entries()))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._index.entries()
+
+    def __repr__(self) -> str:
+        return f"PolicyStore({str(self.path)!r}, capacity={self.capacity})"
+
+    def add(self, name: str, policy: Policy) -> None:
+        """Write a snapshot of the policy as it is now."""
+        if not isinstance(name, str) or not name:
+            raise SettingsError(f"a snapshot's name must be text, and not empty: {name!r}")
+        if not isinstance(policy, Policy):
+            raise SettingsError(f"only networks can be stored, not {policy!r}")
+        taken = SettingsError(f"the store already has {name!r}, and snapshots never change")
+        if name in self:
+            raise taken
+        entry = Entry(uuid.uuid4().hex, policy.spaces.key)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._index.create()
+        write_archive(
+            self._file(entry), policy_to_tree(policy) | {"name": name, "trainable": False}
+        )
+        listed = False
+        try:
+            listed = self._index.change(name, entry)
+        finally:
+            if not listed and self._index.entries().get(name) != entry:
+                self._file(entry).unlink()
+        if not listed:
+            raise taken
+        if policy.net.encoder is not None:
+            self._added_nets[entry.file] = policy.net
+        self.stats.writes += 1
+
+    def __getitem__(self, name: str) -> Policy:
+        entry = self._entry(name)
+        if entry.file in self._cache:
+            self.stats.hits += 1
+            self._cache.move_to_end(entry.file)
+            return self._cache[entry.file]
+        net = self._added_nets.get(entry.file) or for_policy(self._net, name)
+        policy = policy_from_tree(read_archive(self._file(entry)), name, net)
+        self.stats.loads += 1
+        self._cache[entry.file] = policy
+        if len(self._cache) > self.capacity:
+            pinned = self._pinned_files.values()
+            del self._cache[next(file for file in self._cache if file not in pinned)]
+        return policy
+
+    def __delitem__(self, name: str) -> None:
+        entry = self._entry(name)
+        if name in self._pins:
+            raise SettingsError(f"{name!r} is in a running game, so it cannot be deleted yet")
+        self._index.change(name, None)
+        self._cache.pop(entry.file, None)
+        self._added_nets.pop(entry.file, None)
+        self._file(entry).unlink(missing_ok=True)
+
+    def pin(self, name: str) -> Policy:
+        """The snapshot, kept in memory until `unpin` has been called as often."""
+        if name not in self._pins and len(self._pins) >= self.capacity:
+            raise SettingsError(f"cannot pin {name!r}: all {self.capacity} places are pinned")
+        policy = self[name]
+        self._pins[name] += 1
+        self._pinned_files[name] = self._entry(name).file
+        return policy
+
+    def unpin(self, name: str) -> None:
+        if name not in self._pins:
+            raise SettingsError(f"{name!r} is not pinned")
+        self._pins[name] -= 1
+        if not self._pins[name]:
+            del self._pins[name], self._pinned_files[name]
+
+    def _entry(self, name: str) -> Entry:
+        entries = self._index.entries()
+        if name not in entries:
+            raise KeyError(f"no snapshot {name!r} in {self.path}{suggestion(name, entries)}")
+        return entries[name]
+
+    def _file(self, entry: Entry) -> Path:
+        return self.path / f"{entry.file}.safetensors"
+
+
+def index_of(store: PolicyStore) -> StoreIndex:
+    """For the league's bookkeeping, which must never load a policy."""
+    return store._index

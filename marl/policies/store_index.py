@@ -1,0 +1,91 @@
+"""The list of a store's snapshots: an append-only file that several processes share."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from marl.data.archive import FORMAT_VERSION, check_version, refuse_link, writing
+from marl.errors import StorageError
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    file: str
+    """A random token. Names are data and never reach the file system."""
+    spaces: str
+
+
+class StoreIndex:
+    """Reads only the lines that are new, so that each change costs the same in any pool."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "index.jsonl"
+        self._entries: dict[str, Entry] = {}
+        self._read = 0
+
+    def entries(self) -> dict[str, Entry]:
+        try:
+            size = self._path.stat().st_size
+        except (FileNotFoundError, NotADirectoryError):
+            size = 0
+        if size > self._read:
+            refuse_link(self._path)
+            with self._path.open("rb") as file:
+                file.seek(self._read)
+                # A last line with no newline is being written, or was torn by a crash.
+                for line in (line for line in file if line.endswith(b"\n")):
+                    self._apply(line)
+                    self._read += len(line)
+        return self._entries
+
+    @property
+    def revision(self) -> int:
+        """Changes whenever any process adds or deletes."""
+        self.entries()
+        return self._read
+
+    def exists(self) -> bool:
+        return self._path.exists()
+
+    def create(self) -> None:
+        """Comes before the first snapshot, so that snapshots with no index always mean damage."""
+        refuse_link(self._path)
+        self._path.open("ab").close()
+
+    def _apply(self, line: bytes) -> None:
+        try:
+            change = json.loads(line)
+            check_version(change["version"], self._path)
+            if "delete" in change:
+                self._entries.pop(change["delete"], None)
+            elif re.fullmatch(r"[0-9a-f]{32}", change["file"]):
+                self._entries[change["add"]] = Entry(change["file"], change["spaces"])
+            else:
+                raise ValueError("a snapshot's file is not a token")
+        except (ValueError, KeyError, TypeError) as error:
+            raise StorageError(f"{self._path} is damaged at byte {self._read}: {error}") from error
+
+    def change(self, name: str, entry: Entry | None) -> bool:
+        """Add a name, or delete it. False if that is already so."""
+        change: dict[str, Any] = {"version": FORMAT_VERSION}
+        if entry is None:
+            change["delete"] = name
+        else:
+            change |= {"add": name, "file": entry.file, "spaces": entry.spaces}
+        lock = self._path.with_name("index.lock")
+        refuse_link(self._path)
+        refuse_link(lock)
+        with writing(self._path), FileLock(lock):
+            if (name in self.entries()) == (entry is not None):
+                return False
+            with self._path.open("ab") as file:
+                file.truncate(self._read)
+                file.write(json.dumps(change).encode() + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+        return True

@@ -1,0 +1,161 @@
+"""Who plays whom: the one place where trainers, leagues and evaluation steer the sampler."""
+
+import re
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from marl.data.batch import Array
+from marl.errors import SettingsError
+from marl.policies.policy import Policy
+from marl.policies.scripted import Random
+from marl.sampling.episodes import Episode
+from marl.sampling.naming import check_naming, chosen_name, prefix
+from marl.sampling.roster import AnyPolicy, Role, Roster, fits
+from marl.settings.base import suggestion
+from marl.settings.recipe import Naming
+from marl.worlds.spaces import Spaces
+
+
+@dataclass(slots=True)
+class Births:
+    """The newborn of one tick that share spaces.
+
+    Birth i is `agents[who[i]]`. Where a native env's ids cannot matter, one agent stands for all
+    with its prefix, so that there is no Python per agent.
+    """
+
+    spaces: Spaces
+    world: Array
+    team: Array
+    who: Array
+    agents: Sequence[Hashable]
+    infos: Array | None
+    """By birth."""
+
+
+class Cast(ABC):
+    reads_ids = False
+    """Whether more of an id than its prefix matters."""
+
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+        self._stand_ins: dict[Spaces, Role] = {}
+
+    @abstractmethod
+    def roles(self, births: Births) -> Array:
+        """The role of each newborn, for its whole life."""
+
+    @abstractmethod
+    def role_of(self, name: str, spaces: Spaces) -> Role:
+        """The role of a policy by name, as when a checkpoint is restored."""
+
+    def forget_names(self) -> None:
+        """Look every role up afresh, after policies were renamed."""
+        return
+
+    def admit(self, worlds: Array) -> Array:
+        """Which of these idle worlds start an episode now. The others are offered again."""
+        return worlds
+
+    def finish(self, worlds: Array, episode_of: Callable[[int], Episode]) -> None:
+        """Hear that the episodes of these worlds are over."""
+        return
+
+    def stand_in(self, agent: Hashable, spaces: Spaces, reason: str) -> Role:
+        if not self._stand_ins:
+            warnings.warn(f"agent {agent!r} plays randomly: {reason}", stacklevel=2)
+        return self.random_role(spaces)
+
+    def random_role(self, spaces: Spaces) -> Role:
+        if spaces not in self._stand_ins:
+            self._stand_ins[spaces] = self.roster.add(None, Random(), spaces)
+        return self._stand_ins[spaces]
+
+
+def variant(name: str, spaces: Spaces) -> str:
+    """The name of a policy's counterpart for other spaces."""
+    return f"{name}-{spaces.key}"
+
+
+def family(name: str) -> str:
+    """The name that `variant` was given."""
+    return re.sub(r"-[0-9a-f]{12}$", "", name)
+
+
+def sole_name(policies: Mapping[str, AnyPolicy]) -> str | None:
+    """The name of the one policy, if there is just one. Its variants do not count."""
+    families = {family(name) for name in policies}
+    return (
+        next(iter(policies))
+        if len(policies) == 1
+        else min(families)
+        if len(families) == 1
+        else None
+    )
+
+
+class NamedCast(Cast):
+    """Gives each agent the policy that `assign`, or its prefix, names."""
+
+    def __init__(
+        self, roster: Roster, policies: dict[str, AnyPolicy], assign: Naming | None
+    ) -> None:
+        super().__init__(roster)
+        check_naming(assign, "assign")
+        self.policies = policies
+        self.reads_ids = assign is not None
+        self._assign = assign
+        self._sole = sole_name(policies) if assign is None else None
+        self._roles: dict[tuple[str, Spaces], Role] = {}
+
+    def create(self, name: str, spaces: Spaces, info: Mapping[str, Any]) -> bool:
+        """Add a policy of this name to `policies`, if this cast can."""
+        return False
+
+    def enlist(self, name: str, spaces: Spaces) -> Role:
+        return self.roster.add(name, self.policies[name], spaces)
+
+    def why_missing(self, name: str) -> str:
+        known = suggestion(name, self.policies) or f" (there are {list(self.policies)})"
+        return f"there is no policy {name!r} for its spaces{known}"
+
+    def forget_names(self) -> None:
+        self._roles.clear()
+
+    def role_of(self, name: str, spaces: Spaces) -> Role:
+        if (name, spaces) not in self._roles:
+            self._roles[name, spaces] = self.enlist(name, spaces)
+        return self._roles[name, spaces]
+
+    def roles(self, births: Births) -> Array:
+        numbers = np.zeros(len(births.agents), np.int64)
+        for who in dict.fromkeys(births.who.tolist()):
+            numbers[who] = self._role(births, who).number
+        return numbers[births.who]
+
+    def _role(self, births: Births, who: int) -> Role:
+        agent, spaces = births.agents[who], births.spaces
+        chosen = chosen_name(self._assign, agent, "assign")
+        name = chosen or self._sole or prefix(agent)
+        if role := self._roles.get((name, spaces)):
+            return role
+        policy = self.policies.get(name)
+        if isinstance(policy, Policy) and not fits(policy, spaces):
+            if chosen:
+                raise SettingsError(
+                    f"agent {agent!r} has {spaces}, but it is assigned to the policy {name!r}, "
+                    f"which has {policy.spaces}"
+                )
+            name = variant(name, spaces)
+        if name not in self.policies:
+            info = {} if births.infos is None else births.infos[np.argmax(births.who == who)]
+            if not self.create(name, spaces, info):
+                if chosen:
+                    raise SettingsError(f"agent {agent!r} cannot play: {self.why_missing(name)}")
+                return self.stand_in(agent, spaces, self.why_missing(name))
+        return self.role_of(name, spaces)

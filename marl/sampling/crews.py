@@ -1,0 +1,185 @@
+"""Ways to get actions. A crew makes one call for all the agents that it serves in a tick."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from marl.data.batch import Array
+from marl.errors import SettingsError
+from marl.policies.distribution import sample_actions
+from marl.policies.policy import Policy
+from marl.policies.scripted import Scripted
+from marl.policies.stack import Stack
+from marl.sampling.lives import Lives
+from marl.worlds.codecs import ActionCodec
+from marl.worlds.spaces import Spaces
+
+
+@dataclass(slots=True)
+class Sight:
+    """What some agents with the same spaces see. Every array is indexed the same way."""
+
+    spaces: Spaces
+    seats: Array
+    obs: Array
+    mask: Array | None
+    infos: Array | None
+
+    def pick(self, chosen: Array) -> "Sight":
+        """The agents where `chosen` is true. No copy is made if that is all of them."""
+        if chosen.all():
+            return self
+        index = np.flatnonzero(chosen)
+        return Sight(
+            self.spaces,
+            self.seats[index],
+            self.obs.take(index, axis=0),
+            None if self.mask is None else self.mask.take(index, axis=0),
+            None if self.infos is None else self.infos[index],
+        )
+
+
+class Crew(ABC):
+    def inputs(self, sight: Sight, lives: Lives) -> dict[str, Array]:
+        """The columns that a decision is made from. Both the row and the network get these."""
+        return {"obs": sight.obs} if sight.mask is None else {"obs": sight.obs, "mask": sight.mask}
+
+    @abstractmethod
+    def act(
+        self, sight: Sight, lives: Lives, rng: np.random.Generator, greedy: bool
+    ) -> tuple[Array, Array]:
+        """Actions in the policy's form, and their log-probabilities."""
+
+
+def random_actions(
+    codec: ActionCodec, mask: Array | None, count: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    level = np.zeros((count, codec.mask_width), np.float32)
+    actions, log_prob = sample_actions(codec, level, None, mask, np.zeros(count), False, rng)
+    if codec.reals:
+        low, high = codec.real_bounds()
+        bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30)
+        inside = rng.uniform(
+            np.where(bounded, low, 0), np.where(bounded, high, 0), (count, len(low))
+        )
+        actions[:, len(codec.sizes) :] = np.where(bounded, inside, rng.normal(size=inside.shape))
+    return actions, log_prob
+
+
+class RandomCrew(Crew):
+    def act(
+        self, sight: Sight, lives: Lives, rng: np.random.Generator, greedy: bool
+    ) -> tuple[Array, Array]:
+        return random_actions(sight.spaces.action, sight.mask, len(sight.seats), rng)
+
+
+def run_script(scripted: Scripted, seat: int, obs: Any, info: Any, lives: Lives, seed: int) -> Any:
+    """One action in the env's own form."""
+    if not scripted.makes_scripts:
+        return scripted.act(obs, info)
+    if seat not in lives.scripts:
+        rng: Any = np.random.default_rng([seed, lives.life[seat], 2])
+        lives.scripts[seat] = scripted.act(lives.agent[seat], rng)
+    return lives.scripts[seat](obs, info)
+
+
+class ScriptCrew(Crew):
+    def __init__(self, name: str, scripted: Scripted, seed: int) -> None:
+        self._name, self._scripted, self._seed = name, scripted, seed
+
+    def act(
+        self, sight: Sight, lives: Lives, rng: np.random.Generator, greedy: bool
+    ) -> tuple[Array, Array]:
+        spaces, count = sight.spaces, len(sight.seats)
+        assert sight.infos is not None
+        # Each script gets its own dict, so that one that edits it cannot change the row's.
+        chosen = [
+            run_script(
+                self._scripted,
+                seat,
+                spaces.obs.unpack(sight.obs, row),
+                dict(info),
+                lives,
+                self._seed,
+            )
+            for row, (seat, info) in enumerate(zip(sight.seats.tolist(), sight.infos, strict=True))
+        ]
+        try:
+            actions = spaces.action.from_env(chosen)
+        except ValueError as error:
+            raise SettingsError(f"an action of the script {self._name!r} {error}") from None
+        epsilon = lives.epsilon[sight.seats]
+        if epsilon.any():
+            exploring = rng.random(count) < epsilon
+            actions[exploring] = random_actions(spaces.action, sight.mask, count, rng)[0][exploring]
+        return actions, np.zeros(count, np.float32)
+
+
+class NetworkCrew(Crew):
+    """Runs one policy in torch, and keeps what its lives remember."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def inputs(self, sight: Sight, lives: Lives) -> dict[str, Array]:
+        policy, seats, columns = self._policy, sight.seats, super().inputs(sight, lives)
+        undecided = lives.t[seats] == 0
+        for name, start in policy.layout.at_birth(sight.obs[undecided], policy.state_size).items():
+            memory = lives.memory(name, start)
+            memory[seats[undecided]] = start
+            columns[name] = memory[seats]
+        if policy.net.previous_reward:
+            earned = np.where(undecided, 0.0, lives.earned[seats])
+            columns["previous_reward"] = earned[:, None].astype(np.float32)
+        if policy.net.info_keys:
+            assert sight.infos is not None
+            columns["info_values"] = policy.layout.info_values(list(sight.infos))
+        return columns
+
+    @torch.no_grad()
+    def act(
+        self, sight: Sight, lives: Lives, rng: np.random.Generator, greedy: bool
+    ) -> tuple[Array, Array]:
+        policy, columns = self._policy, self.inputs(sight, lives)
+        outputs, log_std = policy(columns, value=False), policy.action_log_std()
+        actions, log_prob = sample_actions(
+            policy.spaces.action,
+            outputs.logits.cpu().numpy(),
+            None if log_std is None else log_std.cpu().numpy(),
+            sight.mask,
+            lives.epsilon[sight.seats],
+            greedy or policy.head != "actor_critic",
+            rng,
+        )
+        remembered = policy.layout.after_acting(columns, actions)
+        if outputs.state is not None:
+            remembered["state"] = outputs.state.cpu().numpy()
+        for name, values in remembered.items():
+            lives.memory(name, values)[sight.seats] = values
+        return actions, log_prob
+
+
+class StackCrew(Crew):
+    """Runs any number of small feed-forward policies of one shape in a single kernel call."""
+
+    def __init__(self, example: Policy) -> None:
+        self._stack = Stack(example)
+        self.members: dict[int, Policy] = {}
+        """By role."""
+
+    def put(self, role: int, policy: Policy) -> None:
+        self.members[role] = policy
+        self._stack.put(role, policy)
+
+    def act(
+        self, sight: Sight, lives: Lives, rng: np.random.Generator, greedy: bool
+    ) -> tuple[Array, Array]:
+        any_member = next(iter(self.members.values()))
+        inputs = any_member.encoder.flatten([sight.obs], ())
+        logits = self._stack.logits(inputs, lives.role[sight.seats])
+        greedy = greedy or any_member.head != "actor_critic"
+        epsilon = lives.epsilon[sight.seats]
+        return sample_actions(sight.spaces.action, logits, None, sight.mask, epsilon, greedy, rng)

@@ -1,0 +1,284 @@
+"""The tick loop. Only this class moves lives, rows and episodes along."""
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from marl.data.batch import Array, Batch, objects
+from marl.data.team_records import TeamRecords
+from marl.errors import EnvError
+from marl.sampling.cast import Births, Cast
+from marl.sampling.crews import Sight
+from marl.sampling.episodes import Episodes, LifeRecord
+from marl.sampling.naming import Teams
+from marl.sampling.roster import Role
+from marl.sampling.team_log import Seated
+from marl.worlds.base import Worlds
+from marl_envs.ticks import ACTS, BORN, ENDED, TERMINATED, TRUNCATED, Group, Orders, Tick
+
+_PATIENCE = 20_000
+"""Ticks in which no row closes, before we conclude that none ever will."""
+
+
+@dataclass(slots=True)
+class Turn:
+    """The agents of one kind that must act in the next step."""
+
+    kind: int
+    sight: Sight
+
+
+@dataclass(frozen=True)
+class Harvest:
+    batch: Batch
+    team: TeamRecords | None = None
+
+
+def identify(
+    worlds: Worlds, group: Group, entries: Array, ids: bool
+) -> tuple[Sequence[Hashable], Array]:
+    """Agent ids, and which of them each entry is. Without `ids`, only prefixes must be right."""
+    if group.ids is not None:
+        return [group.ids[entry] for entry in entries.tolist()], np.arange(len(entries))
+    assert group.team is not None and group.number is not None
+    prefixes, teams = worlds.prefixes[group.kind], group.team[entries]
+    if not ids:
+        return [f"{prefix}_0" for prefix in prefixes], teams
+    pairs = zip(teams.tolist(), group.number[entries].tolist(), strict=True)
+    return [f"{prefixes[team]}_{number}" for team, number in pairs], np.arange(len(entries))
+
+
+class Engine:
+    """A finished world is reset during the next tick, while the others step.
+
+    So a tick never holds two episodes of one world, and nothing of an old episode is still queued
+    when the new one's agents arrive.
+    """
+
+    def __init__(
+        self,
+        worlds: Worlds,
+        episodes: Episodes,
+        cast: Cast,
+        *,
+        teams: Teams | None = None,
+        max_ticks: int | None = None,
+        keep_ids: bool = False,
+        keep_infos: bool = False,
+        keep_lives: bool = False,
+    ) -> None:
+        self.worlds, self.episodes, self.cast, self.teams = worlds, episodes, cast, teams
+        self.roster, self.lives = cast.roster, cast.roster.lives
+        self.turns: list[Turn] = []
+        self.steps = 0
+        """The run's decisions before those now in the tables. Schedules read it."""
+        self.env_seconds = 0.0
+        self.world_ticks = self.capped = 0
+        self._count = len(episodes.number)
+        self._max_ticks, self._keep_infos, self._keep_lives = max_ticks, keep_infos, keep_lives
+        self._keep_ids = keep_ids or keep_lives
+
+    @property
+    def closed(self) -> int:
+        return sum(role.rows.closed for role in self.roster.recording if role.rows)
+
+    def run(self, rows: int, interrupted: Callable[[], bool] = bool) -> bool:
+        """Tick until this many rows have closed. False if interrupted; nothing is lost then."""
+        self.roster.refresh()
+        closed, idle = self.closed, 0
+        while closed < rows:
+            if interrupted():
+                return False
+            self.tick()
+            closed, before = self.closed, closed
+            idle = 0 if closed > before else idle + 1
+            if idle > _PATIENCE:
+                raise EnvError(
+                    f"{self.worlds.name}: no agent of a collected or trainable policy has finished "
+                    f"a decision in {_PATIENCE:,} ticks; check `assign` and `policies`"
+                )
+        return True
+
+    def cut(self) -> dict[Role, Harvest]:
+        """Hand over every closed row."""
+        self.steps += self.closed
+        harvests = {}
+        for role in self.roster.recording:
+            assert role.rows is not None
+            batch = role.rows.cut(self.lives, np.flatnonzero(self.lives.role == role.number))
+            awaited = role.rows.save().get("record", np.zeros(0, np.int64))
+            harvests[role] = Harvest(batch, role.team_log.cut(awaited) if role.team_log else None)
+        return harvests
+
+    def tick(self) -> None:
+        episodes = self.episodes
+        steps = self.steps + self.closed * episodes.total_worlds // self._count
+        orders = []
+        for turn in self.turns:
+            slot, world = np.divmod(turn.sight.seats, self._count)
+            action = self.roster.act(turn.sight, steps)
+            orders.append(Orders(kind=turn.kind, world=world, slot=slot, action=action))
+        self.turns = []
+
+        stepping = np.flatnonzero(episodes.running)
+        if len(stepping) < self._count:
+            resetting = self.cast.admit(np.flatnonzero(~episodes.running))
+        else:
+            resetting = stepping[:0]
+        episodes.ticks[stepping] += 1
+        seeds = episodes.start(resetting)
+        started = time.perf_counter()
+        tick = self.worlds.advance(stepping, orders, resetting, seeds)
+        self.env_seconds += time.perf_counter() - started
+        self.world_ticks += len(stepping) + len(resetting)
+        self._absorb(tick)
+
+    def _absorb(self, tick: Tick) -> None:
+        lives, episodes = self.lives, self.episodes
+        capped = self._cap(tick)
+        seated = [self._seat(group, capped) for group in tick.groups]
+        paid = self._pay(tick, seated)
+        logs = [role.team_log for role in self.roster.recording if role.team_log]
+        for log in logs:
+            log.add(tick, seated, episodes.running, paid, lives)
+
+        for part in seated:
+            group, flags = part.group, part.flags
+            infos = None if group.infos is None else objects(group.infos)
+            sight = Sight(part.spaces, part.seats, group.obs, group.mask, infos)
+            acts, ended = flags & ACTS != 0, flags & ENDED != 0
+            roles = lives.role[part.seats]
+            for role in self.roster.recording:
+                if role.spaces == part.spaces and (own := roles == role.number).any():
+                    self._record(role, own, part, sight, acts, ended)
+            if acts.any():
+                self.turns.append(Turn(group.kind, sight.pick(acts)))
+            if ended.any():
+                if self._keep_lives:
+                    self._note_lives(part, np.flatnonzero(ended & (flags & BORN == 0)))
+                lives.end(part.seats[ended])
+
+        if len(tick.done):
+            teams = self.teams or Teams(None, ())
+            self.cast.finish(
+                tick.done,
+                lambda world: episodes.describe(
+                    world, teams, tick.outcomes.get(world), world in tick.broken
+                ),
+            )
+            episodes.finish(tick.done)
+            for log in logs:
+                log.forget(tick.done)
+
+    def _cap(self, tick: Tick) -> Array | None:
+        """End the episodes that have reached the tick cap. Returns which worlds those are."""
+        if self._max_ticks is None:
+            return None
+        capped: Array = self.episodes.running & (self.episodes.ticks >= self._max_ticks)
+        capped[tick.done] = False
+        if not capped.any():
+            return None
+        self.capped += int(capped.sum())
+        tick.done = np.union1d(tick.done, np.flatnonzero(capped))
+        return capped
+
+    def _seat(self, group: Group, capped: Array | None) -> Seated:
+        flags = group.flags
+        if capped is not None:
+            flags = np.where(capped[group.world], flags & (0xFF ^ ACTS) | TRUNCATED, flags)
+        # Slot-major, so that a growing population only appends seats.
+        seats = group.slot.astype(np.int64) * self._count + group.world
+        part = Seated(group, self.worlds.kinds[group.kind], seats, flags)
+        born = np.flatnonzero(flags & BORN)
+        if len(born):
+            self._begin_lives(part, born)
+        return part
+
+    def _begin_lives(self, part: Seated, born: Array) -> None:
+        group, lives, teams = part.group, self.lives, self.teams
+        seats, worlds = part.seats[born], group.world[born]
+        named_teams = teams is not None and not teams.from_env
+        ids = self._keep_ids or self.cast.reads_ids or named_teams
+        agents, who = identify(self.worlds, group, born, ids)
+        if teams is None:
+            team = np.zeros(len(born), np.int64)
+        elif group.team is not None and teams.from_env:
+            team = group.team[born] + 1
+        else:
+            team = np.array([teams.number_of(agent) for agent in agents])
+        infos = None if group.infos is None else objects([group.infos[i] for i in born.tolist()])
+
+        roles = self.cast.roles(Births(part.spaces, worlds, team, who, agents, infos))
+        lives.begin(seats, roles)
+        if ids or group.ids is not None:
+            lives.agent[seats] = objects(agents)
+        if teams is not None:
+            lives.team[seats] = team
+            self.episodes.make_room(len(teams.names))
+            self.episodes.present[worlds, team] = True
+        for role in self.roster.exploring:
+            if role.explorer and (own := roles == role.number).any():
+                lives.epsilon[seats[own]] = role.explorer.at_birth(worlds[own], self.episodes)
+
+    def _pay(self, tick: Tick, seated: Sequence[Seated]) -> Array:
+        """Add the tick's rewards to lives and episodes. Returns them as [worlds, teams]."""
+        lives, returns = self.lives, self.episodes.returns
+        paid = np.zeros(returns.shape)
+        for part in seated:
+            reward, place = part.group.reward, part.group.world
+            lives.earned[part.seats] += reward
+            lives.total[part.seats] += reward
+            if self.teams is not None:
+                place = place * paid.shape[1] + lives.team[part.seats]
+            paid += np.bincount(place, reward, paid.size).reshape(paid.shape)
+        for world, agent, amount in tick.strays:
+            paid[world, self.teams.number_of(agent, may_add=False) if self.teams else 0] += amount
+        returns += paid
+        return paid
+
+    def _record(
+        self, role: Role, own: Array, part: Seated, sight: Sight, acts: Array, ended: Array
+    ) -> None:
+        lives, flags = self.lives, part.flags
+        newborn = flags & BORN != 0
+        role.totals[0] += np.count_nonzero(own & newborn & ~ended)
+        role.totals[5] += np.count_nonzero(own & ~ended)
+        due = own & acts
+        if (ending := own & ended).any():
+            due |= ending & (lives.row[part.seats] >= 0)
+            ending &= ~newborn
+            seats, died = part.seats[ending], np.count_nonzero(flags[ending] & TERMINATED)
+            role.totals[1:5] += len(seats), lives.total[seats].sum(), lives.t[seats].sum(), died
+        if not due.any():
+            return
+        sight, worlds = sight.pick(due), part.group.world[due]
+        labels = {
+            "world": worlds + self.episodes.first_world,
+            "episode": self.episodes.number[worlds],
+        }
+        if self._keep_ids:
+            labels["agent"] = lives.agent[sight.seats]
+        if self._keep_infos and sight.infos is not None:
+            labels["info"] = sight.infos
+        if role.team_log:
+            labels["record"] = role.team_log.numbers(worlds, lives.team[sight.seats])
+        assert role.rows is not None
+        role.rows.add(lives, sight.seats, flags[due], role.crew.inputs(sight, lives), labels)
+
+    def _note_lives(self, part: Seated, entries: Array) -> None:
+        lives, episodes = self.lives, self.episodes
+        for entry in entries.tolist():
+            seat, world = part.seats[entry], int(part.group.world[entry])
+            record: LifeRecord = {
+                "world": episodes.first_world + world,
+                "episode": int(episodes.number[world]),
+                "agent": lives.agent[seat],
+                "policy": self.roster.roles[lives.role[seat]].name,
+                "team": self.teams.names[lives.team[seat]] if self.teams else "",
+                "return": float(lives.total[seat]),
+                "length": int(lives.t[seat]),
+                "ended": "terminated" if part.flags[entry] & TERMINATED else "truncated",
+            }
+            episodes.lives.setdefault(world, []).append(record)

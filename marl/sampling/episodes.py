@@ -1,0 +1,130 @@
+"""What is known per world: its episode's number, seed, length and returns."""
+
+import math
+import numbers
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+
+from marl.data.batch import Array
+from marl.errors import SettingsError
+from marl.sampling.naming import Teams
+
+LifeRecord = TypedDict(
+    "LifeRecord",
+    {
+        "world": int,
+        "episode": int,
+        "agent": Hashable,
+        "policy": str | None,
+        "team": str,
+        "return": float,
+        "length": int,
+        "ended": Literal["terminated", "truncated"],
+    },
+)
+
+
+@dataclass(slots=True)
+class Episode:
+    """A finished episode."""
+
+    world: int
+    number: int
+    ticks: int
+    returns: dict[str, float]
+    """Every reward paid to each team, summed."""
+    scores: Mapping[str, float] | None
+    """The env's own outcome, if it names one."""
+    lives: list[LifeRecord]
+    broken: bool
+    """Lost with a worker, so it has no result."""
+
+
+Outcome = Callable[[Episode], Mapping[str, float]]
+
+
+def scores_of(episode: Episode, outcome: Outcome | None) -> Mapping[str, float]:
+    """By the user's function; else the env's scores, if they cover the teams; else the returns."""
+    if outcome is None:
+        covered = episode.scores and episode.returns.keys() <= episode.scores.keys()
+        return episode.scores if episode.scores and covered else episode.returns
+    scores = outcome(episode)
+    if not isinstance(scores, Mapping) or not all(
+        isinstance(scores.get(team), numbers.Real | np.bool_) and math.isfinite(scores[team])
+        for team in episode.returns
+    ):
+        raise SettingsError(
+            f"outcome must give a finite score for each of {list(episode.returns)}, not {scores!r}"
+        )
+    return {team: float(scores[team]) for team in episode.returns}
+
+
+class Episodes:
+    """Arrays by world. `first_world` and `total_worlds` place these worlds among all ranks'."""
+
+    _SAVED = ("number", "ticks", "running", "returns", "present", "totals")
+
+    def __init__(self, count: int, first_world: int, total_worlds: int, seed: int) -> None:
+        self.first_world, self.total_worlds, self.seed = first_world, total_worlds, seed
+        self.number = np.full(count, -1, np.int64)
+        self.ticks = np.zeros(count, np.int64)
+        self.running = np.zeros(count, np.bool_)
+        self.returns = np.zeros((count, 1))
+        """[worlds, teams]"""
+        self.present = np.zeros((count, 1), np.bool_)
+        self.lives: dict[int, list[LifeRecord]] = {}
+        self.totals = np.zeros(3)
+        """Finished episodes, and their summed returns and ticks, since this was last cleared."""
+        self._keys = np.random.default_rng(seed).integers(2**31, size=2)
+
+    def start(self, worlds: Array) -> Array:
+        """Begin an episode in each world. Returns their seeds."""
+        if not len(worlds):
+            return worlds
+        self.number[worlds] += 1
+        self.running[worlds] = True
+        self.ticks[worlds] = self.returns[worlds] = self.present[worlds] = False
+        return self.seeds(worlds, self.number[worlds])
+
+    def seeds(self, worlds: Array, numbers: Array | int) -> Array:
+        # Each step maps 31 bits to 31 bits one to one, so no two resets share a seed.
+        mixed: Array = numbers * self.total_worlds + self.first_world + worlds
+        for key in self._keys:
+            mixed = ((mixed + key) % 2**31) * 0x45D9F3B % 2**31
+            mixed ^= mixed >> 15
+        return mixed
+
+    def make_room(self, teams: int) -> None:
+        if (extra := teams - self.returns.shape[1]) > 0:
+            self.returns = np.pad(self.returns, ((0, 0), (0, extra)))
+            self.present = np.pad(self.present, ((0, 0), (0, extra)))
+
+    def finish(self, worlds: Array) -> None:
+        self.running[worlds] = False
+        self.totals += len(worlds), self.returns[worlds].sum(), self.ticks[worlds].sum()
+        for world in worlds.tolist() if self.lives else ():
+            self.lives.pop(world, None)
+
+    def describe(
+        self, world: int, teams: Teams, scores: Mapping[str, float] | None, broken: bool
+    ) -> Episode:
+        rows = zip(teams.names, self.returns[world].tolist(), self.present[world], strict=True)
+        return Episode(
+            world=self.first_world + world,
+            number=int(self.number[world]),
+            ticks=int(self.ticks[world]),
+            returns={name: total for name, total, present in rows if name and present},
+            scores=scores,
+            lives=self.lives.get(world, []),
+            broken=broken,
+        )
+
+    def save(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*self._SAVED, "lives")}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        for name in (*self._SAVED, "lives"):
+            setattr(self, name, saved[name])

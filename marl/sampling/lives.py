@@ -1,0 +1,77 @@
+"""The table of lives: everything that is known per living agent, in recycled seats."""
+
+from typing import Any
+
+import numpy as np
+
+from marl.data.batch import Array
+
+
+def grown(column: Array, length: int, fill: Any = 0) -> Array:
+    longer = np.zeros((length, *column.shape[1:]), column.dtype)
+    longer[: len(column)] = column
+    if fill != 0:
+        longer[len(column) :] = fill
+    return longer
+
+
+class Lives:
+    """Columns indexed by seat. A birth overwrites its seat, so nothing outlives a life."""
+
+    _SAVED = ("life", "role", "row", "t", "team", "earned", "total", "epsilon", "agent")
+
+    def __init__(self) -> None:
+        self.next_life = 0
+        self.life = np.zeros(0, np.int64)
+        self.role = np.zeros(0, np.int64)
+        """-1 in an empty seat."""
+        self.row = np.zeros(0, np.int64)
+        """The open row in its role's table, or -1."""
+        self.t = np.zeros(0, np.int64)
+        """Decisions made so far."""
+        self.team = np.zeros(0, np.int64)
+        self.earned = np.zeros(0)
+        """Rewards since the last decision."""
+        self.total = np.zeros(0)
+        self.epsilon = np.zeros(0)
+        self.agent = np.zeros(0, object)
+        self.scripts: dict[int, Any] = {}
+        self._memory: dict[str, Array] = {}
+
+    def __len__(self) -> int:
+        """Seats held, empty ones too."""
+        return len(self.life)
+
+    def begin(self, seats: Array, roles: Array | int) -> None:
+        if (needed := int(seats.max()) + 1) > len(self):
+            length = needed + needed // 4
+            for name in self._SAVED:
+                empty = -1 if name in ("role", "row") else 0
+                setattr(self, name, grown(getattr(self, name), length, empty))
+        self.life[seats] = np.arange(self.next_life, self.next_life + len(seats))
+        self.next_life += len(seats)
+        self.role[seats] = roles
+        self.t[seats] = 0
+        self.earned[seats] = self.total[seats] = self.epsilon[seats] = 0.0
+
+    def end(self, seats: Array) -> None:
+        self.role[seats] = self.row[seats] = -1
+        for seat in seats.tolist() if self.scripts else ():
+            self.scripts.pop(seat, None)
+
+    def memory(self, name: str, example: Array) -> Array:
+        """A column with rows like the example's. Policies that need the same one share it."""
+        key = f"{name} {example.dtype} {example.shape[1:]}"
+        column = self._memory.get(key, example[:0])
+        if len(column) < len(self):
+            column = self._memory[key] = grown(column, len(self))
+        return column
+
+    def save(self) -> dict[str, Any]:
+        columns = {name: getattr(self, name) for name in self._SAVED}
+        return {"columns": columns, "memory": self._memory}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        for name in self._SAVED:
+            setattr(self, name, saved["columns"][name])
+        self._memory = saved["memory"]

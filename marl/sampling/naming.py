@@ -1,0 +1,72 @@
+"""From an agent's id to the name of its policy, and of its team."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from marl.errors import SettingsError
+from marl.settings.recipe import Naming
+
+
+def prefix(agent: Hashable) -> str:
+    return (agent.rpartition("_")[0] if isinstance(agent, str) else "") or "agent"
+
+
+def check_naming(naming: object, argument: str) -> None:
+    patterns = isinstance(naming, Mapping) and all(isinstance(v, str) for v in naming.values())
+    if not (naming is None or callable(naming) or patterns):
+        raise SettingsError(
+            f"{argument} must be a function of the agent id, or a dict from glob patterns to "
+            f"names, not {naming!r}"
+        )
+
+
+def chosen_name(naming: Naming | None, agent: Hashable, argument: str) -> str | None:
+    """The name that the user gave this agent, or None if no pattern matches it."""
+    if naming is None:
+        return None
+    if isinstance(naming, Mapping):
+        text = str(agent)
+        matching = (
+            name for key, name in naming.items() if key == agent or fnmatchcase(text, str(key))
+        )
+        return next(matching, None)
+    name = naming(agent)
+    if not isinstance(name, str) or not name:
+        raise SettingsError(f"{argument} must give a name, but gave {name!r} for agent {agent!r}")
+    return str(name)
+
+
+class Teams:
+    """Numbers the teams. Number 0 is for agents that belong to none."""
+
+    def __init__(self, naming: Naming | None, native_teams: Sequence[str]) -> None:
+        check_naming(naming, "teams")
+        self._naming = naming
+        self.from_env = naming is None and bool(native_teams)
+        """Whether a native env's `team` column says it all."""
+        self.names = ["", *native_teams] if self.from_env else [""]
+        self._numbers = {name: number for number, name in enumerate(self.names)}
+        self._closed = self._solo = False
+
+    def name_of(self, agent: Hashable) -> str:
+        if self._solo:
+            return str(agent)
+        return chosen_name(self._naming, agent, "teams") or prefix(agent)
+
+    def number_of(self, agent: Hashable, *, may_add: bool = True) -> int:
+        name = self.name_of(agent)
+        if name not in self._numbers and may_add and not self._closed:
+            self._numbers[name] = len(self.names)
+            self.names.append(name)
+        return self._numbers.get(name, 0)
+
+    def restore(self, names: Sequence[str]) -> None:
+        self.names = list(names)
+        self._numbers = {name: number for number, name in enumerate(names)}
+
+    def close(self, names: Sequence[str], *, solo: bool) -> None:
+        """Fix the teams for good. With `solo`, each is one agent and has its id as its name."""
+        self._closed, self._solo = True, solo
+        self.from_env &= not solo
+        if not self.from_env:
+            self.restore(["", *names])

@@ -1,0 +1,159 @@
+"""Policies in the user's own env loop."""
+
+import warnings
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from marl.data.batch import objects
+from marl.errors import SettingsError
+from marl.policies.policy import Policy
+from marl.policies.scripted import Scripted
+from marl.sampling.cast import Births, NamedCast, family, sole_name
+from marl.sampling.crews import Sight, run_script
+from marl.sampling.naming import chosen_name, prefix
+from marl.sampling.roster import AnyPolicy, Roster, check_policies
+from marl.sampling.threads import torch_threads
+from marl.settings.base import Whole, convert
+from marl.settings.recipe import Naming
+from marl.worlds.codecs import find_mask
+from marl.worlds.spaces import Spaces
+
+
+class Player:
+    """Acts for the agents of one world, and keeps each life's state between calls.
+
+    An agent's spaces are taken to be those of the policy that its observation fits. Give the
+    `env` object to have them looked up instead, which `marl.Random` needs where there is no mask.
+    """
+
+    def __init__(
+        self,
+        policies: Mapping[str, AnyPolicy],
+        assign: Naming | None = None,
+        *,
+        greedy: bool = False,
+        seed: int = 0,
+        env: Any = None,
+    ) -> None:
+        check_policies(policies)
+        self._seed: int = convert("seed", seed, Whole)
+        self._roster = Roster(self._seed, greedy=greedy)
+        self._cast = NamedCast(self._roster, dict(policies), assign)
+        self._assign, self._env = assign, env
+        self._seats: dict[Hashable, int] = {}
+        self._free: list[int] = []
+        self._playing: dict[Hashable, Scripted | Spaces] = {}
+
+    def reset(self) -> None:
+        """End every life. Call this when the env is reset."""
+        self._end(list(self._seats))
+
+    def act(
+        self,
+        obs: Mapping[Any, Any],
+        infos: Mapping[Any, Any] | None = None,
+        rewards: Mapping[Any, float] | None = None,
+        ended: Iterable[Any] = (),
+    ) -> dict[Any, Any]:
+        """An action for each agent in `obs`, except for those in `ended`.
+
+        `ended` lists the agents whose lives the last step ended, or maps agents to flags. If such
+        an id is seen again in a later call, that is a new life.
+        """
+        gone = {key for key in ended if not isinstance(ended, Mapping) or ended[key]}
+        self._end(gone)
+        lives = self._roster.lives
+        for agent, reward in (rewards or {}).items():
+            if agent in self._seats:
+                lives.earned[self._seats[agent]] += reward
+        acting = [key for key in obs if key not in gone and key not in ("common", "__all__")]
+        info_of = {agent: (infos or {}).get(agent) or {} for agent in acting}
+
+        actions: dict[Any, Any] = {}
+        by_spaces: dict[Spaces, list[Hashable]] = {}
+        for agent in acting:
+            if agent not in self._seats:
+                self._begin(agent, obs[agent], info_of[agent])
+            playing = self._playing[agent]
+            if isinstance(playing, Spaces):
+                by_spaces.setdefault(playing, []).append(agent)
+            else:
+                seat, info = self._seats[agent], info_of[agent]
+                actions[agent] = run_script(playing, seat, obs[agent], info, lives, self._seed)
+        self._roster.refresh()
+        for spaces, agents in by_spaces.items():
+            with torch_threads(1):
+                chosen = self._roster.act(self._sight(spaces, agents, obs, info_of))
+            actions.update(zip(agents, spaces.action.to_env(chosen), strict=True))
+        return {agent: actions[agent] for agent in acting}
+
+    def _sight(
+        self,
+        spaces: Spaces,
+        agents: list[Hashable],
+        obs: Mapping[Any, Any],
+        infos: Mapping[Any, Any],
+    ) -> Sight:
+        blind = spaces.obs.space is _UNKNOWN
+        part = "observation"
+        try:
+            packed = spaces.obs.pack([0 if blind else obs[agent] for agent in agents])
+            part = "action mask"
+            mask = spaces.action.pack_masks([find_mask(obs[key], infos[key]) for key in agents])
+        except ValueError as error:
+            raise SettingsError(f"the {part} of one of {agents} {error}") from None
+        seats = np.array([self._seats[agent] for agent in agents])
+        return Sight(spaces, seats, packed, mask, objects([infos[agent] for agent in agents]))
+
+    def _begin(self, agent: Hashable, obs: Any, info: Mapping[str, Any]) -> None:
+        policies, lives = self._cast.policies, self._roster.lives
+        sole = sole_name(policies) if self._assign is None else None
+        name = chosen_name(self._assign, agent, "assign") or sole or prefix(agent)
+        policy, role = policies.get(name), None
+        if isinstance(policy, Scripted):
+            self._playing[agent] = policy
+        else:
+            spaces = self._playing[agent] = self._spaces(agent, name, obs, info)
+            one = np.zeros(1, np.int64)
+            births = Births(spaces, one, one, one, [agent], None)
+            role = self._roster.roles[self._cast.roles(births)[0]]
+        seat = self._seats[agent] = self._free.pop() if self._free else len(self._seats)
+        lives.begin(np.array([seat]), -1 if role is None else role.number)
+        lives.agent[seat] = agent
+        if role is not None and role.explorer and isinstance(role.policy, Policy):
+            lives.epsilon[seat] = role.policy.evaluation_epsilon
+
+    def _spaces(self, agent: Hashable, name: str, obs: Any, info: Mapping[str, Any]) -> Spaces:
+        if self._env is not None:
+            return Spaces(self._env.observation_space(agent), self._env.action_space(agent))
+        networks = {
+            key: p.spaces for key, p in self._cast.policies.items() if isinstance(p, Policy)
+        }
+        named = [key for key in networks if name in (key, family(key))]
+        for key in [*named, *networks]:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    networks[key].obs.pack([obs])
+            except ValueError:
+                continue
+            return networks[key]
+        if not named and isinstance(mask := find_mask(obs, info), np.ndarray):
+            return Spaces(_UNKNOWN, Discrete(mask.size))
+        if named:
+            return networks[named[0]]
+        raise SettingsError(
+            f"the spaces of agent {agent!r} are unknown: no network reads its observation, and it "
+            "has no action mask; pass Player(..., env=env)"
+        )
+
+    def _end(self, agents: Iterable[Hashable]) -> None:
+        seats = [self._seats.pop(agent) for agent in agents if agent in self._seats]
+        self._playing = {agent: self._playing[agent] for agent in self._seats}
+        self._roster.lives.end(np.array(seats, np.int64))
+        self._free += sorted(seats)
+
+
+_UNKNOWN = Discrete(1)

@@ -1,0 +1,105 @@
+"""One policy's rows while they are being collected."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from marl.data.batch import Array, Batch, Table
+from marl.sampling.lives import Lives, grown
+from marl.worlds.spaces import Spaces
+from marl_envs.ticks import ACTS, ENDED, OBSERVED, TERMINATED, TRUNCATED
+
+_EMPTY = {"next": -1, "mask": True}
+
+
+class RowTable:
+    """A record is added when a life must act or ends, and that closes the life's previous row.
+
+    The action is filled in later, just before the step. So a row that is open at a cut gets its
+    action from the policy as it is after the update.
+    """
+
+    def __init__(self, name: str, spaces: Spaces, info_columns: Mapping[str, slice]) -> None:
+        self.name, self._spaces, self._info_columns = name, spaces, info_columns
+        self.length = self.closed = 0
+        dtypes: dict[str, Any] = {
+            "obs": spaces.obs.dtype,
+            "action": spaces.action.dtype,
+            "reward": np.float64,
+            "terminated": np.bool_,
+            "truncated": np.bool_,
+            "log_prob": np.float32,
+            "epsilon": np.float64,
+            **dict.fromkeys(("world", "episode", "life", "t", "next"), np.int64),
+        }
+        self.columns = {name: np.zeros(0, dtype) for name, dtype in dtypes.items()}
+
+    def add(
+        self,
+        lives: Lives,
+        seats: Array,
+        flags: Array,
+        inputs: Mapping[str, Array],
+        labels: Mapping[str, Array],
+    ) -> None:
+        """Add a record for each seat. Each must act, or be ending with a row open."""
+        start, stop = self.length, self.length + len(seats)
+        if stop > len(self.columns["next"]):
+            self._resize(self.columns, 2 * stop)
+        self.length, columns = stop, self.columns
+        own = {"life": lives.life[seats], "t": lives.t[seats]}
+        for name, values in {**inputs, **labels, **own}.items():
+            if name not in columns:
+                columns[name] = grown(values[:0], len(columns["next"]), _EMPTY.get(name, 0))
+            columns[name][start:stop] = values
+
+        added, previous = np.arange(start, stop), lives.row[seats]
+        lives.row[seats] = added
+        if previous.min() < 0:
+            closing = previous >= 0
+            added, previous, seats, flags = (x[closing] for x in (added, previous, seats, flags))
+        self.closed += len(previous)
+        columns["next"][previous] = added
+        columns["reward"][previous] = lives.earned[seats]
+        if not (flags & ACTS).all():
+            columns["terminated"][previous] = flags & TERMINATED
+            columns["truncated"][previous] = flags & ENDED == TRUNCATED
+            if (unseen := flags & OBSERVED == 0).any():
+                self._repeat_last_sight(added[unseen], previous[unseen], inputs)
+
+    def _repeat_last_sight(self, tails: Array, rows: Array, inputs: Mapping[str, Array]) -> None:
+        columns = self.columns
+        for name in {*inputs, "mask"} & columns.keys():
+            columns[name][tails] = columns[name][rows]
+        if "info" in columns:
+            for tail, row in zip(tails.tolist(), rows.tolist(), strict=True):
+                columns["info"][tail] = columns["info"][tail] or columns["info"][row]
+
+    def _resize(self, columns: Mapping[str, Array], capacity: int) -> None:
+        self.columns = {
+            name: grown(column[: self.length], capacity, _EMPTY.get(name, 0))
+            for name, column in columns.items()
+        }
+
+    def cut(self, lives: Lives, seats: Array) -> Batch:
+        """Hand over the closed rows. The open rows of `seats` stay, and are the batch's tails."""
+        columns = {name: column[: self.length] for name, column in self.columns.items()}
+        table = Table(columns, self.name, self._spaces, self._info_columns)
+        batch = Batch(table, np.flatnonzero(columns["next"] >= 0))
+
+        seats = seats[lives.row[seats] >= 0]
+        carried = {name: column[lives.row[seats]] for name, column in columns.items()}
+        lives.row[seats] = np.arange(len(seats))
+        # Fresh arrays, because the batch keeps the old ones.
+        capacity = self.length + self.length // 4
+        self.length, self.closed = len(seats), 0
+        self._resize(carried, capacity)
+        return batch
+
+    def save(self) -> dict[str, Array]:
+        return {name: column[: self.length] for name, column in self.columns.items()}
+
+    def restore(self, saved: dict[str, Array]) -> None:
+        self.columns = saved
+        self.length, self.closed = len(saved["next"]), int((saved["next"] >= 0).sum())

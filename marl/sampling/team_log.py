@@ -1,0 +1,152 @@
+"""Keeps the team records of one policy that has a team critic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from marl.data.batch import Array
+from marl.data.team_records import Members, TeamRecords
+from marl.sampling.lives import Lives, grown
+from marl.worlds.spaces import Spaces
+from marl_envs.ticks import BORN, ENDED, OBSERVED, TRUNCATED, Group, Tick
+
+
+@dataclass(slots=True)
+class Seated:
+    """A group of a tick, with its agents' places in the table of lives."""
+
+    group: Group
+    spaces: Spaces
+    seats: Array
+    flags: Array
+
+
+class TeamLog:
+    """Follows each team from the first birth of one of this policy's agents to the episode's end.
+
+    It copies members' observations, because teammates that wait, or that another policy plays,
+    have no row in this policy's batch.
+    """
+
+    def __init__(self, role: int, worlds: int, with_state: bool) -> None:
+        self._role, self._with_state = role, with_state
+        self._latest = np.full((worlds, 0), -1, np.int64)
+        """[worlds, teams]: the open record, or -1."""
+        self._made = self._length = 0
+        self._columns: dict[str, Array] = {
+            "number": np.zeros(0, np.int64),
+            "reward": np.zeros(0),
+            "next": np.zeros(0, np.int64),
+            "terminated": np.zeros(0, np.bool_),
+        }
+        self._members: dict[Spaces, list[tuple[Array, Array]]] = {}
+
+    def numbers(self, worlds: Array, teams: Array) -> Array:
+        numbers: Array = self._columns["number"][self._latest[worlds, teams]]
+        return numbers
+
+    def add(
+        self, tick: Tick, seated: Sequence[Seated], ticked: Array, paid: Array, lives: Lives
+    ) -> None:
+        """Take in a tick of the worlds `ticked`, in which teams were `paid` [worlds, teams]."""
+        if (extra := paid.shape[1] - self._latest.shape[1]) > 0:
+            self._latest = np.pad(self._latest, ((0, 0), (0, extra)), constant_values=-1)
+        over = np.zeros(len(paid), np.bool_)
+        over[tick.done] = True
+        followed = (self._latest >= 0) & ticked[:, None]
+        listed, cut_short = np.zeros_like(followed), np.zeros_like(followed)
+        for part in seated:
+            place = part.group.world, lives.team[part.seats]
+            listed[place] = True
+            own, truncated = lives.role[part.seats] == self._role, part.flags & ENDED == TRUNCATED
+            followed[place[0][own], place[1][own]] = True
+            cut_short[place[0][truncated], place[1][truncated]] = True
+        # A team with nobody left at the end goes by what happened to the others.
+        cut_short |= ~listed & cut_short.any(axis=1, keepdims=True)
+
+        worlds, teams = np.nonzero(followed)
+        added = self._append(len(worlds))
+        closing = self._latest[worlds, teams] >= 0
+        previous, columns = self._latest[worlds, teams][closing], self._columns
+        columns["next"][previous] = added[closing]
+        columns["reward"][previous] = paid[worlds, teams][closing]
+        columns["terminated"][previous] = (over[worlds] & ~cut_short[worlds, teams])[closing]
+        self._latest[worlds, teams] = added
+        if self._with_state:
+            self._add_states(added, worlds, tick)
+        for part in seated:
+            self._add_members(part, over, lives)
+
+    def forget(self, worlds: Array) -> None:
+        self._latest[worlds] = -1
+
+    def _append(self, count: int) -> Array:
+        start, self._length = self._length, self._length + count
+        if self._length > len(self._columns["next"]):
+            self._columns = {
+                name: grown(column[:start], 2 * self._length, -(name == "next"))
+                for name, column in self._columns.items()
+            }
+        self._columns["number"][start : self._length] = np.arange(count) + self._made
+        self._made += count
+        return np.arange(start, self._length)
+
+    def _add_states(self, added: Array, worlds: Array, tick: Tick) -> None:
+        for record, world in zip(added.tolist(), worlds.tolist(), strict=True):
+            if (state := tick.states.get(world)) is not None:
+                if "state" not in self._columns:
+                    self._columns["state"] = grown(state[None][:0], len(self._columns["next"]))
+                self._columns["state"][record] = state
+
+    def _add_members(self, part: Seated, over: Array, lives: Lives) -> None:
+        group, flags = part.group, part.flags
+        latest_obs = lives.memory(f"latest {part.spaces.key}", group.obs)
+        unseen = part.seats[flags & (BORN | OBSERVED) == BORN]
+        latest_obs[unseen] = part.spaces.obs.blank(len(unseen))
+        observed = flags & OBSERVED != 0
+        latest_obs[part.seats[observed]] = group.obs[observed]
+
+        records = self._latest[group.world, lives.team[part.seats]]
+        ending = flags & ENDED
+        alive = (records >= 0) & ((ending == 0) | ((ending == TRUNCATED) & over[group.world]))
+        entries = self._members.setdefault(part.spaces, [])
+        entries.append((records[alive], latest_obs[part.seats[alive]]))
+
+    def cut(self, awaited: Array) -> TeamRecords:
+        """Hand over all records. The open ones also stay, as rows do."""
+        columns = {name: column[: self._length] for name, column in self._columns.items()}
+        is_open = self._latest >= 0
+        carried = np.sort(self._latest[is_open])
+        new_place = np.full(self._length, -1)
+        new_place[carried] = np.arange(len(carried))
+        members = []
+        for spaces, (record, obs) in self._joined_members().items():
+            members.append(Members(spaces, record, obs, self._length))
+            staying = new_place[record] >= 0
+            self._members[spaces] = [(new_place[record[staying]], obs[staying])]
+        self._latest[is_open] = new_place[self._latest[is_open]]
+        self._columns = {name: column[carried] for name, column in columns.items()}
+        self._length = len(carried)
+        state = columns.pop("state", None)
+        return TeamRecords(**columns, state=state, members=members, awaited=awaited)
+
+    def _joined_members(self) -> dict[Spaces, tuple[Array, Array]]:
+        return {
+            spaces: (np.concatenate([r for r, _ in parts]), np.concatenate([o for _, o in parts]))
+            for spaces, parts in self._members.items()
+        }
+
+    def save(self) -> dict[str, Any]:
+        return {
+            "latest": self._latest,
+            "made": self._made,
+            "columns": {name: column[: self._length] for name, column in self._columns.items()},
+            "members": [(key.description, part) for key, part in self._joined_members().items()],
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._latest, self._made, self._columns = saved["latest"], saved["made"], saved["columns"]
+        self._length = len(self._columns["next"])
+        self._members = {Spaces.from_description(key): [part] for key, part in saved["members"]}

@@ -1,0 +1,23 @@
+"""Torch's thread count, set on purpose and put back afterwards."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+
+
+def usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Small networks gain nothing from more threads, and on busy cores lose an order of magnitude."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(count, usable_cores()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

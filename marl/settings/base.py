@@ -1,0 +1,167 @@
+"""Frozen dataclasses that check and convert their own fields."""
+
+import dataclasses
+import difflib
+import functools
+import math
+import numbers
+import re
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
+
+from marl.errors import SettingsError
+
+
+@dataclass(frozen=True)
+class Bounds:
+    low: float
+    high: float = math.inf
+    above_low: bool = False
+
+    def __contains__(self, value: float) -> bool:
+        return (value > self.low if self.above_low else value >= self.low) and value <= self.high
+
+    def __str__(self) -> str:
+        low = f"{'above' if self.above_low else 'at least'} {self.low:,}"
+        return low if self.high == math.inf else f"{low} and at most {self.high:,}"
+
+
+Count = Annotated[int, Bounds(1, 2**62)]
+Whole = Annotated[int, Bounds(0, 2**64)]
+Share = Annotated[float, Bounds(0, 1)]
+Weight = Annotated[float, Bounds(0)]
+Positive = Annotated[float, Bounds(0, above_low=True)]
+
+_NUMBER = re.compile(r"([+-]?(?:\d[\d_]*\.?[\d_]*|\.\d+)(?:[eE][+-]?\d{1,3})?)\s*([kKMG]?)")
+_SUFFIXES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Converts each field to its annotated type, so that `"2M"` and `2e6` are both a count."""
+
+    def __post_init__(self) -> None:
+        for name, hint in hints(type(self)).items():
+            object.__setattr__(self, name, convert(name, getattr(self, name), hint))
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        refuse_unknown(values, hints(cls))
+        return cls(**values)
+
+    @classmethod
+    def from_text(cls, text: str) -> Self | None:
+        """The value that a flag or a TOML string spells, for classes that have such a form."""
+        return None
+
+
+@functools.cache
+def hints(cls: type[Settings]) -> dict[str, Any]:
+    found = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: found[field.name] for field in dataclasses.fields(cls)}
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(word), list(known), n=1, cutoff=0.5)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
+    names = list(known)
+    for name in given:
+        if name not in names:
+            hint = suggestion(name, names) or f"; the settings are {', '.join(names)}"
+            raise SettingsError(f"unknown setting {name!r}{hint}")
+
+
+def convert(name: str, value: Any, hint: Any) -> Any:
+    """The value as the annotated type, or a SettingsError that says what is wanted."""
+    try:
+        return _convert(value, hint)
+    except _Mismatch:
+        raise SettingsError(f"{name} must be {_wanted(hint)}, not {value!r}") from None
+    except SettingsError as error:
+        raise SettingsError(f"{name}: {error}") from None
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        value = _convert(value, arguments[0])
+        if value in arguments[1]:
+            return value
+    elif origin in (typing.Union, types.UnionType):
+        for option in arguments:
+            try:
+                return _convert(value, option)
+            except _Mismatch:
+                continue
+    elif origin is Literal:
+        if isinstance(value, str) and value.lower() in arguments:
+            return value.lower()
+    elif origin is tuple:
+        if isinstance(value, list | tuple):
+            return tuple(_convert(item, arguments[0]) for item in value)
+    elif origin is dict:
+        if isinstance(value, Mapping):
+            return {_convert(k, arguments[0]): _convert(v, arguments[1]) for k, v in value.items()}
+    elif origin is Callable:
+        if callable(value):
+            return value
+    elif hint in (int, float):
+        return _number(value, hint)
+    elif isinstance(value, hint):
+        return value
+    elif isinstance(value, str) and issubclass(hint, Settings):
+        if (parsed := hint.from_text(value)) is not None:
+            return parsed
+    raise _Mismatch
+
+
+def _number(value: Any, kind: type) -> Any:
+    if isinstance(value, str) and (match := _NUMBER.fullmatch(value.strip())):
+        value = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2]]
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | Decimal):
+        raise _Mismatch
+    if not abs(value) < 1e308 or (kind is int and value % 1 if abs(value) < 1e20 else kind is int):
+        raise _Mismatch
+    return kind(value)
+
+
+def _wanted(hint: Any) -> str:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        bounds = arguments[1]
+        shown = dataclasses.replace(bounds, high=math.inf) if bounds.high >= 2**62 else bounds
+        return f"{_wanted(arguments[0])} ({shown})"
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(_wanted(option) for option in arguments)
+    if origin is Literal:
+        return " or ".join(repr(option) for option in arguments)
+    if origin is tuple:
+        return f"a list, each item {_wanted(arguments[0])}"
+    if origin is dict:
+        return f"a mapping, each value {_wanted(arguments[1])}"
+    if origin is Callable:
+        return "a function"
+    plain = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+    return "None" if hint is type(None) else plain.get(hint, f"marl.{hint.__name__}")
+
+
+def call_arguments(text: str, name: str, count: int) -> list[str] | None:
+    """The arguments in a text such as `linear(1, 0, 2M)`, or None for another text."""
+    match = re.fullmatch(rf"\s*{name}\((.*)\)\s*", text, re.IGNORECASE)
+    if match is None:
+        return None
+    arguments = match[1].split(",")
+    if len(arguments) != count:
+        raise SettingsError(f"{name}(...) takes {count} numbers, but {text!r} has {len(arguments)}")
+    return arguments

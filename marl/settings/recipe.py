@@ -1,0 +1,139 @@
+"""Everything that defines a run, and its stored form."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from marl.errors import SettingsError
+from marl.settings.algorithms import A2C, DQN, PPO, Algorithm
+from marl.settings.base import Settings, hints
+from marl.settings.exploration import EpsilonGreedy, Ladder
+from marl.settings.net import Net
+from marl.settings.run import LeagueSettings, RunSettings
+from marl.settings.schedule import Linear
+
+Naming = Callable[[Any], str] | Mapping[Hashable, str] | Mapping[str, str]
+"""A function of the agent id, or a dict of glob patterns."""
+
+_CLASSES = {
+    cls.__name__: cls
+    for cls in (PPO, A2C, DQN, EpsilonGreedy, Ladder, Linear, Net, RunSettings, LeagueSettings)
+}
+
+
+class Unstored(Exception):
+    """A stored value lacks a function or another object that could not be kept."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The arguments of a Trainer or a League, less the policies that it was given."""
+
+    env: Any
+    env_args: Mapping[str, Any] = field(default_factory=dict)
+    algo: Algorithm | Mapping[str, Algorithm] = field(default_factory=PPO)
+    net: Net | Mapping[str, Net] = field(default_factory=Net)
+    assign: Naming | None = None
+    teams: Naming | None = None
+    run: RunSettings = field(default_factory=RunSettings)
+    league: LeagueSettings | None = None
+    matchmaking: Any = None
+    outcome: Callable[..., Mapping[str, float]] | None = None
+
+    def __post_init__(self) -> None:
+        for name, kind, example in (("algo", Algorithm, "marl.PPO()"), ("net", Net, "marl.Net()")):
+            for value in each(getattr(self, name)) or [None]:
+                if not isinstance(value, kind):
+                    raise SettingsError(
+                        f"{name} must be settings such as {example}, or a dict of them by policy "
+                        f"name, not {getattr(self, name)!r}"
+                    )
+
+
+def each(setting: Any) -> list[Any]:
+    """The values of a setting that may be given per policy."""
+    return list(setting.values()) if isinstance(setting, Mapping) else [setting]
+
+
+def for_policy(setting: Any, name: str) -> Any:
+    """One policy's value of such a setting, or None.
+
+    A snapshot (`red@3`) or a variant for other spaces (`red-1f2e`) falls back on its learner's
+    entry, and anyone on the entry "*".
+    """
+    if not isinstance(setting, Mapping):
+        return setting
+    learner = name.rpartition("@")[0] or name
+    candidates = (name, learner, learner.rpartition("-")[0], "*")
+    return next((setting[key] for key in candidates if key in setting), None)
+
+
+def encode(value: Any) -> Any:
+    """A JSON value that `decode` turns back. What cannot be kept is marked as such."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+        return encode(value.item())
+    if isinstance(value, Settings) and type(value) in _CLASSES.values():
+        fields = {name: encode(getattr(value, name)) for name in hints(type(value))}
+        return {"settings": type(value).__name__, "fields": fields}
+    if type(value) is list:
+        return [encode(item) for item in value]
+    if type(value) is tuple:
+        return {"tuple": [encode(item) for item in value]}
+    if isinstance(value, Mapping):
+        return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
+    return {"unstored": True}
+
+
+def decode(stored: Any, given: Any = None) -> Any:
+    """The value that `encode` took. What could not be kept comes from the same place in `given`.
+
+    Raises Unstored if it is not there.
+    """
+    match stored:
+        case {"unstored": _}:
+            if given is None:
+                raise Unstored
+            return given
+        case {"settings": name, "fields": fields}:
+            return _CLASSES[name].from_mapping(
+                {key: _decode_field(key, part, given) for key, part in fields.items()}
+            )
+        case {"dict": pairs}:
+            parts = given if isinstance(given, Mapping) else {}
+            return {decode(key): decode(item, parts.get(decode(key))) for key, item in pairs}
+        case {"tuple": items} | [*items]:
+            others = [*given] if isinstance(given, list | tuple) else []
+            others += [None] * len(items)
+            values = [decode(item, other) for item, other in zip(items, others, strict=False)]
+            return values if isinstance(stored, list) else tuple(values)
+    return stored
+
+
+def _decode_field(name: str, stored: Any, given: Any) -> Any:
+    part = getattr(given, name, None)
+    # Where a function was lost, a default such as a schedule must not stand in for it silently.
+    return decode(stored, None if stored == {"unstored": True} and not callable(part) else part)
+
+
+def encode_recipe(recipe: Recipe) -> dict[str, Any]:
+    return {part.name: encode(getattr(recipe, part.name)) for part in dataclasses.fields(recipe)}
+
+
+def decode_fields(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored recipe's fields, less those that could not be kept and were not given again.
+
+    A given value replaces a field that was kept whole, and only completes one that was not.
+    """
+    fields = {}
+    for name, value in stored.items():
+        try:
+            fields[name] = decode(value)
+            fields[name] = given.get(name, fields[name])
+        except Unstored:
+            with contextlib.suppress(Unstored):
+                fields[name] = decode(value, given.get(name))
+    return fields

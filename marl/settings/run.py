@@ -1,0 +1,83 @@
+"""The plain-valued options of Trainer and League."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated
+
+from marl.errors import SettingsError
+from marl.limits import MAX_WORLDS
+from marl.settings.base import Bounds, Count, Positive, Settings, Share, Whole
+
+WorldCount = Annotated[int, Bounds(1, MAX_WORLDS)]
+Few = Annotated[int, Bounds(0, 1024)]
+Some = Annotated[int, Bounds(1, 1024)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    """How a run samples, and how it is kept."""
+
+    steps: Whole = 1_000_000
+    """Decisions to train for. In Python, what `train()` goes up to when given no number."""
+    seed: Whole = 0
+    """Seeds the worlds, the networks and the sampling."""
+    num_envs: WorldCount = 16
+    """Worlds, summed over ranks."""
+    workers: Few = 0
+    """Processes that step envs, summed over ranks. They never change results."""
+    ranks: Some = 1
+    """Processes that each sample and learn. Under torchrun, its world size is used."""
+    device: str = "auto"
+    """"cpu", "cuda", "cuda:N", or "auto" for a GPU where there is one."""
+    threads: Some = 1
+    """Torch threads per rank. More help only large networks on idle cores."""
+    fused: bool = True
+    """Use the fused CPU kernels for built-in networks."""
+    max_policies: Count = 64
+    """The most trainable policies to create."""
+    max_ticks: Count | None = None
+    """Truncate episodes after this many ticks."""
+    checkpoint_every: Positive = 120.0
+    """Seconds between checkpoints."""
+    keep_checkpoints: Count = 3
+    """How many of the newest checkpoints stay on disk."""
+    worker_restarts: Whole = 0
+    """How many failed workers to replace before the run stops."""
+    timeout: Positive = 300.0
+    """Seconds of silence after which a worker or a rank counts as lost."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise SettingsError(
+                f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {self.device!r}"
+            )
+        if self.num_envs < self.ranks:
+            raise SettingsError(
+                f"num_envs ({self.num_envs}) is a total over ranks ({self.ranks}); "
+                f"raise num_envs to at least {self.ranks}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeagueSettings(Settings):
+    """Who a league's learners are, and how their snapshots are kept."""
+
+    capacity: Count = 8
+    """The most snapshots in memory at once."""
+    snapshot_every: Count = 50_000
+    """Decisions between snapshots of the main players."""
+    mains: Some = 1
+    """Main players on each side."""
+    main_exploiters: Few = 0
+    """Learners on each side that hunt for the current mains' weaknesses."""
+    league_exploiters: Few = 0
+    """Learners on each side that hunt for weaknesses of the whole pool."""
+    exploiter_win_rate: Share = 0.7
+    """The win rate at which an exploiter is snapshotted."""
+    exploiter_timeout: Count = 500_000
+    """An exploiter's own decisions after which it is snapshotted anyway."""
+    payoff_games: Whole = 0
+    """Games that each new snapshot plays against each of its closest rivals, without learning."""
+    symmetric: bool | None = None
+    """Whether one learner plays every team. By default, if all teams have the same spaces."""

@@ -1,0 +1,71 @@
+"""A run's resolved settings as TOML, in the form that `--config` takes."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from marl.data.archive import FORMAT_VERSION, check_version, write_atomically
+from marl.settings.algorithms import ALGORITHMS
+from marl.settings.base import Settings, hints
+from marl.settings.exploration import Ladder
+from marl.settings.recipe import Recipe
+from marl.settings.schedule import Linear
+
+
+def write_config(path: Path, recipe: Recipe) -> None:
+    """Whatever TOML cannot hold is listed by name under `unstored`."""
+    table: dict[str, Any] = {"version": FORMAT_VERSION, "env": recipe.env}
+    table |= {name: getattr(recipe.run, name) for name in hints(type(recipe.run))}
+    if not isinstance(recipe.algo, Mapping):
+        name = next((k for k, kind in ALGORITHMS.items() if isinstance(recipe.algo, kind)), "algo")
+        table |= {"algo": name, name: recipe.algo}
+    else:
+        table["algo"] = _Unfit()
+    table["net"] = _Unfit() if isinstance(recipe.net, Mapping) else recipe.net
+    for name in ("matchmaking", "outcome", "env_args", "assign", "teams", "league"):
+        table[name] = getattr(recipe, name)
+    unstored: list[str] = []
+    plain = _plain(table, "", unstored)
+    write_atomically(
+        path, tomli_w.dumps(plain | ({"unstored": unstored} if unstored else {})).encode()
+    )
+
+
+class _Unfit:
+    pass
+
+
+def _plain(value: Any, where: str, unstored: list[str]) -> Any:
+    """The TOML form, or None. A setting that is None is left out, as that is its default."""
+    if isinstance(value, Linear | Ladder):
+        return str(value)
+    if isinstance(value, Settings):
+        value = {name: getattr(value, name) for name in hints(type(value))}
+    if isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        parts = {
+            key: _plain(item, f"{where}.{key}".lstrip("."), unstored)
+            for key, item in value.items()
+            if item is not None or where.startswith("env_args")
+        }
+        return {key: item for key, item in parts.items() if item is not None}
+    if isinstance(value, list | tuple):
+        items = [_plain(item, where, []) for item in value]
+        if None not in items:
+            return items
+    unstored.append(where)
+    return None
+
+
+def check_config_version(path: Path) -> None:
+    """Checkpoints hold their own copy of the settings, so a damaged config harms nothing."""
+    try:
+        version = tomllib.loads(path.read_text("utf-8-sig")).get("version")
+    except (OSError, ValueError):
+        return
+    if isinstance(version, int):
+        check_version(version, path)

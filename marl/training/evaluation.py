@@ -1,0 +1,183 @@
+"""Play a fixed number of episodes, without learning."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from marl.data.batch import Array
+from marl.sampling.cast import NamedCast
+from marl.sampling.engine import Engine
+from marl.sampling.episodes import Episode, Episodes, LifeRecord, Outcome, scores_of
+from marl.sampling.naming import Teams
+from marl.sampling.roster import AnyPolicy, Roster, check_policies, reads_infos
+from marl.sampling.threads import torch_threads
+from marl.settings.base import Count, convert
+from marl.settings.recipe import Naming
+from marl.settings.run import RunSettings
+from marl.worlds import EnvSource, open_worlds
+
+DEFAULT_MAX_TICKS = 1000
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """Results by policy name. Intervals are 95%, and treat episodes, not lives, as independent."""
+
+    episodes: int
+    mean_return: dict[str, float]
+    """Over the policy's lives."""
+    return_interval: dict[str, tuple[float, float]]
+    win_rate: dict[str, float]
+    """The share of its games that the policy's team won outright. Empty unless teams compete."""
+    draw_rate: dict[str, float]
+    win_interval: dict[str, tuple[float, float]]
+    lives: list[LifeRecord]
+    """A dict per life: world, episode, agent, policy, team, return, length and ended."""
+
+    def __repr__(self) -> str:
+        return (
+            f"Evaluation(episodes={self.episodes}, mean_return={self.mean_return}, "
+            f"win_rate={self.win_rate})"
+        )
+
+
+class _QuotaCast(NamedCast):
+    """Each world plays a fixed number of episodes. Taking the first to end would favour short ones."""
+
+    quota: Array
+    finished: list[Episode]
+
+    def admit(self, worlds: Array) -> Array:
+        worlds = worlds[self.quota[worlds] > 0]
+        self.quota[worlds] -= 1
+        return worlds
+
+    def finish(self, worlds: Array, episode_of: Callable[[int], Episode]) -> None:
+        self.finished += map(episode_of, worlds.tolist())
+
+
+def evaluate(
+    env: Any,
+    policies: Mapping[str, AnyPolicy],
+    assign: Naming | None = None,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    greedy: bool = False,
+    env_args: Mapping[str, Any] | None = None,
+    teams: Naming | None = None,
+    outcome: Outcome | None = None,
+    num_envs: int = 16,
+    workers: int = 0,
+    max_ticks: int | None = None,
+) -> Evaluation:
+    """Episodes are truncated after `max_ticks`: by default 1,000, with a warning if that bites."""
+    episodes = convert("episodes", episodes, Count)
+    run = RunSettings(num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks)
+    check_policies(policies)
+    count = min(run.num_envs, episodes)
+    cast = _QuotaCast(Roster(run.seed, greedy=greedy), dict(policies), assign)
+    cast.quota, cast.finished = (np.arange(count) + episodes) // count, []
+    infos = any(map(reads_infos, policies.values()))
+    worlds = open_worlds(EnvSource(env, env_args), count, workers=run.workers, infos=infos)
+    with closing(worlds), torch_threads(1):
+        engine = Engine(
+            worlds,
+            Episodes(count, 0, count, run.seed),
+            cast,
+            teams=Teams(teams, worlds.teams),
+            max_ticks=run.max_ticks or DEFAULT_MAX_TICKS,
+            keep_lives=True,
+        )
+        while len(cast.finished) < episodes:
+            engine.tick()
+    if max_ticks is None and engine.capped:
+        warnings.warn(
+            f"{engine.capped} episodes were cut at {DEFAULT_MAX_TICKS} ticks; set max_ticks",
+            stacklevel=2,
+        )
+    finished = sorted(cast.finished, key=lambda episode: (episode.world, episode.number))
+    return _summarise(finished, outcome, split_one_team=teams is None)
+
+
+def _summarise(
+    episodes: list[Episode], outcome: Outcome | None, split_one_team: bool
+) -> Evaluation:
+    returns: dict[str, list[list[float]]] = defaultdict(list)
+    results: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for episode in episodes:
+        earned: dict[str, list[float]] = defaultdict(list)
+        for life in episode.lives:
+            if life["policy"] is not None:
+                earned[life["policy"]].append(life["return"])
+        for name, values in earned.items():
+            returns[name].append(values)
+        if split_one_team and len(episode.returns) == 1:
+            episode = _each_on_its_own(episode)
+        for name, result in _results(episode, outcome).items():
+            results[name].append(result)
+    means = {name: _mean_over_lives(values) for name, values in returns.items()}
+    wins = {name: fmean(won for won, _ in games) for name, games in results.items()}
+    return Evaluation(
+        episodes=len(episodes),
+        mean_return={name: mean for name, (mean, _) in means.items()},
+        return_interval={name: (mean - half, mean + half) for name, (mean, half) in means.items()},
+        win_rate=wins,
+        draw_rate={name: fmean(drawn for _, drawn in games) for name, games in results.items()},
+        win_interval={name: _wilson(rate, len(results[name])) for name, rate in wins.items()},
+        lives=[life for episode in episodes for life in episode.lives],
+    )
+
+
+def _each_on_its_own(episode: Episode) -> Episode:
+    """As in a league: where different policies play ids like player_1 and player_2, each is a team."""
+    if len({life["policy"] for life in episode.lives}) > 1:
+        episode.returns = defaultdict(float)
+        for life in episode.lives:
+            life["team"] = str(life["agent"])
+            episode.returns[life["team"]] += life["return"]
+    return episode
+
+
+def _results(episode: Episode, outcome: Outcome | None) -> dict[str, tuple[float, float]]:
+    """For each policy: whether it had the one best team, and whether it shared the best score."""
+    if len(episode.returns) < 2:
+        return {}
+    scores = scores_of(episode, outcome)
+    best = {
+        team for team in episode.returns if scores[team] == max(scores[t] for t in episode.returns)
+    }
+    teams_of: dict[str, set[str]] = defaultdict(set)
+    for life in episode.lives:
+        if life["policy"] is not None:
+            teams_of[life["policy"]].add(life["team"])
+    shares = {name: len(own & best) / len(own) for name, own in teams_of.items()}
+    return {
+        name: (share, 0.0) if len(best) == 1 else (0.0, share) for name, share in shares.items()
+    }
+
+
+def _mean_over_lives(by_episode: list[list[float]]) -> tuple[float, float]:
+    """The mean and its interval's half-width, by the delta method for a ratio of sums."""
+    from scipy.special import stdtrit
+
+    totals, counts = np.array([[sum(values), len(values)] for values in by_episode]).T
+    mean, episodes = float(totals.sum() / counts.sum()), len(by_episode)
+    if episodes < 2:
+        return mean, math.inf
+    error = np.std(totals - mean * counts, ddof=1) / counts.mean() / math.sqrt(episodes)
+    return mean, float(stdtrit(episodes - 1, 0.975) * error)
+
+
+def _wilson(rate: float, games: int) -> tuple[float, float]:
+    pull = 1.96**2 / games
+    centre = (rate + pull / 2) / (1 + pull)
+    half = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
+    return max(0.0, min(rate, centre - half)), min(1.0, max(rate, centre + half))

@@ -1,0 +1,97 @@
+"""metrics.jsonl and TensorBoard events. After a resume, neither shows a step twice."""
+
+import contextlib
+import json
+import os
+import struct
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from marl.data.archive import FORMAT_VERSION, check_version, refuse_link, writing
+
+
+class MetricsLog:
+    """Opening it drops whatever was logged after `steps`, and any torn last entry."""
+
+    def __init__(self, run: Path, steps: int) -> None:
+        self._path, folder = run / "metrics.jsonl", run / "tensorboard"
+        with writing(self._path), contextlib.ExitStack() as files:
+            folder.mkdir(exist_ok=True)
+            if self._path.exists():
+                _cut_after(self._path, _line_ends(self._path), steps)
+            for events in folder.glob("events.out.tfevents.*"):
+                refuse_link(events)
+                _cut_after(events, _event_ends(events), steps)
+            # Unbuffered: each entry is one write, and a full disk shows at once.
+            self._lines = files.enter_context(self._path.open("ab", buffering=0))
+            name = f"events.out.tfevents.{time.time_ns():019d}.{uuid.uuid4().hex[:8]}"
+            self._events = RecordWriter(
+                files.enter_context((folder / name).open("wb", buffering=0))
+            )
+            self._events.write(
+                Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
+            )
+            self._files = files.pop_all()
+
+    def write(self, metrics: Mapping[str, float]) -> None:
+        event = Event(wall_time=time.time(), step=int(metrics["steps"]))
+        for key, value in metrics.items():
+            if key != "steps":
+                event.summary.value.add(
+                    tag=key.encode(errors="replace").decode(), simple_value=value
+                )
+        line = json.dumps({"version": FORMAT_VERSION, **metrics}).encode() + b"\n"
+        with writing(self._path):
+            while line:
+                line = line[self._lines.write(line) :]
+            self._events.write(event.SerializeToString())
+
+    def close(self) -> None:
+        self._files.close()
+
+
+def read_metrics(run: Path) -> list[dict[str, float]]:
+    """Every whole line of a run's metrics.jsonl."""
+    return [metrics for metrics, _ in _lines(run / "metrics.jsonl") if metrics]
+
+
+def _lines(path: Path) -> Iterator[tuple[dict[str, float] | None, int]]:
+    """Each complete line's metrics, or None if it is damaged, and where the line ends."""
+    refuse_link(path)
+    end = 0
+    with path.open("rb") as file:
+        for line in (line for line in file if line.endswith(b"\n")):
+            end += len(line)
+            try:
+                metrics = json.loads(line)
+                version, metrics["steps"] = metrics.pop("version"), int(metrics["steps"])
+            except (ValueError, KeyError, TypeError, AttributeError):
+                yield None, end
+                continue
+            check_version(version, path)
+            yield metrics, end
+
+
+def _line_ends(path: Path) -> Iterator[tuple[float, int]]:
+    return ((metrics["steps"], end) for metrics, end in _lines(path) if metrics)
+
+
+def _event_ends(path: Path) -> Iterator[tuple[float, int]]:
+    size = path.stat().st_size
+    with path.open("rb") as file, contextlib.suppress(DecodeError):
+        # A record is its length, a checksum, the event, and another checksum.
+        while len(header := file.read(12)) == 12:
+            (length,) = struct.unpack_from("<Q", header)
+            if file.tell() + length + 4 > size:
+                return
+            yield Event.FromString(file.read(length + 4)[:-4]).step, file.tell()
+
+
+def _cut_after(path: Path, entries: Iterator[tuple[float, int]], steps: int) -> None:
+    os.truncate(path, max((end for step, end in entries if step <= steps), default=0))

@@ -1,0 +1,90 @@
+"""A run's folder: who may write to it, and its small files."""
+
+import json
+import os
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from marl.data.archive import FORMAT_VERSION, check_version, refuse_link, write_atomically, writing
+from marl.errors import StorageError
+
+_PARTS = (
+    "lock",
+    "checkpoints",
+    "pool",
+    "tensorboard",
+    "metrics.jsonl",
+    "config.toml",
+    "target.json",
+)
+
+
+def check_layout(path: Path) -> None:
+    if not path.is_dir():
+        raise StorageError(f"there is no run folder at {path}")
+    for part in _PARTS:
+        refuse_link(path / part)
+
+
+def check_unused(path: Path) -> None:
+    """A pool may be there already, and so may what a kill before the first checkpoint leaves."""
+    if not path.exists():
+        return
+    used = not path.is_dir() or any(
+        entry.name not in ("lock", "pool", "checkpoints") for entry in path.iterdir()
+    )
+    if used or any((path / "checkpoints").glob("[!.]*")):
+        raise StorageError(
+            f"{path} already exists and is not empty, and a run is never overwritten; "
+            f"choose another folder, or carry on with `marl resume {path}`"
+        )
+
+
+class RunFolder:
+    """Holds the folder's lock. The system releases it if the process dies."""
+
+    def __init__(self, path: Path, *, new: bool) -> None:
+        self.path = path
+        if new:
+            with writing(path):
+                path.mkdir(parents=True, exist_ok=True)
+        check_layout(path)
+        self._lock = FileLock(path / "lock", thread_local=False)
+        try:
+            with writing(path / "lock"):
+                try:
+                    self._lock.acquire(blocking=False)
+                except Timeout:
+                    raise StorageError(
+                        f"{path} is in use: another process or trainer is running in it"
+                    ) from None
+            if new:
+                check_unused(path)
+        except BaseException:
+            self.close()
+            raise
+        for leftover in (*path.glob(".*.tmp"), *path.glob("checkpoints/*/.*.tmp")):
+            leftover.unlink()
+
+    def write_target(self, steps: int) -> None:
+        text = json.dumps({"version": FORMAT_VERSION, "steps": steps})
+        write_atomically(self.path / "target.json", text.encode())
+
+    def close(self) -> None:
+        self._lock.release()
+
+
+def read_target(path: str | os.PathLike[str]) -> int | None:
+    """Where the last `train` was heading, if one was started."""
+    file = Path(path) / "target.json"
+    if not file.exists():
+        return None
+    try:
+        target = json.loads(file.read_bytes())
+        check_version(target["version"], file)
+        return int(target["steps"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise StorageError(
+            f"{file} is damaged ({error}); delete it to go by the run's `steps` setting"
+        ) from error

@@ -1,0 +1,404 @@
+"""Collect, learn, log, repeat."""
+
+import contextlib
+import dataclasses
+import os
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Self
+
+import numpy as np
+
+from marl.errors import EnvError, MarlError, SettingsError, TrainingError
+from marl.learners.peers import Peers
+from marl.policies.stored import set_weights, weights_of
+from marl.sampling import saving
+from marl.sampling.cast import Cast
+from marl.sampling.engine import Engine
+from marl.sampling.episodes import Episodes
+from marl.sampling.naming import Teams
+from marl.sampling.roster import AnyPolicy, Roster, reads_infos
+from marl.sampling.threads import torch_threads
+from marl.settings.algorithms import ActorCritic, Algorithm
+from marl.settings.base import Whole, convert
+from marl.settings.net import Net
+from marl.settings.recipe import Naming, Recipe, each, encode_recipe
+from marl.training import ranks
+from marl.training.checkpoints import Checkpoint, stored_policies, write_checkpoint
+from marl.training.config_file import write_config
+from marl.training.job import Job, new_job, resumed_job
+from marl.training.metrics import Counts, policy_key, sampling_metrics
+from marl.training.metrics_log import MetricsLog
+from marl.training.run_folder import RunFolder, check_unused
+from marl.training.signals import StopSignals
+from marl.training.squad import Squad, TrainingCast
+from marl.worlds import EnvSource, Worlds, open_worlds
+
+Metrics = dict[str, float]
+
+
+class Trainer:
+    """Trains a policy for each name that `assign` gives and `policies` lacks.
+
+    `algo` and `net` may be dicts by policy name. `settings` are the fields of `RunSettings`,
+    such as num_envs, workers, ranks, device and seed. With `out`, the run is kept in that folder.
+    """
+
+    _is_league = False
+
+    def __init__(
+        self,
+        env: Any,
+        algo: Algorithm | Mapping[str, Algorithm] | None = None,
+        *,
+        net: Net | Mapping[str, Net] | None = None,
+        policies: Mapping[str, AnyPolicy] | None = None,
+        assign: Naming | None = None,
+        teams: Naming | None = None,
+        env_args: Mapping[str, Any] | None = None,
+        out: str | os.PathLike[str] | None = None,
+        **settings: Any,
+    ) -> None:
+        arguments = {"env": env, "env_args": env_args, "algo": algo, "net": net, "out": out}
+        arguments |= {"policies": policies, "assign": assign, "teams": teams}
+        self._start(lambda: new_job(arguments, settings))
+
+    @classmethod
+    def resume(cls, path: str | os.PathLike[str], **objects: Any) -> Self:
+        """Carry on from a run's newest whole checkpoint, with its settings.
+
+        Pass again, under the constructor's names, what could not be stored: functions, bots and
+        encoders. Settings such as `ranks` or `device` may be changed the same way.
+        """
+        trainer = cls.__new__(cls)
+        trainer._start(lambda: resumed_job(path, objects, league=cls._is_league), Path(path))
+        return trainer
+
+    @classmethod
+    def _follow(cls, job: Job, peers: Peers) -> Self:
+        trainer = cls.__new__(cls)
+        trainer._start(lambda: job, peers=peers)
+        return trainer
+
+    @property
+    def steps(self) -> int:
+        """Decisions of trainable policies so far."""
+        return self._steps
+
+    @property
+    def target(self) -> int:
+        """The steps that the current or last `train` is heading for."""
+        return self._target
+
+    @property
+    def policies(self) -> Mapping[str, Any]:
+        """Every policy by name. They stay usable after the trainer closes."""
+        return MappingProxyType(self._squad.policies)
+
+    def train(
+        self, steps: int | None = None, callback: Callable[[Self, Metrics], Any] | None = None
+    ) -> Metrics:
+        """Train for at least `steps` more decisions, or up to `target`. Returns the last metrics.
+
+        `callback(trainer, metrics)` runs after each update, and stops training by returning False.
+        The run is saved at the end, and before Ctrl-C, SIGTERM or an env's error is passed on.
+        """
+        if self._closed:
+            raise MarlError("this trainer is closed, or was stopped by an error; resume the run")
+        if steps is not None:
+            self._target = self._steps + convert("steps", steps, Whole)
+        if self._folder:
+            self._folder.write_target(self._target)
+        self._peers.command(self._target)
+        with StopSignals() as signals, torch_threads(self._run.threads):
+            self._share_weights()
+            stop = False
+            while self._steps < self._target and not self._agree_to_stop(stop or signals.pending()):
+                if self._update_or_close(signals) and callback is not None:
+                    try:
+                        verdict = callback(self, dict(self._metrics))
+                    except BaseException:
+                        if self._steps < self._target:
+                            self._agree_to_stop(True)
+                        raise
+                    stop = isinstance(verdict, bool | np.bool_) and not verdict
+            if self._folder:
+                self.save()
+        signals.deliver()
+        return dict(self._metrics)
+
+    def save(self) -> None:
+        """Write a checkpoint now."""
+        if self._job.out is None:
+            raise SettingsError("there is nowhere to save: give the trainer out='runs/name'")
+        if self._closed:
+            raise MarlError("this trainer is closed, so it no longer owns its run folder")
+        self._write_checkpoint(exact=self._peers.size == 1)
+
+    def close(self) -> None:
+        """Stop workers and ranks, and release the run folder."""
+        self._closed = True
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    # Starting
+
+    def _start(
+        self, make_job: Callable[[], Job], resumed: Path | None = None, peers: Peers | None = None
+    ) -> None:
+        self._cleanup, self._closed = contextlib.ExitStack(), False
+        self._folder: RunFolder | None = None
+        self._log: MetricsLog | None = None
+        writes = peers is None and (ranks.torchrun_size() == 1 or os.environ["LOCAL_RANK"] == "0")
+        try:
+            # The lock comes first, so that we never read a run that is still being written.
+            if resumed and writes:
+                self._open_folder(resumed.absolute(), new=False)
+            job = self._job = self._prepare(make_job())
+            if job.out and writes and not resumed:
+                check_unused(job.out)
+            self._source = EnvSource(job.recipe.env, job.recipe.env_args)
+            self._peers = peers or self._join_ranks(job)
+            self._cleanup.callback(self._peers.close)
+            self._run = job.recipe.run
+            with torch_threads(self._run.threads):
+                self._build(job)
+                if job.out and writes and not resumed:
+                    self._open_folder(job.out, new=True)
+                self._begin_run(job)
+                self._begin_logs(resumed is not None)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open_folder(self, path: Path, *, new: bool) -> None:
+        self._folder = RunFolder(path, new=new)
+        self._cleanup.callback(self._folder.close)
+
+    def _join_ranks(self, job: Job) -> Peers:
+        run = job.recipe.run
+        if (size := ranks.torchrun_size()) > 1:
+            job.recipe = dataclasses.replace(job.recipe, run=dataclasses.replace(run, ranks=size))
+            peers = ranks.join_torchrun(run.timeout)
+            # A kill may have come between two machines' checkpoints.
+            job.checkpoint = peers.gather(None if peers.rank else job.checkpoint)[0]
+            return peers
+        return ranks.Leader(run.ranks, run.timeout, (type(self), job)) if run.ranks > 1 else Peers()
+
+    def _build(self, job: Job) -> None:
+        recipe, run, peers = job.recipe, self._run, self._peers
+        self._steps, self._metrics = 0, Metrics()
+        self._target = run.steps if job.target is None else job.target
+        self._batch_size = max(algo.batch_size for algo in each(recipe.algo))
+        self._device = ranks.choose_device(run.device, peers)
+        team_algos = [
+            a for a in each(recipe.algo) if isinstance(a, ActorCritic) and a.critic == "team"
+        ]
+        share = peers.share(run.num_envs)
+        worlds = open_worlds(
+            self._source,
+            len(share),
+            workers=len(peers.share(run.workers)),
+            infos=self._needs_infos(job),
+            states=any(algo.critic_state for algo in team_algos),
+            first_world=share.start,
+            restarts=run.worker_restarts,
+            timeout=run.timeout,
+        )
+        self._cleanup.callback(worlds.close)
+        roster = Roster(run.seed, peers.rank)
+        self._squad = Squad(recipe, roster, peers, self._device, len(share))
+        for name, policy in job.policies.items():
+            self._squad.adopt(name, policy)
+        episodes = Episodes(len(share), share.start, run.num_envs, run.seed)
+        teams = Teams(recipe.teams, worlds.teams) if team_algos or self._is_league else None
+        self._engine = Engine(
+            worlds,
+            episodes,
+            self._make_cast(roster, worlds, episodes, teams),
+            teams=teams,
+            max_ticks=run.max_ticks,
+            keep_ids=self._needs_infos(job),
+            keep_lives=recipe.outcome is not None,
+        )
+
+    def _begin_run(self, job: Job) -> None:
+        if job.checkpoint is None or not self._restore(job.checkpoint):
+            self._sample(self._engine.tick)
+        job.checkpoint = None
+
+    def _begin_logs(self, resumed: bool) -> None:
+        if self._folder:
+            if not resumed:
+                self.save()
+            write_config(self._folder.path / "config.toml", self._stored_recipe())
+            self._log = MetricsLog(self._folder.path, self._steps)
+            self._cleanup.callback(self._log.close)
+        self._saved_at = time.monotonic()
+
+    # Updating
+
+    def _share_weights(self) -> None:
+        """Start from rank 0's weights, which the user may have changed since the last call."""
+        if self._peers.size > 1:
+            networks = {name: learner.policy for name, learner in self._squad.learners.items()}
+            own = {} if self._peers.rank else {name: weights_of(p) for name, p in networks.items()}
+            for name, weights in self._peers.gather(own)[0].items():
+                set_weights(networks[name], weights)
+
+    def _agree_to_stop(self, wish: bool) -> bool:
+        return bool(self._peers.total(np.array([wish], np.float64))[0])
+
+    def _update_or_close(self, signals: StopSignals) -> bool:
+        try:
+            return self._update(signals)
+        except BaseException as error:
+            # Halfway through a tick or an update, there is no state to go on from.
+            with contextlib.closing(self):
+                if isinstance(error, EnvError):
+                    self._write_checkpoint(exact=False)
+            raise
+
+    def _sample(self, work: Callable[[], Any]) -> Any:
+        """Run the engine, then agree with the other ranks on errors and on new policies."""
+        result, failure = None, None
+        try:
+            result = work()
+        except Exception as error:
+            if self._peers.size == 1:
+                raise
+            failure = error
+        report = None if failure is None else (isinstance(failure, EnvError), str(failure))
+        news = self._peers.gather((report, self._squad.take_newcomers()))
+        for rank, (reported, _) in enumerate(news):
+            if reported and failure is None:
+                failure = (EnvError if reported[0] else TrainingError)(
+                    f"rank {rank}: {reported[1]}"
+                )
+        if failure is not None:
+            raise failure
+        if self._peers.size > 1 and any(made for _, made in news):
+            self._squad.agree([made for _, made in news])
+            self._engine.cast.forget_names()
+        return result
+
+    def _update(self, signals: StopSignals) -> bool:
+        """False if a signal came before the batch was full. Its rows then stay for the next."""
+        engine, squad, peers = self._engine, self._squad, self._peers
+        started, engine.env_seconds = time.perf_counter(), 0.0
+        rows = max(len(peers.share(self._batch_size)), 1)
+        if not self._sample(lambda: engine.run(rows, signals.pending if peers.size == 1 else bool)):
+            return False
+        counts = peers.gather(Counts.take(engine, squad.roles))
+        harvests, sampled = engine.cut(), time.perf_counter()
+        fresh = sum(rows for part in counts for rows in part.rows.values())
+        metrics: Metrics = {
+            "steps": self._steps + fresh,
+            "update": self._metrics.get("update", 0) + 1,
+        }
+        metrics |= sampling_metrics(counts, self._metrics)
+
+        for name, learner in squad.learners.items():
+            learner.policy.train()
+            learned = learner.update(harvests[squad.roles[name]], self._steps)
+            learner.policy.eval()
+            metrics |= {policy_key(name, metric): value for metric, value in learned.items()}
+        self._steps = engine.steps = self._steps + fresh
+        learned_at = time.perf_counter()
+        metrics |= self._after_update(metrics)
+
+        now = time.perf_counter()
+        self._metrics = metrics | {
+            "seconds": self._metrics.get("seconds", 0.0) + now - started,
+            "decisions_per_second": fresh / (now - started),
+            "time/env": engine.env_seconds,
+            "time/act": sampled - started - engine.env_seconds,
+            "time/learn": learned_at - sampled,
+            "time/other": now - learned_at,
+        }
+        if self._log:
+            self._log.write(self._metrics)
+            if time.monotonic() - self._saved_at >= self._run.checkpoint_every:
+                self.save()
+        return True
+
+    # Saving
+
+    def _write_checkpoint(self, *, exact: bool) -> None:
+        if self._folder is None:
+            return
+        state = self._state() | {"running": self._running_state() if exact else None}
+        policies = stored_policies(self._squad.policies)
+        checkpoint = Checkpoint(self._steps, encode_recipe(self._stored_recipe()), policies, state)
+        try:
+            write_checkpoint(self._folder.path, checkpoint, self._run.keep_checkpoints)
+        except TypeError:
+            # Infos may hold anything. The episodes restart then, as for an env with no `save`.
+            state["running"] = None
+            write_checkpoint(self._folder.path, checkpoint, self._run.keep_checkpoints)
+        self._saved_at = time.monotonic()
+
+    def _restore(self, checkpoint: Checkpoint) -> bool:
+        """Returns whether the running episodes carry on too."""
+        state, engine = checkpoint.state, self._engine
+        self._steps = engine.steps = checkpoint.steps
+        self._metrics = state["metrics"]
+        for name, saved in state["learners"].items():
+            self._squad.learners[name].restore(saved)
+        if state["running"] and self._job.same_worlds and self._peers.size == 1:
+            self._restore_running(state["running"])
+            return True
+        if not self._peers.rank:
+            warnings.warn(
+                f"the running episodes of {self._source.name} restart; they carry on exactly only "
+                "for a native env on one rank, with unchanged settings",
+                stacklevel=2,
+            )
+        saving.restore_counters(engine, state["counters"])
+        for learner in self._squad.learners.values():
+            learner.forget_open_rows()
+        return False
+
+    # What a League changes
+
+    def _prepare(self, job: Job) -> Job:
+        return job
+
+    def _needs_infos(self, job: Job) -> bool:
+        reads = any(net.info_keys for net in each(job.recipe.net))
+        return reads or any(map(reads_infos, job.policies.values()))
+
+    def _make_cast(
+        self, roster: Roster, worlds: Worlds, episodes: Episodes, teams: Teams | None
+    ) -> Cast:
+        return TrainingCast(roster, self._squad, self._job.recipe.assign)
+
+    def _after_update(self, metrics: Metrics) -> Metrics:
+        return {}
+
+    def _stored_recipe(self) -> Recipe:
+        recipe = self._job.recipe
+        return dataclasses.replace(
+            recipe, env=self._source.reference or object(), env_args=self._source.args
+        )
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "metrics": self._metrics,
+            "learners": {name: learner.save() for name, learner in self._squad.learners.items()},
+            "counters": saving.save_counters(self._engine),
+        }
+
+    def _running_state(self) -> dict[str, Any] | None:
+        return saving.save_engine(self._engine)
+
+    def _restore_running(self, saved: dict[str, Any]) -> None:
+        saving.restore_engine(self._engine, saved, self._engine.cast.role_of)
