@@ -16,7 +16,7 @@ EMPTY: Final = -1
 WALL: Final = -2
 
 # Columns of Battles.units. FLAGS is 0 while the slot waits for its reinforcement.
-FLAGS, CELL, CLASS, HEALTH, NUMBER, WAIT, ACTION, TARGET, WOUNDS = range(9)
+FLAGS, CELL, CLASS, GIFT, HEALTH, NUMBER, WAIT, ACTION, TARGET, BLOW, WOUNDS = range(11)
 # Columns of Battles.totals.
 POINTS, DEALT, RECRUITED = range(3)
 

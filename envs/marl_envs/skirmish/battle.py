@@ -2,6 +2,7 @@
 
 import numpy as np
 from numba import njit
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from marl_envs.grids import cells_within
@@ -10,11 +11,13 @@ from marl_envs.rng import below, uniform
 from marl_envs.skirmish import rules
 from marl_envs.skirmish.arrays import (
     ACTION,
+    BLOW,
     CELL,
     CLASS,
     DEALT,
     EMPTY,
     FLAGS,
+    GIFT,
     HEALTH,
     NUMBER,
     POINTS,
@@ -54,7 +57,7 @@ def advance(field: Field, battles: Battles, worlds: Indices) -> None:
             _finish(field, battles, world)
 
 
-@njit(cache=True)
+@register_jitable
 def _strike(field: Field, battles: Battles, world: int) -> None:
     """Aim every blow at the field as it was observed."""
     units, grid, around, side = battles.units[world], battles.grid[world], field.around, field.units
@@ -70,24 +73,26 @@ def _strike(field: Field, battles: Battles, world: int) -> None:
             if other >= 0 and int(other >= side) != team:
                 if rank == 0:
                     units[slot, TARGET] = other
-                    units[other, WOUNDS] += _DAMAGE[units[slot, CLASS], units[other, CLASS]]
+                    own = units[slot, CLASS]
+                    bonus = rules.GIFT_DAMAGE * (own == units[slot, GIFT])
+                    units[slot, BLOW] = _DAMAGE[own, units[other, CLASS]] + bonus
+                    units[other, WOUNDS] += units[slot, BLOW]
                     break
                 rank -= 1
 
 
-@njit(cache=True)
+@register_jitable
 def _settle(field: Field, battles: Battles, world: int) -> None:
     """Pay for the blows, remove the dead and arm the newborn."""
     units, grid, reward = battles.units[world], battles.grid[world], battles.reward[world]
-    totals, streams, side = battles.totals[world], battles.streams, field.units
+    totals, side = battles.totals[world], field.units
     for slot in range(2 * side):
         reward[slot] = 0
         other = units[slot, TARGET]
         if other != EMPTY:
             # Blows beyond the victim's health earn nothing, whoever struck them.
             useful = min(1.0, units[other, HEALTH] / units[other, WOUNDS])
-            damage = _DAMAGE[units[slot, CLASS], units[other, CLASS]]
-            reward[slot] = rules.DAMAGE_REWARD * damage * useful
+            reward[slot] = rules.DAMAGE_REWARD * units[slot, BLOW] * useful
     for slot in range(2 * side):
         if not units[slot, FLAGS] & ACTS:
             units[slot, FLAGS] = 0
@@ -101,7 +106,7 @@ def _settle(field: Field, battles: Battles, world: int) -> None:
         if units[slot, CLASS] == rules.UNARMED:
             choice = units[slot, ACTION] - rules.PICK
             if not 0 <= choice < rules.UNARMED:
-                choice = below(streams, 2 * world + team, rules.UNARMED)
+                choice = units[slot, GIFT]
             units[slot, CLASS] = choice
             units[slot, ACTION] = rules.STAND
         if units[slot, HEALTH] == 0:
@@ -110,7 +115,7 @@ def _settle(field: Field, battles: Battles, world: int) -> None:
             grid[units[slot, CELL]] = EMPTY
 
 
-@njit(cache=True)
+@register_jitable
 def _move(
     field: Field, battles: Battles, world: int, claimant: Ints, priority: NDArray[np.float64]
 ) -> None:
@@ -138,7 +143,7 @@ def _move(
                 units[slot, CELL] = goal
 
 
-@njit(cache=True)
+@register_jitable
 def _reinforce(field: Field, battles: Battles, world: int) -> None:
     units, grid, totals = battles.units[world], battles.grid[world], battles.totals[world]
     camp, streams, side = field.camp, battles.streams, field.units
@@ -156,12 +161,13 @@ def _reinforce(field: Field, battles: Battles, world: int) -> None:
         units[slot, FLAGS] = BORN | OBSERVED | ACTS
         units[slot, CELL] = cell
         units[slot, CLASS] = rules.UNARMED
+        units[slot, GIFT] = below(streams, 2 * world + team, rules.UNARMED)
         units[slot, HEALTH] = rules.FULL_HEALTH
         units[slot, NUMBER] = totals[team, RECRUITED]
         totals[team, RECRUITED] += 1
 
 
-@njit(cache=True)
+@register_jitable
 def _score(field: Field, battles: Battles, world: int) -> int:
     """Give a point for each objective to the team with more units on it. Returns the living."""
     units, reward, totals = battles.units[world], battles.reward[world], battles.totals[world]
@@ -188,7 +194,7 @@ def _score(field: Field, battles: Battles, world: int) -> int:
     return living
 
 
-@njit(cache=True)
+@register_jitable
 def _finish(field: Field, battles: Battles, world: int) -> None:
     """End every life. Losers are not fined: a unit could dodge a fine by dying first."""
     units, reward, totals = battles.units[world], battles.reward[world], battles.totals[world]

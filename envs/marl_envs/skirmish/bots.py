@@ -11,6 +11,7 @@ from marl_envs.skirmish import rules
 Bot = Callable[[NDArray[np.float32], Mapping[str, Any]], int]
 
 _OBJECTIVES = range(rules.OBS_OBJECTIVES, rules.OBS_ENEMIES, rules.BLOCK)
+_CROWDED = 0.5
 
 
 def hunter(obs: NDArray[np.float32], info: Mapping[str, Any]) -> int:
@@ -34,7 +35,7 @@ def raider(obs: NDArray[np.float32], info: Mapping[str, Any]) -> int:
 
 
 def keeper(obs: NDArray[np.float32], info: Mapping[str, Any]) -> int:
-    """Spears that walk to the nearest objective and never leave it."""
+    """Spears that walk to the nearest objective with room, and never leave it."""
     seen, legal = obs.tolist(), info["action_mask"]
     if legal[rules.PICK]:
         return rules.PICK + rules.SPEAR
@@ -42,20 +43,22 @@ def keeper(obs: NDArray[np.float32], info: Mapping[str, Any]) -> int:
 
 
 def adapter(obs: NDArray[np.float32], info: Mapping[str, Any]) -> int:
-    """Walks like `keeper`, but picks the counter to the enemy's commonest class."""
+    """Walks like `keeper`, but counters the enemy's commonest class, or else takes its gift."""
     if not info["action_mask"][rules.PICK]:
         return keeper(obs, info)
     census = obs[rules.OBS_ENEMY_CENSUS : rules.OBS_ALLY_CENSUS]
     if census.any():
         return rules.PICK + (int(census.argmax()) - 1) % len(rules.CLASSES)
-    # With nobody to counter yet, its place in the camp stands in for a die.
-    return rules.PICK + round(100 * float(obs[rules.OBS_POSITION + 1])) % len(rules.CLASSES)
+    return rules.PICK + int(obs[rules.OBS_GIFT : rules.OBS_PROSPECTS].argmax())
 
 
 def _occupy(seen: list[float], legal: Any) -> int:
     if seen[rules.OBS_ON_OBJECTIVE]:
         return rules.STAND
-    return _approach(seen, rules.OBS_OBJECTIVES, legal)
+    for objective in _OBJECTIVES:
+        if seen[objective + rules.ALLIES_ON] < _CROWDED:
+            return _approach(seen, objective, legal)
+    return _first_legal((rules.FORWARD, rules.UP, rules.DOWN), legal)
 
 
 def _spread(seen: list[float], legal: Any) -> int:
@@ -67,16 +70,21 @@ def _spread(seen: list[float], legal: Any) -> int:
     for objective in _OBJECTIVES:
         if seen[objective + rules.HOLDER] <= 0:
             return _approach(seen, objective, legal)
+    if seen[rules.OBS_POSITION] < 0:
+        return _first_legal((rules.FORWARD, rules.UP, rules.DOWN), legal)
     return _occupy(seen, legal)
 
 
 def _approach(seen: list[float], block: int, legal: Any) -> int:
     """A step towards the thing described at `block`, sideways if the way is barred."""
     dx, dy = seen[block + rules.DX], seen[block + rules.DY]
-    if dx or dy:
-        for action in _towards(dx, dy):
-            if legal[action]:
-                return action
+    return _first_legal(_towards(dx, dy), legal) if dx or dy else rules.STAND
+
+
+def _first_legal(actions: tuple[int, ...], legal: Any) -> int:
+    for action in actions:
+        if legal[action]:
+            return action
     return rules.STAND
 
 

@@ -17,6 +17,7 @@ from marl_envs.skirmish.arrays import (
     CLASS,
     DEALT,
     FLAGS,
+    GIFT,
     HEALTH,
     POINTS,
     lay_out,
@@ -29,7 +30,7 @@ from marl_envs.ticks import Orders, Tick
 MAX_UNITS = 2_000
 MIRROR_BIT = 1 << 62
 """Flipping this bit of a seed swaps the teams' luck."""
-_STATE_PER_UNIT = 3 + len(rules.CLASSES)
+_STATE_PER_UNIT = 4 + len(rules.CLASSES)
 
 
 class Skirmish(NativeEnv):
@@ -101,6 +102,7 @@ class Skirmish(NativeEnv):
                 units[:, HEALTH] / rules.FULL_HEALTH,
                 2 * field.position[0, units[:, CELL]] / (field.width - 1, field.height - 1) - 1,
                 units[:, CLASS, None] == np.arange(len(rules.CLASSES)),
+                units[:, CLASS] == units[:, GIFT],
             ]
         )
         per_unit[units[:, HEALTH] == 0] = 0

@@ -7,15 +7,18 @@ CLASSES: Final = ("sword", "axe", "spear")
 """Each class counters the next, and the last counters the first."""
 SWORD, AXE, SPEAR, UNARMED = range(4)
 
-FULL_HEALTH: Final = 10
-DAMAGE: Final = (1, 2, 4)
+FULL_HEALTH: Final = 18
+DAMAGE: Final = (2, 3, 5)
 """Dealt at a disadvantage, on even terms, and at an advantage."""
+GIFT_DAMAGE: Final = 2
+"""Added for a unit that took up the class it has a gift for. Gifts keep learners' armies mixed:
+without them self-play settles on one class and never learns to read the enemy's census."""
 REACH: Final = 2
 SIGHT: Final = 4
 
 POINT_REWARD: Final = 0.1
-DAMAGE_REWARD: Final = 0.02
-WIN_REWARD: Final = 1.0
+DAMAGE_REWARD: Final = 0.025
+WIN_REWARD: Final = 0.5
 
 ENEMIES_SEEN: Final = 3
 ALLIES_SEEN: Final = 2
@@ -46,4 +49,8 @@ OBS_ENEMY_CENSUS: Final = OBS_ALLIES + BLOCK * ALLIES_SEEN
 OBS_ALLY_CENSUS: Final = OBS_ENEMY_CENSUS + len(CLASSES)
 OBS_LEAD: Final = OBS_ALLY_CENSUS + len(CLASSES)
 OBS_TIME: Final = OBS_LEAD + 1
-OBS_SIZE: Final = OBS_TIME + 1
+OBS_GIFTED: Final = OBS_TIME + 1
+# Zero except at birth. Picks are few, and inputs that only they use are learned much sooner.
+OBS_GIFT: Final = OBS_GIFTED + 1
+OBS_PROSPECTS: Final = OBS_GIFT + len(CLASSES)
+OBS_SIZE: Final = OBS_PROSPECTS + len(CLASSES)

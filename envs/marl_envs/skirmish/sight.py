@@ -10,6 +10,7 @@ from marl_envs.skirmish.arrays import (
     CLASS,
     EMPTY,
     FLAGS,
+    GIFT,
     HEALTH,
     NUMBER,
     POINTS,
@@ -51,6 +52,14 @@ def look(field: Field, battles: Battles, worlds: Indices, entries: Entries) -> N
             obs[entry, rules.OBS_ON_OBJECTIVE] = field.objective[cell] >= 0
             obs[entry, rules.OBS_LEAD] = -lead if team else lead
             obs[entry, rules.OBS_TIME] = battles.tick[world] / field.max_cycles
+            obs[entry, rules.OBS_GIFTED] = own == units[world, slot, GIFT]
+            if not armed:
+                obs[entry, rules.OBS_GIFT + units[world, slot, GIFT]] = 1
+                for kind in range(rules.UNARMED):
+                    edge = 0
+                    for other in range(rules.UNARMED):
+                        edge += ADVANTAGE[kind, other] * census[world, 1 - team, other]
+                    obs[entry, rules.OBS_PROSPECTS + kind] = edge / side
             mask[entry, rules.STAND] = armed
             for kind in range(rules.UNARMED):
                 obs[entry, rules.OBS_CLASS + kind] = own == kind
