@@ -111,10 +111,9 @@ class OnPolicyLearner(Learner[ActorCritic]):
     def _advantages(self, batch: Batch) -> tuple[Array, Array]:
         """Advantages and values of the batch's rows, from one pass over them and their tails."""
         policy, (table, index) = self.policy, table_of(batch)
-        assert policy.critic is not None
         records, value = Batch(table, np.arange(len(table))), np.zeros(len(table))
         for part in slices(len(table), self.algo.microbatch_size or 2048):
-            value[part] = policy.critic(policy.features(records[part])[0])[:, 0].cpu().numpy()
+            value[part] = policy.values(records[part]).cpu().numpy()
         centre, spread = policy.value_normaliser.units()
         value = centre + spread * value
         reward, following, terminated = (table.columns[x] for x in ("reward", "next", "terminated"))

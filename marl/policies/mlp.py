@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from marl.policies import kernels
+from marl.policies.sparse import SparseRows, sparse_rows
 
 
 class MLP(nn.Module):
@@ -27,10 +28,14 @@ class MLP(nn.Module):
             nn.init.orthogonal_(layer.weight, self.gain if layer is self.linears[-1] else 2**0.5)
             nn.init.zeros_(layer.bias)
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def sparse_form(self, inputs: Tensor) -> SparseRows | None:
+        """Inputs as `forward` reads them fastest. Networks of one shape can share the result."""
+        return sparse_rows(inputs, self.widths[1]) if self.fused and len(self.widths) > 2 else None
+
+    def forward(self, inputs: Tensor, sparse: SparseRows | None = None) -> Tensor:
         if self.fused and inputs.is_cpu and inputs.dtype == torch.float32:
             weights = [part for layer in self.linears for part in (layer.weight, layer.bias)]
-            outputs: Tensor = _FusedMLP.apply(inputs, self.relu, *weights)
+            outputs: Tensor = _FusedMLP.apply(inputs, sparse, self.relu, *weights)
             return outputs
         for layer in self.linears[:-1]:
             inputs = layer(inputs).relu() if self.relu else layer(inputs).tanh()
@@ -48,12 +53,15 @@ class _FusedMLP(torch.autograd.Function):
     """Torch does the matrix products, and one kernel per layer does everything between them."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, relu: bool, *weights: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, sparse: SparseRows | None, relu: bool, *weights: Tensor
+    ) -> Tensor:
         layers = [inputs]
         for weight, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
-            layers.append(layers[-1] @ weight.T)
+            first = len(layers) == 1
+            layers.append(sparse.times(weight) if sparse and first else layers[-1] @ weight.T)
             kernels.bias_activate(layers[-1].numpy(), bias.detach().numpy(), relu)
-        ctx.relu = relu
+        ctx.relu, ctx.sparse = relu, sparse
         ctx.save_for_backward(*layers, *weights[::2])
         return torch.addmm(weights[-1], layers[-1], weights[-2].T)
 
@@ -65,5 +73,9 @@ class _FusedMLP(torch.autograd.Function):
         for depth in range(len(layers) - 1, 0, -1):
             gradient = gradient @ weights[depth]
             bias = kernels.activation_gradient(gradient.numpy(), layers[depth].numpy(), ctx.relu)
-            found = [gradient.T @ layers[depth - 1], torch.from_numpy(bias), *found]
-        return gradient @ weights[0] if ctx.needs_input_grad[0] else None, None, *found
+            if ctx.sparse and depth == 1:
+                weight = ctx.sparse.weight_gradient(gradient)
+            else:
+                weight = gradient.T @ layers[depth - 1]
+            found = [weight, torch.from_numpy(bias), *found]
+        return gradient @ weights[0] if ctx.needs_input_grad[0] else None, None, None, *found

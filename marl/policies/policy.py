@@ -144,13 +144,21 @@ class Policy(nn.Module):
     ) -> Outputs:
         """Run a Batch. With `lengths`, its rows are sequences, unrolled from their first states."""
         features, state = self.features(columns, lengths, state)
-        logits = self.actor(features)
-        values = self.critic(features)[:, 0] if value and self.critic else None
+        sparse = self.actor.sparse_form(features)
+        logits = self.actor(features, sparse)
+        values = self.critic(features, sparse)[:, 0] if value and self.critic else None
         if self.head == "dueling_q" and values is not None:
             logits = logits + (values - logits.mean(dim=1))[:, None]
         if self.log_std is not None:
             logits = logits * tensor(self._radius, self.device) + tensor(self._centre, self.device)
         return Outputs(features, logits, values, state)
+
+    def values(self, columns: Columns) -> Tensor:
+        """The critic's normalised values alone, each row from its own stored state."""
+        assert self.critic is not None
+        features, _ = self.features(columns)
+        values: Tensor = self.critic(features, self.critic.sparse_form(features))[:, 0]
+        return values
 
     def action_log_std(self) -> Tensor | None:
         """In the action's own units. The network works in units of half the space's width."""
