@@ -1,7 +1,6 @@
 """A wrapper that makes the agents of a fixed-population env come and go."""
 
 from collections.abc import Callable, Hashable
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from marl.worlds.codecs import find_mask
 ByAgent = dict[Any, Any]
 
 
-class Churn(BaseParallelWrapper[Any, Any, Any]):
+class Churn(BaseParallelWrapper[Any, Any, Any]):  # type: ignore[misc]
     """Injects seeded deaths, late arrivals and respawns into a parallel env.
 
     An absent agent's body stays in the wrapped env, where `idle(agent, obs, info)` plays it (by
@@ -53,7 +52,7 @@ class Churn(BaseParallelWrapper[Any, Any, Any]):
         self._respawn_rate = _chance("respawn_rate", respawn_rate)
         self._late_share = _chance("late_share", late_share)
         self._arrival_rate = _chance("arrival_rate", arrival_rate)
-        if not isinstance(seed, Integral) or seed < 0:
+        if not isinstance(seed, int | np.integer) or seed < 0:
             raise SettingsError(f"seed must be a whole number of at least 0, not {seed!r}")
         self._fresh_ids, self._idle, self._seed = fresh_ids, idle, seed
         self._rng = np.random.default_rng(seed)
@@ -68,10 +67,12 @@ class Churn(BaseParallelWrapper[Any, Any, Any]):
         return super().__getattr__(name)
 
     def observation_space(self, agent: Hashable) -> Space[Any]:
-        return self.env.observation_space(self._bodies.get(agent, agent))
+        space: Space[Any] = self.env.observation_space(self._bodies.get(agent, agent))
+        return space
 
     def action_space(self, agent: Hashable) -> Space[Any]:
-        return self.env.action_space(self._bodies.get(agent, agent))
+        space: Space[Any] = self.env.action_space(self._bodies.get(agent, agent))
+        return space
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
         self._obs, self._infos = self.env.reset(seed=seed, options=options)
@@ -147,6 +148,6 @@ class Churn(BaseParallelWrapper[Any, Any, Any]):
 
 
 def _chance(name: str, value: float) -> float:
-    if not isinstance(value, Real) or not 0 <= value <= 1:
+    if not isinstance(value, int | float | np.number) or not 0 <= value <= 1:
         raise SettingsError(f"{name} must be a number from 0 to 1, not {value!r}")
     return value

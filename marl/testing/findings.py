@@ -134,7 +134,7 @@ class CheckReport:
 
     def to_json(self) -> dict[str, Any]:
         """A dict that `json.dumps` takes. Agent ids other than strings and ints become text."""
-        report = {"ok": self.ok} | asdict(self)
+        report: dict[str, Any] = {"ok": self.ok} | asdict(self)
         for finding in report["findings"]:
             if not isinstance(finding["agent"], str | int | None):
                 finding["agent"] = str(finding["agent"])

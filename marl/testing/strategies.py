@@ -45,8 +45,11 @@ def timelines(
 def _timelines(
     draw: st.DrawFn, max_agents: int, max_ticks: int, sloppy: bool, masks: bool, mixed_spaces: bool
 ) -> Timeline:
-    agents = ascii_lowercase[: draw(st.integers(1, max_agents))]
-    limit = draw(st.integers(1, max_ticks))
+    def size(most: int) -> int:
+        # The larger of two draws: small timelines have room for few events.
+        return max(draw(st.integers(1, most)), draw(st.integers(1, most)))
+
+    agents, limit = ascii_lowercase[: size(max_agents)], size(max_ticks)
     endings = (*_ENDINGS, "vanishes at {}") if sloppy else _ENDINGS
     clauses: list[str] = []
     living: set[str] = set()
@@ -68,7 +71,8 @@ def _timelines(
                 clauses.append(f"{agent} {verb} at {end}" + (f" with {spaces}" if spaces else ""))
                 living.add(agent)
                 can_linger.discard(agent)
-            if end and agent in living and sometimes(4):
+            # An early end of the last life would end the episode, so it is rare.
+            if end and agent in living and sometimes(3 if len(living) > 1 else 12):
                 ending = draw(st.sampled_from(_ENDINGS if newborn else endings))
                 clauses.append(f"{agent} {ending.format(end)}")
                 living.remove(agent)

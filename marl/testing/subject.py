@@ -66,7 +66,9 @@ class Run:
         ended, obs = report.ended, report.observations
         for agent in report.agents:
             if agent not in (self.spaces if agent in ended else self._living):
-                self.spaces[agent] = self._driver.spaces(agent)
+                pair = self.spaces[agent] = self._driver.spaces(agent)
+                if not all(isinstance(space, Space) for space in pair):
+                    raise Fault(f"its spaces must be Gymnasium spaces, not {pair!r:.100}", agent)
         living = [agent for agent in report.agents if agent not in ended]
         self._living.clear()
         self._living.update(dict.fromkeys(living))

@@ -34,6 +34,7 @@ def observation_problem(obs: Any, space: Space[Any]) -> Problem | None:
     """Unlike `space.contains`, this accepts lists and other dtypes, and says what is wrong."""
     if isinstance(space, _ARRAY_SPACES):
         return _array_problem(obs, space)
+    parts: list[tuple[Any, Any, Space[Any]]]
     try:
         if isinstance(space, spaces.Dict):
             parts = [(key, obs[key], part) for key, part in space.spaces.items()]

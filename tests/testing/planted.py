@@ -18,7 +18,7 @@ class Pond(ParallelEnv):
         self.buffer = np.zeros(2, np.float32)
 
     def observation_space(self, agent):
-        return spaces.Box(0, 1, (2,), np.float32)
+        return None if self.plant == "no space" else spaces.Box(0, 1, (2,), np.float32)
 
     def action_space(self, agent):
         return spaces.Text(3) if self.plant == "text actions" else spaces.Discrete(3)

@@ -28,6 +28,7 @@ PLANTED = {
     "mask": ("fault", "bad-mask", "fish_0", 5),
     "raises": ("fault", "raised", None, 5),
     "old api": ("fault", "broken-api", None, 0),
+    "no space": ("fault", "broken-api", "fish_0", 0),
     "nobody": ("fault", "broken-api", None, 0),
     "ignored seed": ("fault", "ignored-seed", "fish_0", 0),
     "leak": ("fault", "state-leak", "fish_0", 5),

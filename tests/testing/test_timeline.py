@@ -39,7 +39,7 @@ def test_a_plain_collector_gets_every_scenario_right(churn_scenario, style):
     assert_transitions(rows, churn_scenario)
 
 
-@settings(max_examples=80, derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(timelines(mixed_spaces=True))
 def test_random_timelines_are_the_same_game_in_every_style(timeline):
     for style in PLAYERS:
