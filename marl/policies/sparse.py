@@ -57,7 +57,7 @@ def _compress(dense: Array) -> tuple[Array, Array, Array]:
     for row in range(rows):
         for column in range(width):
             kept[count], columns[count] = bits[row, column], column
-            count += np.uint64(bits[row, column] != 0)
+            count += np.uint64(bits[row, column] & 0x7FFFFFFF != 0)
         if count > _DENSEST * width * (row + 8):
             break
         starts[row + 1] = count
