@@ -23,10 +23,11 @@ _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 _BIT: Space[Any] = spaces.Discrete(2)
 
 
-def children(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, Space[Any]]]:
-    """Keys and parts, in an order that equal Dict spaces share."""
+def children(space: Space[Any]) -> list[tuple[Any, Space[Any]]]:
+    """Keys and parts of a Dict or Tuple, in an order that equal Dict spaces share."""
     if isinstance(space, spaces.Dict):
         return sorted(space.spaces.items(), key=lambda item: str(item[0]))
+    assert isinstance(space, spaces.Tuple)
     return list(enumerate(space.spaces))
 
 
@@ -86,7 +87,7 @@ def _stack(values: Sequence[Any] | Array, space: Space[Any]) -> Array:
         stacked = stacked.reshape(shape)
     if stacked.dtype == space.dtype:
         return stacked
-    dtype = np.dtype(space.dtype)
+    dtype: np.dtype[Any] = np.dtype(space.dtype)
     if dtype.kind != "f" and stacked.size and not np.can_cast(stacked.dtype, dtype):
         # The cast would hide these faults.
         if not np.isfinite(stacked).all():
@@ -192,7 +193,7 @@ class ObsCodec:
         items = tuple(self.items[path].unpack(cell, item) for item in range(len(cell)))
         if not leaf.stack:
             return items
-        stacked = create_empty_array(leaf.feature_space, len(items))
+        stacked: Any = create_empty_array(leaf.feature_space, len(items))
         return concatenate(leaf.feature_space, items, stacked) if items else stacked
 
 
@@ -256,10 +257,11 @@ class ActionCodec:
 
     def to_arrays(self, actions: Array) -> list[Array]:
         """Members of the space, as one stacked array per leaf."""
-        rows = actions[:, None] if self.discrete else actions
+        if isinstance(self.space, spaces.Discrete):
+            return [(actions + self.space.start).astype(self.space.dtype, copy=False)]
         arrays = []
         for (_, leaf), columns in zip(self.leaves, self._columns, strict=True):
-            part = rows[:, columns].reshape(len(rows), *(leaf.shape or ()))
+            part = actions[:, columns].reshape(len(actions), *(leaf.shape or ()))
             if isinstance(leaf, spaces.Box):
                 whole = np.dtype(leaf.dtype).kind != "f"
                 part = np.clip(np.rint(part) if whole else part, leaf.low, leaf.high)
@@ -270,6 +272,8 @@ class ActionCodec:
 
     def to_env(self, actions: Array) -> list[Any]:
         """One action per row, as a dict env takes it."""
+        if self.discrete:
+            return list(self.to_arrays(actions)[0].tolist())
         parts = [
             array.tolist()
             if isinstance(leaf, spaces.Discrete)

@@ -6,7 +6,7 @@ from itertools import compress, repeat
 from operator import itemgetter
 from typing import Any
 
-_FEW = 8
+FEW = 8
 """Up to this many agents are found by searching the list, and more by one pass over it."""
 
 
@@ -27,7 +27,7 @@ class Cohort:
         """Drop those of the agents that are here. Returns their slots."""
         indices = sorted((index for index, _ in self.positions(agents)), reverse=True)
         freed = [self.slots[index] for index in indices]
-        if len(indices) <= _FEW:
+        if len(indices) <= FEW:
             for index in indices:
                 del self.ids[index], self.slots[index]
         else:
@@ -40,7 +40,7 @@ class Cohort:
     def positions(self, events: dict[Hashable, int]) -> list[tuple[int, int]]:
         """(index, event) for each agent here that has an event."""
         ids = self.ids
-        if len(events) <= _FEW:
+        if len(events) <= FEW:
             try:
                 return [(ids.index(agent), event) for agent, event in events.items()]
             except ValueError:  # One is of another kind.

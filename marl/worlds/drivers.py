@@ -13,6 +13,8 @@ from marl_envs.ticks import TERMINATED, TRUNCATED
 
 ByAgent = dict[Any, Any]
 
+_PLAIN_IDS = frozenset({str, int, tuple})
+
 
 class Report(NamedTuple):
     """What an env said in one tick. The mappings may be the env's own, and may lack any agent."""
@@ -58,8 +60,15 @@ def in_fixed_order(agents: Iterable[Hashable]) -> list[Hashable]:
 
 
 def listed_agents(env: Any) -> list[Hashable]:
-    agents = env.agents
-    return in_fixed_order(agents) if isinstance(agents, set | frozenset) else list(agents)
+    given = env.agents
+    agents = in_fixed_order(given) if isinstance(given, set | frozenset) else list(given)
+    # A numpy number compared with a tuple id would give an array.
+    return agents if _PLAIN_IDS.issuperset(map(type, agents)) else [*map(plain_id, agents)]
+
+
+def plain_id(agent: Hashable) -> Hashable:
+    """The Python value of a numpy id. It is equal, and has the same hash."""
+    return agent.item() if isinstance(agent, np.generic) else agent
 
 
 def endings(terminations: ByAgent, truncations: ByAgent) -> dict[Hashable, int]:
@@ -135,7 +144,7 @@ class RllibDriver(Driver):
 
     def _newcomers(self, observations: ByAgent) -> list[Hashable]:
         return in_fixed_order(
-            agent
+            plain_id(agent)
             for agent in observations.keys() - self.living.keys()
             if not is_extra_key(agent) and observations[agent] is not None
         )
@@ -161,7 +170,7 @@ class RllibDriver(Driver):
 
 def is_extra_key(key: Hashable) -> bool:
     """Whether a key of an env's dicts stands for the whole env, not for an agent."""
-    return key in ("common", "__common__", "__all__", "__env__")
+    return isinstance(key, str) and key in ("common", "__common__", "__all__", "__env__")
 
 
 class SingleAgentDriver(Driver):

@@ -8,6 +8,7 @@ from marl.errors import EnvError, MarlError, SettingsError
 
 SILENT_REMOVAL = "silent removal"
 LINGERING_DEAD = "lingering dead"
+LOST_TURN = "lost turn"
 
 
 class Fault(Exception):

@@ -102,7 +102,8 @@ class NativeWorlds(Worlds):
         return Orders(kind=orders.kind, world=orders.world, slot=orders.slot, action=action)
 
     def _complete(self, given: Tick, worlds: Indices) -> Tick:
-        tick = Tick(groups=[], done=np.asarray(given.done, np.int64))
+        done = np.asarray(given.done, np.int64)
+        tick = Tick(groups=[], done=done)
         groups = sorted((g for g in given.groups if len(g.world)), key=lambda group: group.kind)
         if sum(len(group.world) for group in groups) > MAX_LIVING_AGENTS:
             raise Fault(f"there are over {MAX_LIVING_AGENTS:,} living agents")
@@ -119,8 +120,8 @@ class NativeWorlds(Worlds):
             if len(group.world):
                 tick.groups.append(group)
         tick.strays.sort(key=lambda stray: stray[0])
-        if len(tick.done) and (scores := self._env.outcome(tick.done)) is not None:
-            for world, row in zip(tick.done.tolist(), np.asarray(scores).tolist(), strict=True):
+        if len(done) and (scores := self._env.outcome(done)) is not None:
+            for world, row in zip(done.tolist(), np.asarray(scores).tolist(), strict=True):
                 tick.outcomes[world] = as_outcome(zip(self.teams, row, strict=True))
         if self._states:
             tick.states = {world: as_state(self._env.state(world)) for world in worlds.tolist()}

@@ -124,7 +124,8 @@ class WorkerWorlds(Worlds):
         resetting: Indices,
         seeds: Indices,
     ) -> None:
-        kinds, arrays = [], [stepping - share.start, resetting - share.start, seeds]
+        kinds = []
+        arrays: wire.Arrays = [stepping - share.start, resetting - share.start, seeds]
         for order in orders:
             rows = share.part(order.world)
             if rows.start < rows.stop:

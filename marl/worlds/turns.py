@@ -5,8 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from marl.worlds.copies import copy_info, copy_value
-from marl.worlds.drivers import ByAgent, Driver, Report, endings, listed_agents
-from marl.worlds.faults import Fault
+from marl.worlds.drivers import ByAgent, Driver, Report, endings, listed_agents, plain_id
+from marl.worlds.faults import LOST_TURN, Fault
+from marl_envs.ticks import TRUNCATED
 
 
 class TurnDriver(Driver):
@@ -40,8 +41,6 @@ class TurnDriver(Driver):
         )
         observations = dict(report.observations)
         if report.agents and self._mover not in returned:
-            if self._mover not in agents:
-                raise Fault("agent_selection names an agent that is not in agents", self._mover)
             observations[self._mover] = env.observe(self._mover)
             if observations[self._mover] is None:
                 raise Fault("it is this agent's turn, but its observation is None", self._mover)
@@ -55,22 +54,26 @@ class TurnDriver(Driver):
         while True:
             agents, flagged = listed_agents(env), endings(env.terminations, env.truncations)
             for agent, flag in flagged.items():
-                if agent not in agents:
+                if plain_id(agent) not in agents:
                     # The env dropped it without a turn, and may no longer be able to observe it.
                     with suppress(Exception):
-                        self._end(agent, flag, report)
+                        self._end(plain_id(agent), flag, report)
             if not agents:
                 return agents, flagged
-            self._mover = mover = env.agent_selection
+            self._mover = mover = plain_id(env.agent_selection)
             if mover in flagged and mover in agents and mover not in stepped:
                 self._end(mover, flagged[mover], report)
                 stepped.add(mover)
                 env.step(None)
-            elif all(agent in flagged for agent in agents):
+            elif mover not in agents or all(agent in flagged for agent in agents):
+                # PettingZoo's `_was_dead_step` can hand the turn to a mover that has since died.
+                if any(agent not in flagged for agent in agents):
+                    problem = "has the turn but is not in `agents`, so the episode is truncated"
+                    self.warn(LOST_TURN, problem, mover)
                 for agent in agents:
-                    self._end(agent, flagged[agent], report)
-                return agents, flagged
-            elif mover in flagged and mover in agents:
+                    self._end(agent, flagged.get(agent, TRUNCATED), report)
+                return [], flagged
+            elif mover in flagged:
                 raise Fault("step(None) does not pass the turn on from this ended agent", mover)
             else:
                 return agents, flagged

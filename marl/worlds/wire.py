@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from types import FunctionType, ModuleType
 from typing import Any
@@ -66,7 +67,7 @@ def encode_tick(tick: Tick) -> tuple[Any, Arrays]:
 def decode_tick(message: Any, arrays: Arrays, first_world: int) -> Tick:
     """A worker's tick, with its worlds numbered from `first_world`."""
     layouts, done, outcomes, strays, states = message
-    columns = iter(arrays)
+    columns: Iterator[Any] = iter(arrays)
     groups = [Group(**dict(zip(names, columns, strict=False)), **rest) for names, rest in layouts]
     for group in groups:
         group.world = group.world + first_world

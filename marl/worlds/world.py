@@ -7,14 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from marl.errors import SettingsError
 from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
 from marl.worlds.codecs import find_mask
-from marl.worlds.cohort import Cohort
-from marl.worlds.drivers import Driver, Report, in_fixed_order, is_extra_key
+from marl.worlds.cohort import FEW, Cohort
+from marl.worlds.drivers import Driver, Report, in_fixed_order, is_extra_key, plain_id
 from marl.worlds.entries import Entries, as_outcome, as_reward
 from marl.worlds.faults import Fault, UnsupportedSpace, Warner
 from marl.worlds.kinds import KindTable
@@ -89,7 +87,7 @@ class World:
         if not report.rewards.keys() <= self._kinds.keys():
             for agent in in_fixed_order(report.rewards.keys() - self._kinds.keys()):
                 if not is_extra_key(agent) and (paid := as_reward(report.rewards[agent], agent)):
-                    strays.append((self.number, _plain(agent), paid))
+                    strays.append((self.number, plain_id(agent), paid))
         self._fillers = {}
         if changed:
             self._release(report, events)
@@ -103,15 +101,18 @@ class World:
         kinds, ended = self._kinds, report.ended
         if len(report.agents) > MAX_LIVING_AGENTS:
             raise Fault(f"there are over {MAX_LIVING_AGENTS:,} living agents")
+        events = {plain_id(agent): flag for agent, flag in ended.items() if agent in kinds}
+        newcomers = self._appended(report.agents, events)
+        if newcomers is None:
+            newcomers = [agent for agent in report.agents if agent not in kinds]
+            if gone := kinds.keys() - report.agents - ended.keys():
+                events.update(dict.fromkeys(gone, TRUNCATED))
+                problem = "left `agents` with neither flag, so its life counts as truncated"
+                self._warn(faults.SILENT_REMOVAL, problem, in_fixed_order(gone)[0])
         self._listed = report.agents
-        events = {agent: flag for agent, flag in ended.items() if agent in kinds}
-        if gone := kinds.keys() - report.agents - ended.keys():
-            events.update(dict.fromkeys(gone, TRUNCATED))
-            problem = "left `agents` with neither flag, so its life counts as truncated"
-            self._warn(faults.SILENT_REMOVAL, problem, in_fixed_order(gone)[0])
-        for agent in [agent for agent in report.agents if agent not in kinds]:
+        for agent in newcomers:
             if agent not in ended and agent not in kinds:
-                kind, agent = self._kind_of(agent), _plain(agent)
+                kind = self._kind_of(agent)
                 # With no slot free, the living hold exactly the slots below their count.
                 slot = heapq.heappop(self._free) if self._free else len(kinds)
                 if kind not in self._cohorts:
@@ -119,6 +120,17 @@ class World:
                 self._cohorts[kind].add(agent, slot)
                 kinds[agent], events[agent] = kind, BORN
         return events
+
+    def _appended(
+        self, agents: list[Hashable], ended: dict[Hashable, int]
+    ) -> list[Hashable] | None:
+        """The new end of the list, if it only lost a few ended agents. This spares two searches."""
+        if len(ended) > FEW or len(self._listed) != len(self._kinds):
+            return None
+        survivors = self._listed.copy()
+        for agent in ended:
+            survivors.remove(agent)
+        return agents[len(survivors) :] if agents[: len(survivors)] == survivors else None
 
     def _kind_of(self, agent: Hashable) -> int:
         assert self._driver is not None
@@ -130,7 +142,7 @@ class World:
         try:
             return self.shared.table.find(*pair)
         except SettingsError as error:
-            raise UnsupportedSpace(str(error), _plain(agent)) from None
+            raise UnsupportedSpace(str(error), agent) from None
 
     def _release(self, report: Report, events: dict[Hashable, int]) -> None:
         """Free the slots of ended lives, and find actions for the dead that are still listed."""
@@ -171,7 +183,7 @@ class World:
 
     def place(self, agent: Hashable = None) -> str:
         number = self.shared.first_world + self.number
-        return faults.place(self.shared.name, number, self.tick, self.seed, _plain(agent))
+        return faults.place(self.shared.name, number, self.tick, self.seed, plain_id(agent))
 
     def explain(self, error: Exception) -> Exception:
         if isinstance(error, Fault):
@@ -181,8 +193,3 @@ class World:
 
     def _warn(self, topic: str, problem: str, agent: Hashable) -> None:
         self.shared.warner.once(topic, f"{self.place(agent)}: the agent {problem}")
-
-
-def _plain(agent: Hashable) -> Hashable:
-    """The Python value of a numpy id. It is equal, and has the same hash."""
-    return agent.item() if isinstance(agent, np.generic) else agent

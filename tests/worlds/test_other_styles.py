@@ -116,6 +116,12 @@ def test_an_env_that_never_removes_the_dead_still_ends():
         turns("ab", {"next": "b", "dead": "a"}, on_dead=lambda env: None)
 
 
+def test_a_turn_that_goes_to_a_removed_agent_truncates_the_episode():
+    with pytest.warns(UserWarning, match="agent 'a'.*has the turn but is not in"):
+        ticks, _ = turns("ab", {"next": "a", "dead": "a"})
+    assert (show(ticks[1]), ticks[1].done.tolist()) == ({"a": ("OX", 0), "b": ("OC", 0)}, [0])
+
+
 def test_the_mover_is_named_when_a_turn_raises():
     with pytest.raises(EnvError, match=r"agent 'b'.*tick 2.*KeyError"):
         turns("ab", {"next": "b"}, {})

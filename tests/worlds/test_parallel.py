@@ -127,6 +127,12 @@ def test_untidy_dicts_give_the_ticks_of_clean_ones():
     assert [type(agent) for agent in ticks[1].groups[0].ids[:4]] == [str, int, tuple, int]
 
 
+def test_numpy_ids_can_die_beside_tuple_ids():
+    ids = [(0, 1), np.int64(1), (2, 3), np.str_("a")]
+    ticks = run(frame(ids), frame(ids[::2], dead=ids[1::2]))
+    assert show(ticks[1]) == {(0, 1): ("AO", 0), 1: ("X", 0), (2, 3): ("AO", 0), "a": ("X", 0)}
+
+
 def test_kinds_are_by_value_and_in_order_of_birth():
     wide = spaces.Box(0, 1, (3,))
     pairs = {"b": (wide, THREE), "c": (spaces.Box(-1e6, 1e6, (2,)), spaces.Discrete(3))}
