@@ -45,6 +45,8 @@ class DQNLearner(Learner[DQN]):
         self._owed += rows * algo.replay_ratio / algo.minibatch_size
         if self._owed < 1:
             return {}
+        if not self.policy.value_normaliser.count:
+            self.policy.observe_targets(self._first_targets(), total)
         rng, lr = self.rng(steps), value_at(algo.lr, steps)
         means, targets = Means("td_loss", "q_values"), [np.zeros(0)]
         while self._owed >= 1:
@@ -55,6 +57,18 @@ class DQNLearner(Learner[DQN]):
             self.step(parts, lambda part: self._loss(*part, means, targets), lr)
         self.policy.observe_targets(np.concatenate(targets), total)
         return means.result(self.peers) | {"learning_rate": lr, "grad_norm": self.step.norm}
+
+    def _first_targets(self) -> Array:
+        """Every row's target while all values are 0, so that the first steps have units too."""
+        rows = np.flatnonzero(self.replay.table.columns["next"] >= 0)
+        return self._n_step_returns(rows)[0] if len(rows) else np.zeros(0)
+
+    def _n_step_returns(self, rows: Array) -> tuple[Array, Array, Array]:
+        links = (self.replay.table.columns[name] for name in ("reward", "next", "terminated"))
+        reward, following, terminated = links
+        return n_step_returns(
+            rows, reward, following, terminated, self.algo.gamma, self.algo.n_step
+        )
 
     def _draw(self, rng: np.random.Generator, correction: float) -> list[tuple[Array, Array]]:
         """Microbatches of (where each window starts, its importance weight)."""
@@ -94,9 +108,7 @@ class DQNLearner(Learner[DQN]):
         trained = path[:, 1 : self._window + 1] >= 0
         window, step = np.nonzero(trained)
         rows = path[window, step]
-        earned, last, discount = n_step_returns(
-            rows, columns["reward"], columns["next"], columns["terminated"], algo.gamma, algo.n_step
-        )
+        earned, last, discount = self._n_step_returns(rows)
         batch, ahead = Batch(table, rows), Batch(table, last)
         if self.policy.memory:
             place = np.cumsum(path >= 0).reshape(path.shape)[window, step] - 1

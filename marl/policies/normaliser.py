@@ -88,8 +88,14 @@ class ValueNormaliser(Moments):
         return centre, max(self.variance.item() ** 0.5, 1e-3 * abs(centre), 1e-8)
 
     def observe(self, targets: Array, total: Total) -> tuple[float, float]:
-        """Take in targets. Returns the (scale, shift) of outputs that keeps values as they were."""
-        old_centre, old_spread = self.units()
+        """Take in targets. Returns the (scale, shift) of outputs that keeps values as they were.
+
+        An untrained critic has no values worth keeping, and starts at the first targets' mean.
+        From 0, targets such as 100 +- 1 would take it thousands of steps to reach.
+        """
+        (old_centre, old_spread), untrained = self.units(), not self.count
         self.update(targets[:, None], total)
+        if untrained:
+            return 1.0, 0.0
         centre, spread = self.units()
         return old_spread / spread, (old_centre - centre) / spread
