@@ -56,8 +56,14 @@ def _flatten(values: Array, leaf: Space[Any]) -> Array:
     if not isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
         return values.reshape(len(values), _width(leaf))
     sizes = np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec).astype(np.int64)
-    options = (values.astype(np.int64) - leaf.start).reshape(len(values), len(sizes))
-    return one_hot(options, sizes)
+    return one_hot(_options(values, leaf).reshape(len(values), len(sizes)), sizes)
+
+
+def _options(values: Array, leaf: spaces.Discrete | spaces.MultiDiscrete) -> Array:
+    """Counted from 0. A blank row holds zeros, which a space with a `start` may not include."""
+    sizes = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+    options: Array = values.astype(np.int64) - leaf.start
+    return options.clip(0, sizes - 1) if np.any(leaf.start) else options
 
 
 def one_hot(options: Array, sizes: Array) -> Array:
@@ -192,13 +198,13 @@ class _OwnEncoder(nn.Module):
         if codec.items:
             raise SettingsError("Net(encoder=...) cannot be used with a Sequence observation")
         self._codec = codec
-        if isinstance(source, nn.Module):
-            module = copy.deepcopy(source).cpu()
-        else:
+        module = source
+        if not isinstance(source, nn.Module):
             module = source(codec.space) if _takes_argument(source) else source()
         if not isinstance(module, nn.Module):
             raise SettingsError(f"Net(encoder=...) must give a torch module, not {module!r}")
-        self.module = module.eval()
+        # A copy even of what a function gave, which may be the same module on every call.
+        self.module = copy.deepcopy(module).cpu().eval()
         try:
             with torch.no_grad():
                 self._width: int = self([codec.blank(2)], torch.device("cpu")).shape[1]
@@ -211,6 +217,8 @@ class _OwnEncoder(nn.Module):
         return frames * self._width
 
     def forward(self, frames: Sequence[Array], device: torch.device) -> Tensor:
+        if not len(frames[0]):  # A team with nobody left. Many modules cannot take zero rows.
+            return torch.zeros(0, self.width(len(frames)), device=device)
         encoded = [self.module(self._tensors(obs, device)) for obs in frames]
         return torch.cat([features.flatten(1) for features in encoded], dim=1)
 
@@ -218,7 +226,7 @@ class _OwnEncoder(nn.Module):
         def convert(path: Path, leaf: Space[Any]) -> Tensor:
             values = field(obs, path)
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-                return tensor(values.astype(np.int64) - leaf.start, device)
+                return tensor(_options(values, leaf), device)
             # A copy, so that an in-place layer cannot change the stored rows.
             floats = tensor(values, device).to(torch.float32, copy=True)
             return floats / 255 if is_image(leaf) else floats

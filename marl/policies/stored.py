@@ -53,4 +53,5 @@ def policy_from_tree(tree: Mapping[str, Any], name: str, given: Net | None) -> P
         raise StorageError(f"the weights of {name!r} do not fit its network: {error}") from error
     policy.evaluation_epsilon = tree["evaluation_epsilon"]
     policy.trainable = tree["trainable"]
-    return policy.requires_grad_(policy.trainable)
+    # Not requires_grad_(True), which would thaw what the user's encoder keeps fixed.
+    return policy if policy.trainable else policy.requires_grad_(False)
