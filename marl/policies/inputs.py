@@ -51,8 +51,9 @@ class InputLayout:
             "previous_reward": int(net.previous_reward),
         }
         self._extras = [name for name, width in widths.items() if width]
-        scaled = [name != "previous_action" and net.normalise != "never" for name in widths]
-        self.scaled_extras: Array = np.repeat(scaled, list(widths.values()))
+        self.scaled_extras: Array = np.full(sum(widths.values()), net.normalise != "never")
+        if net.previous_action:  # Its choices are one-hot, but its real numbers have any size.
+            self.scaled_extras[self._info_width :][: spaces.action.mask_width] = False
 
     def split(self, columns: Columns) -> tuple[list[Array], list[Array]]:
         """The encoder's arguments: frames, newest first, and extras."""

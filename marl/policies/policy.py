@@ -92,10 +92,12 @@ class Policy(nn.Module):
     def _measure_action_bounds(self) -> None:
         low, high = self.spaces.action.real_bounds()
         bounded = np.isfinite(low) & np.isfinite(high) & (np.abs(high) + np.abs(low) < 1e6)
-        low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+        # Where a side is open, start inside the other: a clipped action teaches nothing.
+        inside = np.minimum(np.maximum(0.0, low + 1), high - 1)
+        low, high = np.where(bounded, low, inside - 1), np.where(bounded, high, inside + 1)
         choices = self.spaces.action.mask_width
         self._centre = np.r_[np.zeros(choices), (low + high) / 2].astype(np.float32)
-        self._radius = np.r_[np.ones(choices), np.maximum((high - low) / 2, 1e-6)].astype(
+        self._radius = np.r_[np.ones(choices), np.where(high > low, (high - low) / 2, 1.0)].astype(
             np.float32
         )
 
