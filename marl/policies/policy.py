@@ -175,7 +175,18 @@ class Policy(nn.Module):
 
     def observe_inputs(self, columns: Columns, total: Total) -> None:
         if self.encoder.normaliser.active or self.encoder.parts:
-            self.encoder.observe(*self.layout.split(columns), total)
+            # A table gets its input columns with its first row, which a rank may not have had.
+            rows = (
+                columns if len(columns["t"]) else self._first_inputs(self.spaces.obs.blank(0), [])
+            )
+            self.encoder.observe(*self.layout.split(rows), total)
+
+    def _first_inputs(self, obs: Array, infos: list[Mapping[str, Any]]) -> dict[str, Array]:
+        return self.layout.at_birth(obs, self.state_size) | {
+            "obs": obs,
+            "info_values": self.layout.info_values(infos),
+            "previous_reward": np.zeros((len(obs), 1), np.float32),
+        }
 
     def observe_targets(self, targets: Array, total: Total) -> None:
         """Change the units of values to suit these targets, keeping every value as it is."""
@@ -196,12 +207,7 @@ class Policy(nn.Module):
             packed = self.spaces.obs.pack([obs])
         except ValueError as error:
             raise SettingsError(f"the observation {error}") from None
-        columns = self.layout.at_birth(packed, self.state_size) | {
-            "obs": packed,
-            "info_values": self.layout.info_values([info]),
-            "previous_reward": np.zeros((1, 1), np.float32),
-        }
-        logits = self(columns, value=False).logits.cpu().numpy()
+        logits = self(self._first_inputs(packed, [info]), value=False).logits.cpu().numpy()
         mask = full_mask(codec.pack_masks([find_mask(obs, info)]), 1, codec)
         epsilon = np.full(1, self.evaluation_epsilon)
         chances: Array = kernels.choice_probabilities(
