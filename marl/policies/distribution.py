@@ -41,11 +41,22 @@ def sample_actions(
         probabilities = kernels.choice_probabilities(outputs, mask, greedy, epsilon)
         return kernels.draw_choices(probabilities, rng.random(rows))
     actions, log_prob = np.zeros(rows, codec.dtype), np.zeros(rows, np.float32)
+    # One coin per row: exploring replaces the whole action, not each choice by itself.
+    explores = epsilon.any()
+    exploring = (rng.random(rows) < epsilon).astype(np.float64) if explores else epsilon
+    by_policy, by_chance = 1 - epsilon, epsilon
     for choice, (start, size) in enumerate(zip(codec.starts, codec.sizes, strict=True)):
         logits, legal = (part[:, start : start + size].copy() for part in (outputs, mask))
-        probabilities = kernels.choice_probabilities(logits, legal, greedy, epsilon)
-        actions[:, choice], part_log_prob = kernels.draw_choices(probabilities, rng.random(rows))
+        probabilities = kernels.choice_probabilities(logits, legal, greedy, exploring)
+        chosen, part_log_prob = kernels.draw_choices(probabilities, rng.random(rows))
+        actions[:, choice] = chosen
         log_prob += part_log_prob
+        if explores:
+            own = kernels.choice_probabilities(logits, legal, greedy, np.zeros(rows))
+            by_policy = by_policy * own[np.arange(rows), chosen]
+            by_chance = by_chance / legal.sum(axis=1)
+    if explores:
+        log_prob[:] = np.log(by_policy + by_chance)
     if log_std is not None:
         noise = rng.standard_normal((rows, codec.reals), np.float32) * (not greedy)
         actions[:, len(codec.sizes) :] = outputs[:, codec.mask_width :] + noise * np.exp(log_std)

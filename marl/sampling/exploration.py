@@ -12,12 +12,15 @@ from marl.settings.schedule import Linear
 
 
 class Explorer:
-    """Draws come from a stream per world and episode, so no world can disturb another's."""
+    """Draws come from a stream per world, episode and tick of birth.
+
+    So no world can disturb another's, and there is no state that a checkpoint would have to keep.
+    """
 
     def __init__(self, settings: EpsilonGreedy) -> None:
         self._settings = settings
         self.schedule = settings.epsilon if isinstance(settings.epsilon, Linear) else None
-        self._streams: dict[int, tuple[int, np.random.Generator, float | None]] = {}
+        self._streams: dict[int, tuple[list[int], np.random.Generator, float | None]] = {}
 
     def at_birth(self, worlds: Array, episodes: Episodes) -> Array | float:
         epsilon = self._settings.epsilon
@@ -31,10 +34,10 @@ class Explorer:
         return np.array([self._draw(world, episodes) for world in worlds.tolist()])
 
     def _draw(self, world: int, episodes: Episodes) -> float:
-        episode = int(episodes.number[world])
-        if world not in self._streams or self._streams[world][0] != episode:
-            key = [episodes.seed, episodes.first_world + world, episode, 1]
-            self._streams[world] = episode, np.random.default_rng(key), None
+        tick = int(episodes.ticks[world]) if self._settings.per == "life" else 0
+        key = [episodes.seed, episodes.first_world + world, int(episodes.number[world]), 1, tick]
+        if world not in self._streams or self._streams[world][0] != key:
+            self._streams[world] = key, np.random.default_rng(key), None
         _, rng, drawn = self._streams[world]
         if drawn is None or self._settings.per == "life":
             assert callable(self._settings.epsilon)
@@ -43,5 +46,5 @@ class Explorer:
                 raise SettingsError(
                     f"the epsilon function gave {drawn!r}, not a number from 0 to 1"
                 )
-            self._streams[world] = episode, rng, drawn
+            self._streams[world] = key, rng, drawn
         return float(drawn)
