@@ -176,6 +176,9 @@ def _join_tables(tables: list[Table], starts: Array) -> Table:
         part["next"] = np.where(part["next"] < 0, -1, part["next"] + start)
         if mixed:
             part["obs"], part["action"] = _env_form(table)
+        elif masks := [other.columns["mask"] for other in tables if "mask" in other.columns]:
+            # A table has this column only once a mask was given. Until then, all was legal.
+            part.setdefault("mask", np.ones((len(table), masks[0].shape[1]), np.bool_))
         if several_policies or any("policy" in other.columns for other in tables):
             part.setdefault("policy", objects([table.policy] * len(table)))
         parts.append(part)
