@@ -1,0 +1,91 @@
+"""The `marl` command. Nothing heavy is imported until the arguments have been checked."""
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from marl import __version__
+from marl.errors import MarlError, SettingsError
+
+__all__ = ["main"]
+
+_COMMANDS = {
+    "train": ("ENV", "Train policies on an env."),
+    "league": ("ENV", "Train by self-play against a pool of past snapshots."),
+    "resume": ("DIR", "Carry on from a run's newest checkpoint."),
+    "eval": ("DIR", "Play a run's policies, and print returns and win rates."),
+    "tournament": ("DIR...", "Rate runs, their snapshots and bots against each other."),
+    "render": ("DIR", "Write a GIF of a run's policies at play."),
+    "report": ("DIR...", "Write one HTML page of curves and ratings."),
+    "check": ("ENV", "Test that an env keeps the lifecycle rules."),
+    "envs": ("", "List the registered env ids."),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Returns 0, 1 if it failed, 2 for a usage error, or 128 + a signal."""
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        except MarlError as error:
+            print(f"marl: error: {error}", file=sys.stderr)
+            return 2 if isinstance(error, SettingsError) else 1
+        except KeyboardInterrupt:
+            print("marl: interrupted", file=sys.stderr)
+            return 130
+        except BrokenPipeError:
+            # As in `marl envs | head`. Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+
+
+def _dispatch(argv: list[str]) -> int:
+    match argv:
+        case []:
+            print(_usage(), file=sys.stderr)
+            return 2
+        case ["--version" | "-V", *_]:
+            print(f"marl {__version__}")
+            return 0
+        case ["help", command] if command in _COMMANDS:
+            argv = [command, "--help"]
+        case ["--help" | "-h" | "help", *_]:
+            print(_usage())
+            return 0
+    command, *arguments = argv
+    if command not in _COMMANDS:
+        from marl.settings.base import suggestion
+
+        hint = suggestion(command, [*_COMMANDS, "--help", "--version"])
+        hint = hint or f"; the commands are {', '.join(_COMMANDS)}"
+        raise SettingsError(f"unknown command {command!r}{hint}")
+
+    from marl.cli.flags import Finished
+
+    try:
+        request = importlib.import_module("marl.cli.commands").read(command, arguments)
+    except Finished as finished:
+        return finished.status
+    module = {"league": "train"}.get(command, command)
+    status: int = importlib.import_module(f"marl.cli.run.{module}").run(request)
+    sys.stdout.flush()
+    return status
+
+
+def _usage() -> str:
+    lines = [f"  {f'{name} {takes}':<20}{does}" for name, (takes, does) in _COMMANDS.items()]
+    return "\n".join(
+        [
+            "usage: marl COMMAND [OPTIONS]\n",
+            "Multi-agent RL for envs whose agents are born, die and come back.\n",
+            *lines,
+            "\n`marl COMMAND --help` lists a command's options, and `marl --version` the version.",
+        ]
+    )
+
+
+def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
+    print(f"marl: warning: {' '.join(str(message).split())}", file=sys.stderr)

@@ -16,6 +16,10 @@ from marl.settings.schedule import Linear
 
 
 def write_config(path: Path, recipe: Recipe) -> None:
+    write_atomically(path, config_text(recipe).encode())
+
+
+def config_text(recipe: Recipe) -> str:
     """Whatever TOML cannot hold is listed by name under `unstored`."""
     table: dict[str, Any] = {"version": FORMAT_VERSION, "env": recipe.env}
     table |= {name: getattr(recipe.run, name) for name in hints(type(recipe.run))}
@@ -29,9 +33,7 @@ def write_config(path: Path, recipe: Recipe) -> None:
         table[name] = getattr(recipe, name)
     unstored: list[str] = []
     plain = _plain(table, "", unstored)
-    write_atomically(
-        path, tomli_w.dumps(plain | ({"unstored": unstored} if unstored else {})).encode()
-    )
+    return tomli_w.dumps(plain | ({"unstored": unstored} if unstored else {}))
 
 
 class _Unfit:

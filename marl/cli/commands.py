@@ -1,0 +1,195 @@
+"""What each command takes. Docstrings here are the text of --help."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Literal
+
+from marl.cli.flags import flags_of, parse, spelled
+from marl.cli.plan import LeagueOptions, Plan, TrainOptions, make_plan, training_flags
+from marl.errors import SettingsError
+from marl.settings.base import Bounds, Count, Settings, Whole
+from marl.settings.run import Few, RunSettings, Some, WorldCount
+
+
+@dataclass(frozen=True)
+class Resume(Settings):
+    """Carry on from a run's newest whole checkpoint. This imports the env that the run names."""
+
+    run: str
+    """The run's folder."""
+    _: KW_ONLY
+    steps: Whole | None = None
+    """Train for this many more decisions. By default, up to the run's own target."""
+    ranks: Some | None = None
+    """Change the number of processes that each sample and learn."""
+    workers: Few | None = None
+    """Change the number of processes that step envs."""
+    device: str | None = None
+    """Change the device: "cpu", "cuda", "cuda:N" or "auto"."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.device is not None:
+            RunSettings(device=self.device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Play(Settings):
+    """What the commands that play stored policies share."""
+
+    seed: Whole = 0
+    """Seeds the worlds and the policies' choices."""
+    env: str | None = None
+    """Play on this env instead of the run's."""
+    env_arg: tuple[str, ...] = ()
+    """Add to the run's env settings, or override one."""
+    max_ticks: Count | None = None
+    """Truncate episodes after this many ticks. By default the run's limit, or else 1,000."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measure(Play):
+    """What the commands that play many episodes share."""
+
+    num_envs: WorldCount = 16
+    """Worlds to play in at once."""
+    workers: Few = 0
+    """Processes that step envs. They never change results."""
+    json: bool = False
+    """Print only JSON."""
+
+
+@dataclass(frozen=True)
+class Eval(Measure):
+    """Play a run's newest policies, without learning. This imports the env that the run names."""
+
+    run: str
+    """The run's folder."""
+    _: KW_ONLY
+    episodes: Count = 100
+    """Episodes to play. With --against, for each team."""
+    greedy: bool = False
+    """Always take the likeliest action."""
+    against: Literal["random"] | None = None
+    """Play each team in turn, while all other teams play randomly."""
+
+
+@dataclass(frozen=True)
+class Tournament(Measure):
+    """Play runs, their snapshots, random play and the env's bots against each other."""
+
+    runs: tuple[str, ...]
+    """The runs' folders. The games are on the first one's env."""
+    _: KW_ONLY
+    games: Count = 20
+    """Games for each pair, shared equally among the seatings."""
+    snapshots: Whole = 0
+    """Also enter this many of each league's snapshots, spread from its first to its last."""
+    random: bool = True
+    """Enter random play, which is then rated 0."""
+    bots: bool = True
+    """Enter the env's own scripted bots, if it has any."""
+
+
+@dataclass(frozen=True)
+class Render(Play):
+    """Write a GIF of a run's newest policies at play, or show them in a window."""
+
+    run: str
+    """The run's folder."""
+    _: KW_ONLY
+    out: str | None = None
+    """The GIF to write. By default play.gif in the run's folder."""
+    episodes: Some = 1
+    """Episodes to show."""
+    fps: Annotated[float, Bounds(0.1, 50)] | None = None
+    """Ticks per second. By default 10 for pictures, and 1 for text."""
+    size: Annotated[int, Bounds(16, 4096)] | None = None
+    """The longer side in pixels. By default the env's own, brought to between 240 and 720."""
+    greedy: bool = False
+    """Always take the likeliest action."""
+    window: bool = False
+    """Show the play in a window, and write no file."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("out", "size"):
+            if self.window and getattr(self, name) is not None:
+                raise SettingsError(f"--window writes no file, so it takes no {spelled(name)}")
+
+
+@dataclass(frozen=True)
+class Report(Settings):
+    """Write one self-contained HTML page about a run, or comparing several."""
+
+    runs: tuple[str, ...]
+    """The runs' folders."""
+    _: KW_ONLY
+    out: str | None = None
+    """The page to write. By default report.html in the first run's folder."""
+
+
+@dataclass(frozen=True)
+class Check(Settings):
+    """Play an env randomly, and report where it breaks the lifecycle rules. Exit 1 for faults."""
+
+    env: str
+    """A registry id, a module, "package.module:name" or "path/file.py:name"."""
+    _: KW_ONLY
+    env_arg: tuple[str, ...] = ()
+    """A setting of the env. VALUE is a TOML value, or else a string."""
+    ticks: Count = 1000
+    """Ticks to play, over as many episodes as that takes."""
+    seed: Whole = 0
+    """Episode n is reset with seed + n."""
+    json: bool = False
+    """Print only JSON."""
+
+
+@dataclass(frozen=True)
+class Envs(Settings):
+    """List the registered env ids, each with its style."""
+
+    word: str = ""
+    """List only the ids that contain this."""
+    _: KW_ONLY
+    json: bool = False
+    """Print only JSON."""
+
+
+OPTIONS: dict[str, type[Settings]] = {
+    "train": TrainOptions,
+    "league": LeagueOptions,
+    "resume": Resume,
+    "eval": Eval,
+    "tournament": Tournament,
+    "render": Render,
+    "report": Report,
+    "check": Check,
+    "envs": Envs,
+}
+
+
+def read(command: str, argv: Sequence[str]) -> Settings | Plan:
+    """The checked request that the command's `run` takes."""
+    kind = OPTIONS[command]
+    about = inspect.getdoc(kind) or ""
+    if issubclass(kind, TrainOptions):
+        league = kind is LeagueOptions
+        _refuse_league_flags(argv if not league else ())
+        return make_plan(parse(command, about, training_flags(league), argv), league)
+    flags = flags_of(kind)
+    given = parse(command, about, {"": flags}, argv)
+    for name, flag in flags.items():
+        if flag.positional and name not in given and not hasattr(kind, name):
+            wanted = "an env" if name == "env" else "a run's folder"
+            raise SettingsError(f"marl {command} needs {wanted}; see marl {command} --help")
+    return kind(**given)
+
+
+def _refuse_league_flags(argv: Sequence[str]) -> None:
+    typed = {word.partition("=")[0].replace("_", "-") for word in argv}
+    for flag in map(spelled, ["matchmaking", *training_flags(league=True)["league"]]):
+        if flag in typed:
+            raise SettingsError(f"{flag} is a flag of `marl league`, not of `marl train`")

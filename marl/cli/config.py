@@ -1,0 +1,87 @@
+"""A config file's settings, under the names of their flags."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from marl.cli.toml_file import read_toml
+from marl.errors import SettingsError
+from marl.settings.algorithms import ALGORITHMS
+from marl.settings.base import Count, convert, hints, refuse_unknown
+from marl.settings.exploration import EpsilonGreedy
+from marl.settings.net import Net
+from marl.settings.run import LeagueSettings
+
+EXPLORATION = {key: key if key == "epsilon" else f"epsilon_{key}" for key in hints(EpsilonGreedy)}
+"""The flag for each field of EpsilonGreedy."""
+MAPPINGS = ("env_args", "assign", "teams")
+_TABLES = {"net": Net, "league": LeagueSettings, **ALGORITHMS}
+
+
+@dataclass
+class Config:
+    values: dict[str, Any] = field(default_factory=dict)
+    algorithms: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The tables [ppo], [a2c] and [dqn]. Only the chosen algorithm's applies."""
+    unstored: tuple[str, ...] = ()
+
+
+def read_config(path: Path, names: Collection[str]) -> Config:
+    """`names` are the settings that may stand at the top level."""
+    try:
+        return _gather(_with_underscores(read_toml(path)), names, path)
+    except SettingsError as error:
+        raise SettingsError(f"config file {path}: {error}") from None
+
+
+def _gather(table: dict[str, Any], names: Collection[str], path: Path) -> Config:
+    if "version" in table:
+        from marl.data.archive import check_version
+
+        check_version(convert("version", table.pop("version"), Count), path)
+    config = Config(unstored=convert("unstored", table.pop("unstored", ()), tuple[str, ...]))
+    refuse_unknown(table, [*names, *MAPPINGS, *_TABLES])
+    for key, value in table.items():
+        if key in (*MAPPINGS, *_TABLES) and not isinstance(value, dict):
+            raise SettingsError(f"{key} must be a table, [{key}], not {value!r}")
+        if key == "algo" and isinstance(value, dict):
+            raise SettingsError('name the algorithm with algo = "ppo", and call its table [ppo]')
+    config.values = {key: value for key, value in table.items() if key not in _TABLES}
+    for title in [title for title in _TABLES if title in table]:
+        section = _section(title, table[title], names)
+        if twice := [key for key in section if key in config.values]:
+            raise SettingsError(f"{twice[0]} is set both at the top level and in [{title}]")
+        if title in ALGORITHMS:
+            config.algorithms[title] = section
+        else:
+            config.values |= section
+    return config
+
+
+def _section(title: str, table: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    section, known = _with_underscores(table), [*hints(_TABLES[title])]
+    if "exploration" in known:
+        known += EXPLORATION.values()
+        inner = section.pop("exploration", {})
+        if not isinstance(inner, dict):
+            raise SettingsError(f"exploration must be a table, [dqn.exploration], not {inner!r}")
+        refuse_unknown(inner, EXPLORATION)
+        section |= {EXPLORATION[key]: value for key, value in inner.items()}
+    for key in section:
+        if key not in known and key in names:
+            raise SettingsError(
+                f"{key} is not a setting of [{title}]; a key belongs to the last table above it, "
+                "so move it to the top of the file or to its own table"
+            )
+    refuse_unknown(section, known)
+    return section
+
+
+def _with_underscores(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys may be spelled like their flags."""
+    renamed = {key.replace("-", "_"): value for key, value in table.items()}
+    if len(renamed) < len(table):
+        twice = next(key for key in table if "-" in key and key.replace("-", "_") in table)
+        raise SettingsError(f"{twice} is set twice, once with - and once with _")
+    return renamed

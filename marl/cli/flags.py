@@ -1,0 +1,223 @@
+"""Flags from the fields of Settings classes. Values stay text, which those classes convert."""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import sys
+import tomllib
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from marl.errors import SettingsError
+from marl.settings.base import Settings, hints, suggestion
+
+_REPEATED = {"env_arg": "KEY=VALUE", "assign": "PATTERN=NAME", "teams": "PATTERN=NAME"}
+_METAVARS = {
+    "env": "ENV",
+    "run": "DIR",
+    "runs": "DIR [DIR ...]",
+    "out": "PATH",
+    "config": "FILE.toml",
+    "checkpoint_every": "SECONDS",
+    "timeout": "SECONDS",
+}
+
+
+class Finished(Exception):
+    """The parser has printed help or an error, and nothing is left to do."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    hint: Any
+    default: str
+    """As a user would type it. Empty if there is nothing to show."""
+    help: str
+    positional: bool = False
+
+    @property
+    def choices(self) -> list[Any]:
+        return _alternatives(self.hint)
+
+    @property
+    def is_switch(self) -> bool:
+        return bool in self.choices
+
+    @property
+    def is_list(self) -> bool:
+        return any(typing.get_origin(choice) is tuple for choice in self.choices)
+
+
+def spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flags_of(kind: type[Settings]) -> dict[str, Flag]:
+    """A flag for each field that text can spell. Fields that are not keyword-only have no --."""
+    flags = {}
+    for field in dataclasses.fields(kind):
+        hint = hints(kind)[field.name]
+        origins = {typing.get_origin(choice) or choice for choice in _alternatives(hint)}
+        if origins - {Callable, type(None)} and not dataclasses.is_dataclass(hint):
+            docs = (
+                _docstrings(base.__module__).get(base.__name__, {}) for base in kind.__mro__[:-1]
+            )
+            text = next(found[field.name] for found in docs if field.name in found)
+            flags[field.name] = Flag(
+                field.name, hint, _typed(field.default), text, not field.kw_only
+            )
+    return flags
+
+
+def parse(
+    command: str, about: str, groups: Mapping[str, Mapping[str, Flag]], argv: Sequence[str]
+) -> dict[str, Any]:
+    """The values that were typed, by name. The group "" is listed without a heading."""
+    import tyro
+
+    flags = {name: flag for group in groups.values() for name, flag in group.items()}
+    typed = _typed_names(command, flags, argv)
+    fields = [_field(flag) for flag in groups[""].values()]
+    for title, group in groups.items():
+        if title:
+            inner = dataclasses.make_dataclass(title, map(_field, group.values()), frozen=True)
+            fields.append((f"{title}_", Annotated[inner, tyro.conf.arg(name=title)], inner()))
+    try:
+        parsed: Any = tyro.cli(
+            dataclasses.make_dataclass("Command", fields),
+            args=argv,
+            prog=f"marl {command}",
+            description=about,
+            config=(tyro.conf.OmitArgPrefixes, tyro.conf.HelptextFromCommentsOff),
+        )
+    except SystemExit as stop:
+        raise Finished(2 if stop.code else 0) from None
+    values = {
+        name: getattr(getattr(parsed, f"{title}_") if title else parsed, name)
+        for title, group in groups.items()
+        for name in group
+    }
+    return {
+        name: value
+        for name, value in values.items()
+        if name in typed or (flags[name].positional and value)
+    }
+
+
+def pairs(name: str, texts: Iterable[str]) -> dict[str, str]:
+    found = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not equals or not key.strip():
+            raise SettingsError(f"{spelled(name)} takes {_REPEATED[name]}, not {text!r}")
+        found[key.strip()] = value.strip()
+    return found
+
+
+def env_args(texts: Iterable[str]) -> dict[str, Any]:
+    return {key: _env_value(text) for key, text in pairs("env_arg", texts).items()}
+
+
+def _env_value(text: str) -> Any:
+    # As a string, "False" would count as true.
+    constants = {"True": True, "False": False, "None": None}
+    if text in constants:
+        return constants[text]
+    try:
+        (value,) = tomllib.loads(f"value = {text}").values()
+    except (ValueError, RecursionError):
+        return text
+    return value if isinstance(value, int | float | str | list | dict) else text
+
+
+def _typed_names(command: str, flags: Mapping[str, Flag], argv: Sequence[str]) -> set[str]:
+    """Which flags appear, since a typed default must still override a config file."""
+    known = {spelled(name): name for name, flag in flags.items() if not flag.positional}
+    known |= {spelled(f"no_{name}"): name for name, flag in flags.items() if flag.is_switch}
+    known["--help"] = ""
+    names = set()
+    for word in argv[: argv.index("--") if "--" in argv else None]:
+        if word.startswith("--"):
+            flag = word.partition("=")[0].replace("_", "-")
+            if flag not in known:
+                raise _unknown(command, flag, known)
+            names.add(known[flag])
+    return names
+
+
+def _unknown(command: str, flag: str, known: Iterable[str]) -> SettingsError:
+    longer = [name for name in known if name.startswith(flag)]
+    hint = suggestion(flag[2:], [name[2:] for name in longer or known]).replace(" '", " '--")
+    return SettingsError(
+        f"marl {command} has no flag {flag}{hint or f'; see marl {command} --help'}"
+    )
+
+
+def _field(flag: Flag) -> tuple[str, Any, Any]:
+    from tyro import conf
+
+    kind: Any = str
+    default: Any = ""
+    note = f"(default: {flag.default})" if flag.default else ""
+    if flag.is_switch:
+        kind, default = bool, False
+    elif flag.name in _REPEATED:
+        kind, default, note = conf.UseAppendAction[tuple[str, ...]], (), "(repeatable)"
+    elif flag.is_list:
+        kind, default = tuple[str, ...], ()
+    if flag.positional:
+        kind = conf.Positional[kind]
+    shown = conf.arg(metavar=_metavar(flag), help=flag.help, help_behavior_hint=note)
+    return flag.name, Annotated[kind, shown], default
+
+
+def _metavar(flag: Flag) -> str | None:
+    if flag.is_switch:
+        return None
+    if known := (_METAVARS | _REPEATED).get(flag.name):
+        return known
+    first = flag.choices[0]
+    if typing.get_origin(first) is Literal:
+        return "{" + ",".join(typing.get_args(first)) + "}"
+    item = _alternatives(typing.get_args(first)[0])[0] if flag.is_list else first
+    word = {int: "N", float: "X"}.get(item, "TEXT")
+    return f"[{word} ...]" if flag.is_list else word
+
+
+def _alternatives(hint: Any) -> list[Any]:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return _alternatives(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return [choice for option in arguments for choice in _alternatives(option)]
+    return [hint]
+
+
+def _typed(value: Any) -> str:
+    if value is None or value is dataclasses.MISSING:
+        return ""
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+
+
+@functools.cache
+def _docstrings(module: str) -> dict[str, dict[str, str]]:
+    """The strings under a module's dataclass fields: by class, then by field."""
+    return {
+        node.name: {
+            ast.unparse(field.target): " ".join(str(after.value.value).split())
+            for field, after in zip(node.body, node.body[1:], strict=False)
+            if isinstance(field, ast.AnnAssign)
+            and isinstance(after, ast.Expr)
+            and isinstance(after.value, ast.Constant)
+        }
+        for node in ast.parse(inspect.getsource(sys.modules[module])).body
+        if isinstance(node, ast.ClassDef)
+    }

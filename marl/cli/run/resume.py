@@ -1,0 +1,29 @@
+"""marl resume."""
+
+import warnings
+from pathlib import Path
+
+from marl.cli.commands import Resume
+from marl.cli.output import show
+from marl.cli.session import drive, speaks
+from marl.league.league import League
+from marl.training.checkpoints import read_checkpoint
+from marl.training.trainer import Trainer
+
+
+def run(options: Resume) -> int:
+    folder = Path(options.run).expanduser()
+    with warnings.catch_warnings(action="ignore"):  # Resuming gives them again.
+        kind = Trainer if read_checkpoint(folder).recipe["league"] is None else League
+    changes = {name: getattr(options, name) for name in ("ranks", "workers", "device")}
+    with kind.resume(folder, **{k: v for k, v in changes.items() if v is not None}) as trainer:
+        if options.steps is None and trainer.steps >= trainer.target:
+            if speaks():
+                show(
+                    f"{folder} has reached its target, with {trainer.steps:,} decisions. "
+                    "Give --steps N to train for N more."
+                )
+            return 0
+        if speaks():
+            show(f"Resuming {folder} at {trainer.steps:,} decisions")
+        return drive(trainer, folder, options.steps)

@@ -1,0 +1,87 @@
+"""marl train and marl league."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import marl
+from marl.cli.output import show
+from marl.cli.plan import Plan
+from marl.data.archive import writing
+from marl.errors import SettingsError
+from marl.settings.recipe import Recipe
+from marl.training.config_file import config_text
+from marl.training.run_folder import check_unused
+
+
+def run(plan: Plan) -> int:
+    if plan.print_only:
+        text = config_text(plan.recipe)
+        # Given back, the file must leave the choice of workers open too.
+        print(
+            re.sub(r"(?m)^workers = 0\n", "", text, count=1) if plan.choose_workers else text,
+            end="",
+        )
+        return 0
+    if plan.out is not None:
+        check_unused(plan.out)
+
+    from marl.worlds import EnvSource
+
+    # A mistyped env is refused before the wait for torch.
+    recipe, source = plan.recipe, EnvSource(plan.recipe.env, plan.recipe.env_args)
+
+    from marl.cli.session import drive, speaks
+    from marl.cli.workers import choose_workers
+    from marl.training.ranks import torchrun_size
+
+    if torchrun_size() > 1 and plan.out is None:
+        raise SettingsError("under torchrun, give --out, so that the ranks agree on a folder")
+    if plan.choose_workers and torchrun_size() == 1:
+        chosen = dataclasses.replace(recipe.run, workers=choose_workers(source, recipe.run))
+        recipe = dataclasses.replace(recipe, run=chosen)
+    with (
+        contextlib.nullcontext(plan.out) if plan.out else _fresh_folder(source.name) as out,
+        _trainer(recipe, out) as trainer,
+    ):
+        if speaks():
+            method = type(recipe.algo).__name__ + (" league" if recipe.league else "")
+            show(
+                f"{method} on {source.name}: {recipe.run.num_envs} worlds, "
+                f"{recipe.run.workers} workers, folder {out}"
+            )
+        return drive(trainer, out)
+
+
+def _trainer(recipe: Recipe, out: Path) -> "marl.Trainer":
+    settings: dict[str, Any] = dataclasses.asdict(recipe.run)
+    settings |= {name: getattr(recipe, name) for name in ("net", "assign", "teams", "env_args")}
+    if recipe.league is None:
+        return marl.Trainer(recipe.env, recipe.algo, out=out, **settings)
+    settings |= dataclasses.asdict(recipe.league)
+    return marl.League(recipe.env, recipe.algo, matchmaking=recipe.matchmaking, out=out, **settings)
+
+
+@contextlib.contextmanager
+def _fresh_folder(env: str) -> Iterator[Path]:
+    """Made at once, so that runs started together differ, and removed if it stays empty."""
+    stem = re.sub(r"[^\w-]+", "-", re.split(r"[/\\]", env)[-1]).strip("-")[-60:] or "run"
+    parent = Path("runs")
+    had_parent = parent.exists()
+    with writing(parent):
+        parent.mkdir(exist_ok=True)
+        for count in itertools.count(1):
+            with contextlib.suppress(FileExistsError):
+                (folder := parent / f"{stem}-{count}").mkdir()
+                break
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+            if not had_parent:
+                parent.rmdir()

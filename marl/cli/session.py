@@ -1,0 +1,55 @@
+"""Drive a Trainer or a League to its target, and say how it went."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from marl.cli.output import ratings_table, show
+from marl.cli.progress import display
+from marl.league.league import League
+from marl.training.ranks import torchrun_size
+from marl.training.trainer import Trainer
+
+_TOP_RATINGS = 10
+
+
+def speaks() -> bool:
+    """Under torchrun, one rank of each machine does."""
+    return torchrun_size() == 1 or os.environ["LOCAL_RANK"] == "0"
+
+
+def drive(trainer: Trainer, folder: Path, steps: int | None = None) -> int:
+    """Train for `steps` more decisions, or up to the trainer's target."""
+    if not speaks():
+        trainer.train(steps)
+        return 0
+    quoted = shlex.quote(str(folder))
+    target = trainer.target if steps is None else trainer.steps + steps
+    try:
+        with display(trainer.steps, target) as update:
+            trainer.train(steps, lambda _, metrics: update(metrics))
+    except (KeyboardInterrupt, SystemExit) as stop:
+        print(
+            f"Stopped at {trainer.steps:,} of {target:,} decisions. "
+            f"Carry on from the last checkpoint with: marl resume {quoted}",
+            file=sys.stderr,
+        )
+        if isinstance(stop, KeyboardInterrupt):
+            return 130
+        return stop.code if isinstance(stop.code, int) and stop.code else 1
+    if isinstance(trainer, League):
+        _summarise(trainer)
+    show(f"Saved {trainer.steps:,} decisions in {folder}. Next: marl eval {quoted}")
+    return 0
+
+
+def _summarise(league: League) -> None:
+    rated = [(name, rating) for name, rating in league.ratings().items() if rating.games]
+    if rated:
+        show("", ratings_table(dict(sorted(rated, key=lambda pair: -pair[1])[:_TOP_RATINGS])), "")
+    store, stats = league.store, league.store.stats
+    show(
+        f"Pool: {len(store):,} snapshots, at most {store.capacity:,} in memory. "
+        f"Store: {stats.loads:,} loads, {stats.hits:,} hits, {stats.writes:,} writes."
+    )

@@ -1,0 +1,130 @@
+"""A run's newest policies, with what is needed to play them."""
+
+import warnings
+from collections.abc import Hashable
+from contextlib import closing
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from marl.cli.commands import Play
+from marl.cli.flags import env_args
+from marl.errors import SettingsError
+from marl.league.layout import Layout
+from marl.sampling.cast import family
+from marl.sampling.engine import identify
+from marl.sampling.episodes import Episodes
+from marl.sampling.naming import chosen_name, prefix
+from marl.settings.recipe import Naming, decode_fields
+from marl.training.checkpoints import read_checkpoint
+from marl.worlds import EnvSource, open_worlds
+
+
+class StoredRun:
+    """Of a league, only the first main player of each side."""
+
+    def __init__(self, path: str, options: Play) -> None:
+        self.path = Path(path).expanduser()
+        checkpoint = read_checkpoint(self.path)
+        typed = env_args(options.env_arg)
+        fields = decode_fields(checkpoint.recipe, {})
+        if "env_args" not in fields:
+            fields |= decode_fields(
+                {"env_args": checkpoint.recipe["env_args"]}, {"env_args": typed}
+            )
+        if options.env is not None:
+            fields["env"] = options.env
+        lost = [name for name in ("env", "env_args", "assign", "teams") if name not in fields]
+        lost += [f"policy {k!r}" for k, tree in checkpoint.policies.items() if tree == "scripted"]
+        if lost:
+            flag = {"env": "give --env, or ", "env_args": "give --env-arg, or "}.get(lost[0], "")
+            raise SettingsError(
+                f"{self.path} used functions or objects that cannot be stored ({', '.join(lost)}); "
+                f"{flag}play it from Python, with marl.load and marl.evaluate"
+            )
+        if "outcome" not in fields:
+            warnings.warn(
+                f"the outcome function of {self.path} could not be stored, so the env's own "
+                "outcome or the summed rewards decide who wins",
+                stacklevel=2,
+            )
+
+        self.env: str = fields["env"]
+        self.env_args: dict[str, Any] = fields["env_args"] | typed
+        self.teams: Naming | None = fields["teams"]
+        self.max_ticks: int | None = options.max_ticks or fields["run"].max_ticks
+        self._assign: Naming | None = fields["assign"]
+        self.layout: Layout | None = None
+        if fields["league"] is not None:
+            with warnings.catch_warnings(action="ignore"):
+                state = read_checkpoint(self.path, with_state=True).state
+            self.layout = Layout.restore(state["pool"]["layout"])
+            checkpoint.policies = {
+                name: tree
+                for name, tree in checkpoint.policies.items()
+                if family(name) in self.layout.sides
+            }
+        self.policies = checkpoint.restored_policies(None)
+
+    @property
+    def assign(self) -> Naming | None:
+        if self.layout is None:
+            return self._assign
+        return None if self.layout.symmetric else self.policy_of
+
+    def policy_of(self, agent: Hashable) -> str:
+        if self.layout is None:
+            return chosen_name(self._assign, agent, "assign") or prefix(agent)
+        return self.layout.side_of(self.starters.team_of(agent))
+
+    @cached_property
+    def starters(self) -> "Starters":
+        return Starters(EnvSource(self.env, self.env_args), self.teams)
+
+
+class Starters:
+    """The teams as a league would find them, so that they can be told from agents' ids."""
+
+    _WORLDS = 4
+
+    def __init__(self, source: EnvSource, naming: Naming | None) -> None:
+        self._naming = naming
+        self._by_prefix: dict[str, set[str]] = {}
+        self.agents: dict[Hashable, str] = {}
+        """Those of the first reset, each with its team."""
+        every = np.arange(self._WORLDS)
+        with closing(open_worlds(source, self._WORLDS)) as worlds:
+            seeds = Episodes(self._WORLDS, 0, self._WORLDS, 0).seeds(every, 0)
+            native = naming is None and bool(worlds.teams)
+            for prefixes in worlds.prefixes if native else ():
+                for name, team in zip(prefixes, worlds.teams, strict=True):
+                    self._by_prefix.setdefault(name, set()).add(team)
+            seen: dict[str, set[str]] = {}
+            for group in worlds.advance(every[:0], [], every, seeds).groups:
+                agents, _ = identify(worlds, group, np.arange(len(group.world)), ids=True)
+                for entry, agent in enumerate(agents):
+                    team = self._named(agent)
+                    if native and group.team is not None:
+                        team = worlds.teams[group.team[entry]]
+                        seen.setdefault(prefix(agent), set()).add(team)
+                    self.agents[agent] = team
+        self._by_prefix |= seen
+        self.solo = len(set(self.agents.values())) < 2
+        if self.solo:
+            self.agents = {agent: str(agent) for agent in self.agents}
+        self.teams = list(dict.fromkeys(self.agents.values()))
+
+    def team_of(self, agent: Hashable) -> str:
+        if agent in self.agents or self.solo:
+            return self.agents.get(agent, str(agent))
+        teams = self._by_prefix.get(prefix(agent), {self._named(agent)})
+        if len(teams) > 1:
+            raise SettingsError(
+                f"the id {agent!r} does not tell its team; give each team its own prefix()"
+            )
+        return next(iter(teams))
+
+    def _named(self, agent: Hashable) -> str:
+        return chosen_name(self._naming, agent, "teams") or prefix(agent)

@@ -1,0 +1,81 @@
+"""How many env workers to start when the user does not say."""
+
+import contextlib
+import math
+import os
+import time
+import warnings
+from pathlib import Path
+from statistics import median
+
+from marl.errors import MarlError
+from marl.policies.scripted import Random
+from marl.sampling.cast import NamedCast
+from marl.sampling.engine import Engine
+from marl.sampling.episodes import Episodes
+from marl.sampling.roster import Roster
+from marl.settings.run import RunSettings
+from marl.worlds import EnvSource, open_worlds
+
+# Rough costs in seconds. A wrong guess loses some speed, and never changes a result.
+_LEARNING_A_DECISION = 15e-6
+_SENDING_A_DECISION = 0.5e-6
+_WAKING_A_WORKER = 100e-6
+_STARTING_WORKERS = 2.0
+_TIMED_TICKS, _TIMED_SECONDS = 50, 0.3
+
+
+def choose_workers(source: EnvSource, run: RunSettings) -> int:
+    cores = min(usable_cores(), run.num_envs)
+    if run.worker_restarts:
+        # Only a worker can be restarted, and timing this env here could crash us.
+        return max(cores, run.ranks)
+    if cores < 2 or run.ranks > 1:
+        return 0
+    # The trainer meets the same errors and warnings, and reports them with a checkpoint.
+    with contextlib.suppress(MarlError), warnings.catch_warnings(action="ignore"):
+        if timing := _time_env(source, run):
+            return best_count(*timing, run, cores)
+    return 0
+
+
+def best_count(env_seconds: float, decisions_per_tick: float, run: RunSettings, cores: int) -> int:
+    """The fewest workers within 10% of the best time. The arguments are for one world's tick."""
+    ticks = run.steps / (decisions_per_tick * run.num_envs)
+
+    def seconds(workers: int) -> float:
+        stepping = env_seconds * math.ceil(run.num_envs / max(workers, 1))
+        total = ticks * (stepping + workers * _WAKING_A_WORKER) + run.steps * _LEARNING_A_DECISION
+        return total + (_STARTING_WORKERS + run.steps * _SENDING_A_DECISION if workers else 0)
+
+    times = {workers: seconds(workers) for workers in range(min(cores, 1024) + 1)}
+    return next(workers for workers, total in times.items() if total <= 1.1 * min(times.values()))
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # A container may see all of its host's cores, yet be held to a quota.
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
+
+
+def _time_env(source: EnvSource, run: RunSettings) -> tuple[float, float] | None:
+    """Seconds and decisions per tick of one world in random play. None for a native env."""
+    with contextlib.closing(open_worlds(source, 1)) as worlds:
+        if worlds.prefixes:
+            return None
+        cast = NamedCast(Roster(run.seed), {"random": Random()}, None)
+        engine = Engine(worlds, Episodes(1, 0, 1, run.seed), cast, max_ticks=run.max_ticks)
+        for _ in range(2):  # The first reset and step often load or compile something.
+            engine.tick()
+        seconds: list[float] = []
+        decisions, deadline = 0, time.monotonic() + _TIMED_SECONDS
+        while len(seconds) < _TIMED_TICKS and (not seconds or time.monotonic() < deadline):
+            decisions += sum(len(turn.sight.seats) for turn in engine.turns)
+            engine.env_seconds = 0.0
+            engine.tick()
+            seconds.append(engine.env_seconds)
+    # The median ignores the ticks in which another process had the core.
+    return (median(seconds), decisions / len(seconds)) if decisions else None
