@@ -11,6 +11,7 @@ from marl.settings.schedule import Linear
 
 Span = Annotated[int, Bounds(1, 2**16)]
 Rows = Annotated[int, Bounds(1, 2**30)]
+_EXPLORATION = EpsilonGreedy()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +144,7 @@ class DQN(Algorithm):
     """Earlier decisions replayed only to refresh a recurrent state."""
     save_replay: bool = True
     """Keep the replay ring in checkpoints."""
-    exploration: EpsilonGreedy = EpsilonGreedy()
+    exploration: EpsilonGreedy = _EXPLORATION
     """How the policy explores while it trains."""
 
     def __post_init__(self) -> None:

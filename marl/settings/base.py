@@ -83,9 +83,15 @@ def convert(name: str, value: Any, hint: Any) -> Any:
     try:
         return _convert(value, hint)
     except _Mismatch:
-        raise SettingsError(f"{name} must be {_wanted(hint)}, not {value!r}") from None
+        raise SettingsError(f"{name} must be {_wanted(hint)}, not {value!r:.200}") from None
     except SettingsError as error:
         raise SettingsError(f"{name}: {error}") from None
+
+
+def from_numpy(value: Any) -> Any:
+    """A numpy scalar as Python's own, without importing numpy. Other values stay as they are."""
+    scalar = type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
+    return value.item() if scalar else value
 
 
 class _Mismatch(Exception):
@@ -94,6 +100,7 @@ class _Mismatch(Exception):
 
 def _convert(value: Any, hint: Any) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    value = from_numpy(value)
     if origin is Annotated:
         value = _convert(value, arguments[0])
         if value in arguments[1]:
@@ -120,9 +127,8 @@ def _convert(value: Any, hint: Any) -> Any:
         return _number(value, hint)
     elif isinstance(value, hint):
         return value
-    elif isinstance(value, str) and issubclass(hint, Settings):
-        if (parsed := hint.from_text(value)) is not None:
-            return parsed
+    elif isinstance(value, str) and issubclass(hint, Settings) and (read := hint.from_text(value)):
+        return read
     raise _Mismatch
 
 

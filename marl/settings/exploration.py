@@ -9,6 +9,7 @@ from marl.settings.base import Bounds, Settings, Share, call_arguments, convert
 from marl.settings.schedule import Linear
 
 Rung = Annotated[float, Bounds(0, 1, above_low=True)]
+_DECAY = Linear(1.0, 0.05, 50_000)
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Ladder(Settings):
 class EpsilonGreedy(Settings):
     """With probability epsilon, take a uniformly random legal action."""
 
-    epsilon: Share | Linear | Ladder | Callable[[Any], float] = Linear(1.0, 0.05, 50_000)
+    epsilon: Share | Linear | Ladder | Callable[[Any], float] = _DECAY
     """A number, "linear(start, end, steps)", "ladder(low, high)", or a function of a numpy
     Generator that draws one."""
     per: Literal["life", "episode"] = "life"

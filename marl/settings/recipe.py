@@ -8,7 +8,7 @@ from typing import Any
 
 from marl.errors import SettingsError
 from marl.settings.algorithms import A2C, DQN, PPO, Algorithm
-from marl.settings.base import Settings, hints
+from marl.settings.base import Settings, from_numpy, hints
 from marl.settings.exploration import EpsilonGreedy, Ladder
 from marl.settings.net import Net
 from marl.settings.run import LeagueSettings, RunSettings
@@ -72,10 +72,9 @@ def for_policy(setting: Any, name: str) -> Any:
 
 def encode(value: Any) -> Any:
     """A JSON value that `decode` turns back. What cannot be kept is marked as such."""
+    value = from_numpy(value)
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
-        return encode(value.item())
     if isinstance(value, Settings) and type(value) in _CLASSES.values():
         fields = {name: encode(getattr(value, name)) for name in hints(type(value))}
         return {"settings": type(value).__name__, "fields": fields}
@@ -83,9 +82,34 @@ def encode(value: Any) -> Any:
         return [encode(item) for item in value]
     if type(value) is tuple:
         return {"tuple": [encode(item) for item in value]}
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and _is_whole(encode(list(value))):
         return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
     return {"unstored": True}
+
+
+def _is_whole(stored: Any) -> bool:
+    try:
+        decode(stored)
+    except Unstored:
+        return False
+    return True
+
+
+def unstored_parts(stored: Any) -> list[str]:
+    """Which fields or keys of an encoded value could not be kept, as paths like "red.encoder"."""
+    match stored:
+        case {"fields": fields}:
+            parts = fields.items()
+        case {"dict": pairs}:
+            parts = [(decode(key), item) for key, item in pairs]
+        case _:
+            return []
+    return [
+        f"{key}.{inner}" if inner else str(key)
+        for key, item in parts
+        if not _is_whole(item)
+        for inner in unstored_parts(item) or [""]
+    ]
 
 
 def decode(stored: Any, given: Any = None) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from marl.errors import SettingsError
 from marl.limits import MAX_WORLDS
-from marl.settings.base import Bounds, Count, Positive, Settings, Share, Whole
+from marl.settings.base import Bounds, Count, Settings, Share, Weight, Whole
 
 WorldCount = Annotated[int, Bounds(1, MAX_WORLDS)]
 Few = Annotated[int, Bounds(0, 1024)]
@@ -37,13 +37,13 @@ class RunSettings(Settings):
     """The most trainable policies to create."""
     max_ticks: Count | None = None
     """Truncate episodes after this many ticks."""
-    checkpoint_every: Positive = 120.0
-    """Seconds between checkpoints."""
+    checkpoint_every: Weight = 120.0
+    """Seconds between checkpoints. With 0, every update is saved."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints stay on disk."""
     worker_restarts: Whole = 0
     """How many failed workers to replace before the run stops."""
-    timeout: Positive = 300.0
+    timeout: Annotated[float, Bounds(0, 10**6, above_low=True)] = 300.0
     """Seconds of silence after which a worker or a rank counts as lost."""
 
     def __post_init__(self) -> None:
