@@ -60,8 +60,25 @@ def write_atomically(path: Path, *chunks: bytes) -> None:
                 file.flush()
                 os.fsync(file.fileno())
             temporary.replace(path)
+            sync_folder(path.parent)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def sync_folder(path: Path) -> None:
+    """Make a rename outlast a power cut. Windows and some network file systems cannot."""
+    with contextlib.suppress(OSError):
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Delete what a kill during `write_atomically` leaves. Nobody may be writing there."""
+    for draft in folder.glob(f".{'[0-9a-f]' * 32}.tmp"):
+        draft.unlink()
 
 
 def write_archive(path: Path, tree: Any) -> None:

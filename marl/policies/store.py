@@ -105,7 +105,10 @@ class PolicyStore:
             self._cache.move_to_end(entry.file)
             return self._cache[entry.file]
         net = self._added_nets.get(entry.file) or for_policy(self._net, name)
-        policy = policy_from_tree(read_archive(self._file(entry)), name, net)
+        tree = read_archive(self._file(entry))
+        if not isinstance(tree, dict) or tree.get("name") != name:
+            raise StorageError(f"{self._file(entry)} is damaged: it is not the snapshot {name!r}")
+        policy = policy_from_tree(tree, name, net)
         self.stats.loads += 1
         self._cache[entry.file] = policy
         if len(self._cache) > self.capacity:

@@ -4,8 +4,9 @@ import json
 import os
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock
 
@@ -26,28 +27,49 @@ class StoreIndex:
     def __init__(self, folder: Path) -> None:
         self._path = folder / "index.jsonl"
         self._entries: dict[str, Entry] = {}
-        self._read = 0
+        self._read = self._lines = self._revision = 0
+        self._last = b""
+        """The last line read. If it is no longer in its place, the file was replaced."""
+        self._seen: tuple[int, int, int] | None = None
 
     def entries(self) -> dict[str, Entry]:
+        refuse_link(self._path)
         try:
-            size = self._path.stat().st_size
+            stat = self._path.stat()
+            state = stat.st_ino, stat.st_size, stat.st_mtime_ns
+            if state != self._seen or stat.st_size != self._read:
+                with self._path.open("rb") as file:
+                    self._catch_up(file)
+                self._seen = state
         except (FileNotFoundError, NotADirectoryError):
-            size = 0
-        if size > self._read:
-            refuse_link(self._path)
-            with self._path.open("rb") as file:
-                file.seek(self._read)
-                # A last line with no newline is being written, or was torn by a crash.
-                for line in (line for line in file if line.endswith(b"\n")):
-                    self._apply(line)
-                    self._read += len(line)
+            self._forget()
+        except StorageError:
+            raise
+        except OSError as error:
+            raise StorageError(f"cannot read {self._path}: {error.strerror}") from error
         return self._entries
+
+    def _catch_up(self, file: BinaryIO) -> None:
+        file.seek(self._read - len(self._last))
+        if file.read(len(self._last)) != self._last:
+            self._forget()
+            file.seek(0)
+        # A last line with no newline is being written, or was torn by a crash.
+        for line in takewhile(lambda line: line.endswith(b"\n"), file):
+            self._apply(line)
+            self._read, self._last = self._read + len(line), line
+            self._lines += 1
+            self._revision += 1
+
+    def _forget(self) -> None:
+        self._revision += bool(self._read)
+        self._entries, self._read, self._lines, self._last, self._seen = {}, 0, 0, b"", None
 
     @property
     def revision(self) -> int:
         """Changes whenever any process adds or deletes."""
         self.entries()
-        return self._read
+        return self._revision
 
     def exists(self) -> bool:
         return self._path.exists()
@@ -67,8 +89,11 @@ class StoreIndex:
                 self._entries[change["add"]] = Entry(change["file"], change["spaces"])
             else:
                 raise ValueError("a snapshot's file is not a token")
-        except (ValueError, KeyError, TypeError) as error:
-            raise StorageError(f"{self._path} is damaged at byte {self._read}: {error}") from error
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise StorageError(
+                f"{self._path} is damaged in line {self._lines + 1} ({error}); "
+                "delete that line to keep the other snapshots"
+            ) from error
 
     def change(self, name: str, entry: Entry | None) -> bool:
         """Add a name, or delete it. False if that is already so."""
