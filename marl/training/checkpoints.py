@@ -14,8 +14,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from marl.data.archive import NewerFormatError, read_archive, refuse_link, write_archive, writing
-from marl.errors import StorageError
+import numpy as np
+
+from marl.data.archive import (
+    NewerFormatError,
+    read_archive,
+    refuse_link,
+    sync_folder,
+    write_archive,
+    writing,
+)
+from marl.errors import StorageError, TrainingError
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random
 from marl.policies.stored import policy_from_tree, policy_to_tree
@@ -23,7 +32,7 @@ from marl.sampling.roster import AnyPolicy
 from marl.settings.net import Net
 from marl.settings.recipe import for_policy
 from marl.training.config_file import check_config_version
-from marl.training.run_folder import check_layout
+from marl.training.run_folder import check_run
 
 
 @dataclass
@@ -47,12 +56,19 @@ class Checkpoint:
 
 
 def stored_policies(policies: Mapping[str, AnyPolicy]) -> dict[str, Any]:
-    def stored(policy: AnyPolicy) -> Any:
-        if isinstance(policy, Policy):
-            return policy_to_tree(policy)
-        return "random" if isinstance(policy, Random) else "scripted"
+    def stored(name: str, policy: AnyPolicy) -> Any:
+        if not isinstance(policy, Policy):
+            return "random" if isinstance(policy, Random) else "scripted"
+        tree = policy_to_tree(policy)
+        if not all(
+            np.isfinite(tree["weights"].get(key, 0)).all() for key, _ in policy.named_parameters()
+        ):
+            raise TrainingError(
+                f"the weights of {name!r} are not finite (NaN or infinity), so they were not saved"
+            )
+        return tree
 
-    return {name: stored(policy) for name, policy in policies.items()}
+    return {name: stored(name, policy) for name, policy in policies.items()}
 
 
 def _listed(run: Path) -> list[tuple[int, int, Path]]:
@@ -70,12 +86,15 @@ def write_checkpoint(run: Path, checkpoint: Checkpoint, keep: int) -> Path:
             draft.mkdir(parents=True)
             head = {name: getattr(checkpoint, name) for name in ("steps", "recipe", "policies")}
             write_archive(draft / "policies.safetensors", head)
-            write_archive(draft / "state.safetensors", checkpoint.state)
+            write_archive(
+                draft / "state.safetensors", {"steps": checkpoint.steps, "state": checkpoint.state}
+            )
             draft.rename(final)
-        # Those at or beyond this step are superseded: saved twice, or damaged and passed over.
-        earlier = [path for _, steps, path in older if steps < checkpoint.steps]
-        for path in {path for *_, path in older} - set(earlier[::-1][: keep - 1]):
-            path.rename(parent / f".{uuid.uuid4().hex}")
+            sync_folder(parent)
+            # Those at or beyond this step are superseded: saved twice, or damaged and passed over.
+            earlier = [path for _, steps, path in older if steps < checkpoint.steps]
+            for path in {path for *_, path in older} - set(earlier[::-1][: keep - 1]):
+                path.rename(parent / f".{uuid.uuid4().hex}")
     finally:
         for leftover in parent.glob(".*"):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -84,25 +103,39 @@ def write_checkpoint(run: Path, checkpoint: Checkpoint, keep: int) -> Path:
 
 def read_checkpoint(path: str | os.PathLike[str], *, with_state: bool = False) -> Checkpoint:
     """The newest whole checkpoint of a run. Warns of any damaged one that it passes over."""
-    run, faults = Path(path), []
-    check_layout(run)
+    run, faults = Path(path), list[str]()
+    check_run(run)
     check_config_version(run / "config.toml")
-    for *_, folder in reversed(_listed(run)):
+    listed = _listed(run)
+    untried = listed.copy()
+    while untried:
+        _, steps, folder = untried.pop()
         try:
-            refuse_link(folder)
-            head = read_archive(folder / "policies.safetensors")
-            state = read_archive(folder / "state.safetensors") if with_state else {}
+            checkpoint = _read(folder, steps, with_state)
         except NewerFormatError:
             raise
         except StorageError as error:
             faults.append(str(error))
+            if (now := _listed(run)) != listed:  # A running trainer pruned it while we read.
+                listed, untried, faults = now, now.copy(), []
             continue
         if faults:
             warnings.warn(f"{'; '.join(faults)}; using {folder.name} instead", stacklevel=2)
-        return Checkpoint(head["steps"], head["recipe"], head["policies"], state)
-    if faults:
-        raise StorageError(f"{run} has no whole checkpoint: {'; '.join(faults)}")
-    raise StorageError(f"{run} has no checkpoint, so it is not a run folder")
+        return checkpoint
+    raise StorageError(f"{run} has no whole checkpoint: {'; '.join(faults) or 'none was written'}")
+
+
+def _read(folder: Path, steps: int, with_state: bool) -> Checkpoint:
+    def part(name: str, *keys: str) -> list[Any]:
+        tree = read_archive(folder / name)
+        if not (isinstance(tree, dict) and tree.keys() >= {*keys} and tree.get("steps") == steps):
+            raise StorageError(f"{folder / name} is damaged: another file has taken its place")
+        return [tree[key] for key in keys]
+
+    refuse_link(folder)
+    recipe, policies = part("policies.safetensors", "recipe", "policies")
+    state = part("state.safetensors", "state")[0] if with_state else {}
+    return Checkpoint(steps, recipe, policies, state)
 
 
 def load(

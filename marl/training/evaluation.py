@@ -49,7 +49,7 @@ class Evaluation:
 
 
 class _QuotaCast(NamedCast):
-    """Each world plays a fixed number of episodes. Taking the first to end would favour short ones."""
+    """Each world plays a set number of episodes. The first to end would be the short ones."""
 
     quota: Array
     finished: list[Episode]
@@ -80,6 +80,8 @@ def evaluate(
 ) -> Evaluation:
     """Episodes are truncated after `max_ticks`: by default 1,000, with a warning if that bites."""
     episodes = convert("episodes", episodes, Count)
+    greedy = convert("greedy", greedy, bool)
+    outcome = convert("outcome", outcome, Callable[..., Any] | None)
     run = RunSettings(num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks)
     check_policies(policies)
     count = min(run.num_envs, episodes)
@@ -137,7 +139,7 @@ def _summarise(
 
 
 def _each_on_its_own(episode: Episode) -> Episode:
-    """As in a league: where different policies play ids like player_1 and player_2, each is a team."""
+    """As in a league: where several policies play ids like player_1, each agent is a team."""
     if len({life["policy"] for life in episode.lives}) > 1:
         episode.returns = defaultdict(float)
         for life in episode.lives:

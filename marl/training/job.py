@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from marl.errors import SettingsError
+from marl.policies.policy import Policy
 from marl.sampling.roster import AnyPolicy, check_policies
 from marl.settings.base import hints, refuse_unknown
-from marl.settings.recipe import Recipe, decode_fields
+from marl.settings.recipe import Recipe, decode_fields, encode, for_policy, unstored_parts
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.training.checkpoints import Checkpoint, read_checkpoint
 from marl.training.run_folder import read_target
+from marl.worlds import EnvSource
 
 _OBJECTS = ("env", "env_args", "algo", "net", "assign", "teams", "policies")
 _LEAGUE_OBJECTS = ("matchmaking", "outcome", "opponents")
@@ -31,6 +33,18 @@ class Job:
     target: int | None = None
     same_worlds: bool = True
     """False if a resume changes something that the saved episodes depend on."""
+    passed: Mapping[str, AnyPolicy] = field(default_factory=dict)
+    """The policies given to a resume."""
+
+    def go_on_from(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        # Trained weights win over a network that is passed again, which only lends its encoder.
+        nets = {name: for_policy(self.recipe.net, name) for name in checkpoint.policies}
+        for name, policy in self.passed.items():
+            if isinstance(policy, Policy) and policy.net.encoder is not None:
+                nets[name] = policy.net
+        policies = {**self.passed, **checkpoint.restored_policies(nets)}
+        self.policies = {name: policies[name] for name in {**checkpoint.policies, **policies}}
 
 
 def split_settings(
@@ -69,7 +83,11 @@ def resumed_job(path: str | os.PathLike[str], given: Mapping[str, Any], *, leagu
     fields = decode_fields(checkpoint.recipe, {k: v for k, v in given.items() if v is not None})
     policies = given.get("policies") or {}
     check_policies(policies)
-    missing = [f"{name}=" for name in checkpoint.recipe if name not in fields]
+    missing = [
+        f"{name}= with {' and '.join(parts)}" if (parts := unstored_parts(stored)) else f"{name}="
+        for name, stored in checkpoint.recipe.items()
+        if name not in fields
+    ]
     scripted = [name for name, tree in checkpoint.policies.items() if tree == "scripted"]
     if lacking := [name for name in scripted if name not in policies]:
         missing.append(f"policies= with the scripted {lacking}")
@@ -87,20 +105,20 @@ def resumed_job(path: str | os.PathLike[str], given: Mapping[str, Any], *, leagu
     if league:
         fields["league"] = dataclasses.replace(fields["league"], **league_settings)
     recipe = Recipe(**fields)
-    original = decode_fields(checkpoint.recipe, {})
-    same_worlds = all(
+    job = Job(recipe, {}, Path(path).absolute(), given.get("opponents") or {}, passed=policies)
+    job.target = recipe.run.steps if "steps" in run else read_target(path)
+    job.same_worlds = _same_worlds(checkpoint.recipe, stored_run, recipe)
+    job.go_on_from(checkpoint)
+    return job
+
+
+def _same_worlds(stored: Mapping[str, Any], stored_run: RunSettings, recipe: Recipe) -> bool:
+    """Compares stored forms, so that a class passed again equals its stored name."""
+    source = EnvSource(recipe.env, recipe.env_args)
+    now = {"env": source.reference or object(), "env_args": source.args}
+    now |= {name: getattr(recipe, name) for name in ("algo", "teams", "league")}
+    before = decode_fields(stored, {})
+    return all(encode(now[name]) == encode(before[name]) for name in now if name in before) and all(
         getattr(stored_run, name) == getattr(recipe.run, name)
         for name in ("seed", "num_envs", "workers", "ranks")
-    ) and all(
-        fields[name] == original[name]
-        for name in ("env", "env_args", "algo", "teams", "league")
-        if name in original
-    )
-    # Trained weights win over a network that is passed again.
-    policies = {**policies, **checkpoint.restored_policies(recipe.net)}
-    policies = {name: policies[name] for name in {**checkpoint.policies, **policies}}
-    target = recipe.run.steps if "steps" in run else read_target(path)
-    opponents = given.get("opponents") or {}
-    return Job(
-        recipe, policies, Path(path).absolute(), opponents, None, checkpoint, target, same_worlds
     )

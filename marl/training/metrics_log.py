@@ -1,6 +1,7 @@
 """metrics.jsonl and TensorBoard events. After a resume, neither shows a step twice."""
 
 import contextlib
+import io
 import json
 import os
 import struct
@@ -31,11 +32,9 @@ class MetricsLog:
             # Unbuffered: each entry is one write, and a full disk shows at once.
             self._lines = files.enter_context(self._path.open("ab", buffering=0))
             name = f"events.out.tfevents.{time.time_ns():019d}.{uuid.uuid4().hex[:8]}"
-            self._events = RecordWriter(
-                files.enter_context((folder / name).open("wb", buffering=0))
-            )
-            self._events.write(
-                Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
+            self._events = files.enter_context((folder / name).open("wb", buffering=0))
+            _append(
+                self._events, _record(Event(wall_time=time.time(), file_version="brain.Event:2"))
             )
             self._files = files.pop_all()
 
@@ -48,12 +47,23 @@ class MetricsLog:
                 )
         line = json.dumps({"version": FORMAT_VERSION, **metrics}).encode() + b"\n"
         with writing(self._path):
-            while line:
-                line = line[self._lines.write(line) :]
-            self._events.write(event.SerializeToString())
+            _append(self._lines, line)
+            _append(self._events, _record(event))
 
     def close(self) -> None:
         self._files.close()
+
+
+def _record(event: Event) -> bytes:
+    buffer = io.BytesIO()
+    RecordWriter(buffer).write(event.SerializeToString())
+    return buffer.getvalue()
+
+
+def _append(file: io.FileIO, data: bytes) -> None:
+    # A disk that fills takes part of a write in silence, and refuses only the rest.
+    while data:
+        data = data[file.write(data) :]
 
 
 def read_metrics(run: Path) -> list[dict[str, float]]:
@@ -71,7 +81,7 @@ def _lines(path: Path) -> Iterator[tuple[dict[str, float] | None, int]]:
             try:
                 metrics = json.loads(line)
                 version, metrics["steps"] = metrics.pop("version"), int(metrics["steps"])
-            except (ValueError, KeyError, TypeError, AttributeError):
+            except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
                 yield None, end
                 continue
             check_version(version, path)

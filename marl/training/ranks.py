@@ -25,6 +25,10 @@ _FOLLOW = "import sys; sys.path[:] = sys.argv[1:]; from marl.training.follower i
 _START_SECONDS = 300.0
 
 
+class RankLost(TrainingError):
+    """Another rank died, or fell silent."""
+
+
 class GroupPeers(Peers):
     """Ranks joined by a gloo process group. Messages go through host memory on any device."""
 
@@ -38,7 +42,7 @@ class GroupPeers(Peers):
         try:
             yield
         except RuntimeError as error:
-            raise TrainingError(
+            raise RankLost(
                 f"a rank was lost{self._who()}, so the job stops; the run can be resumed, with "
                 f"any number of ranks. The cause as rank {self.rank} saw it: {error}"
             ) from error

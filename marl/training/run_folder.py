@@ -6,7 +6,15 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from marl.data.archive import FORMAT_VERSION, check_version, refuse_link, write_atomically, writing
+from marl.data.archive import (
+    FORMAT_VERSION,
+    NewerFormatError,
+    check_version,
+    refuse_link,
+    remove_drafts,
+    write_atomically,
+    writing,
+)
 from marl.errors import StorageError
 
 _PARTS = (
@@ -20,11 +28,17 @@ _PARTS = (
 )
 
 
-def check_layout(path: Path) -> None:
-    if not path.is_dir():
-        raise StorageError(f"there is no run folder at {path}")
+def _refuse_links(path: Path) -> None:
     for part in _PARTS:
         refuse_link(path / part)
+
+
+def check_run(path: Path) -> None:
+    if not path.is_dir():
+        raise StorageError(f"there is no run folder at {path}")
+    _refuse_links(path)
+    if not (path / "checkpoints").is_dir():
+        raise StorageError(f"{path} has no checkpoints, so it is not a run folder")
 
 
 def check_unused(path: Path) -> None:
@@ -49,7 +63,9 @@ class RunFolder:
         if new:
             with writing(path):
                 path.mkdir(parents=True, exist_ok=True)
-        check_layout(path)
+            _refuse_links(path)
+        else:
+            check_run(path)
         self._lock = FileLock(path / "lock", thread_local=False)
         try:
             with writing(path / "lock"):
@@ -64,8 +80,7 @@ class RunFolder:
         except BaseException:
             self.close()
             raise
-        for leftover in (*path.glob(".*.tmp"), *path.glob("checkpoints/*/.*.tmp")):
-            leftover.unlink()
+        remove_drafts(path)
 
     def write_target(self, steps: int) -> None:
         text = json.dumps({"version": FORMAT_VERSION, "steps": steps})
@@ -84,7 +99,9 @@ def read_target(path: str | os.PathLike[str]) -> int | None:
         target = json.loads(file.read_bytes())
         check_version(target["version"], file)
         return int(target["steps"])
-    except (ValueError, KeyError, TypeError) as error:
+    except NewerFormatError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
         raise StorageError(
             f"{file} is damaged ({error}); delete it to go by the run's `steps` setting"
         ) from error

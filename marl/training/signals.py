@@ -2,8 +2,12 @@
 
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any, Self
+
+_ECHO_SECONDS = 0.2
+"""Launchers such as `timeout` and `uv run` pass one signal on twice, within this time."""
 
 
 class StopSignals:
@@ -11,6 +15,7 @@ class StopSignals:
 
     def __init__(self) -> None:
         self._received: int | None = None
+        self._received_at = 0.0
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -25,8 +30,10 @@ class StopSignals:
             signal.signal(number, handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        again, self._received = self._received is not None, number
-        if again:
+        if self._received is None:
+            self._received, self._received_at = number, time.monotonic()
+        elif time.monotonic() - self._received_at > _ECHO_SECONDS:
+            self._received = number
             self.deliver()
 
     def pending(self) -> bool:

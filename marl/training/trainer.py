@@ -5,7 +5,7 @@ import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -14,7 +14,6 @@ import numpy as np
 
 from marl.errors import EnvError, MarlError, SettingsError, TrainingError
 from marl.learners.peers import Peers
-from marl.policies.stored import set_weights, weights_of
 from marl.sampling import saving
 from marl.sampling.cast import Cast
 from marl.sampling.engine import Engine
@@ -30,6 +29,7 @@ from marl.training import ranks
 from marl.training.checkpoints import Checkpoint, stored_policies, write_checkpoint
 from marl.training.config_file import write_config
 from marl.training.job import Job, new_job, resumed_job
+from marl.training.lockstep import Lockstep, join_ranks
 from marl.training.metrics import Counts, policy_key, sampling_metrics
 from marl.training.metrics_log import MetricsLog
 from marl.training.run_folder import RunFolder, check_unused
@@ -104,7 +104,7 @@ class Trainer:
         """Train for at least `steps` more decisions, or up to `target`. Returns the last metrics.
 
         `callback(trainer, metrics)` runs after each update, and stops training by returning False.
-        The run is saved at the end, and before Ctrl-C, SIGTERM or an env's error is passed on.
+        The run is saved at the end, and before Ctrl-C, SIGTERM or a sampling error is passed on.
         """
         if self._closed:
             raise MarlError("this trainer is closed, or was stopped by an error; resume the run")
@@ -114,17 +114,11 @@ class Trainer:
             self._folder.write_target(self._target)
         self._peers.command(self._target)
         with StopSignals() as signals, torch_threads(self._run.threads):
-            self._share_weights()
+            with self._saving_on_fault():
+                self._lockstep.share_weights()
             stop = False
-            while self._steps < self._target and not self._agree_to_stop(stop or signals.pending()):
-                if self._update_or_close(signals) and callback is not None:
-                    try:
-                        verdict = callback(self, dict(self._metrics))
-                    except BaseException:
-                        if self._steps < self._target:
-                            self._agree_to_stop(True)
-                        raise
-                    stop = isinstance(verdict, bool | np.bool_) and not verdict
+            while self._steps < self._target and self._update(signals, stop):
+                stop = callback is not None and self._call(callback)
             if self._folder:
                 self.save()
         signals.deliver()
@@ -166,7 +160,7 @@ class Trainer:
             if job.out and writes and not resumed:
                 check_unused(job.out)
             self._source = EnvSource(job.recipe.env, job.recipe.env_args)
-            self._peers = peers or self._join_ranks(job)
+            self._peers = peers or join_ranks(job, type(self))
             self._cleanup.callback(self._peers.close)
             self._run = job.recipe.run
             with torch_threads(self._run.threads):
@@ -182,16 +176,6 @@ class Trainer:
     def _open_folder(self, path: Path, *, new: bool) -> None:
         self._folder = RunFolder(path, new=new)
         self._cleanup.callback(self._folder.close)
-
-    def _join_ranks(self, job: Job) -> Peers:
-        run = job.recipe.run
-        if (size := ranks.torchrun_size()) > 1:
-            job.recipe = dataclasses.replace(job.recipe, run=dataclasses.replace(run, ranks=size))
-            peers = ranks.join_torchrun(run.timeout)
-            # A kill may have come between two machines' checkpoints.
-            job.checkpoint = peers.gather(None if peers.rank else job.checkpoint)[0]
-            return peers
-        return ranks.Leader(run.ranks, run.timeout, (type(self), job)) if run.ranks > 1 else Peers()
 
     def _build(self, job: Job) -> None:
         recipe, run, peers = job.recipe, self._run, self._peers
@@ -229,10 +213,11 @@ class Trainer:
             keep_ids=self._needs_infos(job),
             keep_lives=recipe.outcome is not None,
         )
+        self._lockstep = Lockstep(peers, self._squad, self._engine)
 
     def _begin_run(self, job: Job) -> None:
         if job.checkpoint is None or not self._restore(job.checkpoint):
-            self._sample(self._engine.tick)
+            self._lockstep.sample(self._engine.tick)
         job.checkpoint = None
 
     def _begin_logs(self, resumed: bool) -> None:
@@ -246,57 +231,53 @@ class Trainer:
 
     # Updating
 
-    def _share_weights(self) -> None:
-        """Start from rank 0's weights, which the user may have changed since the last call."""
-        if self._peers.size > 1:
-            networks = {name: learner.policy for name, learner in self._squad.learners.items()}
-            own = {} if self._peers.rank else {name: weights_of(p) for name, p in networks.items()}
-            for name, weights in self._peers.gather(own)[0].items():
-                set_weights(networks[name], weights)
-
-    def _agree_to_stop(self, wish: bool) -> bool:
-        return bool(self._peers.total(np.array([wish], np.float64))[0])
-
-    def _update_or_close(self, signals: StopSignals) -> bool:
+    def _call(self, callback: Callable[[Self, Metrics], Any]) -> bool:
+        """Returns whether the callback asks to stop."""
         try:
-            return self._update(signals)
+            verdict = callback(self, dict(self._metrics))
+        except BaseException:
+            if self._steps < self._target and not self._closed:
+                self._lockstep.anyone(True)
+            raise
+        if self._closed:
+            raise MarlError("the callback closed the trainer; return False to stop training")
+        return isinstance(verdict, bool | np.bool_) and not verdict
+
+    @contextlib.contextmanager
+    def _saving_on_fault(self) -> Iterator[None]:
+        """For work that leaves the weights alone. Its episodes are lost, but no learning is."""
+        try:
+            yield
         except BaseException as error:
-            # Halfway through a tick or an update, there is no state to go on from.
+            with contextlib.closing(self):
+                if isinstance(error, ranks.RankLost) or not isinstance(error, TrainingError):
+                    self._write_checkpoint(exact=False)
+            raise
+
+    def _update(self, signals: StopSignals, stop: bool) -> bool:
+        """False if a rank wants to stop. Rows collected by then stay for the next update."""
+        engine, peers = self._engine, self._peers
+        started, engine.env_seconds = time.perf_counter(), 0.0
+        rows = max(len(peers.share(self._batch_size)), 1)
+        interrupted = signals.pending if peers.size == 1 else bool
+        with self._saving_on_fault():
+            if self._lockstep.anyone(stop or signals.pending()):
+                return False
+            if not self._lockstep.sample(lambda: engine.run(rows, interrupted)):
+                return False
+        try:
+            self._learn(started)
+        except BaseException as error:
+            # Halfway through an update there is no state to go on from. An env can only have
+            # failed after it, in a league's extra games.
             with contextlib.closing(self):
                 if isinstance(error, EnvError):
                     self._write_checkpoint(exact=False)
             raise
+        return True
 
-    def _sample(self, work: Callable[[], Any]) -> Any:
-        """Run the engine, then agree with the other ranks on errors and on new policies."""
-        result, failure = None, None
-        try:
-            result = work()
-        except Exception as error:
-            if self._peers.size == 1:
-                raise
-            failure = error
-        report = None if failure is None else (isinstance(failure, EnvError), str(failure))
-        news = self._peers.gather((report, self._squad.take_newcomers()))
-        for rank, (reported, _) in enumerate(news):
-            if reported and failure is None:
-                failure = (EnvError if reported[0] else TrainingError)(
-                    f"rank {rank}: {reported[1]}"
-                )
-        if failure is not None:
-            raise failure
-        if self._peers.size > 1 and any(made for _, made in news):
-            self._squad.agree([made for _, made in news])
-            self._engine.cast.forget_names()
-        return result
-
-    def _update(self, signals: StopSignals) -> bool:
-        """False if a signal came before the batch was full. Its rows then stay for the next."""
+    def _learn(self, started: float) -> None:
         engine, squad, peers = self._engine, self._squad, self._peers
-        started, engine.env_seconds = time.perf_counter(), 0.0
-        rows = max(len(peers.share(self._batch_size)), 1)
-        if not self._sample(lambda: engine.run(rows, signals.pending if peers.size == 1 else bool)):
-            return False
         counts = peers.gather(Counts.take(engine, squad.roles))
         harvests, sampled = engine.cut(), time.perf_counter()
         fresh = sum(rows for part in counts for rows in part.rows.values())
@@ -328,7 +309,6 @@ class Trainer:
             self._log.write(self._metrics)
             if time.monotonic() - self._saved_at >= self._run.checkpoint_every:
                 self.save()
-        return True
 
     # Saving
 
@@ -394,7 +374,7 @@ class Trainer:
         return {
             "metrics": self._metrics,
             "learners": {name: learner.save() for name, learner in self._squad.learners.items()},
-            "counters": saving.save_counters(self._engine),
+            "counters": self._lockstep.counters(),
         }
 
     def _running_state(self) -> dict[str, Any] | None:
