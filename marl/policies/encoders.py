@@ -23,7 +23,9 @@ _IMAGE_WIDTH = 128
 
 
 def tensor(array: Array, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(array)).to(device)
+    array = np.ascontiguousarray(array)
+    # A field of one record, or of none, counts as contiguous though it keeps the record's stride.
+    return torch.from_numpy(array.copy() if len(array) < 2 else array).to(device)
 
 
 def is_image(space: Space[Any]) -> bool:
