@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from marl.data.batch import Array, Batch
@@ -27,9 +28,23 @@ class Learner(ABC, Generic[Algo]):
         self.name, self.policy, self.algo, self.peers, self.seed = name, policy, algo, peers, seed
         self.step = GradientStep(name, policy, peers, algo.max_grad_norm)
 
-    @abstractmethod
     def update(self, harvest: Harvest, steps: int) -> dict[str, float]:
         """Learn from fresh rows, at `steps` decisions into the run. Returns metrics."""
+        if self.policy.net.encoder is None and self.algo.extra_loss is None:
+            return self._learn(harvest, steps)
+        # The user's code may draw from torch's stream, as dropout does. It gets one of our own.
+        device, seed = self.policy.device, int(self.rng(steps).integers(2**63))
+        gpus = [device.index] if device.type == "cuda" else []
+        with torch.random.fork_rng(devices=gpus):
+            for stream in (
+                torch.default_generator,
+                *(torch.cuda.default_generators[i] for i in gpus),
+            ):
+                stream.manual_seed(seed)
+            return self._learn(harvest, steps)
+
+    @abstractmethod
+    def _learn(self, harvest: Harvest, steps: int) -> dict[str, float]: ...
 
     def rng(self, steps: int) -> np.random.Generator:
         """A stream for one update. It has no state that a checkpoint would have to keep."""

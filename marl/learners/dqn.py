@@ -33,7 +33,7 @@ class DQNLearner(Learner[DQN]):
         self._window = algo.sequence_length if policy.memory else 1
         self._seen, self._owed = 0, 0.0
 
-    def update(self, harvest: Harvest, steps: int) -> dict[str, float]:
+    def _learn(self, harvest: Harvest, steps: int) -> dict[str, float]:
         algo, total = self.algo, self.peers.total
         self.replay.add(harvest.batch)
         rows = int(total(np.array([len(harvest.batch)], np.float64))[0])

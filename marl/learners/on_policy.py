@@ -35,7 +35,7 @@ class OnPolicyLearner(Learner[ActorCritic]):
         self._reference = policy.frozen() if self._ppo and self._ppo.kl_coef else None
         self._reference_era = 0
 
-    def update(self, harvest: Harvest, steps: int) -> dict[str, float]:
+    def _learn(self, harvest: Harvest, steps: int) -> dict[str, float]:
         policy, total, ppo = self.policy, self.peers.total, self._ppo
         batch, rng, lr = harvest.batch, self.rng(steps), value_at(self.algo.lr, steps)
         rows = int(total(np.array([len(batch)], np.float64))[0])
