@@ -85,9 +85,7 @@ class Batch:
     def __getitem__(self, key: slice | Array | Sequence[int]) -> "Batch": ...
     def __getitem__(self, key: Any) -> "Array | Batch":
         if not isinstance(key, str):
-            if not isinstance(key, slice):
-                key = np.atleast_1d(key) if np.size(key) else np.zeros(0, np.int64)
-            return Batch(self._table, self._index[key])
+            return Batch(self._table, self._index[as_index(key)])
         if key not in self:
             raise KeyError(f"no column {key!r}; this batch has {self.keys()}")
         columns, index = self._table.columns, self._index
@@ -146,6 +144,14 @@ class Batch:
                 epsilon=float(columns["epsilon"][row]),
                 policy=columns["policy"][row] if "policy" in columns else self._table.policy,
             )
+
+
+def as_index(key: Any) -> slice | Array:
+    """A slice as it is; a number, a list, an array or a tensor as an array."""
+    if isinstance(key, slice):
+        return key
+    index: Array = np.atleast_1d(key.cpu() if hasattr(key, "cpu") else key)
+    return index if index.size else np.zeros(0, np.int64)
 
 
 def table_of(batch: Batch) -> tuple[Table, NDArray[np.int64]]:

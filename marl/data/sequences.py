@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from marl.data.batch import Array, Batch, table_of
+from marl.data.batch import Array, Batch, as_index, table_of
 
 
 def starts_of(lengths: Array) -> NDArray[np.int64]:
@@ -40,7 +40,7 @@ class Sequences:
         return len(self.lengths)
 
     def __getitem__(self, key: slice | Array | Sequence[int]) -> "Sequences":
-        picked = np.atleast_1d(np.arange(len(self))[key])
+        picked = np.arange(len(self))[as_index(key)]
         lengths = self.lengths[picked]
         return Sequences(self.batch[spans(self.offsets[picked], lengths)], lengths)
 
