@@ -62,7 +62,8 @@ def _timelines(
     for end in range(limit + 1):
         for agent in agents:
             newborn = agent not in living and ((end, agent) == (0, "a") or sometimes(2))
-            if sloppy and agent in can_linger and sometimes(3):
+            lingered = sloppy and agent in can_linger and sometimes(3)
+            if lingered:
                 clauses.append(f"{agent} lingers until {end}")
                 can_linger.remove(agent)
             if newborn:
@@ -77,7 +78,8 @@ def _timelines(
                 clauses.append(f"{agent} {ending.format(end)}")
                 living.remove(agent)
                 ended_at[agent] = end
-                if ending in _ENDINGS:
+                # An id that is flagged without a break shows no sign of a second life.
+                if ending in _ENDINGS and not lingered:
                     can_linger.add(agent)
             if end and (agent in living or agent in ended_at) and sometimes(6):
                 clauses.append(f"{agent} gets {draw(st.integers(-400, 400)) / 4} at {end}")

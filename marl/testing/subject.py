@@ -64,8 +64,9 @@ class Run:
 
     def _read(self, report: drivers.Report) -> Frame:
         ended, obs = report.ended, report.observations
+        asked = set(self.frame.wanted)
         for agent in report.agents:
-            if agent not in (self.spaces if agent in ended else self._living):
+            if agent not in self._living and not (agent in ended and agent in asked):
                 pair = self.spaces[agent] = self._driver.spaces(agent)
                 if not all(isinstance(space, Space) for space in pair):
                     raise Fault(f"its spaces must be Gymnasium spaces, not {pair!r:.100}", agent)

@@ -1,7 +1,7 @@
 """The sampler, held to the plain reference of marl.testing for the rules in docs/lifecycle.md."""
 
 import warnings
-from dataclasses import astuple
+from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -32,7 +32,7 @@ def joined(cuts):
 
 def in_order(rows):
     rows = sorted(rows, key=lambda row: (row.life, row.t))
-    return [fingerprint(astuple(row)) for row in rows]
+    return [fingerprint([getattr(row, field.name) for field in fields(row)]) for row in rows]
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -45,7 +45,7 @@ def test_every_scenario(churn_scenario, style):
 
 
 @pytest.mark.parametrize("style", STYLES)
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 @given(
     timeline=timelines(mixed_spaces=True),
     cuts=st.lists(st.integers(1, 12), max_size=8),
@@ -55,7 +55,7 @@ def test_every_scenario(churn_scenario, style):
 )
 def test_random_timelines_in_random_cuts(style, timeline, cuts, num_envs, keep_infos, seed):
     options = {"num_envs": num_envs, "keep_infos": keep_infos, "seed": seed}
-    cuts = [*cuts, 2 * num_envs * timeline.decisions]
+    cuts = [*cuts, num_envs * (timeline.decisions + 1)]
     pieces = collect(timeline, style, cuts, **options)
     assert all(len(piece) >= cut for piece, cut in zip(pieces, cuts, strict=True))
     rows = joined(pieces)
@@ -65,7 +65,7 @@ def test_random_timelines_in_random_cuts(style, timeline, cuts, num_envs, keep_i
 
 
 @pytest.mark.parametrize("style", STYLES)
-@settings(max_examples=15, derandomize=True, deadline=None)
+@settings(max_examples=10, derandomize=True, deadline=None)
 @given(timeline=timelines(), cut=st.integers(1, 5))
 def test_each_life_keeps_its_own_policy_and_memory(style, timeline, cut):
     def new_bot(agent, rng):

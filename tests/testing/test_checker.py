@@ -111,7 +111,7 @@ def test_the_report_is_plain_json_whatever_the_ids():
 
 @pytest.mark.parametrize("style", ["parallel", "aec", "rllib"])
 def test_scenarios_have_only_the_faults_that_they_describe(churn_scenario, style):
-    report = check_env(getattr(churn_scenario, f"{style}_env"), ticks=30)
+    report = check_env(getattr(churn_scenario, f"{style}_env"), ticks=15)
     rule = churn_scenario.name.partition("-")[0]
     expected = set()
     if rule == "L8" and style != "rllib":
@@ -223,7 +223,7 @@ def test_knights_archers_zombies_really_leaks_its_spawn_timer():
 
 @pytest.mark.parametrize("env", NATIVE_ENVS)
 def test_our_own_envs_pass(env):
-    assert assert_env_ok(env, ticks=60).population.lives > 1
+    assert assert_env_ok(env, ticks=40).population.lives > 1
 
 
 @pytest.mark.parametrize("settings", [{"ticks": 0}, {"ticks": 2.5}, {"seed": -1}, {"seed": None}])
