@@ -146,7 +146,7 @@ class NamedCast(Cast):
             return role
         policy = self.policies.get(name)
         if isinstance(policy, Policy) and not fits(policy, spaces):
-            if chosen:
+            if chosen and variant(name, spaces) not in self.policies:
                 raise SettingsError(
                     f"agent {agent!r} has {spaces}, but it is assigned to the policy {name!r}, "
                     f"which has {policy.spaces}"
