@@ -33,7 +33,10 @@ def explain(where: str, error: Exception) -> MarlError:
     if isinstance(error, Fault):
         kind = SettingsError if isinstance(error, UnsupportedSpace) else EnvError
         return kind(f"{where}: {error}")
-    trace = "".join(traceback.format_exception(error)).rstrip()
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
+    trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     return EnvError(f"{where}: the env raised {type(error).__name__}: {error}\n\n{trace}")
 
 
