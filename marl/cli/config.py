@@ -37,9 +37,7 @@ def read_config(path: Path, names: Collection[str]) -> Config:
 
 def _gather(table: dict[str, Any], names: Collection[str], path: Path) -> Config:
     if "version" in table:
-        from marl.data.archive import check_version
-
-        check_version(convert("version", table.pop("version"), Count), path)
+        _check_version(convert("version", table.pop("version"), Count), path)
     config = Config(unstored=convert("unstored", table.pop("unstored", ()), tuple[str, ...]))
     refuse_unknown(table, [*names, *MAPPINGS, *_TABLES])
     for key, value in table.items():
@@ -57,6 +55,15 @@ def _gather(table: dict[str, Any], names: Collection[str], path: Path) -> Config
         else:
             config.values |= section
     return config
+
+
+def _check_version(version: int, path: Path) -> None:
+    from marl.data.archive import NewerFormatError, check_version  # This imports numpy.
+
+    try:
+        check_version(version, Path(path.name))
+    except NewerFormatError as error:
+        raise SettingsError(str(error)) from None
 
 
 def _section(title: str, table: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:

@@ -1,0 +1,159 @@
+"""marl tournament."""
+
+import importlib
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from marl.cli.commands import Tournament
+from marl.cli.output import percent, ratings_table, show, show_json, stdout_kept_clean, table
+from marl.cli.stored_run import StoredRun
+from marl.errors import SettingsError
+from marl.league.matches import Standings, tournament
+from marl.policies.policy import Policy
+from marl.policies.scripted import Random, Scripted
+from marl.policies.store import PolicyStore
+from marl.sampling.cast import family, variant
+from marl.sampling.roster import AnyPolicy
+from marl_envs.registry import NATIVE_ENVS
+
+
+def run(options: Tournament) -> int:
+    with stdout_kept_clean():
+        runs = [StoredRun(path, options) for path in options.runs]
+        first = runs[0]
+        _check_comparable(runs)
+        standings = tournament(
+            first.env,
+            _players(runs, options),
+            games=options.games,
+            seed=options.seed,
+            env_args=first.env_args,
+            teams=first.teams,
+            num_envs=options.num_envs,
+            workers=options.workers,
+            max_ticks=first.max_ticks,
+        )
+    names = sorted(standings.ratings, key=lambda name: -standings.ratings[name])
+    if options.json:
+        show_json(_plain(standings, names))
+    else:
+        _show(standings, names)
+    return 0
+
+
+def _check_comparable(runs: Sequence[StoredRun]) -> None:
+    first, *others = runs
+    for folder, count in Counter(stored.path.resolve() for stored in runs).items():
+        if count > 1:
+            raise SettingsError(f"{folder} is given twice")
+    for other in others:
+        if other.env != first.env:
+            raise SettingsError(
+                f"{first.path} was trained on {first.env}, but {other.path} on {other.env}; "
+                "name the env to play on with --env"
+            )
+        if other.env_args != first.env_args:
+            warnings.warn(
+                f"{other.path} was trained with the env_args {other.env_args}, but plays with "
+                f"{first.env_args}",
+                stacklevel=2,
+            )
+
+
+def _players(runs: Sequence[StoredRun], options: Tournament) -> dict[str, Any]:
+    """Random play comes first, since the first player is rated 0."""
+    players: dict[str, Any] = {"random": Random()} if options.random else {}
+    players |= _bots(runs[0]) if options.bots else {}
+    names = [stored.path.resolve().name for stored in runs]
+    if len({*names, *players}) < len(names) + len(players):
+        names = [str(stored.path.resolve()) for stored in runs]
+    for name, stored in zip(names, runs, strict=True):
+        players[name] = _final_player(stored)
+        if options.snapshots and stored.layout is None:
+            warnings.warn(f"{stored.path} is not a league, so it has no snapshots", stacklevel=2)
+        elif options.snapshots and stored.layout is not None:
+            store = PolicyStore(stored.path / "pool")
+            sides = stored.layout.sides
+            spread = [key for side in sides for key in _spread(store, side, options.snapshots)]
+            players[f"{name}/pool"] = store, spread
+    return players
+
+
+def _bots(stored: StoredRun) -> dict[str, Any]:
+    """Bots that are named after teams each play only their own, so they enter as one player."""
+    if stored.env not in NATIVE_ENVS:
+        return {}
+    home = importlib.import_module(NATIVE_ENVS[stored.env].partition(":")[0])
+    bots = {name: Scripted(bot) for name, bot in getattr(home, "BOTS", {}).items()}
+    if bots.keys() == set(stored.starters.teams):
+        return {"bots": bots}
+    return {f"bot/{name}": bot for name, bot in bots.items()}
+
+
+def _final_player(stored: StoredRun) -> dict[str, AnyPolicy]:
+    """A team is played by the part named after it, which `assign` may have called otherwise."""
+    if stored.layout is not None:
+        return stored.policies
+    parts: dict[str, AnyPolicy] = {}
+    for agent, team in stored.starters.agents.items():
+        for name, policy in stored.policies.items():
+            if not isinstance(policy, Policy) or stored.policy_of(agent) not in (
+                name,
+                family(name),
+            ):
+                continue
+            if parts.setdefault(variant(team, policy.spaces), policy) is not policy:
+                raise SettingsError(
+                    f"{stored.path} has several policies with equal spaces in the team {team!r}, "
+                    "but a tournament gives a team one; use marl eval"
+                )
+    return parts | {name: p for name, p in stored.policies.items() if name not in parts}
+
+
+def _spread(store: PolicyStore, learner: str, count: int) -> list[str]:
+    own = [name for name in store if name.rpartition("@")[0] == learner]
+    places = np.linspace(0, len(own) - 1, min(count, len(own))).round().astype(int)
+    return [own[place] for place in places]
+
+
+def _plain(standings: Standings, names: Sequence[str]) -> dict[str, Any]:
+    ratings, payoff = standings.ratings, standings.payoff
+    return {
+        "ratings": {
+            name: {
+                "elo": float(ratings[name]),
+                "interval": [ratings[name].low, ratings[name].high],
+                "games": ratings[name].games,
+            }
+            for name in names
+        },
+        "payoff": {
+            a: {b: payoff.result(a, b)._asdict() for b in names if payoff.result(a, b).games}
+            for a in names
+        },
+        "equilibrium": standings.equilibrium,
+    }
+
+
+def _show(standings: Standings, names: Sequence[str]) -> None:
+    def cell(a: str, b: str) -> str:
+        result = standings.payoff.result(a, b)
+        return percent(result.win_rate if result.games else None)
+
+    places = [str(place + 1) for place in range(len(names))]
+    rows = ([n, a, *(cell(a, b) for b in names)] for n, a in zip(places, names, strict=True))
+    shares = sorted(standings.equilibrium.items(), key=lambda pair: -pair[1])
+    show(
+        ratings_table({name: standings.ratings[name] for name in names}),
+        "",
+        "Each row's win rate against each column, with a draw as half a win:",
+        "",
+        table(["", "player", *places], rows, names=2),
+        "",
+        "Equilibrium, the mixture that is hardest to beat: "
+        + ", ".join(f"{name} {percent(share)}" for name, share in shares if share >= 0.005),
+    )
