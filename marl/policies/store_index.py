@@ -19,6 +19,8 @@ class Entry:
     file: str
     """A random token. Names are data and never reach the file system."""
     spaces: str
+    infos: bool = False
+    """Whether it reads infos. Worlds must be told before they are opened."""
 
 
 class StoreIndex:
@@ -86,7 +88,8 @@ class StoreIndex:
             if "delete" in change:
                 self._entries.pop(change["delete"], None)
             elif re.fullmatch(r"[0-9a-f]{32}", change["file"]):
-                self._entries[change["add"]] = Entry(change["file"], change["spaces"])
+                entry = Entry(change["file"], change["spaces"], bool(change.get("infos")))
+                self._entries[change["add"]] = entry
             else:
                 raise ValueError("a snapshot's file is not a token")
         except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -101,7 +104,12 @@ class StoreIndex:
         if entry is None:
             change["delete"] = name
         else:
-            change |= {"add": name, "file": entry.file, "spaces": entry.spaces}
+            change |= {
+                "add": name,
+                "file": entry.file,
+                "spaces": entry.spaces,
+                "infos": entry.infos,
+            }
         lock = self._path.with_name("index.lock")
         refuse_link(self._path)
         refuse_link(lock)
