@@ -1,54 +1,97 @@
-"""Line-ups in which some members are learning."""
+"""Line-ups in which some members are learning, and others may leave the pool at any time."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from marl.league.lineups import Game, LineupCast, Member
+from marl.errors import MarlError
+from marl.league.careers import part_name
+from marl.league.draws import Draws
+from marl.league.lineups import LineupCast
+from marl.league.members import Game, Member
 from marl.league.payoff import PayoffTable
-from marl.league.pool import Pool
+from marl.league.shelf import Shelf
 from marl.policies.policy import Policy
-from marl.sampling.cast import Births, variant
-from marl.sampling.roster import Role
+from marl.sampling.cast import Births
+from marl.sampling.episodes import Outcome
+from marl.sampling.naming import Teams
+from marl.sampling.roster import Role, Roster
 from marl.training.squad import Squad
 from marl.worlds import Spaces
 
 
-def part_name(squad: Squad, learner: str, spaces: Spaces) -> str:
-    """The learner's first spaces get its name, and any others a variant of it."""
-    first = squad.roles.get(learner)
-    return learner if first is None or first.spaces == spaces else variant(learner, spaces)
-
-
 class LeagueCast(LineupCast):
-    squad: Squad
+    def __init__(
+        self,
+        roster: Roster,
+        teams: Teams,
+        outcome: Outcome | None,
+        squad: Squad,
+        shelf: Shelf,
+        draws: Draws,
+    ) -> None:
+        super().__init__(roster, shelf.pool.layout, teams, shelf.store.capacity, draws, outcome)
+        self._squad, self._shelf, self._pool, self._draws = squad, shelf, shelf.pool, draws
 
-    def live_role(self, member: Member, spaces: Spaces, births: Births) -> Role | None:
-        name = part_name(self.squad, member.name, spaces)
-        if name not in self.squad.roles and not self.squad.full:
-            self.squad.create(name, spaces, {} if births.infos is None else births.infos[0])
-        return self.squad.roles.get(name)
+    def follow_store(self) -> None:
+        if self._shelf.follow():
+            self._draws.refresh()
 
-    def prepare(self, policy: Policy) -> Policy:
-        return self.squad.prepare(policy)
+    def fetch(self, member: Member) -> bool:
+        self.follow_store()
+        try:
+            return self._pool.plays(member) and super().fetch(member)
+        except (KeyError, MarlError) as error:
+            # Another process may have deleted it just now.
+            self._shelf.follow()
+            if self._pool.plays(member):
+                if not self._pool.entrants[member.name].guest:
+                    raise
+                self._shelf.bench(member.name, str(error))
+            self._draws.refresh()
+            return False
+
+    def role_for(self, member: Member, team: str, births: Births) -> Role | None:
+        if not member.live:
+            return super().role_for(member, team, births)
+        name = part_name(self._squad, member.name, births.spaces)
+        if name not in self._squad.roles and not self._squad.full:
+            self._squad.create(name, births.spaces, {} if births.infos is None else births.infos[0])
+        return self._squad.roles.get(name)
 
     def role_of(self, name: str, spaces: Spaces) -> Role:
-        return self.squad.roles.get(name) or super().role_of(name, spaces)
+        return self._squad.roles.get(name) or super().role_of(name, spaces)
 
-    def save(self) -> dict[str, Any]:
-        def stored(game: Game) -> tuple[str, dict[str, str]]:
-            return game.home, {team: member.name for team, member in game.members.items()}
+    def prepare(self, policy: Policy) -> Policy:
+        return self._squad.prepare(policy)
 
+    def take_results(self) -> PayoffTable:
+        results, self.results = self.results, PayoffTable()
+        return results
+
+    def save(self) -> dict[str, Any] | None:
+        """None if a running game has a member that is no longer in the pool."""
+        if not all(map(self._pool.plays, self.in_play)):
+            return None
+        waits = self.waiting is not None and all(map(self._pool.plays, self.waiting.stored))
         return {
-            "games": {world: stored(game) for world, game in self.games.items()},
-            "waiting": [stored(game) for game in self.waiting],
+            "games": {world: _saved(game) for world, game in self.games.items()},
+            "waiting": _saved(self.waiting) if self.waiting and waits else None,
             "results": self.results.to_json(),
+            "draws": self._draws.save(),
         }
 
-    def restore(self, saved: Mapping[str, Any], pool: Pool) -> None:
-        def game(home: str, names: dict[str, str]) -> Game:
-            return Game(home, {team: pool.entrants[name].member for team, name in names.items()})
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        entrants = self._pool.entrants
+
+        def game(home: str, names: Mapping[str, str]) -> Game:
+            return Game(home, {team: entrants[name].member for team, name in names.items()})
 
         for world, stored in saved["games"].items():
             self.seat(world, game(*stored))
-        self.waiting.extend(game(*stored) for stored in saved["waiting"])
+        self.waiting = saved["waiting"] and game(*saved["waiting"])
         self.results = PayoffTable.from_json(saved["results"])
+        self._draws.restore(saved["draws"])
+
+
+def _saved(game: Game) -> tuple[str, dict[str, str]]:
+    return game.home, {team: member.name for team, member in game.members.items()}

@@ -38,6 +38,13 @@ class Layout:
     def spaces_of(self, side: str) -> list[Spaces]:
         return list(dict.fromkeys(part for team in self.sides[side] for part in self.teams[team]))
 
+    @property
+    def places_per_game(self) -> int:
+        """The most snapshots that one learner's opponents need in memory."""
+        return max(
+            sum(len(self.spaces_of(rival)) for rival in self.rivals_of(side)) for side in self.sides
+        )
+
     def save(self) -> dict[str, Any]:
         teams = {team: [part.description for part in parts] for team, parts in self.teams.items()}
         return {"teams": teams, "solo": self.solo, "symmetric": self.symmetric}
@@ -66,8 +73,10 @@ def survey(
     for group in tick.groups:
         agents, _ = identify(worlds, group, np.arange(len(group.world)), ids=True)
         for entry, agent in enumerate(agents):
-            native = teams.from_env and group.team is not None
-            team = worlds.teams[group.team[entry]] if native else teams.name_of(agent)  # type: ignore[index]
+            if teams.from_env and group.team is not None:
+                team = worlds.teams[group.team[entry]]
+            else:
+                team = teams.name_of(agent)
             info = group.infos[entry] if group.infos else {}
             seen.setdefault(
                 (team, str(agent), group.kind), {k: info[k] for k in info_keys if k in info}

@@ -1,50 +1,48 @@
 """Self-play against a pool of past snapshots."""
 
 import dataclasses
-import math
 import os
-import re
-import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from marl.errors import SettingsError
-from marl.league import matches
-from marl.league.cast import LeagueCast, part_name
+from marl.errors import MarlError, SettingsError
+from marl.league.careers import Careers
+from marl.league.cast import LeagueCast
 from marl.league.draws import Draws
-from marl.league.layout import Layout, survey
-from marl.league.lineups import Member
+from marl.league.layout import survey
+from marl.league.matches import check_outcome
 from marl.league.matchmaking import Matchmaker, format_matchmaker, parse_matchmaker
-from marl.league.opponents import Opponents, opponent_members, opponent_sides
+from marl.league.opponents import (
+    Opponents,
+    check_opponents,
+    enter,
+    fixed_entrants,
+    opponents_read_infos,
+)
 from marl.league.payoff import PayoffTable
-from marl.league.pool import Entrant, Pool
+from marl.league.payoff_games import PayoffGames, all_results
+from marl.league.pool import Pool
 from marl.league.ratings import Rating
-from marl.league.roles import MAIN_MATCHMAKING, Career, careers
+from marl.league.roles import MAIN_MATCHMAKING, Career
+from marl.league.shelf import Shelf, temporary_store
+from marl.league.stored_pool import needs_code, pool_from_tree, pool_to_tree
 from marl.policies.policy import Policy
-from marl.policies.scripted import Scripted
-from marl.policies.store import PolicyStore
-from marl.policies.stored import weights_of
-from marl.sampling.cast import Cast, family, variant
+from marl.policies.store import PolicyStore, index_of
+from marl.sampling.cast import Cast
 from marl.sampling.episodes import Episodes, Outcome
 from marl.sampling.naming import Teams
-from marl.sampling.roster import Roster, reads_infos
+from marl.sampling.roster import Roster
 from marl.settings.algorithms import Algorithm
 from marl.settings.net import Net
 from marl.settings.recipe import Naming, Recipe, each
-from marl.training.checkpoints import Checkpoint
 from marl.training.job import Job, new_job
-from marl.training.metrics import policy_key
 from marl.training.trainer import Metrics, Trainer
 from marl.worlds import Worlds, open_worlds
 
-_ROWS_PER_LOAD = 8192
-"""A snapshot plays for about this many decisions at least, so that loading it costs little."""
-_PAYOFF_RIVALS = 32
+_FORM_HALF_LIFE = 2
+"""In periods of `snapshot_every`: how fast matchmaking forgets results."""
 
 
 class League(Trainer):
@@ -82,8 +80,8 @@ class League(Trainer):
 
     @property
     def store(self) -> PolicyStore:
-        """The pool. A snapshot that you add to it joins the league at the next update."""
-        return self._pool.store
+        """The pool. What you add to it or delete from it takes effect by the next update."""
+        return self._store
 
     @property
     def payoff(self) -> PayoffTable:
@@ -92,12 +90,12 @@ class League(Trainer):
 
     def ratings(self) -> dict[str, Rating]:
         """Elo ratings, with intervals, of every snapshot, fixed opponent and learner."""
-        self._follow_store()
+        self._cast.follow_store()
         return self._pool.ratings()
 
     def equilibrium(self) -> dict[str, float]:
         """The hardest mixture of the pool to beat, by name. Each side's shares sum to 1."""
-        self._follow_store()
+        self._cast.follow_store()
         return self._pool.equilibrium()
 
     # Starting
@@ -105,277 +103,117 @@ class League(Trainer):
     def _prepare(self, job: Job) -> Job:
         recipe = job.recipe
         assert recipe.league is not None
-        self._settings, self._opponents = recipe.league, opponent_members(job.opponents)
+        self._settings = recipe.league
         chosen = MAIN_MATCHMAKING if recipe.matchmaking is None else recipe.matchmaking
         self._matchmaking = parse_matchmaker(chosen) if isinstance(chosen, str) else chosen
         if not isinstance(self._matchmaking, Matchmaker):
             raise SettingsError(f"matchmaking must be a Matchmaker or its name, not {chosen!r}")
-        if recipe.outcome is not None and not callable(recipe.outcome):
-            raise SettingsError(f"outcome must be a function of an episode, not {recipe.outcome!r}")
-        self._scratch = None
-        if job.pool is None and job.out is None:
-            self._scratch = tempfile.TemporaryDirectory(prefix="marl-pool-")
-        job.pool = (
-            job.pool or (job.out or Path(self._scratch.name if self._scratch else "")) / "pool"
+        check_outcome(recipe.outcome)
+        check_opponents(job.opponents)
+
+        folder = job.pool or (job.out and job.out / "pool")
+        self._store_is_private = folder is None
+        if folder is None:
+            self._store = temporary_store(self._settings.capacity, recipe.net)
+        else:
+            self._store = PolicyStore(folder, self._settings.capacity, net=recipe.net)
+        job.pool = self._store.path
+        self._gives_infos = (
+            super()._needs_infos(job)
+            or opponents_read_infos(job.opponents)
+            or any(entry.infos for entry in index_of(self._store).entries().values())
         )
         return job
 
     def _needs_infos(self, job: Job) -> bool:
-        policies = [part.policy for member in self._opponents.values() for part in member.parts]
-        stored = job.checkpoint is not None and job.checkpoint.state["reads_infos"]
-        self._reads_infos = getattr(self, "_reads_infos", False) or stored
-        self._reads_infos |= super()._needs_infos(job) or any(
-            p and reads_infos(p) for p in policies
-        )
-        return self._reads_infos
+        return self._gives_infos
 
     def _make_cast(
         self, roster: Roster, worlds: Worlds, episodes: Episodes, teams: Teams | None
     ) -> Cast:
-        job, settings = self._job, self._settings
-        assert teams is not None and job.pool is not None
+        """Everything that can be refused is refused here, before anything is written."""
+        job, settings, peers, seed = self._job, self._settings, self._peers, self._run.seed
+        assert teams is not None
         if job.checkpoint:
-            layout, infos = Layout.restore(job.checkpoint.state["pool"]["layout"]), {}
+            pool, infos = pool_from_tree(job.checkpoint.state["pool"], self._store), {}
         else:
             keys = [key for net in each(job.recipe.net) for key in net.info_keys]
-            layout, infos = survey(worlds, episodes, teams, self._peers, settings.symmetric, keys)
-        self._careers = careers(layout, settings)
-        self._make_learners(layout, infos)
-        self._check_capacity(layout)
-        self._opponent_sides = {
-            name: opponent_sides(job.opponents, member, layout)
-            for name, member in self._opponents.items()
-        }
-        self._pool = Pool(layout, PolicyStore(job.pool, settings.capacity, net=job.recipe.net))
-        # The store may outlive the league, and its folder must last as long as it does.
-        vars(self.store)["scratch"] = self._scratch
-        self._writes_pool = self._peers.writes or self._scratch is not None
-        self._cast = LeagueCast(
-            roster, layout, teams, settings.capacity, lambda: self._draws(), job.recipe.outcome
-        )
-        self._cast.squad = self._squad
-        return self._cast
-
-    def _make_learners(self, layout: Layout, infos: Mapping[Any, Any]) -> None:
-        squad, names = self._squad, [career.name for career in self._careers]
-        for name in squad.policies:
-            if family(name) not in names or name not in squad.learners:
-                raise SettingsError(
-                    f"a league's `policies` must be trainable networks for its learners {names}, "
-                    f"which {name!r} is not; give bots and frozen policies as opponents="
-                )
-        if clash := sorted(self._opponents.keys() & names):
-            raise SettingsError(f"the opponent {clash[0]!r} has a learner's name; rename it")
-        for career in self._careers:
-            wanted, given = layout.spaces_of(career.side), squad.roles.get(career.name)
-            if given is not None and given.spaces not in wanted:
-                raise SettingsError(
-                    f"the policy {career.name!r} has {given.spaces}, but its team has {wanted[0]}"
-                )
-            for spaces in wanted:
-                if (name := part_name(squad, career.name, spaces)) not in squad.roles:
-                    squad.create(name, spaces, infos.get(spaces, {}))
-
-    def _check_capacity(self, layout: Layout) -> None:
-        needed = max(
-            sum(len(layout.spaces_of(rival)) for rival in layout.rivals_of(side))
-            for side in layout.sides
-        )
-        if needed > self._settings.capacity:
+            layout, infos = survey(worlds, episodes, teams, peers, settings.symmetric, keys)
+            pool = Pool(layout)
+        if (needed := pool.layout.places_per_game) > settings.capacity:
             raise SettingsError(
                 f"one game of this env can need {needed} snapshots; raise capacity to at least that"
             )
+        writes = peers.writes or self._store_is_private
+        self._pool = pool
+        self._shelf = Shelf(pool, self._store, peers, writes=writes, infos=self._gives_infos)
+        self._careers = Careers(self._shelf, self._squad, peers, settings, seed)
+        self._careers.make_networks(infos)
+        self._opponents = fixed_entrants(job.opponents, pool.layout)
+        self._check_names()
+
+        matchmakers = {(c.name, c.side): c.matchmaker(self._matchmaking) for c in self._careers}
+        stream = [seed, peers.rank, pool.steps, 4]
+        self._draws = Draws(pool, matchmakers, settings, len(episodes.number), stream)
+        self._cast = LeagueCast(
+            roster, teams, job.recipe.outcome, self._squad, self._shelf, self._draws
+        )
+        self._cleanup.callback(self._cast.close)
+        self._payoff_games = None
+        if settings.payoff_games:
+            self._payoff_games = PayoffGames(pool, job.recipe, peers, self._open_more_worlds)
+        return self._cast
+
+    def _open_more_worlds(self, count: int) -> Worlds:
+        worlds = open_worlds(self._source, count, infos=self._gives_infos)
+        return self._cleanup.enter_context(closing(worlds))
+
+    def _check_names(self) -> None:
+        learners, entrants = {career.name for career in self._careers}, self._pool.entrants
+        for name in (opponent.member.name for opponent in self._opponents):
+            learner, at, number = name.rpartition("@")
+            if name in learners or (at and learner in learners and number.isdecimal()):
+                raise SettingsError(
+                    f"the opponent {name!r} is named like a learner or its snapshot; rename it"
+                )
+            if name in self._store and (name not in entrants or entrants[name].kind != "fixed"):
+                raise SettingsError(f"the pool already has {name!r}; rename that opponent")
 
     def _begin_run(self, job: Job) -> None:
-        pool, self._games = self._pool, 0
+        due = self._careers.begin()
         if job.checkpoint:
-            self._restore_pool(job.checkpoint)
-        self._follow_store(announce=False)
-        if clash := [career.name for career in self._careers if career.name in self.store]:
-            raise SettingsError(f"the pool has a snapshot with a learner's name, {clash[0]!r}")
-        for name in self._opponents:
-            if not job.checkpoint or name not in pool.entrants:
-                self._add_opponent(self._opponents[name])
-        for career in self._careers:
-            if career.name not in pool.entrants:
-                pool.add(
-                    Entrant(Member(career.name, live=True), "live", (career.side,), career.line)
-                )
-                self._note_first_weights(career)
-                if career.role == "main":
-                    self._snapshot(career)
-        matchmakers = {
-            career.name: career.matchmaker(self._matchmaking) for career in self._careers
-        }
-        self._draws = Draws(
-            pool, matchmakers, [self._run.seed, self._peers.rank, len(pool.entrants), 4]
-        )
-        self._refresh_draws()
+            job.same_worlds &= self._restore_league(job.checkpoint.state["league"])
+        self._shelf.follow()
+        for opponent in self._opponents:
+            enter(opponent, self._shelf)
+        self._take_snapshots(due)
         super()._begin_run(job)
-
-    def _add_opponent(self, member: Member) -> None:
-        """Networks go into the store, and load only to play, like any snapshot."""
-        if member.name in self._pool.entrants:
-            raise SettingsError(f"the pool already has {member.name!r}; rename that opponent")
-        facts = "fixed", self._opponent_sides[member.name]
-        networks = [part.policy for part in member.parts if isinstance(part.policy, Policy)]
-        if len(networks) < len(member.parts) or any(p.net.encoder is not None for p in networks):
-            self._pool.add(Entrant(member, *facts))  # type: ignore[arg-type]
-            return
-        by_spaces = {policy.spaces: policy for policy in reversed(networks)}
-        names = [member.name, *(variant(member.name, spaces) for spaces in list(by_spaces)[1:])]
-        self._store(dict(zip(names, by_spaces.values(), strict=True)))
-        self._pool.add_stored(member.name, names, *facts)
 
     # Updating
 
     def _after_update(self, metrics: Metrics) -> Metrics:
-        cast, pool, settings = self._cast, self._pool, self._settings
-        results, games = self._pool_results(cast.results), int(metrics["episodes"])
-        cast.results, self._games = PayoffTable(), self._games + games
-        fresh = self._steps - self._metrics.get("steps", 0)
-        pool.take_results(results, fade=0.5 ** (fresh / (2 * settings.snapshot_every)))
-        self._follow_store()
-
-        found: Metrics = {}
-        era = (
-            self._steps // settings.snapshot_every
-            > (self._steps - fresh) // settings.snapshot_every
-        )
-        for career in self._careers:
-            career.rows += sum(
-                int(metrics[policy_key(name, "rows")]) for name in self._parts(career)
-            )
-            score, played = pool.form(career.name).sum(axis=0)
-            if played > 1e-3:
-                found[policy_key(career.name, "win_rate")] = float(score / played)
-            if era if career.role == "main" else self._exploiter_is_due(career):
-                self._snapshot(career)
-        self._refresh_draws()
-        stats = dataclasses.asdict(self.store.stats)
-        return found | {
-            "league/pool": len(self.store),
-            "league/in_play": len(cast.in_play),
-            "league/games": self._games,
-            **{f"store/{name}": count for name, count in stats.items()},
+        pool = self._pool
+        fresh, pool.steps = self._steps - pool.steps, self._steps
+        pool.games += int(metrics["episodes"])
+        fade = 0.5 ** (fresh / (_FORM_HALF_LIFE * self._settings.snapshot_every))
+        pool.take_results(all_results(self._cast.take_results(), self._peers), fade)
+        self._shelf.follow()
+        win_rates = self._careers.win_rates()
+        self._take_snapshots(self._careers.advance(metrics, fresh))
+        return win_rates | {
+            "league/pool": len(self._store),
+            "league/in_play": self._cast.places_in_play,
+            "league/games": pool.games,
+            **{f"store/{name}": count for name, count in vars(self._store.stats).items()},
         }
 
-    def _pool_results(self, own: PayoffTable) -> PayoffTable:
-        """Every rank's games. These are all that ranks need to exchange about the pool."""
-        if self._peers.size == 1:
-            return own
-        return PayoffTable.from_json(
-            [row for part in self._peers.gather(own.to_json()) for row in part]
-        )
-
-    def _follow_store(self, announce: bool = True) -> None:
-        gone = set(self._pool.follow_store(self._steps))
-        if gone and announce:
-            waiting = list(self._cast.waiting)
-            self._cast.waiting.clear()
-            self._cast.waiting.extend(
-                game for game in waiting if gone.isdisjoint(m.name for m in game.members.values())
-            )
-            self._refresh_draws()
-
-    def _refresh_draws(self) -> None:
-        """A slot's quota is large enough that the games under way fit the cache, and pay for a load."""
-        settings, worlds = self._settings, len(self._engine.episodes.number)
-        rows_per_game = max(self._steps / self._games, 1) if self._games else math.inf
-        worth_a_load = min(_ROWS_PER_LOAD, settings.snapshot_every / 8) / rows_per_game
-        self._draws.quota = math.ceil(max(1.25 * worlds / settings.capacity, worth_a_load))
+    def _take_snapshots(self, due: Iterable[Career]) -> None:
+        """Then matchmaking starts afresh, whether or not anyone was due."""
+        for career in due:
+            snapshot = self._careers.snapshot(career)
+            if self._payoff_games:
+                self._payoff_games.measure(snapshot)
         self._draws.refresh()
-
-    def _parts(self, career: Career) -> dict[str, Policy]:
-        learners = self._squad.learners
-        return {name: learners[name].policy for name in learners if family(name) == career.name}
-
-    def _exploiter_is_due(self, career: Career) -> bool:
-        pool, settings = self._pool, self._settings
-        self._note_first_weights(career)
-        learner = pool.entrants[career.name]
-        fields = [pool.field(learner, side)[1] for side in pool.layout.rivals_of(career.side)]
-        timed_out = career.rows >= settings.exploiter_timeout
-        return timed_out or career.has_succeeded(fields, settings.exploiter_win_rate)
-
-    def _note_first_weights(self, career: Career) -> None:
-        for name, policy in self._parts(career).items():
-            if career.role != "main" and name not in career.first_weights:
-                career.first_weights[name] = weights_of(policy.frozen())
-
-    def _snapshot(self, career: Career) -> None:
-        pool = self._pool
-        while (name := f"{career.name}@{career.snapshots}") in pool.entrants:
-            career.snapshots += 1
-        parts = {
-            f"{part}@{career.snapshots}": policy for part, policy in self._parts(career).items()
-        }
-        self._store(parts)
-        pool.add_stored(name, list(parts), "snapshot", (career.side,), career.line, self._steps)
-        pool.payoff.rename(career.name, name)
-        career.snapshots, career.rows = career.snapshots + 1, 0
-        if self._settings.payoff_games:
-            self._play_payoff_games(pool.entrants[name])
-        if career.role != "main":
-            pool.form(career.name)[:] = 0
-        if career.is_reset(np.random.default_rng([self._run.seed, pool.entrants[name].number, 5])):
-            for part, weights in career.first_weights.items():
-                self._squad.learners[part].restart(weights)
-
-    def _store(self, policies: Mapping[str, Policy]) -> None:
-        """Ranks hold equal weights, so each machine writes its own copy, and the rest wait for it."""
-        self._peers.gather(None)
-        for name, policy in policies.items() if self._writes_pool else ():
-            self.store.add(name, policy)
-        self._peers.gather(None)
-
-    def _play_payoff_games(self, new: Entrant) -> None:
-        """Measure the snapshot itself against the equilibrium's members and the newest others."""
-        pool, recipe, peers = self._pool, self._job.recipe, self._peers
-        sides = pool.layout.rivals_of(new.sides[0])
-        names = [
-            n
-            for side in sides
-            for n in pool.names(side, "fixed", "snapshot")
-            if n != new.member.name
-        ]
-        shares = pool.equilibrium() if len(names) > _PAYOFF_RIVALS else {}
-        rivals = sorted(reversed(names), key=lambda name: -shares.get(name, 0))[:_PAYOFF_RIVALS]
-        if peers.size > 1:
-            rivals = [name for name in peers.gather(rivals)[0] if name in pool.entrants]
-        # A cache of its own, since the running games have pinned the league's.
-        store = PolicyStore(self.store.path, 2 * self._settings.capacity, net=recipe.net)
-        player, *others = (
-            dataclasses.replace(member, store=store) if member.places else member
-            for member in (new.member, *(pool.entrants[name].member for name in rivals))
-        )
-        own_games = len(peers.share(self._settings.payoff_games))
-        games = (
-            game
-            for other in others
-            for game in matches.repeated(
-                [g for g in matches.seatings(pool.layout, player, other) if self._allowed(g)],
-                own_games,
-            )
-        )
-        count = len(self._engine.episodes.number)
-        seed = self._run.seed + (new.number + 1 << 64)
-        episodes = Episodes(count, self._engine.episodes.first_world, self._run.num_envs, seed)
-        with closing(open_worlds(self._source, count, infos=self._reads_infos)) as worlds:
-            teams, cap = Teams(recipe.teams, worlds.teams), self._run.max_ticks
-            own = matches.play(
-                worlds, episodes, pool.layout, teams, games, store.capacity, recipe.outcome, cap
-            )
-        results = self._pool_results(own)
-        for a, b, _ in results.pairs():
-            pool.payoff.forget(a, b)
-        pool.payoff.merge(results)
-
-    def _allowed(self, game: Any) -> bool:
-        pool = self._pool
-        return all(
-            pool.layout.side_of(t) in pool.entrants[m.name].sides for t, m in game.members.items()
-        )
 
     # Saving
 
@@ -384,56 +222,42 @@ class League(Trainer):
         return dataclasses.replace(super()._stored_recipe(), matchmaking=text or self._matchmaking)
 
     def _state(self) -> dict[str, Any]:
-        in_memory = [
-            entrant.member for entrant in self._pool.entrants.values() if not entrant.member.places
-        ]
+        self._cast.follow_store()
+        entrants = self._pool.entrants
         return super()._state() | {
-            "pool": self._pool.save(),
-            "careers": {c.name: (c.snapshots, c.rows, c.first_weights) for c in self._careers},
-            "games": self._games,
-            "reads_infos": self._reads_infos,
-            "bots": [
-                member.name
-                for member in in_memory
-                if any(isinstance(part.policy, Scripted | Policy) for part in member.parts)
-            ],
+            "pool": pool_to_tree(self._pool),
+            "league": {
+                "careers": self._careers.save(),
+                "infos": self._gives_infos,
+                "in_play": [member.name for member in self._cast.in_play],
+            },
+            "bots": [name for name, entrant in entrants.items() if needs_code(entrant.member)],
         }
 
-    def _restore_pool(self, checkpoint: Checkpoint) -> None:
-        state, pool = checkpoint.state, self._pool
-        self._steps, self._games = checkpoint.steps, state["games"]
-        if missing := pool.restore(state["pool"], self._opponents):
+    def _restore_league(self, saved: Mapping[str, Any]) -> bool:
+        """Returns whether the games that were running can carry on."""
+        entrants = self._pool.entrants
+        before = dict(entrants)
+        self._careers.restore(saved["careers"])
+        self._shelf.follow()
+        if gone := [name for name in before if entrants.get(name) is not before[name]]:
             warnings.warn(
-                f"{len(missing)} snapshots have left the pool, such as {missing[0]!r}", stacklevel=2
+                f"{len(gone)} snapshots have left the pool, such as {gone[0]!r}", stacklevel=2
             )
-            self._job.same_worlds = False
-        for career in self._careers:
-            career.snapshots, career.rows, career.first_weights = state["careers"].get(
-                career.name, (0, 0, {})
-            )
-        # Snapshots taken after the checkpoint belong to a past that is about to be played again.
-        known = {part.name for entrant in pool.entrants.values() for part in entrant.member.parts}
-        taken = {career.name: career.snapshots for career in self._careers}
-        for name in self.store if self._writes_pool else ():
-            match = re.fullmatch(r"(.*)@(\d+)", name, re.DOTALL)
-            if (
-                match
-                and name not in known
-                and int(match[2]) >= taken.get(family(match[1]), math.inf)
-            ):
-                del self.store[name]
-        self._peers.gather(None)
+            return False
+        self._shelf.vet([name for name, e in before.items() if e.guest and not e.sides])
+        try:
+            for name in saved["in_play"]:
+                for part in entrants[name].member.parts:
+                    self._store[part.name]
+        except (KeyError, MarlError):
+            return False
+        return bool(saved["infos"] == self._gives_infos)
 
     def _running_state(self) -> dict[str, Any] | None:
-        playing = [*self._cast.games.values(), *self._cast.waiting]
-        engine = super()._running_state()
-        if engine is None or any(
-            m.name not in self._pool.entrants for g in playing for m in g.members.values()
-        ):
-            return None
-        return engine | {"cast": self._cast.save(), "draws": self._draws.save()}
+        engine, cast = super()._running_state(), self._cast.save()
+        return None if engine is None or cast is None else engine | {"cast": cast}
 
     def _restore_running(self, saved: dict[str, Any]) -> None:
-        self._cast.restore(saved["cast"], self._pool)
-        self._draws.restore(saved["draws"])
+        self._cast.restore(saved["cast"])
         super()._restore_running(saved)

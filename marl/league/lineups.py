@@ -1,69 +1,20 @@
 """Games in progress: who plays each team, with no more snapshots in memory than allowed."""
 
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
 from marl.data.batch import Array
 from marl.errors import SettingsError
 from marl.league.layout import Layout
+from marl.league.members import Game, Member, Part
 from marl.league.payoff import PayoffTable
 from marl.policies.policy import Policy
-from marl.policies.store import PolicyStore
-from marl.sampling.cast import Births, Cast, family
+from marl.sampling.cast import Births, Cast
 from marl.sampling.episodes import Episode, Outcome, scores_of
 from marl.sampling.naming import Teams
-from marl.sampling.roster import AnyPolicy, Role, Roster
+from marl.sampling.roster import Role, Roster
 from marl.worlds import Spaces
-
-
-class Part(NamedTuple):
-    """One policy of a player. Teams whose members differ in spaces need several."""
-
-    name: str
-    spaces: str | None
-    """The key of its spaces. None for a bot, which fits any."""
-    policy: AnyPolicy | None = None
-    """None while it is in a store."""
-
-
-@dataclass(eq=False, slots=True)
-class Member:
-    """A player: a live learner, a fixed opponent or a snapshot."""
-
-    name: str
-    parts: list[Part] = field(default_factory=list)
-    store: PolicyStore | None = None
-    live: bool = False
-
-    def part_for(self, team: str, spaces: Spaces) -> Part | None:
-        """The part that fits, and among several, the one that is named after the team."""
-        fitting = [part for part in self.parts if part.spaces in (None, spaces.key)]
-        return next((p for p in fitting if family(p.name) == team), fitting[0] if fitting else None)
-
-    @property
-    def places(self) -> int:
-        """The room that it takes in the cache."""
-        return len(self.parts) if self.store is not None else 0
-
-
-def member_of(name: str, policies: AnyPolicy | Mapping[str, AnyPolicy]) -> Member:
-    named = policies if isinstance(policies, Mapping) else {name: policies}
-    return Member(
-        name,
-        [Part(key, p.spaces.key if isinstance(p, Policy) else None, p) for key, p in named.items()],
-    )
-
-
-class Game(NamedTuple):
-    """One member plays the team `home`, and every game's result is from its side."""
-
-    home: str
-    members: dict[str, Member]
-    """By team."""
 
 
 class LineupCast(Cast):
@@ -87,139 +38,175 @@ class LineupCast(Cast):
         self.results = PayoffTable()
         self.games: dict[int, Game] = {}
         """By world."""
-        self.waiting: deque[Game] = deque()
-        self.in_play: Counter[Member] = Counter()
-        """The stored members of running games."""
+        self.waiting: Game | None = None
+        self.in_play: dict[Member, int] = {}
+        """The stored members of running games, and how many games each is in."""
         self._teams, self._capacity = teams, capacity
         self._draw, self._outcome = draw, outcome
-        self._roles: dict[Member, dict[tuple[str, Spaces], Role]] = {}
-        """By member, then by team and spaces."""
+        self._numbers: dict[Spaces, dict[tuple[Member, str], int]] = {}
+        """Role numbers: by spaces, then by member and team."""
         self._mounted: dict[Member, dict[tuple[str, Spaces], Role]] = {}
         """The roles made here: by member, then by part and spaces."""
-        self._loaded: dict[tuple[Member, str], Policy] = {}
+        self._loaded: dict[Member, dict[str, Policy]] = {}
+        self._pinned: dict[Member, list[str]] = {}
 
-    def live_role(self, member: Member, spaces: Spaces, births: Births) -> Role | None:
-        """A learner's role. Only a league has learners."""
-        return None
-
-    def prepare(self, policy: Policy) -> Policy:
-        """A snapshot from the store, made ready to play."""
-        return policy
+    # Seating
 
     def admit(self, worlds: Array) -> Array:
-        admitted = 0
-        for world in worlds.tolist():
-            game = self.waiting.popleft() if self.waiting else self._draw()
-            if game is None:
-                break
-            if not self._has_room(game):
-                self.waiting.appendleft(game)
-                break
-            self.seat(world, game)
-            admitted += 1
-        return worlds[:admitted]
+        for admitted, world in enumerate(worlds.tolist()):
+            while True:
+                game, self.waiting = self.waiting or self._draw(), None
+                if game is None or (game.stored and not self._has_room(game)):
+                    self.waiting = game
+                    return worlds[:admitted]
+                if self.seat(world, game):
+                    break
+        return worlds
+
+    def has_next_game(self) -> bool:
+        self.waiting = self.waiting or self._draw()
+        return self.waiting is not None
 
     def _has_room(self, game: Game) -> bool:
-        new = {m for m in game.members.values() if m.store is not None and m not in self.in_play}
-        if not new:
-            return True
-        needed = sum(member.places for member in new)
+        needed = 0
+        for member in game.stored:
+            if member not in self.in_play:
+                needed += member.places
         if needed > self._capacity:
             raise SettingsError(
                 f"one game needs {needed} snapshots in memory, but capacity is {self._capacity}; "
                 f"raise capacity to at least {needed}"
             )
-        return needed + sum(member.places for member in self.in_play) <= self._capacity
+        return not needed or needed + self.places_in_play <= self._capacity
 
-    def seat(self, world: int, game: Game) -> None:
+    @property
+    def places_in_play(self) -> int:
+        return sum(member.places for member in self.in_play)
+
+    def seat(self, world: int, game: Game) -> bool:
+        """False if one of its members has left."""
+        for member in game.stored:
+            if member not in self.in_play and not self.fetch(member):
+                for seated in game.stored[: game.stored.index(member)]:
+                    self._leave(seated)
+                return False
+            self.in_play[member] = self.in_play.get(member, 0) + 1
         self.games[world] = game
-        for member in game.members.values():
-            if member.store is not None:
-                if member not in self.in_play:
-                    self._pin(member, member.store)
-                self.in_play[member] += 1
+        return True
 
-    def _pin(self, member: Member, store: PolicyStore) -> None:
-        if member not in self._mounted:
-            # Idle roles go first: they would keep alive what the cache is about to evict.
-            self._release_idle()
-        for part in member.parts:
-            self._loaded[member, part.name] = store.pin(part.name)
+    def fetch(self, member: Member) -> bool:
+        """Bring a stored member into memory, for as long as it is in play."""
+        store = member.store
+        assert store is not None
+        loaded, pinned = self._loaded.setdefault(member, {}), self._pinned.setdefault(member, [])
+        try:
+            for part in member.parts:
+                loads = store.stats.loads
+                try:
+                    loaded[part.name] = store.pin(part.name)
+                    pinned.append(part.name)
+                except SettingsError:
+                    # A league's running games may have pinned every place of this store.
+                    loaded[part.name] = store[part.name]
+                if store.stats.loads > loads:
+                    self._unmount_idle()
+        except BaseException:
+            self._let_go(member)
+            raise
+        return True
 
-    def _release_idle(self) -> None:
+    def _unmount_idle(self) -> None:
+        """Idle roles would keep alive what the cache has evicted."""
         for member in [m for m in self._mounted if m.store is not None and m not in self.in_play]:
-            self._roles.pop(member, None)
             for role in self._mounted.pop(member).values():
                 self.roster.remove(role)
+            for numbers in self._numbers.values():
+                for team in self._teams.names:
+                    numbers.pop((member, team), None)
+
+    # Finishing
 
     def finish(self, worlds: Array, episode_of: Callable[[int], Episode]) -> None:
         for world in worlds.tolist():
             game = self.games.pop(world)
-            home = game.members[game.home]
-            if any(member is not home for member in game.members.values()):
+            if game.rivals:
                 self._record(game, episode_of(world))
-            for member in game.members.values():
-                if member.store is not None:
-                    self._leave(member, member.store)
-
-    def _leave(self, member: Member, store: PolicyStore) -> None:
-        self.in_play[member] -= 1
-        if not self.in_play[member]:
-            del self.in_play[member]
-            for part in member.parts:
-                store.unpin(part.name)
-                del self._loaded[member, part.name]
+                for member in game.stored:
+                    self._leave(member)
 
     def _record(self, game: Game, episode: Episode) -> None:
         if episode.broken or game.home not in episode.returns:
             return
-        scores, home = scores_of(episode, self._outcome), game.members[game.home]
-        for team, member in game.members.items():
+        scores, home = scores_of(episode, self._outcome), game.members[game.home].name
+        for team, rival in game.rivals:
             if team in episode.returns:
-                self.results.record(home.name, member.name, scores[game.home] - scores[team])
+                self.results.record(home, rival, scores[game.home] - scores[team])
+
+    def _leave(self, member: Member) -> None:
+        self.in_play[member] -= 1
+        if not self.in_play[member]:
+            del self.in_play[member]
+            self._let_go(member)
+
+    def _let_go(self, member: Member) -> None:
+        assert member.store is not None
+        del self._loaded[member]
+        for name in self._pinned.pop(member):
+            member.store.unpin(name)
+
+    def close(self) -> None:
+        """Abandon the running games, and give their places back to the stores."""
+        for member in self.in_play:
+            self._let_go(member)
+        self.in_play.clear()
+        self.games.clear()
+        self._unmount_idle()
+
+    # Casting
 
     def roles(self, births: Births) -> Array:
-        names, games = self._teams.names, self.games
+        names, games, count = self._teams.names, self.games, len(self._teams.names)
+        known = self._numbers.setdefault(births.spaces, {})
         # One look-up per world and team, however many are born there.
-        places = (births.world * len(names) + births.team).tolist()
-        numbers = {}
-        for place in dict.fromkeys(places):
-            world, team = divmod(place, len(names))
-            game = games[world]
-            member = game.members.get(names[team]) or self._outsiders_member(game)
-            role = self._roles.get(member, {}).get((names[team], births.spaces))
-            numbers[place] = (
-                role or self._enlist(member, names[team], births, places.index(place))
-            ).number
+        places = (births.world * count + births.team).tolist()
+        numbers = dict.fromkeys(places, 0)
+        for place in numbers:
+            game, team = games[place // count], names[place % count]
+            key = game.members.get(team) or _outsiders_member(game), team
+            if key not in known:
+                known[key] = self._enlist(*key, births, places.index(place)).number
+            numbers[place] = known[key]
         return np.array([numbers[place] for place in places])
 
-    def _outsiders_member(self, game: Game) -> Member:
-        """Agents of no known team go with the opponent."""
-        return next(member for team, member in game.members.items() if team != game.home)
-
     def _enlist(self, member: Member, team: str, births: Births, birth: int) -> Role:
-        spaces = births.spaces
-        if member.live:
-            role = self.live_role(member, spaces, births)
-        else:
-            part = member.part_for(team, spaces)
-            role = None if part is None else self._role_of_part(member, part, spaces)
-        if role is None:
-            agent = births.agents[births.who[birth]]
-            role = self.stand_in(agent, spaces, f"{member.name!r} has no policy for its spaces")
-        self._roles.setdefault(member, {})[team, spaces] = role
-        return role
+        self._mounted.setdefault(member, {})
+        if role := self.role_for(member, team, births):
+            return role
+        reason = f"{member.name!r} has no policy for its spaces"
+        return self.stand_in(births.agents[births.who[birth]], births.spaces, reason)
 
-    def _role_of_part(self, member: Member, part: Part, spaces: Spaces) -> Role:
-        mounted = self._mounted.setdefault(member, {})
-        if (part.name, spaces) not in mounted:
-            policy = part.policy or self.prepare(self._loaded[member, part.name])
-            mounted[part.name, spaces] = self.roster.add(part.name, policy, spaces)
-        return mounted[part.name, spaces]
-
-    def playing(self) -> Iterable[Member]:
-        return {member: None for game in self.games.values() for member in game.members.values()}
+    def role_for(self, member: Member, team: str, births: Births) -> Role | None:
+        part = member.part_for(team, births.spaces)
+        return None if part is None else self._mount(member, part, births.spaces)
 
     def role_of(self, name: str, spaces: Spaces) -> Role:
-        member, part = next((m, p) for m in self.playing() for p in m.parts if p.name == name)
-        return self._role_of_part(member, part, spaces)
+        playing = (member for game in self.games.values() for member in game.members.values())
+        member, part = next((m, p) for m in playing for p in m.parts if p.name == name)
+        return self._mount(member, part, spaces)
+
+    def _mount(self, member: Member, part: Part, spaces: Spaces) -> Role:
+        mounted = self._mounted.setdefault(member, {})
+        if (part.name, spaces) not in mounted:
+            policy = self._loaded[member][part.name] if part.policy is None else part.policy
+            ready = self.prepare(policy) if isinstance(policy, Policy) else policy
+            mounted[part.name, spaces] = self.roster.add(part.name, ready, spaces)
+        return mounted[part.name, spaces]
+
+    def prepare(self, policy: Policy) -> Policy:
+        """A frozen network, made ready to play."""
+        return policy
+
+
+def _outsiders_member(game: Game) -> Member:
+    """Agents of no known team go with the opponent."""
+    return next(member for team, member in game.members.items() if team != game.home)

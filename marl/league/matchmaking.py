@@ -143,7 +143,10 @@ class Equilibrium(Matchmaker):
 
 @dataclass(frozen=True)
 class Forgotten(Matchmaker):
-    """Past mains and exploiters that hold the learner's win rate below `threshold`, hard first."""
+    """Past mains and exploiters that hold the learner's win rate below `threshold`, hard first.
+
+    While there are none it is `Latest`, so that in a mix its share goes to self-play.
+    """
 
     threshold: float = 0.5
 
@@ -152,6 +155,8 @@ class Forgotten(Matchmaker):
 
     def weights(self, field: Field) -> _Floats:
         unbeaten = field.snapshot & (field.win_rate < self.threshold)
+        if not unbeaten.any():
+            return Latest().weights(field)
         return np.where(unbeaten, PFSP().weights(field), 0.0)
 
 

@@ -5,43 +5,83 @@ from typing import Any
 
 from marl.errors import SettingsError
 from marl.league.layout import SHARED_SIDE, Layout
-from marl.league.lineups import Member, member_of
+from marl.league.members import Member, member_of
+from marl.league.pool import Entrant
+from marl.league.shelf import Shelf
+from marl.policies.policy import Policy
 from marl.policies.scripted import Random
-from marl.sampling.roster import check_policies
+from marl.sampling.roster import check_policies, reads_infos
 from marl.settings.base import suggestion
 
 Opponents = Mapping[str, Mapping[str, Any]]
-"""{team: {name: a bot, a policy, or a dict of policies for a team with several spaces}}"""
+"""{team: {name: a bot, a policy, or a dict of policies such as `marl.load` gives}}"""
 
 
-def opponent_members(opponents: Opponents) -> dict[str, Member]:
-    shaped = isinstance(opponents, Mapping) and all(
-        isinstance(t, Mapping) for t in opponents.values()
-    )
-    if not shaped:
+def check_opponents(opponents: Opponents) -> None:
+    if not isinstance(opponents, Mapping) or not all(
+        isinstance(team, Mapping) for team in opponents.values()
+    ):
         raise SettingsError(f"opponents must be {{team: {{name: policy}}}}, not {opponents!r}")
     players: dict[str, Any] = {}
-    for team in opponents.values():
-        for name, player in team.items():
-            check_policies(player if isinstance(player, Mapping) else {name: player}, "opponents")
-            earlier = players.setdefault(name, player)
-            both_random = isinstance(earlier, Random) and isinstance(player, Random)
-            if earlier is not player and not both_random:
-                raise SettingsError(f"two different opponents are both named {name!r}")
-    return {name: member_of(name, player) for name, player in players.items()}
+    for name, player in (entry for team in opponents.values() for entry in team.items()):
+        for policy in player.values() if isinstance(player, Mapping) else [player]:
+            check_policies({name: policy}, "opponents")
+        if isinstance(player, Mapping):
+            check_policies(player, f"opponents[{name!r}]")
+        earlier = players.setdefault(name, player)
+        both_random = isinstance(earlier, Random) and isinstance(player, Random)
+        if earlier != player and not both_random:
+            raise SettingsError(f"two different opponents are both named {name!r}")
 
 
-def opponent_sides(opponents: Opponents, member: Member, layout: Layout) -> tuple[str, ...]:
-    """The sides that it was given for. It must be able to play them."""
-    sides = {}
-    for team in (team for team in opponents if member.name in opponents[team]):
+def opponents_read_infos(opponents: Opponents) -> bool:
+    members = (member_of(*entry) for team in opponents.values() for entry in team.items())
+    return any(p.policy and reads_infos(p.policy) for member in members for p in member.parts)
+
+
+def fixed_entrants(opponents: Opponents, layout: Layout) -> list[Entrant]:
+    """Each opponent, with the sides that it was given for and the policies that these need."""
+    for team in opponents:
         if team not in layout.teams and not (layout.symmetric and team == SHARED_SIDE):
             hint = suggestion(team, layout.teams) or f"; the teams are {list(layout.teams)}"
             raise SettingsError(f"opponents names the team {team!r}, which the env lacks{hint}")
-        sides[side := layout.side_of(team)] = None
-        for spaces in layout.spaces_of(side):
-            if member.part_for(team, spaces) is None:
+    players = {name: player for team in opponents.values() for name, player in team.items()}
+    entrants = []
+    for name, player in players.items():
+        sides = dict.fromkeys(layout.side_of(team) for team in opponents if name in opponents[team])
+        teams = [team for side in sides for team in layout.sides[side]]
+        member = _for_teams(member_of(name, player), teams, layout)
+        entrants.append(Entrant(member, "fixed", tuple(sides)))
+    return entrants
+
+
+def _for_teams(member: Member, teams: list[str], layout: Layout) -> Member:
+    """Parts take the opponent's name, since another run's "main" is not this league's."""
+    used = set()
+    for team in teams:
+        for spaces in layout.teams[team]:
+            if (part := member.part_for(team, spaces)) is None:
                 raise SettingsError(
                     f"the opponent {member.name!r} cannot play {team!r}, which has {spaces}"
                 )
-    return tuple(sides)
+            used.add(part.team)
+    parts = [
+        part._replace(
+            name=f"{member.name}/{part.name}" if place else member.name,
+            policy=part.policy.frozen() if isinstance(part.policy, Policy) else part.policy,
+        )
+        for place, part in enumerate(part for part in member.parts if part.team in used)
+    ]
+    return Member(member.name, parts)
+
+
+def enter(opponent: Entrant, shelf: Shelf) -> None:
+    """Networks go into the store, and load only to play. Code cannot, so it stays in memory."""
+    pool, member = shelf.pool, opponent.member
+    if (known := pool.entrants.get(member.name)) is not None:  # The run is being resumed.
+        if known.member.store is None:
+            known.member.parts = member.parts
+        return
+    if all(isinstance(p.policy, Policy) and p.policy.net.encoder is None for p in member.parts):
+        member = shelf.write(member.name, member.parts)
+    pool.add(Entrant(member, "fixed", opponent.sides, steps=pool.steps))

@@ -1,6 +1,6 @@
-"""Everyone in a league, and how they have done. Nothing here loads a policy."""
+"""Everyone in a league, and how they have done. Nothing here touches the disk."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,15 +9,13 @@ import numpy as np
 from marl.data.batch import Array
 from marl.league.equilibrium import equilibrium
 from marl.league.layout import Layout
-from marl.league.lineups import Member, Part
 from marl.league.matchmaking import Field
+from marl.league.members import Member
 from marl.league.payoff import PayoffTable
 from marl.league.ratings import Rating, fit_ratings
-from marl.policies.scripted import Random
-from marl.policies.store import PolicyStore, index_of
-from marl.sampling.lives import grown
 
 Kind = Literal["live", "fixed", "snapshot"]
+_KINDS = ("live", "fixed", "snapshot")
 
 
 @dataclass(slots=True)
@@ -25,64 +23,137 @@ class Entrant:
     member: Member
     kind: Kind
     sides: tuple[str, ...]
+    """Empty for a guest that cannot play."""
     line: str = ""
-    """The role that it is, or was snapshotted from, such as "main" or "league_exploiter2"."""
+    """The role that it has, or was snapshotted from, such as "main" or "league_exploiter2"."""
     steps: int = 0
     """When it joined."""
-    number: int = 0
-    """Its place in the arrays of recent form. Never reused."""
 
     @property
     def main(self) -> bool:
         return self.line.rstrip("0123456789") == "main"
 
+    @property
+    def guest(self) -> bool:
+        """Whether it is a snapshot that someone else put in the store."""
+        return self.kind == "snapshot" and not self.line
+
+
+class Side:
+    """Those who can play one side, as columns in the order of `Field.names`.
+
+    Joining copies the columns but runs no Python per entrant, which keeps a large pool cheap.
+    """
+
+    def __init__(self) -> None:
+        self.members: tuple[Member, ...] = ()
+        self.names: tuple[str, ...] = ()
+        self.snapshots: tuple[str, ...] = ()
+        self.numbers = np.zeros(0, np.int64)
+        self.lines = np.zeros(0, np.str_)
+        self.live = self.snapshot = self.main = self.stored = np.zeros(0, np.bool_)
+        self._own: dict[str, Array] = {}
+
+    def extend(self, entrants: Sequence[Entrant], numbers: Mapping[str, int]) -> None:
+        def longer(column: Array, values: list[Any]) -> Array:
+            return _read_only(np.append(column, np.array(values, column.dtype.type)))
+
+        members = tuple(entrant.member for entrant in entrants)
+        self.members += members
+        self.names += tuple(member.name for member in members)
+        self.snapshots += tuple(e.member.name for e in entrants if e.kind == "snapshot")
+        self.numbers = longer(self.numbers, [numbers[member.name] for member in members])
+        self.lines = longer(self.lines, [entrant.line for entrant in entrants])
+        self.live = longer(self.live, [entrant.kind == "live" for entrant in entrants])
+        self.snapshot = longer(self.snapshot, [entrant.kind == "snapshot" for entrant in entrants])
+        self.main = longer(self.main, [entrant.main for entrant in entrants])
+        self.stored = longer(self.stored, [member.store is not None for member in members])
+        self._own.clear()
+
+    def own(self, line: str) -> Array:
+        if line not in self._own:
+            self._own[line] = _read_only(self.lines == line)
+        return self._own[line]
+
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """The names of fixed opponents and snapshots."""
+        return self.names[np.count_nonzero(self.live) :]
+
+
+def _read_only(array: Array) -> Array:
+    """A user's matchmaker gets these columns themselves."""
+    array.flags.writeable = False
+    return array
+
 
 class Pool:
-    def __init__(self, layout: Layout, store: PolicyStore) -> None:
-        self.layout, self.store = layout, store
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
         self.entrants: dict[str, Entrant] = {}
         self.payoff = PayoffTable()
+        self.steps = self.games = 0
+        """The league's totals, as of its last update."""
         self._form: dict[str, Array] = {}
-        """By learner: [entrants, (score, games)], both fading."""
+        """By learner: [(score, games), the number of an entrant], both fading."""
+        self._numbers: dict[str, int] = {}
         self._joined = 0
-        self._revision = -1
-        self._fields: dict[tuple[str, str], tuple[list[Entrant], dict[str, Any]]] = {}
+        self._sides: dict[str, Side] = {}
+
+    # Joining and leaving
 
     def add(self, entrant: Entrant) -> None:
-        entrant.number, self._joined = self._joined, self._joined + 1
-        self.entrants[entrant.member.name] = entrant
-        self._fields.clear()
+        name = entrant.member.name
+        for opponent in self.payoff.opponents(name):  # Of a deleted snapshot with this name.
+            self.payoff.forget(name, opponent)
+        self.entrants[name], self._numbers[name] = entrant, self._joined
+        self._joined += 1
+        if entrant.kind != "snapshot" or entrant.guest:  # Guests may come by the thousand.
+            self._sides.clear()
+        for side in self._sides.keys() & entrant.sides:
+            self._sides[side].extend([entrant], self._numbers)
 
-    def add_stored(self, name: str, parts: list[str], *facts: Any) -> None:
-        entries = index_of(self.store).entries()
-        stored = [Part(part, entries[part].spaces) for part in parts]
-        self.add(Entrant(Member(name, stored, self.store), *facts))
+    def add_snapshot(self, learner: str, member: Member) -> None:
+        """It takes over the learner's games, and how the other learners have been doing."""
+        live = self.entrants[learner]
+        self.add(Entrant(member, "snapshot", live.sides, live.line, self.steps))
+        self.payoff.rename(learner, member.name)
+        for form in map(self.form, self._form):
+            form[:, self._numbers[member.name]] = form[:, self._numbers[learner]]
 
-    def follow_store(self, steps: int) -> list[str]:
-        """Take in snapshots that others added, and drop those deleted. Returns the dropped."""
-        index = index_of(self.store)
-        if index.revision == self._revision:
-            return []
-        self._revision, entries = index.revision, index.entries()
-        stored = [entrant.member for entrant in self.entrants.values() if entrant.member.places]
-        gone = [m.name for m in stored if any(part.name not in entries for part in m.parts)]
-        for name in gone:
-            del self.entrants[name]
-            self._fields.clear()
-        known = {part.name for member in stored for part in member.parts} | self.entrants.keys()
-        keys = {
-            side: {part.key for part in self.layout.spaces_of(side)} for side in self.layout.sides
-        }
-        for name in [name for name in entries if name not in known]:
-            sides = tuple(side for side in keys if entries[name].spaces in keys[side])
-            self.add_stored(name, [name], "snapshot", sides, "", steps)
-        return gone
+    def remove(self, name: str) -> None:
+        """Its games stay in the table, since they link the ratings of others."""
+        del self.entrants[name], self._numbers[name]
+        self._sides.clear()
+
+    def set_sides(self, name: str, sides: tuple[str, ...]) -> None:
+        self.entrants[name].sides = sides
+        self._sides.clear()
+
+    def plays(self, member: Member) -> bool:
+        entrant = self.entrants.get(member.name)
+        return entrant is not None and entrant.member is member and bool(entrant.sides)
+
+    def side(self, side: str) -> Side:
+        if side not in self._sides:
+            entrants = [entrant for entrant in self.entrants.values() if side in entrant.sides]
+            entrants.sort(key=lambda entrant: _KINDS.index(entrant.kind))
+            self._sides[side] = Side()
+            self._sides[side].extend(entrants, self._numbers)
+        return self._sides[side]
+
+    # Recent form
 
     def form(self, learner: str) -> Array:
-        form = self._form.get(learner, np.zeros((0, 2)))
-        if len(form) < self._joined:
-            form = self._form[learner] = grown(form, self._joined + self._joined // 4)
+        form = self._form.get(learner, np.zeros((2, 0)))
+        if form.shape[1] < self._joined:
+            room = self._joined + self._joined // 4 - form.shape[1]
+            form = self._form[learner] = np.pad(form, ((0, 0), (0, room)))
         return form
+
+    def form_by_entrant(self, learner: str) -> Array:
+        """A copy of a learner's form, with a column for each of `entrants` in order."""
+        return self.form(learner).take(list(self._numbers.values()), axis=1)
 
     def take_results(self, results: PayoffTable, fade: float) -> None:
         """Add games to the table, and to the learners' recent form after fading it."""
@@ -90,103 +161,51 @@ class Pool:
             form *= fade
         self.payoff.merge(results)
         for a, b, result in results.pairs():
-            for name, other, rate in ((a, b, result.win_rate), (b, a, 1 - result.win_rate)):
-                if (
-                    other in self.entrants
-                    and name in self.entrants
-                    and self.entrants[name].member.live
-                ):
-                    self.form(name)[self.entrants[other].number] += (
-                        rate * result.games,
-                        result.games,
-                    )
+            if a in self.entrants and b in self.entrants:
+                for name, other, rate in ((a, b, result.win_rate), (b, a, 1 - result.win_rate)):
+                    if self.entrants[name].kind == "live":
+                        games = result.games
+                        self.form(name)[:, self._numbers[other]] += rate * games, games
 
-    def names(self, side: str, *kinds: Kind) -> list[str]:
-        return [name for name, e in self.entrants.items() if side in e.sides and e.kind in kinds]
-
-    def field(self, learner: Entrant, side: str) -> tuple[list[Entrant], Field]:
-        """The learner's possible opponents on a side, and what a matchmaker may know of them."""
-        name = learner.member.name
-        if (name, side) not in self._fields:
-            kinds: tuple[Kind, ...] = ("live", "fixed", "snapshot")
-            entrants = [self.entrants[key] for kind in kinds for key in self.names(side, kind)]
-            self._fields[name, side] = (
-                entrants,
-                {
-                    "names": [entrant.member.name for entrant in entrants],
-                    "live": np.array([entrant.kind == "live" for entrant in entrants]),
-                    "snapshot": np.array([entrant.kind == "snapshot" for entrant in entrants]),
-                    "main": np.array([entrant.main for entrant in entrants]),
-                    "own": np.array([entrant.line == learner.line for entrant in entrants]),
-                    "allies": self.names(learner.sides[0], "snapshot"),
-                    "numbers": np.array([entrant.number for entrant in entrants]),
-                },
-            )
-        entrants, facts = self._fields[name, side]
-        score, games = self.form(name).take(facts["numbers"], axis=0).T
-        return entrants, Field(
-            learner=name,
+    def field(self, learner: str, side: str) -> Field:
+        """What a matchmaker may know of the learner's possible opponents on a side."""
+        entrant, rivals = self.entrants[learner], self.side(side)
+        score, games = self.form(learner).take(rivals.numbers, axis=1)
+        return Field(
+            learner=learner,
+            names=rivals.names,
+            live=rivals.live,
+            snapshot=rivals.snapshot,
+            main=rivals.main,
+            own=rivals.own(entrant.line),
             win_rate=(score + 0.5) / (games + 1),
             games=games,
             payoff=self.payoff,
+            allies=self.side(entrant.sides[0]).snapshots,
             symmetric=self.layout.symmetric,
-            **{key: value for key, value in facts.items() if key != "numbers"},
         )
+
+    # Standings
 
     def ratings(self) -> dict[str, Rating]:
         """Anchored at the oldest snapshot that has played. A player's parts share its rating."""
-        names = sorted(self.entrants, key=lambda name: self.entrants[name].kind != "snapshot")
+        entrants = self.entrants
+        names = sorted(entrants, key=lambda name: entrants[name].kind != "snapshot")
         anchor = next((name for name in names if self.payoff.opponents(name)), None)
         fitted = fit_ratings(self.payoff, names, anchor)
-        return {
-            key: fitted[name]
-            for name in names
-            for key in (name, *(part.name for part in self.entrants[name].member.parts))
-        }
+        newest = {(e.line, e.sides): name for name, e in entrants.items() if e.kind == "snapshot"}
+        for name, entrant in entrants.items():
+            if entrant.kind == "live" and not fitted[name].games:
+                fitted[name] = fitted[newest.get((entrant.line, entrant.sides), name)]
+        parts = {part.name: fitted[name] for name in names for part in entrants[name].member.parts}
+        return fitted | parts
 
     def equilibrium(self) -> dict[str, float]:
-        shares: dict[str, float] = {}
-        for side in self.layout.sides:
-            own = self.names(side, "fixed", "snapshot")
-            rivals = [
-                n for s in self.layout.rivals_of(side) for n in self.names(s, "fixed", "snapshot")
-            ]
-            rows, columns = (own, None) if self.layout.symmetric else (rivals, own)
-            shares |= equilibrium(self.payoff, rows, columns)
+        layout, shares = self.layout, dict[str, float]()
+        for side in layout.sides:
+            own = self.side(side).frozen
+            rivals = [name for rival in layout.rivals_of(side) for name in self.side(rival).frozen]
+            rows, columns = (own, None) if layout.symmetric else (rivals, own)
+            for name, share in equilibrium(self.payoff, rows, columns).items():
+                shares[name] = shares.get(name, 0.0) + share
         return shares
-
-    def save(self) -> dict[str, Any]:
-        return {
-            "layout": self.layout.save(),
-            "entrants": [
-                [name, [part.name for part in e.member.parts if e.member.places]]
-                + [e.kind, list(e.sides), e.line, e.steps, e.number]
-                for name, e in self.entrants.items()
-            ],
-            "random": [
-                name
-                for name, entrant in self.entrants.items()
-                if any(isinstance(part.policy, Random) for part in entrant.member.parts)
-            ],
-            "joined": self._joined,
-            "payoff": self.payoff.to_json(),
-            "form": self._form,
-        }
-
-    def restore(self, saved: Mapping[str, Any], bots: Mapping[str, Member]) -> list[str]:
-        """Returns the names of snapshots that are no longer in the store."""
-        entries, missing = index_of(self.store).entries(), []
-        for name, parts, kind, sides, line, steps, number in saved["entrants"]:
-            if any(part not in entries for part in parts):
-                missing.append(name)
-                continue
-            if parts:
-                self.add_stored(name, parts, kind, tuple(sides), line, steps)
-            else:
-                plain = [Part(name, None, Random())] if name in saved["random"] else []
-                member = bots.get(name) or Member(name, plain, live=kind == "live")
-                self.add(Entrant(member, kind, tuple(sides), line, steps))
-            self.entrants[name].number = number
-        self._joined, self._form = saved["joined"], saved["form"]
-        self.payoff = PayoffTable.from_json(saved["payoff"])
-        return missing

@@ -51,7 +51,7 @@ class Career:
         )
 
 
-def careers(layout: Layout, settings: LeagueSettings) -> list[Career]:
+def careers_for(layout: Layout, settings: LeagueSettings) -> list[Career]:
     """The first main of a side has the side's name, and the others `<side>.<role>`."""
     counts = {
         "main": settings.mains,

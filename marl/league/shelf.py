@@ -1,0 +1,119 @@
+"""Keeps a league's pool and its store in step. Nothing here loads a policy."""
+
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping
+
+from marl.league.members import Member, Part, stored_players
+from marl.league.pool import Entrant, Pool
+from marl.learners.peers import Peers
+from marl.policies.policy import Policy
+from marl.policies.store import PolicyStore, index_of
+from marl.policies.store_index import Entry
+from marl.sampling.cast import family
+from marl.settings.net import Net
+
+
+def temporary_store(capacity: int, net: Net | Mapping[str, Net]) -> PolicyStore:
+    """Its folder lasts as long as the store does, which may be longer than the league."""
+    store = PolicyStore(tempfile.mkdtemp(prefix="marl-pool-"), capacity, net=net)
+    weakref.finalize(store, shutil.rmtree, store.path, ignore_errors=True)
+    return store
+
+
+class Shelf:
+    def __init__(
+        self, pool: Pool, store: PolicyStore, peers: Peers, *, writes: bool, infos: bool
+    ) -> None:
+        """`writes`: whether this rank writes the store. `infos`: whether the worlds give them."""
+        self.pool, self.store = pool, store
+        self._peers, self._writes, self._infos = peers, writes, infos
+        self._index, self._revision = index_of(store), -1
+        self._needs = {side: pool.layout.spaces_of(side) for side in pool.layout.sides}
+        self._seen: dict[str, Entry | None] = {}
+        """The store as last seen. None for what a restored pool has and the store lacks."""
+        entries = self._index.entries()
+        for entrant in pool.entrants.values():
+            for part in entrant.member.parts if entrant.member.store is not None else ():
+                self._seen[part.name] = entries.get(part.name)
+
+    def write(self, name: str, parts: Iterable[Part]) -> Member:
+        """Ranks hold equal weights, so each machine writes its own copy, and the rest wait."""
+        stored = []
+        self._peers.gather(None)
+        for part in parts:
+            assert isinstance(part.policy, Policy)
+            if self._writes:
+                self.store.add(part.name, part.policy)
+            stored.append(part._replace(policy=None))
+        self._peers.gather(None)
+        entries = self._index.entries()
+        self._seen |= {part.name: entries[part.name] for part in stored}
+        return Member(name, stored, self.store)
+
+    def discard(self, players: Iterable[str]) -> None:
+        """Delete these players from the store, with all their parts."""
+        if self._writes and (names := list(players)):
+            parts = stored_players(self._index.entries())
+            for name in names:
+                for part in parts[name]:
+                    del self.store[part.name]
+        self._peers.gather(None)
+
+    def follow(self) -> bool:
+        """Take in snapshots that others added, and drop those deleted. False if none were."""
+        if (revision := self._index.revision) == self._revision:
+            return False
+        self._revision, entries = revision, self._index.entries()
+        if entries == self._seen:
+            return False
+        gone = {name for name, seen in self._seen.items() if not seen or entries.get(name) != seen}
+        new = {name: e for name, e in entries.items() if name in gone or name not in self._seen}
+        self._seen = dict(entries)
+        for name, entrant in list(self.pool.entrants.items()) if gone else ():
+            if any(part.name in gone for part in entrant.member.parts):
+                self.pool.remove(name)
+        self._take_guests(stored_players(new))
+        return True
+
+    def _take_guests(self, players: Mapping[str, list[Part]]) -> None:
+        pool, guests = self.pool, []
+        learners = {name for name, entrant in pool.entrants.items() if entrant.member.live}
+        for name, parts in players.items():
+            earlier = pool.entrants.get(name)
+            if family(name) in learners or (earlier and not earlier.guest):
+                _warn([parts[0].name], f"the league already has a player called {name!r}")
+                continue
+            if earlier:
+                parts = earlier.member.parts + parts
+                pool.remove(name)
+            pool.add(Entrant(Member(name, parts, self.store), "snapshot", (), steps=pool.steps))
+            guests.append(name)
+        self.vet(guests)
+
+    def vet(self, guests: Iterable[str]) -> None:
+        """Give each guest the sides that it can play whole, or say why there are none."""
+        entries, refused = self._index.entries(), dict[str, list[str]]()
+        for name in guests:
+            member, reason = self.pool.entrants[name].member, ""
+            sides = tuple(side for side, spaces in self._needs.items() if member.can_play(spaces))
+            if not sides:
+                reason = "it lacks a policy for some of the spaces of every team"
+            elif not self._infos and any(entries[part.name].infos for part in member.parts):
+                reason = "it reads infos, which the worlds give only once the run is resumed"
+            self.pool.set_sides(name, () if reason else sides)
+            if reason:
+                refused.setdefault(reason, []).append(name)
+        for reason, names in refused.items():
+            _warn(names, reason)
+
+    def bench(self, guest: str, reason: str) -> None:
+        self.pool.set_sides(guest, ())
+        _warn([guest], reason)
+
+
+def _warn(names: list[str], reason: str) -> None:
+    others = f" (and {len(names) - 1:,} more)" if len(names) > 1 else ""
+    warnings.warn(f"the snapshot {names[0]!r}{others} will not play: {reason}", stacklevel=2)

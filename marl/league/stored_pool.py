@@ -1,0 +1,98 @@
+"""A pool in a checkpoint. Tables are columns, so that 10,000 snapshots are quick to write."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from marl.league.layout import Layout
+from marl.league.members import Member, Part
+from marl.league.payoff import PayoffTable
+from marl.league.pool import Entrant, Pool
+from marl.policies.scripted import Random
+from marl.policies.store import PolicyStore
+
+
+def pool_to_tree(pool: Pool) -> dict[str, Any]:
+    entrants = list(pool.entrants.values())
+    parts = [(row, part) for row, entrant in enumerate(entrants) for part in entrant.member.parts]
+    sides = list(pool.layout.sides)
+    return {
+        "layout": pool.layout.save(),
+        "steps": pool.steps,
+        "games": pool.games,
+        "entrants": {
+            "name": list(pool.entrants),
+            "kind": [entrant.kind for entrant in entrants],
+            "line": [entrant.line for entrant in entrants],
+            "steps": np.array([entrant.steps for entrant in entrants], np.int64),
+            "sides": np.array([[side in e.sides for side in sides] for e in entrants], np.bool_),
+        },
+        "parts": {
+            "entrant": np.array([row for row, _ in parts], np.int64),
+            "name": [part.name for _, part in parts],
+            "spaces": [part.spaces for _, part in parts],
+            "team": [part.team for _, part in parts],
+            "source": [_source(part) for _, part in parts],
+        },
+        "payoff": _payoff_to_tree(pool.payoff),
+        "form": {
+            name: pool.form_by_entrant(name) for name, e in pool.entrants.items() if e.member.live
+        },
+    }
+
+
+def pool_from_tree(tree: Mapping[str, Any], store: PolicyStore | None = None) -> Pool:
+    """Loads nothing. Without a store the pool is for reading only.
+
+    Parts that are the user's code come back with no policy, for the league to supply.
+    """
+    pool = Pool(Layout.restore(tree["layout"]))
+    pool.steps, pool.games = tree["steps"], tree["games"]
+    sides = list(pool.layout.sides)
+    for name, kind, line, steps, flags in _rows(tree["entrants"], "name kind line steps sides"):
+        own = tuple(side for side, plays in zip(sides, flags, strict=True) if plays)
+        pool.add(Entrant(Member(name, live=kind == "live"), kind, own, line, steps))
+    members = [entrant.member for entrant in pool.entrants.values()]
+    for row, name, spaces, team, source in _rows(tree["parts"], "entrant name spaces team source"):
+        members[row].parts.append(
+            Part(name, spaces, team, Random() if source == "random" else None)
+        )
+        members[row].store = store if source == "store" else None
+    names = tree["payoff"]["names"]
+    pairs = _rows(tree["payoff"], "first second wins draws losses margin")
+    pool.payoff = PayoffTable.from_json([(names[a], names[b], *rest) for a, b, *rest in pairs])
+    for learner, form in tree["form"].items():
+        pool.form(learner)[:, : len(members)] = form
+    return pool
+
+
+def needs_code(member: Member) -> bool:
+    """Whether the user must give it again to resume."""
+    return any(_source(part) == "code" for part in member.parts)
+
+
+def _source(part: Part) -> str:
+    return (
+        "store" if part.policy is None else "random" if isinstance(part.policy, Random) else "code"
+    )
+
+
+def _payoff_to_tree(payoff: PayoffTable) -> dict[str, Any]:
+    numbers: dict[str, int] = {}
+    pairs = list(payoff.pairs())
+    rows = [
+        (numbers.setdefault(a, len(numbers)), numbers.setdefault(b, len(numbers)), *result[:3])
+        for a, b, result in pairs
+    ]
+    counts = np.array(rows, np.int64).reshape(-1, 5).T
+    return {
+        "names": list(numbers),
+        **dict(zip(("first", "second", "wins", "draws", "losses"), counts, strict=True)),
+        "margin": np.array([result.margin for *_, result in pairs], np.float64),
+    }
+
+
+def _rows(table: Mapping[str, Any], names: str) -> "zip[tuple[Any, ...]]":
+    columns = (table[name] for name in names.split())
+    return zip(*(c.tolist() if isinstance(c, np.ndarray) else c for c in columns), strict=True)

@@ -1,0 +1,148 @@
+"""Snapshots, credit, fading form, and exploiters."""
+
+import numpy as np
+import pytest
+import torch
+
+import marl
+from marl.league import PFSP, Latest, Matchmaker, Uniform
+from tests.league.envs import (
+    Bids,
+    Named,
+    bidder,
+    bot,
+    games_of,
+    league,
+    set_bid,
+    still,
+)
+
+
+def bid_of(policy):
+    return int(policy.probabilities(np.ones(2, np.float32)).argmax())
+
+
+def test_games_between_two_snapshots_are_credited_to_the_later():
+    options = {"opponents": {"main": {"three": bot(3)}}, "matchmaking": Named(three=1)}
+    with league(snapshot_every=128, **options) as run:
+        for bid in (1, 5, 3):
+            set_bid(run.policies["main"], bid)
+            run.train(128)
+        results = [run.payoff.result(f"main@{k}", "three")[:3] for k in range(4)]
+        assert results == [(0, 0, 0), (0, 0, 128), (128, 0, 0), (0, 128, 0)]
+        assert [bid_of(run.store[name]) for name in run.store] == [0, 1, 5, 3]
+        ratings = run.ratings()
+        assert ratings["main@1"] == 0 < ratings["three"] < ratings["main@2"]
+        assert ratings["main"] == ratings["main@3"] == pytest.approx(ratings["three"], abs=1)
+
+
+def test_stale_results_fade_with_a_half_life_of_two_snapshots():
+    class Watcher(Named):
+        def weights(self, field):
+            place = field.names.index("strong")
+            self.seen = field.games[place], field.win_rate[place]
+            return super().weights(field)
+
+    watcher = Watcher(strong=1)
+    opponents = {"main": {"strong": bot(7), "weak": bot(0)}}
+    with league(bid=3, matchmaking=watcher, opponents=opponents, snapshot_every=64) as run:
+        run.train(128)
+        watcher.shares = {"weak": 1}
+        run.train(128)
+        games, rate = watcher.seen
+        run.train(128)
+        assert watcher.seen[0] == pytest.approx(games / 2)
+        run.train(1280)
+        assert rate < 0.02 and watcher.seen[1] > 0.45
+        assert run.payoff.result("main@1", "strong").losses == 64
+
+
+def test_pfsp_turns_to_the_opponent_that_wins():
+    opponents = {"main": {"strong": bot(7), "weak": bot(0)}}
+    with league(bid=3, matchmaking=PFSP(), opponents=opponents) as run:
+        metrics = run.train(600)
+    played = games_of(run.payoff, "main")
+    assert played["strong"] > 10 * played["weak"] > 0
+    score = played["weak"] + played["main@0"] / 2
+    assert metrics["policy/main/win_rate"] == pytest.approx(score / played.total(), abs=1e-4)
+
+
+def test_a_main_exploiter_is_snapshotted_when_it_wins_and_then_reset():
+    policies = {"main": bidder(3), "main_exploiter": bidder(3)}
+    with league(policies=policies, main_exploiters=1, matchmaking=Latest()) as run:
+        run.train(200)
+        assert list(run.store) == ["main@0"]
+        assert games_of(run.payoff, "main_exploiter").keys() == {"main"}
+        set_bid(run.policies["main_exploiter"], 6)
+        run.train(1000, lambda run, _: len(run.store) == 1)
+        assert list(run.store) == ["main@0", "main_exploiter@0"]
+        assert run.payoff.result("main_exploiter@0", "main").win_rate == pytest.approx(
+            0.7, abs=0.06
+        )
+        assert bid_of(run.store["main_exploiter@0"]) == 6
+        assert bid_of(run.policies["main_exploiter"]) == 3
+        run.train(200)
+        assert len(run.store) == 2
+
+
+def test_a_league_exploiter_times_out_and_is_reset_a_quarter_of_the_time():
+    resets = []
+
+    def note_reset(run, metrics):
+        resets.append(bid_of(run.policies["league_exploiter"]) == 0)
+        set_bid(run.policies["league_exploiter"], 1)
+
+    policies = {"main": bidder(3), "league_exploiter": bidder(0)}
+    options = {"league_exploiters": 1, "exploiter_timeout": 1, "matchmaking": Latest()}
+    with league(policies=policies, algo=still(8), **options) as run:
+        run.train(10**6, lambda *both: note_reset(*both) or len(resets) <= 80)
+        assert len(run.store) == 1 + len(resets)
+    assert 9 <= sum(resets[1:]) <= 32  # Three standard deviations around 20.
+
+
+def test_a_matchmaker_sees_the_field_and_cannot_spoil_it():
+    class Spy(Matchmaker):
+        def weights(self, field):
+            self.field = field
+            return field.snapshot
+
+    spy, opponents = Spy(), {"red": {"bot": bot(0)}}
+    options = {"main_exploiters": 1, "snapshot_every": 64, "policies": {"main": bidder(7)}}
+    with league(matchmaking=spy, opponents=opponents, **options) as run:
+        run.train(64)
+    assert list(spy.field.names) == ["main", "main_exploiter", "bot", "main@0", "main@1"]
+    assert spy.field.live.tolist() == [True, True, False, False, False]
+    assert spy.field.own.tolist() == spy.field.main.tolist() == [True, False, False, True, True]
+    with pytest.raises(ValueError, match="read-only"):
+        spy.field.live[0] = False
+
+
+def test_payoff_games_measure_each_snapshot_in_one_extra_set_of_worlds():
+    made = []
+    options = {"matchmaking": Uniform(), "snapshot_every": 64, "payoff_games": 6, "capacity": 1}
+    with league(lambda: made.append(1) or Bids(lengths=(1, 3)), **options) as run:
+        worlds = len(made)
+        for bid in (2, 1, 2):
+            set_bid(run.policies["main"], bid)
+            run.train(64 - run.steps % 64)
+        assert len(made) == worlds
+    results = {(a, b): result[:3] for a, b, result in run.payoff.pairs() if "main" not in (a, b)}
+    wins, draws, losses = (6, 0, 0), (0, 6, 0), (0, 0, 6)
+    assert results == {
+        ("main@0", "main@1"): losses,
+        ("main@0", "main@2"): losses,
+        ("main@0", "main@3"): losses,
+        ("main@1", "main@2"): wins,
+        ("main@1", "main@3"): draws,
+        ("main@2", "main@3"): losses,
+    }
+    shares = run.equilibrium()
+    assert shares["main@1"] + shares["main@3"] == pytest.approx(1)
+
+
+def test_a_snapshot_does_not_follow_its_learner():
+    with league(algo=marl.A2C(batch_size=32), policies=None) as run:
+        before = {key: value.clone() for key, value in run.store["main@0"].state_dict().items()}
+        run.train(64)
+        torch.testing.assert_close(run.store["main@0"].state_dict(), before, rtol=0, atol=0)
+        assert not torch.equal(run.policies["main"].state_dict()[key := max(before)], before[key])
