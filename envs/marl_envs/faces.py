@@ -91,7 +91,7 @@ class _Face:
             self.render()
 
 
-class ParallelFace(_Face, ParallelEnv[str, Any, Any]):
+class ParallelFace(_Face, ParallelEnv[str, Any, Any]):  # type: ignore[misc]
     """Everyone acts at once. An agent that waits stays listed, and gets no observation."""
 
     def reset(
@@ -114,8 +114,11 @@ class ParallelFace(_Face, ParallelEnv[str, Any, Any]):
         return {agent: obs for agent, obs in report.observations.items() if agent not in waiting}
 
 
-class AECFace(_Face, AECEnv[str, Any, Any]):
+class AECFace(_Face, AECEnv[str, Any, Any]):  # type: ignore[misc]
     """Agents take turns. The world ticks once all who must act have chosen."""
+
+    agent_selection: str
+    _cumulative_rewards: dict[str, float]
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         report = self._world.reset(seed)

@@ -1,6 +1,7 @@
 """One world of a native env, seen as dicts by agent id. Both PettingZoo faces build on it."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,8 @@ class OneWorld:
     def __init__(self, native: NativeEnv) -> None:
         self.native = native
         native.allocate(1)
+        # A space holds the seed of `sample`, so faces must not share a class's spaces.
+        self._kinds = deepcopy(list(native.kinds))
         self.teams = list(native.teams) or [kind.name for kind in native.kinds]
         self.outcome: dict[str, float] | None = None
         self.started = False
@@ -41,7 +44,7 @@ class OneWorld:
         self._asked: list[tuple[int, list[str], list[int]]] = []
         """(kind, agents, slots) of those who must act."""
         self._kind_by_prefix: dict[str, Kind] = {}
-        for index, kind in enumerate(native.kinds):
+        for index, kind in enumerate(self._kinds):
             for team in range(len(self.teams)) if native.teams else (index,):
                 self._kind_by_prefix.setdefault(native.prefix(index, team), kind)
         self._kind_by_agent: dict[str, Kind] = {}
@@ -109,7 +112,7 @@ class OneWorld:
         return report
 
     def _add(self, group: Group, report: Report) -> None:
-        kind = self.native.kinds[group.kind]
+        kind = self._kinds[group.kind]
         slots = group.slot.tolist()
         numbers = slots if group.number is None else group.number.tolist()
         teams = [group.kind] * len(slots) if group.team is None else group.team.tolist()

@@ -29,6 +29,7 @@ class Field(NamedTuple):
 
     width: int
     height: int
+    camp_depth: int
     units: int
     max_cycles: int
     respawn_delay: int
@@ -96,6 +97,7 @@ def lay_out(units: int, max_cycles: int | None, respawn_delay: int) -> Field:
     return Field(
         width=width,
         height=height,
+        camp_depth=depth,
         units=units,
         max_cycles=28 + 4 * width if max_cycles is None else max_cycles,
         respawn_delay=respawn_delay,

@@ -83,7 +83,7 @@ def _strike(field: Field, battles: Battles, world: int) -> None:
 
 @register_jitable
 def _settle(field: Field, battles: Battles, world: int) -> None:
-    """Pay for the blows, remove the dead and arm the newborn."""
+    """Pay for the blows, arm the newborn, remove the dead and heal those in camp."""
     units, grid, reward = battles.units[world], battles.grid[world], battles.reward[world]
     totals, side = battles.totals[world], field.units
     for slot in range(2 * side):
@@ -105,14 +105,16 @@ def _settle(field: Field, battles: Battles, world: int) -> None:
         units[slot, FLAGS] = OBSERVED | ACTS
         if units[slot, CLASS] == rules.UNARMED:
             choice = units[slot, ACTION] - rules.PICK
-            if not 0 <= choice < rules.UNARMED:
-                choice = units[slot, GIFT]
-            units[slot, CLASS] = choice
+            shift = choice if 0 <= choice < rules.UNARMED else 0
+            units[slot, CLASS] = (units[slot, GIFT] + shift) % rules.UNARMED
             units[slot, ACTION] = rules.STAND
         if units[slot, HEALTH] == 0:
             units[slot, FLAGS] = OBSERVED | TERMINATED
             units[slot, WAIT] = field.respawn_delay
             grid[units[slot, CELL]] = EMPTY
+            totals[1 - team, POINTS] += rules.KILL_POINTS
+        elif lost == 0 and field.position[team, units[slot, CELL], 0] < field.camp_depth:
+            units[slot, HEALTH] = min(rules.FULL_HEALTH, units[slot, HEALTH] + rules.HEALING)
 
 
 @register_jitable

@@ -18,7 +18,7 @@ def hunter(obs: NDArray[np.float32], info: Mapping[str, Any]) -> int:
     """Swords that chase any enemy in sight, and otherwise look for an objective to take."""
     seen, legal = obs.tolist(), info["action_mask"]
     if legal[rules.PICK]:
-        return rules.PICK + rules.SWORD
+        return _take_up(rules.SWORD, seen)
     if legal[rules.ATTACK]:
         return rules.ATTACK
     if seen[rules.OBS_ENEMIES + rules.PRESENT]:
@@ -30,7 +30,7 @@ def raider(obs: NDArray[np.float32], info: Mapping[str, Any]) -> int:
     """Axes that leave one guard on an objective and press on to the next."""
     seen, legal = obs.tolist(), info["action_mask"]
     if legal[rules.PICK]:
-        return rules.PICK + rules.AXE
+        return _take_up(rules.AXE, seen)
     return rules.ATTACK if legal[rules.ATTACK] else _spread(seen, legal)
 
 
@@ -38,7 +38,7 @@ def keeper(obs: NDArray[np.float32], info: Mapping[str, Any]) -> int:
     """Spears that walk to the nearest objective with room, and never leave it."""
     seen, legal = obs.tolist(), info["action_mask"]
     if legal[rules.PICK]:
-        return rules.PICK + rules.SPEAR
+        return _take_up(rules.SPEAR, seen)
     return rules.ATTACK if legal[rules.ATTACK] else _occupy(seen, legal)
 
 
@@ -47,9 +47,12 @@ def adapter(obs: NDArray[np.float32], info: Mapping[str, Any]) -> int:
     if not info["action_mask"][rules.PICK]:
         return keeper(obs, info)
     census = obs[rules.OBS_ENEMY_CENSUS : rules.OBS_ALLY_CENSUS]
-    if census.any():
-        return rules.PICK + (int(census.argmax()) - 1) % len(rules.CLASSES)
-    return rules.PICK + int(obs[rules.OBS_GIFT : rules.OBS_PROSPECTS].argmax())
+    return _take_up(int(census.argmax()) - 1, obs.tolist()) if census.any() else rules.PICK
+
+
+def _take_up(kind: int, seen: list[float]) -> int:
+    gift = seen[rules.OBS_GIFT : rules.OBS_PROSPECTS].index(1)
+    return rules.PICK + (kind - gift) % len(rules.CLASSES)
 
 
 def _occupy(seen: list[float], legal: Any) -> int:

@@ -108,6 +108,7 @@ class Skirmish(NativeEnv):
         per_unit[units[:, HEALTH] == 0] = 0
         holders = np.sign(battles.presence[world, :, 0] - battles.presence[world, :, 1])
         points = battles.totals[world, :, POINTS] / (len(field.centre) * field.max_cycles)
+        points = np.minimum(points / 2, 1)
         time = battles.tick[world] / field.max_cycles
         return np.concatenate([per_unit.ravel(), holders, points, [time]], dtype=np.float32)
 

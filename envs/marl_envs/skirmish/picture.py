@@ -67,4 +67,5 @@ def _ground(field: Field, battles: Battles, world: int) -> NDArray[np.uint8]:
     on_objective = field.objective >= 0
     colours[on_objective] = _HELD[lead[field.objective[on_objective]]]
     colours[field.position[0].sum(axis=1) % 2 == 0] += 4
-    return colours[field.ground == EMPTY].reshape(field.height, field.width, 3)
+    inside: NDArray[np.uint8] = colours[field.ground == EMPTY]
+    return inside.reshape(field.height, field.width, 3)

@@ -7,17 +7,19 @@ CLASSES: Final = ("sword", "axe", "spear")
 """Each class counters the next, and the last counters the first."""
 SWORD, AXE, SPEAR, UNARMED = range(4)
 
-FULL_HEALTH: Final = 18
-DAMAGE: Final = (2, 3, 5)
+FULL_HEALTH: Final = 16
+DAMAGE: Final = (1, 2, 4)
 """Dealt at a disadvantage, on even terms, and at an advantage."""
-GIFT_DAMAGE: Final = 2
-"""Added for a unit that took up the class it has a gift for. Gifts keep learners' armies mixed:
-without them self-play settles on one class and never learns to read the enemy's census."""
+GIFT_DAMAGE: Final = 1
+"""Added for a unit that took up the class it has a gift for."""
+HEALING: Final = 4
+"""Regained per tick in the unit's own camp."""
+KILL_POINTS: Final = 10
 REACH: Final = 2
 SIGHT: Final = 4
 
 POINT_REWARD: Final = 0.1
-DAMAGE_REWARD: Final = 0.025
+DAMAGE_REWARD: Final = 0.02
 WIN_REWARD: Final = 0.5
 
 ENEMIES_SEEN: Final = 3
@@ -26,7 +28,9 @@ OBJECTIVES_SEEN: Final = 3
 OBJECTIVE_RANGE: Final = 8
 """Offsets to objectives are divided by this, and clipped."""
 
-# Actions. ATTACK + k strikes the k-th nearest enemy, and PICK + c takes up class c.
+# Actions. ATTACK + k strikes the k-th nearest enemy, and PICK + k takes up the class k places
+# after the unit's gift. With an action per class, self-play settles on one class after another
+# within moments, and who beats whom then says nothing about skill.
 STAND, FORWARD, BACK, UP, DOWN, ATTACK = range(6)
 PICK: Final = ATTACK + ENEMIES_SEEN
 NUM_ACTIONS: Final = PICK + len(CLASSES)
@@ -50,7 +54,7 @@ OBS_ALLY_CENSUS: Final = OBS_ENEMY_CENSUS + len(CLASSES)
 OBS_LEAD: Final = OBS_ALLY_CENSUS + len(CLASSES)
 OBS_TIME: Final = OBS_LEAD + 1
 OBS_GIFTED: Final = OBS_TIME + 1
-# Zero except at birth. Picks are few, and inputs that only they use are learned much sooner.
+# Zero except at birth. Prospects are by pick: the enemies it counters, less those that counter it.
 OBS_GIFT: Final = OBS_GIFTED + 1
 OBS_PROSPECTS: Final = OBS_GIFT + len(CLASSES)
 OBS_SIZE: Final = OBS_PROSPECTS + len(CLASSES)

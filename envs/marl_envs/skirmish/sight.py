@@ -1,6 +1,7 @@
 """What each unit sees. Blue sees the field mirrored, so one policy can play either side."""
 
 from numba import njit
+from numba.extending import register_jitable
 
 from marl_envs.grids import AROUND, Entries, cells_within
 from marl_envs.native import Indices
@@ -30,9 +31,6 @@ def look(field: Field, battles: Battles, worlds: Indices, entries: Entries) -> N
     obs, mask, position, side = entries.obs, entries.mask, field.position, field.units
     entry = 0
     for world in worlds:
-        red_lead = battles.totals[world, 0, POINTS] - battles.totals[world, 1, POINTS]
-        # A lead of a third of all the points on offer reads as 1.
-        lead = _clip(3 * red_lead / (len(field.centre) * field.max_cycles))
         for slot in range(2 * side):
             if units[world, slot, FLAGS] == 0:
                 continue
@@ -50,16 +48,17 @@ def look(field: Field, battles: Battles, worlds: Indices, entries: Entries) -> N
             obs[entry, rules.OBS_POSITION] = 2 * x / (field.width - 1) - 1
             obs[entry, rules.OBS_POSITION + 1] = 2 * y / (field.height - 1) - 1
             obs[entry, rules.OBS_ON_OBJECTIVE] = field.objective[cell] >= 0
-            obs[entry, rules.OBS_LEAD] = -lead if team else lead
+            lead = battles.totals[world, team, POINTS] - battles.totals[world, 1 - team, POINTS]
+            obs[entry, rules.OBS_LEAD] = _clip(lead / (len(field.centre) * field.max_cycles))
             obs[entry, rules.OBS_TIME] = battles.tick[world] / field.max_cycles
             obs[entry, rules.OBS_GIFTED] = own == units[world, slot, GIFT]
             if not armed:
                 obs[entry, rules.OBS_GIFT + units[world, slot, GIFT]] = 1
-                for kind in range(rules.UNARMED):
-                    edge = 0
+                for pick in range(rules.UNARMED):
+                    kind, edge = (units[world, slot, GIFT] + pick) % rules.UNARMED, 0
                     for other in range(rules.UNARMED):
                         edge += ADVANTAGE[kind, other] * census[world, 1 - team, other]
-                    obs[entry, rules.OBS_PROSPECTS + kind] = edge / side
+                    obs[entry, rules.OBS_PROSPECTS + pick] = edge / side
             mask[entry, rules.STAND] = armed
             for kind in range(rules.UNARMED):
                 obs[entry, rules.OBS_CLASS + kind] = own == kind
@@ -109,6 +108,6 @@ def look(field: Field, battles: Battles, worlds: Indices, entries: Entries) -> N
             entry += 1
 
 
-@njit(cache=True)
+@register_jitable
 def _clip(value: float) -> float:
     return max(-1.0, min(1.0, value))
