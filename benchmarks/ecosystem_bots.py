@@ -21,9 +21,9 @@ def choose(bot, obs, mask, rng):
     return np.array([bot(seen, {"action_mask": legal}) for seen, legal in rows], np.int64)
 
 
-def play(bots, episodes, rng, **settings):
+def play(bots, episodes, rng):
     """Return per life [species], and populations [tick, episode, species], NaN after the end."""
-    env = make_native("churn/ecosystem-v0", max_cycles=MAX_CYCLES, **settings)
+    env = make_native("churn/ecosystem-v0", max_cycles=MAX_CYCLES)
     env.allocate(episodes)
     running = np.arange(episodes)
     env.reset(running, rng.integers(2**31, size=episodes))
@@ -46,7 +46,7 @@ def play(bots, episodes, rng, **settings):
     return earned / lives, living
 
 
-def main(episodes: int = 20, seed: int = 0, **settings) -> None:
+def main(episodes: int = 20, seed: int = 0) -> None:
     """Play `episodes` episodes for each of the four pairings."""
     rng = np.random.default_rng(seed)
     print(
@@ -54,7 +54,7 @@ def main(episodes: int = 20, seed: int = 0, **settings) -> None:
         "| Episodes that last |\n" + "|---" * 7 + "|"
     )
     for bots in itertools.product((None, BOTS["prey"]), (None, BOTS["predator"])):
-        returns, living = play(bots, episodes, rng, **settings)
+        returns, living = play(bots, episodes, rng)
         low, high = np.nanmin(living, axis=0).mean(axis=0), np.nanmax(living, axis=0).mean(axis=0)
         cells = [
             *("random" if bot is None else "bot" for bot in bots),
