@@ -1,0 +1,131 @@
+"""A league's part of the report: ratings over time, the leaders, and the payoff heat map."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+
+from marl.league.payoff import PayoffTable
+from marl.league.pool import Pool
+from marl.league.ratings import Rating
+from marl.report.charts import chart
+from marl.report.markup import Markup, note, table, tag
+from marl.report.runs import Curve, thinned
+
+_LEADERS = 10
+_MAP_SIDE = 24
+
+
+def standings(pool: Pool) -> list[Markup]:
+    ratings = pool.ratings()
+    rated = [name for name in pool.entrants if ratings[name].games]
+    if not rated:
+        return [note("No rated games yet. Games of a learner against itself are not rated.")]
+    parts = [_leaders(pool, ratings, rated)]
+    if curves := _rating_curves(pool, ratings):
+        parts.insert(0, chart("Elo of snapshots, with 95% intervals", curves))
+    return [tag("div", *parts, class_="pair"), *_heat_map(pool)]
+
+
+def _rating_curves(pool: Pool, ratings: Mapping[str, Rating]) -> dict[str, Curve]:
+    points = defaultdict(list)
+    for name, entrant in pool.entrants.items():
+        if entrant.kind == "snapshot" and not entrant.guest and (rating := ratings[name]).games:
+            points[name.rpartition("@")[0]].append((entrant.steps, rating, rating.low, rating.high))
+    curves = {}
+    for learner, rows in points.items():
+        steps, elo, low, high = map(thinned, np.array(rows, np.float64).T)
+        curves[learner] = Curve(steps, elo, (low, high))
+    return curves
+
+
+def _leaders(pool: Pool, ratings: Mapping[str, Rating], rated: list[str]) -> Markup:
+    """The best rated, and those whom their rating hides: fixed opponents and the equilibrium."""
+    shares = defaultdict(float, pool.equilibrium())
+    ranked = sorted(rated, key=ratings.__getitem__, reverse=True)
+    others = [n for n in ranked if shares[n] >= 0.005 or pool.entrants[n].kind == "fixed"]
+    others.sort(key=shares.__getitem__, reverse=True)
+    chosen = {*ranked[:_LEADERS], *others[:_LEADERS]}
+    rows = [
+        (
+            name,
+            f"{round(rating):,}",
+            f"{round(rating.low):,} to {round(rating.high):,}",
+            f"{rating.games:,}",
+            f"{shares[name]:.0%}" if shares[name] >= 0.005 else "",
+        )
+        for name, rating in ((name, ratings[name]) for name in ranked if name in chosen)
+    ]
+    head = ("Player", "Elo", "95% interval", "Games", "Equilibrium")
+    return tag("div", table(head, rows), note(f"{len(rows)} of {len(rated):,} rated players."))
+
+
+def _heat_map(pool: Pool) -> list[Markup]:
+    """Rows are the first side and columns its rivals. Neighbours share a cell in a large pool."""
+    layout = pool.layout
+    first = next(iter(layout.sides))
+    rows = _runs_of(_in_order(pool, [first]))
+    columns = _runs_of(_in_order(pool, layout.rivals_of(first)))
+    score, games = _totals(pool.payoff, rows, columns)
+    lines = [tag("tr", tag("td"), *(tag("th", tag("span", _label(run))) for run in columns))]
+    for i, row in enumerate(rows):
+        cells = (
+            _cell(f"{_label(row)} against {_label(column)}", score[i, j], games[i, j])
+            for j, column in enumerate(columns)
+        )
+        lines.append(tag("tr", tag("th", _label(row)), *cells))
+    return [
+        tag("h3", "Payoffs"),
+        note("The row's win rate against the column, in percent. A draw is half a win."),
+        tag("div", tag("table", *lines, class_="heat"), class_="wide"),
+    ]
+
+
+def _in_order(pool: Pool, sides: Sequence[str]) -> list[list[str]]:
+    """Those who have played: each fixed opponent, the guests, and each learner's snapshots."""
+    families: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for side in sides:
+        for name in filter(pool.payoff.opponents, pool.side(side).names):
+            entrant = pool.entrants[name]
+            families[side, entrant.line, name if entrant.kind == "fixed" else ""].append(name)
+    ordered = [
+        sorted(names, key=lambda n: pool.entrants[n].member.live) for names in families.values()
+    ]
+    return ordered if len(ordered) <= _MAP_SIDE else [[n for names in ordered for n in names]]
+
+
+def _runs_of(families: list[list[str]]) -> list[list[str]]:
+    """Cut the families into at most _MAP_SIDE runs of neighbours."""
+    size = 1
+    while sum(-(-len(names) // size) for names in families) > _MAP_SIDE:
+        size += 1
+    return [names[at : at + size] for names in families for at in range(0, len(names), size)]
+
+
+def _totals(payoff: PayoffTable, rows: list[list[str]], columns: list[list[str]]) -> np.ndarray:
+    """[(score, games), rows, columns]"""
+    row_of, column_of = (
+        {name: place for place, run in enumerate(runs) for name in run} for runs in (rows, columns)
+    )
+    totals = np.zeros((2, len(rows), len(columns)))
+    for a, b, result in payoff.pairs():
+        for row, column, rate in ((a, b, result.win_rate), (b, a, 1 - result.win_rate)):
+            if row in row_of and column in column_of:
+                totals[0, row_of[row], column_of[column]] += rate * result.games
+                totals[1, row_of[row], column_of[column]] += result.games
+    return totals
+
+
+def _label(run: list[str]) -> str:
+    return run[0] if len(run) == 1 else f"{run[0]} … {run[-1]}"
+
+
+def _cell(pairing: str, score: float, games: float) -> Markup:
+    if not games:
+        return tag("td")
+    rate = float(score / games)
+    colour = to_hex(colormaps["RdBu"](0.2 + 0.6 * rate))
+    title = f"{pairing}: {games:,.0f} games"
+    return tag("td", f"{100 * rate:.0f}", style=f"background:{colour}", title=title)

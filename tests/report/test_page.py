@@ -1,0 +1,129 @@
+import base64
+import json
+import re
+import shutil
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from marl.league.members import Member
+
+import marl
+from marl.league import Uniform
+from marl.league.layout import Layout
+from marl.league.pool import Entrant, Pool
+from marl.report import write_report
+from marl.report.runs import Curve, over_seeds, read_runs
+from marl.report.standings import standings
+from tests.league.envs import NET, Bids, bot, league, still
+
+ODD = ("<script>alert(1)</script>", '"><img src=x>', r"$\frac{$", "_under", "a/b &amp; c")
+
+
+class Page(HTMLParser):
+    """What a browser would make of it."""
+
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = [], {}
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        if self.tags:
+            self.texts.setdefault(self.tags[-1][0], []).append(data)
+
+    def values(self, attribute):
+        return [found[attribute] for _, found in self.tags if attribute in found]
+
+
+def trained(out, seed=0, steps=128, **options):
+    with marl.Trainer(Bids, still(), net=NET, num_envs=2, seed=seed, out=out, **options) as run:
+        run.train(steps)
+    return out
+
+
+def test_a_leagues_page_is_self_contained_and_keeps_names_as_text(tmp_path, monkeypatch):
+    folder = tmp_path / "<b>run"
+    opponents = {"main": {name: bot(place + 1) for place, name in enumerate(ODD)}}
+    options = {"matchmaking": Uniform(), "snapshot_every": 128, "out": folder}
+    with league(bid=3, opponents=opponents, **options) as run:
+        run.train(256)
+    monkeypatch.setattr(marl.Policy, "__init__", lambda *_, **__: pytest.fail("loaded a policy"))
+    assert write_report(folder) == folder / "report.html"
+
+    page = Page((folder / "report.html").read_text())
+    assert page.texts["h1"] == ["<b>run"]
+    assert page.texts["h2"] == ["League", "Learning", "Population", "Store"]
+    assert {*ODD} <= {*page.texts["td"]} & {*page.texts["th"]}
+    assert not {"script", "b", "link"} & {tag for tag, _ in page.tags}
+    for source in page.values("src"):
+        assert b"<svg" in base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"))
+    games = run.payoff.result("main@1", "_under").games
+    assert f"main@1 against _under: {games} games" in page.values("title")
+    assert f"{round(run.ratings()['_under']):,}" in page.texts["td"]
+
+
+def test_plain_runs_are_compared_and_seeds_share_a_curve(tmp_path):
+    assign = {"red*": ODD[2], "blue*": ODD[4]}
+    runs = [trained(tmp_path / f"s{seed}", seed, assign=assign) for seed in (0, 1)]
+    runs.append(trained(tmp_path / "_capped", assign=assign, max_ticks=7))
+    page = Page(write_report(runs, tmp_path / "new/page.html").read_text())
+    assert page.texts["h2"] == ["Learning", "Population"]
+    assert page.texts["th"][-2:] == ["seed", "max_ticks"]
+    groups = ("s0 … s1 (2 seeds)", "_capped")
+    assert page.texts["li"][:4] == [f"{g} · {name}" for g in groups for name in assign.values()]
+
+
+def test_the_mean_and_range_over_seeds():
+    short = Curve(np.array([0.0, 2.0]), np.array([0.0, 4.0]))
+    long = Curve(np.array([0.0, 1.0, 3.0]), np.array([2.0, 0.0, 2.0]))
+    curve = over_seeds([short, long])
+    assert curve.values.tolist() == [1, 1, 2.5, 2]
+    assert [edge.tolist() for edge in curve.band] == [[0, 0, 1, 2], [2, 2, 4, 2]]
+
+
+def test_a_long_log_is_thinned_and_its_damage_skipped(tmp_path):
+    run = trained(tmp_path / "run", steps=0)
+    assert "no update has been logged" in write_report([run]).read_text()
+    lines = [{"version": 1, "steps": step, "policy/a/b/return": 2 * step} for step in range(4000)]
+    lines += [{"version": 1, "steps": 4000, "policy/a/b/return": bad} for bad in (np.nan, "x")]
+    (run / "metrics.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines) + "{torn")
+    curve = read_runs([run])[0].curves["return"]["a/b"]
+    assert curve.values.tolist() == [19 + 40 * stretch for stretch in range(200)]
+
+
+def test_a_pool_of_thousands_makes_a_small_section():
+    pool = Pool(Layout({"red": [], "blue": []}, solo=False, symmetric=True))
+    pool.add(Entrant(Member("main", live=True), "live", ("main",), "main"))
+    for number in range(2000):
+        pool.steps = number
+        if number:
+            pool.payoff.record("main", f"main@{number // 2}", 1.0)
+        pool.add_snapshot("main", Member(f"main@{number}"))
+    text = "".join(standings(pool))
+    assert len(text) < 100_000
+    cells = re.findall(r'title="main@(\d+) [^"]*against main@(\d+)[^"]*">(\d+)<', text)
+    assert len(cells) > 24
+    assert all(
+        rate == ("100" if int(a) > int(b) else "0" if a != b else "50") for a, b, rate in cells
+    )
+
+
+def test_bad_input_is_named_and_nothing_is_overwritten(tmp_path):
+    run = trained(tmp_path / "run")
+    before = (run / "metrics.jsonl").read_bytes()
+    for out in (run / "metrics.jsonl", run):
+        with pytest.raises(marl.StorageError, match="is not an HTML page"):
+            write_report(run, out)
+    assert (run / "metrics.jsonl").read_bytes() == before
+    with pytest.raises(marl.SettingsError, match="at least one run"):
+        write_report([])
+    with pytest.raises(marl.SettingsError, match="runs must be"):
+        write_report(None)
+    shutil.rmtree(run)
+    with pytest.raises(marl.StorageError, match="no run folder"):
+        write_report(run)
+    assert not run.exists()
