@@ -17,12 +17,17 @@ class ChurnEnv(ParallelEnv):
     render_mode = None
 
     def __init__(self, agents=32, fresh_ids=True, death_rate=0.02, ticks=200):
-        self.size, self.fresh_ids, self.death_rate, self.ticks = agents, fresh_ids, death_rate, ticks
+        self.size, self.fresh_ids, self.death_rate, self.ticks = (
+            agents,
+            fresh_ids,
+            death_rate,
+            ticks,
+        )
         self._spaces = Box(-1, 1, (16,), np.float32), Discrete(5)
         self._sights = list(np.random.default_rng(0).uniform(-1, 1, (997, 16)).astype(np.float32))
         self._best = [int(sight[:5].argmax()) for sight in self._sights]
-        self._random = random.Random(0)
-        self._born = 0
+        self._random = random.Random()
+        self.born = 0
         if not fresh_ids:
             self.possible_agents = [f"agent_{number}" for number in range(agents)]
 
@@ -33,8 +38,8 @@ class ChurnEnv(ParallelEnv):
         return self._spaces[1]
 
     def _newcomer(self, vacated):
-        self._born += 1
-        return f"agent_{self._born}" if self.fresh_ids else vacated
+        self.born += 1
+        return f"agent_{self.born}" if self.fresh_ids else vacated
 
     def _observe(self, agents):
         start = self._random.randrange(997)

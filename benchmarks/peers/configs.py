@@ -1,0 +1,33 @@
+"""The ways to run each library on two cores, and the one used for each workload.
+
+`--parts sweep` times every candidate. Copy its winners into CHOSEN.
+"""
+
+CANDIDATES = {
+    "marl": {
+        "single": {"num_envs": 16},
+        "workers": {"num_envs": 16, "workers": 2},
+        "ranks": {"num_envs": 16, "ranks": 2},
+        "ranks-wide": {"num_envs": 64, "ranks": 2},
+    },
+    "sb3": {
+        "single": {"num_envs": 8, "workers": 0, "threads": 1},
+        "threads": {"num_envs": 8, "workers": 0, "threads": 2},
+        "workers": {"num_envs": 8, "workers": 2, "threads": 1},
+        "both": {"num_envs": 8, "workers": 2, "threads": 2},
+        "both-wide": {"num_envs": 32, "workers": 2, "threads": 2},
+    },
+    "rllib": {
+        "threads": {"num_envs": 8, "workers": 0, "threads": 2},
+        "workers": {"num_envs": 8, "workers": 2, "threads": 1},
+        "both": {"num_envs": 8, "workers": 2, "threads": 2},
+        "both-wide": {"num_envs": 32, "workers": 2, "threads": 2},
+    },
+}
+
+CHOSEN = {
+    "spread": {"marl": "ranks-wide", "sb3": "both-wide", "rllib": "both-wide"},
+    "battle": {"marl": "ranks", "sb3": "both", "rllib": "both"},
+    "churn-fresh": {"marl": "ranks", "sb3": "single", "rllib": "both"},
+    "churn-reused": {"marl": "ranks", "sb3": "both", "rllib": "both"},
+}
