@@ -1,6 +1,7 @@
 """The `marl` command. Nothing heavy is imported until the arguments have been checked."""
 
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -26,6 +27,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0, 1 if it failed, 2 for a usage error, or 128 + a signal."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

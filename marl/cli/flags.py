@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from marl.errors import SettingsError
-from marl.settings.base import Settings, hints, suggestion
+from marl.settings.base import hints, suggestion
 
 _REPEATED = {"env_arg": "KEY=VALUE", "assign": "PATTERN=NAME", "teams": "PATTERN=NAME"}
 _METAVARS = {
@@ -60,7 +60,7 @@ def spelled(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def flags_of(kind: type[Settings]) -> dict[str, Flag]:
+def flags_of(kind: type) -> dict[str, Flag]:
     """A flag for each field that text can spell. Fields that are not keyword-only have no --."""
     flags = {}
     for field in dataclasses.fields(kind):
@@ -174,7 +174,7 @@ def _field(flag: Flag) -> tuple[str, Any, Any]:
     elif flag.is_list:
         kind, default = tuple[str, ...], ()
     if flag.positional:
-        kind = conf.Positional[kind]
+        kind = Annotated[kind, conf.Positional]
     shown = conf.arg(metavar=_metavar(flag), help=flag.help, help_behavior_hint=note)
     return flag.name, Annotated[kind, shown], default
 

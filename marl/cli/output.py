@@ -1,6 +1,7 @@
 """Tables for people and JSON for programs. Names are always text, never rich's markup."""
 
 import contextlib
+import ctypes
 import json
 import math
 import os
@@ -85,5 +86,7 @@ def stdout_kept_clean() -> Iterator[None]:
             yield
     finally:
         before.flush()
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
         os.dup2(saved, 1)
         os.close(saved)

@@ -144,7 +144,7 @@ def make_plan(given: Mapping[str, Any], league: bool) -> Plan:
     return Plan(recipe, _folder(options.out), "workers" not in values, options.print_config)
 
 
-def _pick(values: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
+def _pick(values: Mapping[str, Any], kind: type) -> dict[str, Any]:
     return {name: values[name] for name in hints(kind) if name in values}
 
 

@@ -39,9 +39,11 @@ class Progress:
     def line(self) -> str:
         policies = [
             f"{printable(name)}: return {earned}, population {population}"
-            for name, earned, population, *_ in self._policies()
+            for name, earned, population, *_ in self._policies()[:_MAX_POLICIES_SHOWN]
         ]
-        return " | ".join(filter(None, [self._count(), self._pace(), *policies, self._league()]))
+        return " | ".join(
+            filter(None, [self._count(), self._pace(), *policies, self._unshown(), self._league()])
+        )
 
     def panel(self) -> Group:
         top = Table.grid(padding=(0, 1), expand=True)
@@ -52,8 +54,14 @@ class Progress:
             return Group(top, Text("Collecting the first batch...", style="dim"))
         headings = ["policy", "return", "population", "life length", "entropy"]
         headings += ["win rate"] if self._league() else []
-        policies = table(headings, (row[: len(headings)] for row in self._policies()))
-        notes = [Text(note, style="dim") for note in (self._phases(), self._league()) if note]
+        policies = table(
+            headings, (row[: len(headings)] for row in self._policies()[:_MAX_POLICIES_SHOWN])
+        )
+        notes = [
+            Text(note, style="dim")
+            for note in (self._unshown(), self._phases(), self._league())
+            if note
+        ]
         return Group(top, Text(self._pace()), Text(), policies, Text(), *notes)
 
     def _count(self) -> str:
@@ -84,8 +92,12 @@ class Progress:
                 ),
                 percent(metrics.get(stem + "win_rate")),
             ]
-            for stem in stems[:_MAX_POLICIES_SHOWN]
+            for stem in stems
         ]
+
+    def _unshown(self) -> str:
+        count = len(self._policies()) - _MAX_POLICIES_SHOWN
+        return f"{count} more policies are in metrics.jsonl" if count > 0 else ""
 
     def _league(self) -> str:
         if "league/pool" not in self._metrics:

@@ -32,7 +32,7 @@ def drive(trainer: Trainer, folder: Path, steps: int | None = None) -> int:
     except (KeyboardInterrupt, SystemExit) as stop:
         print(
             f"Stopped at {trainer.steps:,} of {target:,} decisions. "
-            f"Carry on from the last checkpoint with: marl resume {quoted}",
+            f"To carry on from the last checkpoint:\n  marl resume {quoted}",
             file=sys.stderr,
         )
         if isinstance(stop, KeyboardInterrupt):

@@ -16,6 +16,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _MISTAKES = {
+    r"^\s*```": "remove the Markdown fence",
     r"[\u2018\u2019\u201c\u201d]": 'use straight quotes (")',
     r"[\u00a0\u2000-\u200d\u202f\u3000\ufeff]": "the line has an invisible character; retype it",
     r'"[^"]*\\': "in double quotes, \\ is an escape; use single quotes or /",

@@ -1,6 +1,7 @@
 """From flags and files to settings. Nothing here trains."""
 
 import codecs
+import io
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 import marl
 from marl import limits
+from marl.cli import main
 from marl.cli.commands import OPTIONS, read
 from marl.cli.flags import flags_of, spelled
 from marl.cli.plan import training_flags
@@ -220,3 +222,17 @@ def test_the_manual_has_each_command_and_limit():
             assert flag.positional or spelled(flag.name) in DOCS or f"--no-{flag.name}" in DOCS
     for name, value in vars(limits).items():
         assert not name.startswith("MAX_") or f"| `{name}` | {value:,} |" in DOCS
+
+
+def test_a_printed_config_is_utf_8_in_any_locale(monkeypatch):
+    stream = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr(sys, "stdout", stream)
+    assert main(["train", "café", "--print-config"]) == 0
+    assert 'env = "café"'.encode() in stream.buffer.getvalue()
+
+
+def test_the_manuals_examples_resolve(cli):
+    Path("c.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", DOCS)[1])
+    assert cli("league --config c.toml --print-config").toml["league"]["capacity"] == 4
+    for line in re.search(r"(?s)```sh\n(.*?)```", DOCS)[1].splitlines():
+        assert cli(f"{line.removeprefix('marl ')} --print-config").toml["env"] == line.split()[2]

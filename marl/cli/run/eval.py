@@ -78,16 +78,14 @@ def _pooled(results: Mapping[str, Evaluation]) -> dict[str, Any]:
     values: dict[str, dict[str, list[float]]] = {"mean_return": {}, "win_rate": {}, "draw_rate": {}}
     for result in results.values():
         for life in result.lives:
-            values["mean_return"].setdefault(life["policy"], []).append(life["return"])
+            values["mean_return"].setdefault(life["policy"] or _RANDOM, []).append(life["return"])
         for key in ("win_rate", "draw_rate"):
             for name, rate in getattr(result, key).items():
                 values[key].setdefault(name, []).append(rate)
     return {
         "episodes": sum(result.episodes for result in results.values()),
         **{
-            key: {
-                name: fmean(found) for name, found in named.items() if name not in (_RANDOM, None)
-            }
+            key: {name: fmean(found) for name, found in named.items() if name != _RANDOM}
             for key, named in values.items()
         },
         "teams": {team: _plain(result) for team, result in results.items()},

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import io
 import itertools
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,12 +22,7 @@ from marl.training.run_folder import check_unused
 
 def run(plan: Plan) -> int:
     if plan.print_only:
-        text = config_text(plan.recipe)
-        # Given back, the file must leave the choice of workers open too.
-        print(
-            re.sub(r"(?m)^workers = 0\n", "", text, count=1) if plan.choose_workers else text,
-            end="",
-        )
+        _print_config(plan)
         return 0
     if plan.out is not None:
         check_unused(plan.out)
@@ -55,6 +52,15 @@ def run(plan: Plan) -> int:
                 f"{recipe.run.workers} workers, folder {out}"
             )
         return drive(trainer, out)
+
+
+def _print_config(plan: Plan) -> None:
+    text = config_text(plan.recipe)
+    if plan.choose_workers:  # Given back, the file must leave that choice open too.
+        text = re.sub(r"(?m)^workers = 0\n", "", text, count=1)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # As TOML is, in any locale.
+    print(text, end="")
 
 
 def _trainer(recipe: Recipe, out: Path) -> "marl.Trainer":
