@@ -15,7 +15,7 @@ from pettingzoo import ParallelEnv
 from marl_envs import ACTS, Orders, make_native
 
 WORLDS = 64
-ECOSYSTEM_SIZES = (20, 64, 200, 630)
+ECOSYSTEM_SIZES = (20, 64, 200, 670)
 """Map sizes that carry about 100, 1,000, 10,000 and 100,000 animals."""
 
 
