@@ -14,7 +14,7 @@ from marl.policies.store_index import Entry, StoreIndex
 from marl.policies.stored import policy_from_tree, policy_to_tree
 from marl.settings.base import Count, convert, suggestion
 from marl.settings.net import Net
-from marl.settings.recipe import for_policy
+from marl.settings.recipe import check_net, for_policy
 
 
 @dataclass
@@ -44,6 +44,7 @@ class PolicyStore:
         self.path = Path(path).absolute()
         self.capacity: int = convert("capacity", capacity, Count)
         self.stats = StoreStats()
+        check_net(net or Net())
         self._net = net
         self._added_nets: dict[str, Net] = {}
         self._index = StoreIndex(self.path)
@@ -79,7 +80,7 @@ class PolicyStore:
         taken = SettingsError(f"the store already has {name!r}, and snapshots never change")
         if name in self:
             raise taken
-        entry = Entry(uuid.uuid4().hex, policy.spaces.key)
+        entry = Entry(uuid.uuid4().hex, policy.spaces.key, bool(policy.net.info_keys))
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             self._index.create()

@@ -1,6 +1,5 @@
 """Who plays whom: the one place where trainers, leagues and evaluation steer the sampler."""
 
-import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -17,7 +16,7 @@ from marl.sampling.episodes import Episode
 from marl.sampling.naming import check_naming, chosen_name, prefix
 from marl.sampling.roster import AnyPolicy, Role, Roster, fits
 from marl.settings.base import suggestion
-from marl.settings.recipe import Naming
+from marl.settings.recipe import VARIANT_SUFFIX, Naming
 from marl.worlds.spaces import Spaces
 
 
@@ -84,7 +83,7 @@ def variant(name: str, spaces: Spaces) -> str:
 
 def family(name: str) -> str:
     """The name that `variant` was given."""
-    return re.sub(r"-[0-9a-f]{12}$", "", name)
+    return VARIANT_SUFFIX.sub("", name)
 
 
 def sole_name(policies: Mapping[str, AnyPolicy]) -> str | None:

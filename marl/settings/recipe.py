@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,9 @@ from marl.settings.schedule import Linear
 
 Naming = Callable[[Any], str] | Mapping[Hashable, str] | Mapping[str, str]
 """A function of the agent id, or a dict of glob patterns."""
+
+VARIANT_SUFFIX = re.compile(r"-[0-9a-f]{12}$")
+"""What a name gains when it is met with other spaces."""
 
 _CLASSES = {
     cls.__name__: cls
@@ -43,13 +47,20 @@ class Recipe:
     outcome: Callable[..., Mapping[str, float]] | None = None
 
     def __post_init__(self) -> None:
-        for name, kind, example in (("algo", Algorithm, "marl.PPO()"), ("net", Net, "marl.Net()")):
-            for value in each(getattr(self, name)) or [None]:
-                if not isinstance(value, kind):
-                    raise SettingsError(
-                        f"{name} must be settings such as {example}, or a dict of them by policy "
-                        f"name, not {getattr(self, name)!r}"
-                    )
+        _check_per_policy("algo", self.algo, Algorithm, "marl.PPO()")
+        check_net(self.net)
+
+
+def _check_per_policy(name: str, setting: Any, kind: type, example: str) -> None:
+    if not all(isinstance(value, kind) for value in each(setting) or [None]):
+        raise SettingsError(
+            f"{name} must be settings such as {example}, or a dict of them by policy name, "
+            f"not {setting!r}"
+        )
+
+
+def check_net(net: Any) -> None:
+    _check_per_policy("net", net, Net, "marl.Net()")
 
 
 def each(setting: Any) -> list[Any]:
@@ -66,7 +77,7 @@ def for_policy(setting: Any, name: str) -> Any:
     if not isinstance(setting, Mapping):
         return setting
     learner = name.rpartition("@")[0] or name
-    candidates = (name, learner, learner.rpartition("-")[0], "*")
+    candidates = (name, learner, VARIANT_SUFFIX.sub("", learner), "*")
     return next((setting[key] for key in candidates if key in setting), None)
 
 

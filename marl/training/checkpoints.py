@@ -30,7 +30,7 @@ from marl.policies.scripted import Random
 from marl.policies.stored import policy_from_tree, policy_to_tree
 from marl.sampling.roster import AnyPolicy
 from marl.settings.net import Net
-from marl.settings.recipe import for_policy
+from marl.settings.recipe import check_net, for_policy
 from marl.training.config_file import check_config_version
 from marl.training.run_folder import check_run
 
@@ -81,6 +81,7 @@ def write_checkpoint(run: Path, checkpoint: Checkpoint, keep: int) -> Path:
     older, parent = _listed(run), run / "checkpoints"
     final = parent / f"{older[-1][0] + 1 if older else 0:06d}-step-{checkpoint.steps}"
     draft = parent / f".{uuid.uuid4().hex}"
+    _remove_debris(parent)
     try:
         with writing(final):
             draft.mkdir(parents=True)
@@ -96,9 +97,14 @@ def write_checkpoint(run: Path, checkpoint: Checkpoint, keep: int) -> Path:
             for path in {path for *_, path in older} - set(earlier[::-1][: keep - 1]):
                 path.rename(parent / f".{uuid.uuid4().hex}")
     finally:
-        for leftover in parent.glob(".*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        _remove_debris(parent)
     return final
+
+
+def _remove_debris(parent: Path) -> None:
+    """Drafts and pruned checkpoints. Those that a kill left may hold the room that we need."""
+    for leftover in parent.glob(".*"):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def read_checkpoint(path: str | os.PathLike[str], *, with_state: bool = False) -> Checkpoint:
@@ -145,5 +151,6 @@ def load(
 
     `net` is needed only to supply an encoder of your own.
     """
+    check_net(net or Net())
     policies = read_checkpoint(path).restored_policies(net)
     return {name: policy for name, policy in policies.items() if isinstance(policy, Policy)}

@@ -25,10 +25,13 @@ class MetricsLog:
         with writing(self._path), contextlib.ExitStack() as files:
             folder.mkdir(exist_ok=True)
             if self._path.exists():
-                _cut_after(self._path, _line_ends(self._path), steps)
+                os.truncate(self._path, _end_of(_line_ends(self._path), steps))
             for events in folder.glob("events.out.tfevents.*"):
                 refuse_link(events)
-                _cut_after(events, _event_ends(events), steps)
+                if end := _end_of(_event_ends(events), steps):
+                    os.truncate(events, end)
+                else:
+                    events.unlink()
             # Unbuffered: each entry is one write, and a full disk shows at once.
             self._lines = files.enter_context(self._path.open("ab", buffering=0))
             name = f"events.out.tfevents.{time.time_ns():019d}.{uuid.uuid4().hex[:8]}"
@@ -103,5 +106,6 @@ def _event_ends(path: Path) -> Iterator[tuple[float, int]]:
             yield Event.FromString(file.read(length + 4)[:-4]).step, file.tell()
 
 
-def _cut_after(path: Path, entries: Iterator[tuple[float, int]], steps: int) -> None:
-    os.truncate(path, max((end for step, end in entries if step <= steps), default=0))
+def _end_of(entries: Iterator[tuple[float, int]], steps: int) -> int:
+    """Where the last entry to keep ends. An event file's header, at step 0, is none."""
+    return max((end for step, end in entries if 0 < step <= steps), default=0)

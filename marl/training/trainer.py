@@ -108,6 +108,7 @@ class Trainer:
         """
         if self._closed:
             raise MarlError("this trainer is closed, or was stopped by an error; resume the run")
+        convert("callback", callback, Callable[..., Any] | None)
         if steps is not None:
             self._target = self._steps + convert("steps", steps, Whole)
         if self._folder:
