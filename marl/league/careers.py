@@ -87,7 +87,7 @@ class Careers:
         return timed_out or career.has_succeeded(fields, settings.exploiter_win_rate)
 
     def snapshot(self, career: Career) -> Entrant:
-        """Put the learner in the pool as it is now, then reset it if its role says so."""
+        """Put the learner in the pool as it is now."""
         pool = self._pool
         while (name := f"{career.name}@{career.snapshots}") in pool.entrants:
             career.snapshots += 1
@@ -99,10 +99,16 @@ class Careers:
         career.snapshots, career.rows = career.snapshots + 1, 0
         if career.role != "main":
             pool.form(career.name)[:] = 0
-        if career.is_reset(np.random.default_rng([self._seed, zlib.crc32(ascii(name).encode())])):
-            for part, weights in career.first_weights.items():
-                self._squad.learners[part].restart(weights)
         return pool.entrants[name]
+
+    def maybe_reset(self, career: Career) -> bool:
+        """After a snapshot, go back to the first weights if the role says so."""
+        # The same draw on every rank, and after a resume.
+        stream = [self._seed, zlib.crc32(ascii(career.name).encode()), career.snapshots]
+        reset = career.is_reset(np.random.default_rng(stream))
+        for part, weights in career.first_weights.items() if reset else ():
+            self._squad.learners[part].restart(weights)
+        return reset
 
     def win_rates(self) -> dict[str, float]:
         """Each learner's recent win rate against all its opponents, as metrics."""

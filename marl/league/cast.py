@@ -64,6 +64,11 @@ class LeagueCast(LineupCast):
     def prepare(self, policy: Policy) -> Policy:
         return self._squad.prepare(policy)
 
+    def void_games(self, learner: str) -> None:
+        """It was reset, and its running games would credit it with its predecessor's play."""
+        member = self._pool.entrants[learner].member
+        self.unrated.update(w for w, game in self.games.items() if member in game.members.values())
+
     def take_results(self) -> PayoffTable:
         results, self.results = self.results, PayoffTable()
         return results
@@ -76,6 +81,7 @@ class LeagueCast(LineupCast):
         return {
             "games": {world: _saved(game) for world, game in self.games.items()},
             "waiting": _saved(self.waiting) if self.waiting and waits else None,
+            "unrated": sorted(self.unrated),
             "results": self.results.to_json(),
             "draws": self._draws.save(),
         }
@@ -89,6 +95,7 @@ class LeagueCast(LineupCast):
         for world, stored in saved["games"].items():
             self.seat(world, game(*stored))
         self.waiting = saved["waiting"] and game(*saved["waiting"])
+        self.unrated = set(saved["unrated"])
         self.results = PayoffTable.from_json(saved["results"])
         self._draws.restore(saved["draws"])
 

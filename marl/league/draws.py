@@ -38,7 +38,7 @@ class _Learner:
     teams: list[str]
     slots: list[_Slot]
     drawn: int = 0
-    games: dict[tuple[Any, ...], Game] = field(default_factory=dict)
+    games: dict[tuple[str, tuple[Member, ...]], Game] = field(default_factory=dict)
     """Line-ups built since the last refresh, by home team and opponents."""
 
 
@@ -105,16 +105,16 @@ class Draws:
             self._turn, self._turn_drawn = (self._turn + 1) % len(self._learners), 0
         home = learner.teams[learner.drawn % len(learner.teams)]
         learner.drawn += 1
-        key = (home, *map(self._opponent, learner.slots))
-        game = learner.games.get(key)
+        opponents = tuple(map(self._opponent, learner.slots))
+        game = learner.games.get((home, opponents))
         if game is None:
             members = {
                 team: opponent
-                for slot, opponent in zip(learner.slots, key[1:], strict=True)
+                for slot, opponent in zip(learner.slots, opponents, strict=True)
                 for team in self._sides[slot.side]
             }
             members[home] = self._pool.entrants[learner.name].member
-            game = learner.games[key] = Game(home, members)
+            game = learner.games[home, opponents] = Game(home, members)
         return game
 
     def _opponent(self, slot: _Slot) -> Member:

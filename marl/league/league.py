@@ -39,7 +39,7 @@ from marl.settings.net import Net
 from marl.settings.recipe import Naming, Recipe, each
 from marl.training.job import Job, new_job
 from marl.training.trainer import Metrics, Trainer
-from marl.worlds import Worlds, open_worlds
+from marl.worlds import Spaces, Worlds, open_worlds
 
 _FORM_HALF_LIFE = 2
 """In periods of `snapshot_every`: how fast matchmaking forgets results."""
@@ -134,8 +134,9 @@ class League(Trainer):
         """Everything that can be refused is refused here, before anything is written."""
         job, settings, peers, seed = self._job, self._settings, self._peers, self._run.seed
         assert teams is not None
+        infos: Mapping[Spaces, Mapping[str, Any]] = {}
         if job.checkpoint:
-            pool, infos = pool_from_tree(job.checkpoint.state["pool"], self._store), {}
+            pool = pool_from_tree(job.checkpoint.state["pool"], self._store)
         else:
             keys = [key for net in each(job.recipe.net) for key in net.info_keys]
             layout, infos = survey(worlds, episodes, teams, peers, settings.symmetric, keys)
@@ -211,6 +212,8 @@ class League(Trainer):
         """Then matchmaking starts afresh, whether or not anyone was due."""
         for career in due:
             snapshot = self._careers.snapshot(career)
+            if self._careers.maybe_reset(career):
+                self._cast.void_games(career.name)
             if self._payoff_games:
                 self._payoff_games.measure(snapshot)
         self._draws.refresh()

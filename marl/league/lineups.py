@@ -41,6 +41,8 @@ class LineupCast(Cast):
         self.waiting: Game | None = None
         self.in_play: dict[Member, int] = {}
         """The stored members of running games, and how many games each is in."""
+        self.unrated: set[int] = set()
+        """Worlds whose running game will have no result."""
         self._teams, self._capacity = teams, capacity
         self._draw, self._outcome = draw, outcome
         self._numbers: dict[Spaces, dict[tuple[Member, str], int]] = {}
@@ -129,10 +131,12 @@ class LineupCast(Cast):
     def finish(self, worlds: Array, episode_of: Callable[[int], Episode]) -> None:
         for world in worlds.tolist():
             game = self.games.pop(world)
-            if game.rivals:
+            if world in self.unrated:
+                self.unrated.remove(world)
+            elif game.rivals:
                 self._record(game, episode_of(world))
-                for member in game.stored:
-                    self._leave(member)
+            for member in game.stored:
+                self._leave(member)
 
     def _record(self, game: Game, episode: Episode) -> None:
         if episode.broken or game.home not in episode.returns:

@@ -193,10 +193,14 @@ class Pool:
         names = sorted(entrants, key=lambda name: entrants[name].kind != "snapshot")
         anchor = next((name for name in names if self.payoff.opponents(name)), None)
         fitted = fit_ratings(self.payoff, names, anchor)
-        newest = {(e.line, e.sides): name for name, e in entrants.items() if e.kind == "snapshot"}
-        for name, entrant in entrants.items():
-            if entrant.kind == "live" and not fitted[name].games:
-                fitted[name] = fitted[newest.get((entrant.line, entrant.sides), name)]
+        newest: dict[tuple[str, tuple[str, ...]], Rating] = {}
+        for name in (name for name in names if entrants[name].line):
+            own, learner = fitted[name], (entrants[name].line, entrants[name].sides)
+            if not own.games and (before := newest.get(learner)) is not None:
+                # With no games it stands where its learner last stood; a snapshot, give or take.
+                guess = Rating(before, before + own.low, before + own.high, 0)
+                fitted[name] = before if entrants[name].member.live else guess
+            newest[learner] = fitted[name]
         parts = {part.name: fitted[name] for name in names for part in entrants[name].member.parts}
         return fitted | parts
 

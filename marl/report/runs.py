@@ -60,7 +60,8 @@ def _read_run(folder: Path, label: str) -> Run:
         policy, _, metric = key.removeprefix("policy/").rpartition("/")
         if not key.startswith("policy/"):
             policy, metric = "", key
-        curves[metric][policy] = Curve(*map(thinned, np.array(pairs, np.float64).T))
+        steps, values = map(thinned, np.array(pairs, np.float64).T)
+        curves[metric][policy] = Curve(steps, values)
     settings = {key: text for name in recipe for key, text in _flat(name, recipe[name]).items()}
     last = {key: pairs[-1][1] for key, pairs in points.items()}
     return Run(label, settings, last, dict(curves), pool)

@@ -84,10 +84,11 @@ def _heat_map(pool: Pool) -> list[Markup]:
 
 
 def _in_order(pool: Pool, sides: Sequence[str]) -> list[list[str]]:
-    """Those who have played: each fixed opponent, the guests, and each learner's snapshots."""
+    """Those who have played: each learner's snapshots, each fixed opponent, and the guests."""
     families: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for side in sides:
-        for name in filter(pool.payoff.opponents, pool.side(side).names):
+        played = filter(pool.payoff.opponents, pool.side(side).names)
+        for name in sorted(played, key=lambda name: not pool.entrants[name].main):
             entrant = pool.entrants[name]
             families[side, entrant.line, name if entrant.kind == "fixed" else ""].append(name)
     ordered = [

@@ -6,16 +6,8 @@ import torch
 
 import marl
 from marl.league import PFSP, Latest, Matchmaker, Uniform
-from tests.league.envs import (
-    Bids,
-    Named,
-    bidder,
-    bot,
-    games_of,
-    league,
-    set_bid,
-    still,
-)
+from tests.league.bids import Bids
+from tests.league.players import Named, bidder, bot, games_of, league, set_bid, still
 
 
 def bid_of(policy):
@@ -146,3 +138,27 @@ def test_a_snapshot_does_not_follow_its_learner():
         run.train(64)
         torch.testing.assert_close(run.store["main@0"].state_dict(), before, rtol=0, atol=0)
         assert not torch.equal(run.policies["main"].state_dict()[key := max(before)], before[key])
+
+
+def test_a_snapshot_with_no_games_is_rated_like_the_one_before():
+    matchmaker = Named(**{"main@0": 1})
+    with league(matchmaking=matchmaker, snapshot_every=64) as run:
+        set_bid(run.policies["main"], 5)
+        run.train(64)
+        matchmaker.shares = {"main": 1}
+        run.train(256)
+        ratings = run.ratings()
+    played, unplayed = ratings["main@2"], ratings["main@4"]
+    assert ratings["main"] == unplayed == played > 500
+    assert unplayed.games == 0 and unplayed.low < played.low < played.high < unplayed.high
+
+
+def test_a_reset_exploiter_is_not_credited_with_games_that_it_had_half_won():
+    policies = {"main": bidder(1), "main_exploiter": bidder(1)}
+    options = {"main_exploiters": 1, "exploiter_timeout": 60, "matchmaking": Latest()}
+    with league(policies=policies, env_args={"lengths": (40,)}, algo=still(8), **options) as run:
+        set_bid(run.policies["main_exploiter"], 7)
+        run.train(10**4, lambda run, _: len(run.store) == 1)
+        assert run.train(8)["league/games"] == 0
+        run.train(10**4, lambda _, metrics: metrics["league/games"] < 4)
+    assert not list(run.payoff.pairs())

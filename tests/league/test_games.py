@@ -6,17 +6,8 @@ import pytest
 
 import marl
 from marl.league import Uniform
-from tests.league.envs import (
-    NET,
-    WIDE_SIGHT,
-    Bids,
-    LowestWins,
-    Named,
-    bidder,
-    bot,
-    games_of,
-    league,
-)
+from tests.league.bids import WIDE_SIGHT, Bids, LowestWins
+from tests.league.players import NET, Named, bidder, bot, games_of, league
 
 AGAINST_ONE = {"opponents": {"main": {"one": bot(1)}}, "matchmaking": Named(one=1)}
 

@@ -8,19 +8,8 @@ from torch import nn
 
 import marl
 from marl.league import Uniform
-from tests.league.envs import (
-    BIDS,
-    SIGHT,
-    WIDE_SIGHT,
-    Bids,
-    Named,
-    bidder,
-    bot,
-    games_of,
-    league,
-    still,
-    stocked,
-)
+from tests.league.bids import BIDS, SIGHT, WIDE_SIGHT, Bids
+from tests.league.players import Named, bidder, bot, games_of, league, still, stocked
 
 MIXED = {"agents": ("red_0", "red_1", "blue_0", "blue_1"), "wide": ("red_1", "blue_1")}
 

@@ -9,7 +9,8 @@ import pytest
 import marl
 from marl.league import Uniform
 from marl.policies import store as store_module
-from tests.league.envs import Bids, Named, bidder, bot, games_of, league, still, stocked
+from tests.league.bids import Bids
+from tests.league.players import Named, bidder, bot, games_of, league, still, stocked
 
 
 def test_two_opponents_of_a_large_pool_are_loaded_once(tmp_path):

@@ -70,7 +70,7 @@ class Given(Matchmaker):
         (CurrentMains(0.6), [0, 0, 0, 9, 0, 25]),
         (Mix({Latest(): 0.2, Uniform(): 0.8}), [1, 0, 1, 1, 1, 1]),
         (Mix({Latest(): 1, Recent(1): 3, Forgotten(0.1): 9}), [10, 0, 0, 0, 0, 3]),
-        (Mix({Latest(): 1, Recent(1): 3, Given([0] * 6): 9}), [1, 0, 0, 0, 0, 3]),
+        (Mix([(Latest(), 1), (Recent(1), 3), (Given([0] * 6), 9)]), [1, 0, 0, 0, 0, 3]),
         (Mix([(Given([0, 50, 0, 0, 0, 0]), 1), (Latest(), 1)]), [1, 1, 0, 0, 0, 0]),
         (Given([1e308] * 6), [1] * 6),
     ],

@@ -5,7 +5,7 @@ import torch
 
 import marl
 from marl.league import Uniform
-from tests.league.envs import NET, Named, bidder, bot, league
+from tests.league.players import NET, Named, bidder, bot, league
 
 pytestmark = pytest.mark.filterwarnings("ignore:the running episodes")
 

@@ -4,7 +4,8 @@ import pytest
 
 import marl
 from marl.league import Uniform, tournament
-from tests.league.envs import WIDE_SIGHT, Bids, LowestWins, bidder, bot, league, stocked
+from tests.league.bids import WIDE_SIGHT, Bids, LowestWins
+from tests.league.players import bidder, bot, league, stocked
 
 
 def test_known_winners_with_seats_swapped():

@@ -6,16 +6,17 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from marl.league.members import Member
 
 import marl
 from marl.league import Uniform
 from marl.league.layout import Layout
+from marl.league.members import Member
 from marl.league.pool import Entrant, Pool
 from marl.report import write_report
 from marl.report.runs import Curve, over_seeds, read_runs
 from marl.report.standings import standings
-from tests.league.envs import NET, Bids, bot, league, still
+from tests.league.bids import Bids
+from tests.league.players import NET, bot, league, still
 
 ODD = ("<script>alert(1)</script>", '"><img src=x>', r"$\frac{$", "_under", "a/b &amp; c")
 
