@@ -70,7 +70,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("league", "testing"):
+    if name in ("league", "report", "testing"):
         return importlib.import_module(f"marl.{name}")
     for home, names in _HOMES.items():
         if name in names:
