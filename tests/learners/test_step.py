@@ -1,0 +1,77 @@
+"""The one gradient step, against torch's own optimiser."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import marl
+from marl.learners.base import microbatches
+from marl.learners.peers import Peers
+from marl.learners.step import GradientStep
+from marl.policies.policy import seeded_build
+from tests.policies.helpers import assert_close, weights
+
+ROWS = torch.from_numpy(np.random.default_rng(0).standard_normal((6, 11, 3), np.float32))
+
+
+def network():
+    return seeded_build(lambda: nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)), 0)
+
+
+def error_of(module):
+    return lambda rows: (module(rows)[:, 0] - rows[:, 0]).square()
+
+
+@pytest.mark.parametrize("max_norm", [0.05, 100.0])
+@pytest.mark.parametrize("sizes", [[11], [1, 7, 3]])
+def test_it_is_adam_with_one_clip_of_the_mean_gradient(max_norm, sizes):
+    ours, plain = network(), network()
+    step = GradientStep("main", ours, Peers(), max_norm)
+    adam = torch.optim.Adam(plain.parameters(), eps=1e-5)
+    for number, rows in enumerate(ROWS):
+        lr = adam.param_groups[0]["lr"] = 0.1 / (1 + number)
+        adam.zero_grad()
+        error_of(plain)(rows).mean().backward()
+        norm = nn.utils.clip_grad_norm_(plain.parameters(), max_norm)
+        adam.step()
+        step(rows.split(sizes), error_of(ours), lr)
+        assert step.norm == pytest.approx(norm.item(), rel=1e-4)
+        assert_close(weights(ours), weights(plain))
+
+
+def test_a_restored_step_carries_on_exactly():
+    first = network()
+    step = GradientStep("main", first, Peers(), 0.5)
+    step(ROWS[:3], error_of(first), 0.1)
+    second = copy.deepcopy(first)
+    restored = GradientStep("main", second, Peers(), 0.5)
+    restored.restore(step.save())
+    step(ROWS[3:], error_of(first), 0.1)
+    restored(ROWS[3:], error_of(second), 0.1)
+    assert torch.equal(weights(first), weights(second)) and restored.count == 2
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda loss: loss * np.nan, lambda loss: loss + np.inf, lambda loss: (loss * 0).sqrt()],
+    ids=["nan", "infinite loss", "finite loss, nan gradient"],
+)
+def test_a_bad_or_empty_step_changes_nothing(spoil):
+    module, twin = network(), network()
+    step, clean = (GradientStep("main", each, Peers(), 0.5) for each in (module, twin))
+    with pytest.raises(marl.TrainingError, match=r"'main'.*not finite"):
+        step(ROWS, lambda rows: spoil(error_of(module)(rows)), 0.1)
+    step([], error_of(module), 0.1)
+    assert torch.equal(weights(module), weights(twin)) and step.count == 0
+    step(ROWS, error_of(module), 0.1)
+    clean(ROWS, error_of(twin), 0.1)
+    assert torch.equal(weights(module), weights(twin))
+
+
+def test_microbatches_hold_whole_sequences():
+    lengths = np.array([3, 1, 4, 9, 2, 2, 1])
+    groups = [lengths[part].tolist() for part in microbatches(lengths, 4)]
+    assert groups == [[3, 1], [4], [9], [2, 2], [1]]

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box
+
+import marl
+from marl.policies.normaliser import InputNormaliser, Moments
+from tests.policies.helpers import FOUR, Noise, assert_close, policy_for
+
+
+def alone(sums):
+    return sums
+
+
+def test_moments_in_pieces_are_those_of_the_whole():
+    values = np.random.default_rng(0).normal([1e6, 0], [1, 1e-3], (100, 2))
+    moments = Moments(2)
+    for piece in np.split(values, [0, 1, 40, 40]):
+        moments.update(piece, alone)
+    assert moments.mean.numpy() == pytest.approx(values.mean(axis=0))
+    assert moments.variance.numpy() == pytest.approx(values.var(axis=0))
+
+
+def test_chosen_columns_are_standardised_and_clipped():
+    normaliser = InputNormaliser(np.array([True, False, True]))
+    normaliser.observe(np.float32([[8, 50, 0.1], [12, 70, 0.1]]), alone)
+    found = normaliser(np.float32([[13, 1000, 0.1], [-1000, -3, 0.1]]))
+    assert_close(found, [[1.5, 1000, 0], [-5, -3, 0]])
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"), [("auto", [1, 1, 1]), ("always", [3, 1, 1]), ("never", [1, 10, 0.01])]
+)
+def test_which_columns_are_chosen(mode, expected):
+    space = Box(np.float32([-1, 0, 0]), np.float32([1, 10, 0.01]))
+    encoder = marl.Policy(space, FOUR, marl.Net(normalise=mode)).encoder
+    encoder.observe([np.float32([[0, 0, 0], [0.5, 10, 0.01]])], (), alone)
+    assert_close(encoder([space.high[None]], ())[0], expected)
+
+
+@pytest.mark.parametrize("head", ["actor_critic", "q", "dueling_q"])
+def test_values_survive_a_change_of_units(head):
+    policy, rng = policy_for(Noise, head), np.random.default_rng(0)
+    rows = {"obs": rng.uniform(-1, 1, (9, 5)).astype(np.float32)}
+
+    def values():
+        outputs, (centre, spread) = policy(rows), policy.value_normaliser.units()
+        return centre + spread * (outputs.value if head == "actor_critic" else outputs.logits)
+
+    policy.observe_targets(rng.normal(3, 2, 50), alone)
+    before, logits = values(), policy(rows).logits
+    policy.observe_targets(rng.normal(-40, 9, 200), alone)
+    assert policy.value_normaliser.units()[1] > 9
+    assert_close(values(), before)
+    assert torch.equal(policy(rows).logits, logits) == (head == "actor_critic")
+
+
+def test_an_untrained_critic_starts_at_the_mean_target():
+    policy = marl.Policy(Noise().obs, FOUR)
+    policy.observe_targets(np.array([99.0, 101.0]), alone)
+    assert policy.value_normaliser.units() == (100, 1)
+    assert policy({"obs": np.ones((1, 5), np.float32)}).value == 0
+
+
+def test_overflow_is_refused_and_changes_nothing():
+    moments = Moments(1)
+    with pytest.raises(marl.TrainingError, match="too large"):
+        moments.update(np.array([[1e200], [-1e200]]), alone)
+    assert (moments.count, moments.mean, moments.variance) == (0, 0, 1)
