@@ -29,7 +29,7 @@ class Replay:
 
     def forget_open_rows(self) -> None:
         self._open = np.zeros((2, 0), np.int64)
-        """The life, and the count of records written before it, of each tail that awaits its row."""
+        """Of each tail that awaits its row: the life, and the count of records before it."""
 
     def add(self, batch: Batch) -> None:
         table, rows = table_of(batch)

@@ -65,7 +65,7 @@ class GradientStep:
         if not math.isfinite(self.norm + total):
             raise TrainingError(
                 f"the loss of {self._name!r} or its gradient is not finite (NaN or infinity), so "
-                "the step was not taken; check lr, the size of rewards, and any encoder or extra_loss"
+                "the step was not taken; check lr, the rewards, and any encoder or extra_loss"
             )
         flat *= min(1.0, self._max_norm / (self.norm + 1e-12)) / rows
         self._adam(lr)

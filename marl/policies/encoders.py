@@ -183,7 +183,7 @@ class _EntityEncoder(nn.Module):
 
 
 def pool(members: Tensor, owners: Tensor, count: int) -> Tensor:
-    """Members [n, width] -> [count, 2 * width + 1]: each owner's mean, maximum and log head count."""
+    """Members [n, width] -> [count, 2 * width + 1]: by owner, mean, maximum and log count."""
     empty = members.new_zeros(count, members.shape[1])
     heads = torch.bincount(owners, minlength=count).to(members.dtype)[:, None]
     mean = empty.index_add(0, owners, members) / heads.clamp(min=1)
@@ -237,7 +237,7 @@ class _OwnEncoder(nn.Module):
 
 
 def _takes_argument(factory: Callable[..., Any]) -> bool:
-    """Whether the first parameter wants the space. One with a default, such as a width, does not."""
+    """Whether the first parameter wants the space. One with a default, like a width, does not."""
     for parameter in inspect.signature(factory).parameters.values():
         named_for_it = "space" in parameter.name
         required = parameter.default is parameter.empty

@@ -88,7 +88,7 @@ def standardise(values: Array, scaling: Array) -> Array:
 def stacked_forward(
     inputs: Array, which: Array, weights: Array, widths: Array, relu: bool, scaled: bool
 ) -> Array:
-    """Run row r of `inputs` through the network in `weights[which[r]]`; see `Stack` for the layout."""
+    """Run row r of `inputs` through the network `weights[which[r]]`, laid out as in `Stack`."""
     result = np.empty((len(inputs), widths[-1]), f32)
     room = widths.max() + NARROW
     values, sums, places = np.empty(room, f32), np.empty(room, f32), np.empty(room, np.int32)

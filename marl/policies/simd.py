@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 
 def _weighted_rows(width: int) -> Any:
-    """Makes `f(out, at, table, base, stride, rows, scales, first, last)`, on flat arrays, which does
+    """Makes `f(out, at, table, base, stride, rows, scales, first, last)`, on flat arrays:
 
         for k in range(first, last):
             out[at : at + width] += scales[k] * table[base + rows[k] * stride :][:width]

@@ -14,7 +14,7 @@ def usable_cores() -> int:
 
 @contextlib.contextmanager
 def torch_threads(count: int) -> Iterator[None]:
-    """Small networks gain nothing from more threads, and on busy cores lose an order of magnitude."""
+    """Small networks gain nothing from more threads, and on busy cores run ten times slower."""
     before = torch.get_num_threads()
     torch.set_num_threads(min(count, usable_cores()))
     try:
