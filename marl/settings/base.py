@@ -8,10 +8,10 @@ import numbers
 import re
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from marl.errors import SettingsError
 
@@ -59,8 +59,12 @@ class Settings:
         return None
 
 
-@functools.cache
 def hints(cls: type[Settings]) -> dict[str, Any]:
+    return _hints(cast(Hashable, cls))
+
+
+@functools.cache
+def _hints(cls: Any) -> dict[str, Any]:
     found = typing.get_type_hints(cls, include_extras=True)
     return {field.name: found[field.name] for field in dataclasses.fields(cls)}
 
@@ -137,7 +141,8 @@ def _number(value: Any, kind: type) -> Any:
         value = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2]]
     if isinstance(value, bool) or not isinstance(value, numbers.Real | Decimal):
         raise _Mismatch
-    if not abs(value) < 1e308 or (kind is int and value % 1 if abs(value) < 1e20 else kind is int):
+    number: Any = value
+    if not abs(number) < (1e20 if kind is int else 1e308) or (kind is int and number % 1):
         raise _Mismatch
     return kind(value)
 

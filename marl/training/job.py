@@ -65,7 +65,8 @@ def new_job(
     check_policies(policies)
     run, league_settings = split_settings(settings, league, tuple(arguments))
     recipe = Recipe(
-        **{"env": None, **given},
+        env=given.pop("env", None),
+        **given,
         run=RunSettings(**run),
         league=LeagueSettings(**league_settings) if league else None,
     )

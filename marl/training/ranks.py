@@ -89,12 +89,13 @@ def join_torchrun(timeout: float) -> Peers:
 
 def loopback_group(folder: str, rank: int, size: int, timeout: float) -> Any:
     """A group of our own, so that the caller's use of torch.distributed is left alone."""
-    gloo: Any = dist.ProcessGroupGloo
+    untyped: Any = dist
+    gloo = untyped.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname="127.0.0.1")]
     options._timeout = timedelta(seconds=timeout)
     options._threads = 1
-    return gloo(dist.FileStore(str(Path(folder) / "store"), size), rank, size, options)
+    return gloo(untyped.FileStore(str(Path(folder) / "store"), size), rank, size, options)
 
 
 class Leader(GroupPeers):

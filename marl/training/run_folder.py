@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -41,6 +42,10 @@ def check_run(path: Path) -> None:
         raise StorageError(f"{path} has no checkpoints, so it is not a run folder")
 
 
+def _has_checkpoint(path: Path) -> bool:
+    return any(path.glob("checkpoints/[!.]*"))
+
+
 def check_unused(path: Path) -> None:
     """A pool may be there already, and so may what a kill before the first checkpoint leaves."""
     if not path.exists():
@@ -48,7 +53,7 @@ def check_unused(path: Path) -> None:
     used = not path.is_dir() or any(
         entry.name not in ("lock", "pool", "checkpoints") for entry in path.iterdir()
     )
-    if used or any((path / "checkpoints").glob("[!.]*")):
+    if used or _has_checkpoint(path):
         raise StorageError(
             f"{path} already exists and is not empty, and a run is never overwritten; "
             f"choose another folder, or carry on with `marl resume {path}`"
@@ -59,7 +64,7 @@ class RunFolder:
     """Holds the folder's lock. The system releases it if the process dies."""
 
     def __init__(self, path: Path, *, new: bool) -> None:
-        self.path = path
+        self.path, self._ours, existed = path, False, path.exists()
         if new:
             with writing(path):
                 path.mkdir(parents=True, exist_ok=True)
@@ -80,11 +85,17 @@ class RunFolder:
         except BaseException:
             self.close()
             raise
+        self._ours = not existed
         remove_drafts(path)
 
     def write_target(self, steps: int) -> None:
         text = json.dumps({"version": FORMAT_VERSION, "steps": steps})
         write_atomically(self.path / "target.json", text.encode())
+
+    def abandon(self) -> None:
+        """After a failed start. A league's first snapshots must not join the next attempt."""
+        if self._ours and not _has_checkpoint(self.path):
+            shutil.rmtree(self.path, ignore_errors=True)
 
     def close(self) -> None:
         self._lock.release()

@@ -171,6 +171,8 @@ class Trainer:
                 self._begin_run(job)
                 self._begin_logs(resumed is not None)
         except BaseException:
+            if self._folder:
+                self._folder.abandon()
             self.close()
             raise
 
@@ -181,7 +183,7 @@ class Trainer:
     def _build(self, job: Job) -> None:
         recipe, run, peers = job.recipe, self._run, self._peers
         self._steps, self._metrics = 0, Metrics()
-        self._target = run.steps if job.target is None else job.target
+        self._target: int = run.steps if job.target is None else job.target
         self._batch_size = max(algo.batch_size for algo in each(recipe.algo))
         self._device = ranks.choose_device(run.device, peers)
         team_algos = [
