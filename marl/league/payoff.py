@@ -64,14 +64,15 @@ class PayoffTable:
 
     def pairs(self) -> Iterator[tuple[str, str, Result]]:
         """Each pair that has met, once, as (a, b, the result from a's side) with a < b."""
-        for a, row in self._rows.items():
-            for b, cell in row.items():
+        # Sorted, so that sums over them round the same way before and after a resume.
+        for a, row in sorted(self._rows.items()):
+            for b, cell in sorted(row.items()):
                 if a < b:
                     yield a, b, Result(*cell)
 
     def opponents(self, a: str) -> list[str]:
         """Everyone that `a` has played."""
-        return list(self._rows.get(a, ()))
+        return sorted(self._rows.get(a, ()))
 
     def rename(self, old: str, new: str) -> None:
         """Credit the games of `old` to `new`, on top of its own. Those between the two are lost."""

@@ -73,3 +73,13 @@ def test_a_margin_must_be_finite(margin):
     with pytest.raises(SettingsError, match="'a' against 'b'"):
         table.record("a", "b", margin)
     assert table.to_json() == []
+
+
+def test_the_order_of_pairs_does_not_depend_on_the_order_of_games():
+    games = [("c", "d"), ("a", "d"), ("b", "c"), ("a", "b")]
+    forward, backward = PayoffTable(), PayoffTable()
+    for game, other in zip(games, reversed(games), strict=True):
+        forward.record(*game, 1.0)
+        backward.record(*other, 1.0)
+    assert forward.to_json() == backward.to_json()
+    assert forward.opponents("d") == backward.opponents("d")
