@@ -48,6 +48,7 @@ class Trainer:
     """
 
     _is_league = False
+    _target: int
 
     def __init__(
         self,
@@ -183,7 +184,7 @@ class Trainer:
     def _build(self, job: Job) -> None:
         recipe, run, peers = job.recipe, self._run, self._peers
         self._steps, self._metrics = 0, Metrics()
-        self._target: int = run.steps if job.target is None else job.target
+        self._target = run.steps if job.target is None else job.target
         self._batch_size = max(algo.batch_size for algo in each(recipe.algo))
         self._device = ranks.choose_device(run.device, peers)
         team_algos = [

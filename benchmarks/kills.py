@@ -1,0 +1,139 @@
+"""SIGKILL a league at random times, resume it, and compare the end with a run never killed.
+
+    python benchmarks/kills.py --kills 100
+
+Every update takes a checkpoint and most take a snapshot, so many kills land in a write. Each life
+of the run is a fork of this process, which saves importing torch again.
+"""
+
+import argparse
+import json
+import os
+import random
+import select
+import signal
+import tempfile
+import time
+import traceback
+import warnings
+from collections import Counter
+from pathlib import Path
+
+# A fork keeps only the calling thread, so no library may start others.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+import marl
+
+BATCH = 64
+NOT_REPEATABLE = ("time/", "store/", "seconds", "decisions_per_second")
+
+
+def new_league(out):
+    return marl.League(
+        "churn/skirmish-v0",
+        marl.PPO(batch_size=BATCH, minibatch_size=BATCH, epochs=1),
+        net=marl.Net(hidden=(16,)),
+        env_args={"units": 2, "max_cycles": 10},
+        num_envs=4,
+        capacity=2,
+        snapshot_every=100,
+        checkpoint_every=0,
+        device="cpu",
+        out=out,
+    )
+
+
+def logged(out):
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in line.items() if not k.startswith(NOT_REPEATABLE)} for line in lines]
+
+
+def board_steps(out):
+    files = sorted((out / "tensorboard").iterdir())
+    events = (event for file in files for event in LegacyEventFileLoader(str(file)).Load())
+    return [event.step for event in events if event.HasField("summary")]
+
+
+def weights(policy):
+    return [value.numpy().tobytes() for value in policy.state_dict().values()]
+
+
+def summary(league):
+    store = marl.PolicyStore(league.store.path)
+    pool = {name: weights(store[name]) for name in store}
+    return league.steps, weights(league.policies["main"]), pool, league.payoff.to_json()
+
+
+def verify(league, out, target, expected_lines):
+    """What must hold as soon as a killed run has been resumed."""
+    lines = logged(out)
+    assert league.target == target, "the target has changed"
+    assert lines == expected_lines[: len(lines)], "metrics.jsonl is not that of the whole run"
+    assert lines[-1]["steps"] == league.steps, "metrics.jsonl does not end at the checkpoint"
+    assert len(league.store) == lines[-1]["league/pool"], "the pool is not the checkpoint's"
+    played = {name for *pair, _ in league.payoff.pairs() for name in pair}
+    assert played <= {"main", *league.store}, "the payoff table names a lost snapshot"
+    # TensorBoard's own reader is slow, so it reads only the end here, and everything at last.
+    newest = sorted((out / "tensorboard").iterdir())[-2]
+    steps = [event.step for event in LegacyEventFileLoader(str(newest)).Load() if event.step]
+    assert steps == [line["steps"] for line in lines[-len(steps) :]], "TensorBoard differs"
+
+
+def live_until_killed(out, target, expected_lines, rng):
+    """Resume in a child, and kill it at a random time in about its second update."""
+    reader, writer = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            with marl.League.resume(out) as league:
+                verify(league, out, target, expected_lines)
+                os.write(writer, b".")
+                league.train(callback=lambda *_: os.write(writer, b"."))
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+    os.close(writer)
+    os.read(reader, 1)
+    started = time.monotonic()
+    os.read(reader, 1)
+    # At most one more update ends unseen, so the run cannot reach its target early.
+    select.select([reader], [], [], rng.uniform(0, time.monotonic() - started))
+    os.kill(pid, signal.SIGKILL)
+    os.close(reader)
+    if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) != -signal.SIGKILL:
+        raise SystemExit("the run ended before it was killed")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=100)
+    kills = parser.parse_args().kills
+    warnings.simplefilter("error", UserWarning)
+    target, rng, landed = (2 * kills + 20) * BATCH, random.Random(), Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        whole, out = Path(folder, "whole"), Path(folder, "killed")
+        with new_league(whole) as league:
+            league.train(target)
+            expected, expected_lines = summary(league), logged(whole)
+        with new_league(out) as league:
+            league.train(target, lambda *_: False)
+        for _ in range(kills):
+            before = set(out.glob("*/.*"))
+            live_until_killed(out, target, expected_lines, rng)
+            landed.update({path.parent.name for path in set(out.glob("*/.*")) - before})
+        with marl.League.resume(out) as league:
+            verify(league, out, target, expected_lines)
+            league.train()
+            assert summary(league) == expected, "weights, pool or payoff table differ"
+        assert logged(out) == expected_lines, "metrics.jsonl differs"
+        assert board_steps(out) == [line["steps"] for line in expected_lines], "TensorBoard differs"
+    print(
+        f"{kills} kills, {landed['checkpoints']} in the middle of a checkpoint and "
+        f"{landed['pool']} of a snapshot. After {len(expected_lines)} updates and "
+        f"{len(expected[2])} snapshots, the run equals one never killed, bit for bit."
+    )
+
+
+if __name__ == "__main__":
+    main()
