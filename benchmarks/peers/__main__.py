@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Literal
@@ -170,8 +171,10 @@ class Benchmark:
                     self.learn(library, workload, WORKLOADS[workload].target)
 
     def learn(self, library, workload, target):
+        recent_return = partial(trial.recent_return, lives=WORKLOADS[workload].lives)
+
         def reached(updates):
-            found = trial.recent_return(updates)
+            found = recent_return(updates)
             return found is not None and found >= target
 
         def enough(updates):
@@ -188,7 +191,7 @@ class Benchmark:
             return
         hits = sum(map(reached, runs))
         bound = "" if hits == len(runs) else "over "
-        returns = [found for found in map(trial.recent_return, runs) if found is not None]
+        returns = [found for found in map(recent_return, runs) if found is not None]
         row(
             *start,
             f"{hits} of {len(runs)}",

@@ -1,6 +1,6 @@
 """The ways to run each library on two cores, and the one used for each workload.
 
-`--parts sweep` times every candidate. Copy its winners into CHOSEN.
+`--parts sweep` times every candidate, so that CHOSEN can be checked on any machine.
 """
 
 CANDIDATES = {

@@ -15,6 +15,9 @@ def start_ray(folder):
         # Use loopback, and do not find the node's address by a route to a public DNS server.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         HOME=folder,
+        # A cold start on a slow machine outlasts the default limits.
+        RAY_agent_register_timeout_ms="200000",
+        RAY_worker_register_timeout_seconds="200",
     )
     # Even with usage stats and the dashboard off, Ray asks three clouds' metadata services where
     # it runs, unless its cluster config says so.
@@ -22,7 +25,7 @@ def start_ray(folder):
     import ray
 
     # A stated number of TPUs turns off their detection, which can ask such a service too.
-    resources = {"num_cpus": 4, "num_gpus": 0, "resources": {"TPU": 0}}
+    resources = {"num_cpus": 2, "num_gpus": 0, "resources": {"TPU": 0}}
     ray.init("local", include_dashboard=False, _temp_dir=folder, **resources)
 
 

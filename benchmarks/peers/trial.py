@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,8 +17,7 @@ from workloads import WORKLOADS, Metered, read_meters
 
 HERE = Path(__file__).resolve().parent
 SILENCE_SECONDS = 300
-MEMORY_EVERY_SECONDS = 1.0
-LIVES_AVERAGED = 300
+MEMORY_EVERY_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -71,11 +71,11 @@ def rate(updates):
     return (last.decisions - first.decisions) / (last.seconds - first.seconds)
 
 
-def recent_return(updates):
-    """The mean over the fewest latest updates in which enough lives ended. None before that."""
+def recent_return(updates, lives):
+    """The mean over the fewest latest updates in which so many lives ended. None before that."""
     last = updates[-1]
     for since in reversed([Update(0, 0, 0, 0), *updates]):
-        if last.lives - since.lives >= LIVES_AVERAGED:
+        if last.lives - since.lives >= lives:
             return (last.returns - since.returns) / (last.lives - since.lives)
     return None
 
@@ -118,9 +118,7 @@ def run(command, workload, config, enough, *, seed, learning=False):
         except TrialError as error:
             text = output.read_text(errors="replace")
             print(text[-3000:], file=sys.stderr)
-            causes = [
-                line for line in text.splitlines() if line.partition(":")[0].endswith("Error")
-            ]
+            causes = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", text, re.MULTILINE)
             raise TrialError(causes[-1][:200] if causes else error) from None
         finally:
             for pid in family(process.pid) if process.poll() is None else ():

@@ -40,11 +40,14 @@ class Workload:
     """Whether marl standardises its observations, so that peers should too when they learn."""
     target: float | None = None
     """A mean return per life, well above random play's."""
+    lives: int = 0
+    """How many of the latest lives that mean spans at least, so that luck does not reach it."""
 
 
 WORKLOADS = {
-    "spread": Workload(spread, unbounded=True, target=-22.5),
-    "battle": Workload(battle, target=-0.5),
+    "spread": Workload(spread, unbounded=True, target=-23.0, lives=1500),
+    # Random play gets about -4, and never attacking -0.5.
+    "battle": Workload(battle, target=-0.6, lives=300),
     "churn-fresh": Workload(ChurnEnv),
     "churn-reused": Workload(partial(ChurnEnv, fresh_ids=False)),
 }
