@@ -118,19 +118,21 @@ class DQN(Algorithm):
 
     batch_size: Rows = 512
     """Decisions collected for each update, summed over the trainable policies."""
+    lr: Weight | Linear = 2e-3
+    """Adam's learning rate: a number or "linear(start, end, steps)"."""
     max_grad_norm: Positive = 10.0
     """The gradient is scaled down to this norm."""
     minibatch_size: Rows = 256
     """Replayed rows in each gradient step."""
-    replay_ratio: Positive = 4.0
+    replay_ratio: Positive = 8.0
     """Rows replayed per row collected."""
     replay_size: Rows = 200_000
     """Rows in each policy's replay ring."""
     warmup: Whole = 1000
     """Rows that a policy collects before it starts to learn."""
-    target_every: Count = 50
+    target_every: Count = 25
     """Gradient steps between refreshes of the target network."""
-    n_step: Span = 3
+    n_step: Span = 5
     """Rewards summed before the target bootstraps."""
     double: bool = True
     """Choose the next action with the online network."""
