@@ -114,7 +114,8 @@ class Careers:
         """Each learner's recent win rate against all its opponents, as metrics."""
         rates = {}
         for career in self:
-            score, games = self._pool.form(career.name).sum(axis=1)
+            # Not `form`, whose spare room differs after a resume and changes how a sum rounds.
+            score, games = self._pool.form_by_entrant(career.name).sum(axis=1)
             if games > 1e-3:
                 rates[policy_key(career.name, "win_rate")] = float(score / games)
         return rates
