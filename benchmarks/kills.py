@@ -126,7 +126,8 @@ def main():
             verify(league, out, target, expected_lines)
             league.train()
             assert summary(league) == expected, "weights, pool or payoff table differ"
-        assert logged(out) == expected_lines, "metrics.jsonl differs"
+        for line, expected_line in zip(logged(out), expected_lines, strict=True):
+            assert line == expected_line, f"metrics differ: {line.items() ^ expected_line.items()}"
         assert board_steps(out) == [line["steps"] for line in expected_lines], "TensorBoard differs"
     print(
         f"{kills} kills, {landed['checkpoints']} in the middle of a checkpoint and "
