@@ -73,7 +73,8 @@ def build(trial):
     )
     config = (
         PPOConfig()
-        .environment("metered", disable_env_checking=True)
+        # Discrete actions need no normalising, and RLlib's would fail on an id it has not seen.
+        .environment("metered", disable_env_checking=True, normalize_actions=False)
         .env_runners(
             num_env_runners=workers,
             num_envs_per_env_runner=trial.config["num_envs"] // max(workers, 1),
@@ -101,6 +102,11 @@ def build(trial):
         )
         .debugging(seed=trial.seed, log_sys_usage=False)
     )
+    if trial.workload == "churn-fresh":
+        # RLlib's count of agent steps turns to NaN once an id is gone, so count ticks instead.
+        # Minibatches still count decisions, which its validation does not expect.
+        config.multi_agent(count_steps_by="env_steps").experimental(_validate_config=False)
+        config.training(train_batch_size_per_learner=shared.BATCH // len(trial.make_env().agents))
     if trial.standardise:
         config.env_runners(env_to_module_connector=lambda *_: MeanStdFilter(multi_agent=True))
     return config.build_algo()

@@ -118,8 +118,8 @@ def run(command, workload, config, enough, *, seed, learning=False):
         except TrialError as error:
             text = output.read_text(errors="replace")
             print(text[-3000:], file=sys.stderr)
-            causes = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", text, re.MULTILINE)
-            raise TrialError(causes[-1][:200] if causes else error) from None
+            causes = re.findall(r"\b\w*(?:Error|Exception)(?:: .*|$)", text, re.MULTILINE)
+            raise TrialError(causes[0][:200] if causes else error) from None
         finally:
             for pid in family(process.pid) if process.poll() is None else ():
                 with contextlib.suppress(ProcessLookupError):
