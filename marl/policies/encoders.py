@@ -15,6 +15,7 @@ from marl.data.batch import Array
 from marl.errors import SettingsError
 from marl.policies.mlp import MLP
 from marl.policies.normaliser import InputNormaliser, Total
+from marl.policies.sparse import NARROWEST
 from marl.settings.net import Net
 from marl.worlds.codecs import ObsCodec, Path, field, nest
 
@@ -50,7 +51,8 @@ def _needs_scaling(leaf: Space[Any], mode: str) -> Array:
         return np.zeros(_width(leaf), np.bool_)
     low, high = leaf.low.ravel().astype(np.float64), leaf.high.ravel().astype(np.float64)
     unit_size = (low >= -2) & (high <= 2) & (high >= low + 0.5)
-    needed: Array = ~unit_size | (mode == "always")
+    # Wide boxes of unit size are grids and boards. Left alone, their zeros cost nothing.
+    needed: Array = ~unit_size | (mode == "always" or len(low) < NARROWEST)
     return needed
 
 

@@ -10,7 +10,7 @@ from marl.data.batch import Array
 from marl.policies.kernels import inline, kernel
 from marl.policies.simd import NARROW, WIDE, add_narrow, add_wide
 
-_NARROWEST = 96
+NARROWEST = 96
 _DENSEST = 0.25
 
 
@@ -37,7 +37,7 @@ class SparseRows(NamedTuple):
 
 def sparse_rows(inputs: Tensor, first_width: int) -> SparseRows | None:
     """The inputs in sparse form, if a first layer of this width is faster that way."""
-    fitting = inputs.shape[1] >= _NARROWEST and first_width % NARROW == 0
+    fitting = inputs.shape[1] >= NARROWEST and first_width % NARROW == 0
     if not fitting or inputs.requires_grad or not inputs.is_cpu or inputs.dtype != torch.float32:
         return None
     starts, columns, values = _compress(inputs.contiguous().numpy())

@@ -12,6 +12,8 @@ from marl.settings.schedule import Linear
 Span = Annotated[int, Bounds(1, 2**16)]
 Rows = Annotated[int, Bounds(1, 2**30)]
 _EXPLORATION = EpsilonGreedy()
+# High at first: self-play that settles early has seen too little to beat anyone but itself.
+_FADING_ENTROPY = Linear(0.04, 0.01, 1_000_000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +70,8 @@ class ActorCritic(Algorithm):
 class PPO(ActorCritic):
     """Proximal policy optimisation."""
 
+    entropy_coef: Weight | Linear = _FADING_ENTROPY
+    """The weight of the entropy bonus: a number or "linear(start, end, steps)"."""
     minibatch_size: Rows | None = None
     """Rows in each gradient step. By default a quarter of batch_size."""
     epochs: Span = 4

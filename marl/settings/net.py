@@ -15,7 +15,7 @@ class Net(Settings):
 
     hidden: tuple[Width, ...] = (64, 64)
     """Layer widths of the actor, and of the critic."""
-    activation: Literal["tanh", "relu"] = "tanh"
+    activation: Literal["tanh", "relu"] = "relu"
     """The function between layers."""
     recurrent: Literal["gru", "lstm"] | None = None
     """A memory whose state belongs to a life."""
@@ -32,4 +32,4 @@ class Net(Settings):
     previous_reward: bool = False
     """Use the reward for the life's previous action as an input."""
     normalise: Literal["auto", "always", "never"] = "auto"
-    """Standardise Box observations. "auto" leaves those whose bounds are about unit size."""
+    """Standardise Box observations. "auto" leaves wide ones with bounds of about unit size."""

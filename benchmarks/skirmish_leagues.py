@@ -1,0 +1,58 @@
+"""Plain self-play, PFSP and the full league on skirmish, at an equal budget.
+
+Each final main policy meets the scripted bots, which it never saw in training, and a fresh
+exploiter that is trained against it alone. The budget counts every learner's decisions.
+
+    python benchmarks/skirmish_leagues.py [--steps N] [--seeds 0 1 2] [--only pfsp ...]
+"""
+
+import argparse
+from statistics import fmean
+
+import marl
+from marl_envs.skirmish import BOTS
+
+ENV = "churn/skirmish-v0"
+ALGO = marl.PPO(batch_size=8192)
+LEAGUES = {
+    "self-play": {"matchmaking": "latest"},
+    "pfsp": {"matchmaking": "pfsp"},
+    "full": {"main_exploiters": 1, "league_exploiters": 1},
+}
+
+
+def win_rate(policy, opponent):
+    """Of 100 games, half on each side."""
+    return fmean(
+        marl.evaluate(ENV, {own: policy, other: opponent}, episodes=50, num_envs=50, seed=1000).win_rate[own]
+        for own, other in (("red", "blue"), ("blue", "red"))
+    )
+
+
+def exploiter_of(policy, steps, seed):
+    with marl.Trainer(ENV, ALGO, policies={"blue": policy.frozen()}, num_envs=64, seed=seed + 100) as trainer:
+        trainer.train(steps)
+        return trainer.policies["red"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=LEAGUES, default=list(LEAGUES))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--steps", type=int, default=4_000_000)
+    parser.add_argument("--exploiter-steps", type=int, default=1_000_000)
+    options = parser.parse_args()
+    print(f"| League | Seed | {' | '.join(BOTS)} | Fresh exploiter |\n{'|---' * (len(BOTS) + 3)}|")
+    for seed in options.seeds:
+        for name in options.only:
+            settings = {"num_envs": 64, "snapshot_every": 100_000, "seed": seed, **LEAGUES[name]}
+            with marl.League(ENV, ALGO, **settings) as league:
+                league.train(options.steps)
+            main_policy = league.policies["main"]
+            opponents = [*map(marl.Scripted, BOTS.values()), exploiter_of(main_policy, options.exploiter_steps, seed)]
+            rates = " | ".join(f"{win_rate(main_policy, opponent):.0%}" for opponent in opponents)
+            print(f"| {name} | {seed} | {rates} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
