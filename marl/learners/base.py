@@ -107,6 +107,9 @@ class Means:
     def add(self, *per_row: Tensor) -> None:
         self._sums += [*(values.detach().sum().item() for values in per_row), len(per_row[0])]
 
+    def add_sums(self, sums: Array, rows: int) -> None:
+        self._sums += [*sums, rows]
+
     def result(self, peers: Peers) -> dict[str, float]:
         *sums, rows = peers.total(self._sums).tolist()
         return {name: x / rows for name, x in zip(self._names, sums, strict=True) if rows}

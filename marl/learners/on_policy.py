@@ -1,6 +1,7 @@
 """PPO and A2C. A2C is one epoch of one minibatch, with no ratio to clip."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from marl.data.batch import Array, Batch, table_of
 from marl.data.returns import advantages
 from marl.data.sequences import Sequences
 from marl.learners.base import Learner, Means, microbatches, slices
+from marl.learners.fused import Coefficients, FusedLoss, can_fuse
 from marl.learners.peers import Peers
 from marl.learners.team_critic import TeamLearner
 from marl.policies.encoders import tensor
@@ -55,6 +57,8 @@ class OnPolicyLearner(Learner[ActorCritic]):
         if self._team:
             advantage, value, metrics = self._team.update(harvest, epochs, minibatches, lr, rng)
         else:
+            ends = batch["terminated"]
+            policy.value_normaliser.guess(batch["reward"], ends, self.algo.gamma, total)
             advantage, value = self._advantages(batch)
             policy.observe_targets(advantage + value, total)
         if not rows:
@@ -64,18 +68,36 @@ class OnPolicyLearner(Learner[ActorCritic]):
 
         means = Means("policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac")
         units = batch.sequences(self.algo.sequence_length) if policy.memory else batch
+        coefficients, fused = self._coefficients(steps), None
+        if self.algo.extra_loss is None and can_fuse(policy, len(batch)):
+            fused = FusedLoss(policy, batch, self._reference, critic=self._team is None)
         for epoch in range(epochs):
             watch = means if epoch == epochs - 1 else None
             for chosen in np.array_split(rng.permutation(len(units)), minibatches):
-                parts = self._parts(units[chosen])
-                self.step(parts, lambda part, watch=watch: self._loss(*part, steps, watch), lr)  # type: ignore[misc]
+                if fused is None:
+                    loss = functools.partial(self._loss, coefficients, watch)
+                    self.step(self._parts(units[chosen]), loss, lr)
+                    continue
+                sums = fused.gradient(chosen, coefficients, self.step.buffer)
+                self.step.finish(sums[0], len(chosen), lr)
+                if watch:
+                    watch.add_sums(sums[1:], len(chosen))
         if not first:
             policy.observe_inputs(batch, total)
         summary = {"explained_variance": explained_variance, "learning_rate": lr}
         return means.result(self.peers) | summary | {"grad_norm": self.step.norm} | metrics
 
-    def _loss(self, batch: Batch, lengths: Array | None, steps: int, means: Means | None) -> Tensor:
-        policy, algo, ppo = self.policy, self.algo, self._ppo
+    def _coefficients(self, steps: int) -> Coefficients:
+        ppo = self._ppo
+        return Coefficients(
+            clip=value_at(ppo.clip, steps) if ppo else np.inf,
+            entropy=value_at(self.algo.entropy_coef, steps),
+            value=self.algo.value_coef,
+            kl=value_at(ppo.kl_coef, steps) if ppo else 0.0,
+        )
+
+    def _loss(self, coefficients: Coefficients, means: Means | None, part: Part) -> Tensor:
+        policy, ppo, clip, (batch, lengths) = self.policy, self._ppo, coefficients.clip, part
         outputs = policy(batch, lengths, value=self._team is None)
         distribution = policy.distribution(batch, outputs)
         log_prob, entropy = distribution.log_prob_and_entropy(batch["action"])
@@ -86,20 +108,19 @@ class OnPolicyLearner(Learner[ActorCritic]):
         # gradient of the clipped objective, in a third of the operations.
         with torch.no_grad():
             ratio = log_ratio.clamp(max=20.0).exp()
-            clip = value_at(ppo.clip, steps) if ppo else np.inf
             clipped = (ratio - 1) * advantage.sign() > clip
             weight = (advantage * ratio).masked_fill(clipped, 0.0) if ppo else advantage
-        loss = (log_prob * -weight).sub(entropy, alpha=value_at(algo.entropy_coef, steps))
+        loss = (log_prob * -weight).sub(entropy, alpha=coefficients.entropy)
 
         value_error = log_prob.new_zeros(())
         if outputs.value is not None:
             value_error = (outputs.value - tensor(batch["target"], policy.device)).square()
-            loss = loss.add(value_error, alpha=0.5 * algo.value_coef)
-        if ppo and self._reference:
+            loss = loss.add(value_error, alpha=0.5 * coefficients.value)
+        if self._reference:
             with torch.no_grad():
                 anchor = self._reference(batch, lengths, value=False)
             divergence = distribution.kl(self._reference.distribution(batch, anchor))
-            loss = loss.add(divergence, alpha=value_at(ppo.kl_coef, steps))
+            loss = loss.add(divergence, alpha=coefficients.kl)
         if means:
             with torch.no_grad():
                 objective = torch.where(clipped, ratio.clamp(1 - clip, 1 + clip), ratio) * advantage

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from marl.data.batch import Array
 from marl.errors import TrainingError
 from marl.learners.peers import Peers
 
@@ -47,7 +48,8 @@ class GradientStep:
 
     def __call__(self, parts: Iterable[Part], loss: Callable[[Part], Tensor], lr: float) -> None:
         """`loss(part)` gives one value per row. A rank may have no parts."""
-        flat, rows, total = self._flat.zero_(), 0, 0.0
+        self._flat.zero_()
+        rows, total = 0, 0.0
         for part in parts:
             with torch.enable_grad():
                 per_row = loss(part)
@@ -55,10 +57,22 @@ class GradientStep:
             found = torch.autograd.grad(summed, self._parameters, materialize_grads=True)
             torch._foreach_add_(self.gradients, found)
             rows, total = rows + len(per_row), total + summed.item()
-        flat[-2:] = torch.tensor([total, rows])
+        self.finish(total, rows, lr)
+
+    @property
+    def buffer(self) -> Array:
+        """On the CPU, for a caller that writes the summed loss's gradient itself, then finishes."""
+        return self._flat.numpy()[:-2]
+
+    def finish(self, total: float, rows: float, lr: float) -> None:
+        """Take the step, given this rank's summed loss and its number of rows."""
+        flat = self._flat
         if self._peers.size > 1:
-            flat.copy_(torch.from_numpy(self._peers.total(flat.cpu().numpy())))
-        total, rows = flat[-2:].tolist()
+            message = flat.cpu().numpy()
+            message[-2:] = total, rows
+            message = self._peers.total(message)
+            flat.copy_(torch.from_numpy(message))
+            total, rows = message[-2:].tolist()
         if not rows:
             return
         self.norm = flat[:-2].norm().item() / rows

@@ -116,6 +116,9 @@ class TeamLearner:
             return np.zeros(0), np.zeros(0), {}
         self._observe_inputs(critic, records, total)
 
+        closed = np.flatnonzero(records.next >= 0)
+        ends = records.terminated[closed]
+        critic.value_normaliser.guess(records.reward[closed], ends, algo.gamma, total)
         every, sizes = np.arange(len(records.next)), 1 + records.head_counts()
         value = np.zeros(len(every))
         with torch.no_grad():
@@ -126,7 +129,6 @@ class TeamLearner:
         advantage = advantages(
             records.reward, value, records.next, records.terminated, algo.gamma, algo.gae_lambda
         )
-        closed = np.flatnonzero(records.next >= 0)
         critic.head.rescale(*critic.value_normaliser.observe((advantage + value)[closed], total))
         centre, spread = critic.value_normaliser.units()
         target = ((advantage + value - centre) / spread).astype(np.float32)

@@ -79,7 +79,8 @@ class Distribution:
         self._fused = fused and codec.discrete and outputs.is_cpu
 
     @cached_property
-    def _log_p(self) -> Tensor:
+    def log_p(self) -> Tensor:
+        """Log-probabilities [rows, options] of every option of every choice."""
         logits = self._outputs[:, : self._codec.mask_width]
         if self._mask is not None:
             logits = logits.masked_fill(~tensor(self._mask, logits.device), _ILLEGAL)
@@ -100,8 +101,8 @@ class Distribution:
             return fused
         rows = actions[:, None] if codec.discrete else actions
         chosen = rows[:, : len(codec.sizes)].astype(np.int64) + codec.starts
-        log_prob = self._log_p.gather(1, tensor(chosen, device)).sum(dim=1)
-        entropy = -(self._log_p.exp() * self._log_p).sum(dim=1)
+        log_prob = self.log_p.gather(1, tensor(chosen, device)).sum(dim=1)
+        entropy = -(self.log_p.exp() * self.log_p).sum(dim=1)
         if self._log_std is not None:
             noise = (tensor(rows[:, len(codec.sizes) :], device) - self._mean) / self._log_std.exp()
             log_prob = log_prob - (0.5 * noise**2 + self._log_std + _HALF_LOG_TAU).sum(dim=1)
@@ -110,7 +111,7 @@ class Distribution:
 
     def kl(self, other: "Distribution") -> Tensor:
         """KL(self || other), for the same rows and masks."""
-        divergence = (self._log_p.exp() * (self._log_p - other._log_p)).sum(dim=1)
+        divergence = (self.log_p.exp() * (self.log_p - other.log_p)).sum(dim=1)
         if self._log_std is not None and other._log_std is not None:
             log_ratio = self._log_std - other._log_std
             gap = (self._mean - other._mean) / other._log_std.exp()

@@ -29,7 +29,7 @@ def _tanh(x: np.float32) -> np.float32:
 
 
 @inline
-def _activate(values: Array, count: int, relu: bool) -> None:
+def activate(values: Array, count: int, relu: bool) -> None:
     if relu:
         for i in range(count):
             values[i] = f32(0) if values[i] < 0 else values[i]
@@ -44,7 +44,7 @@ def bias_activate(hidden: Array, bias: Array, relu: bool) -> None:
     for row in range(hidden.shape[0]):
         for i in range(hidden.shape[1]):
             hidden[row, i] += bias[i]
-    _activate(hidden.reshape(-1), hidden.size, relu)
+    activate(hidden.reshape(-1), hidden.size, relu)
 
 
 @kernel
@@ -123,7 +123,7 @@ def stacked_forward(
             if layer < len(widths) - 1:
                 for i in range(stride):
                     values[i] = sums[i]
-                _activate(values, stride, relu)
+                activate(values, stride, relu)
         for i in range(count):
             result[row, i] = sums[i]
     return result

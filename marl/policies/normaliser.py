@@ -15,6 +15,8 @@ Total = Callable[[Array], Array]
 
 _CLIP = 5.0
 _VALUE_MEMORY = 30_000
+_LONGEST_GUESS = 0.99
+"""A first batch may show no ending, so its guess looks at most about 100 decisions ahead."""
 
 
 class Moments(nn.Module):
@@ -86,6 +88,17 @@ class ValueNormaliser(Moments):
         """(centre, spread): a value is `centre + spread * output`."""
         centre = self.mean.item()
         return centre, max(self.variance.item() ** 0.5, 1e-3 * abs(centre), 1e-8)
+
+    def guess(self, reward: Array, terminated: Array, gamma: float, total: Total) -> None:
+        """Start an untrained critic at the constant value that best fits these rows.
+
+        From 0, values take hundreds of updates to build up through bootstraps. Until they have,
+        states late in an episode look best, and agents learn to look late instead of to earn.
+        """
+        if not self.count:
+            fading = 1 - min(gamma, _LONGEST_GUESS) * ~terminated
+            earned, faded = total(np.array([reward.sum(), fading.sum()]))
+            self.mean.fill_(earned / faded if faded else 0.0)
 
     def observe(self, targets: Array, total: Total) -> tuple[float, float]:
         """Take in targets. Returns the (scale, shift) of outputs that keeps values as they were.

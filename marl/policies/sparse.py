@@ -65,7 +65,7 @@ def _compress(dense: Array) -> tuple[Array, Array, Array]:
 
 
 @inline
-def _add_rows(
+def add_rows(
     out: Array, at: int, table: Array, width: int, rows: Array, scales: Array, first: int, last: int
 ) -> None:
     done = 0
@@ -82,7 +82,7 @@ def _times(starts: Array, columns: Array, values: Array, table: Array) -> Array:
     rows, width = len(starts) - 1, table.shape[1]
     result = np.zeros((rows, width), np.float32)
     for row in range(rows):
-        _add_rows(result, row * width, table, width, columns, values, starts[row], starts[row + 1])
+        add_rows(result, row * width, table, width, columns, values, starts[row], starts[row + 1])
     return result
 
 
@@ -108,7 +108,7 @@ def _transposed_times(
     width = table.shape[1]
     result = np.zeros((inputs, width), np.float32)
     for column in range(inputs):
-        _add_rows(
+        add_rows(
             result, column * width, table, width, rows, scales, edges[column], edges[column + 1]
         )
     return result
