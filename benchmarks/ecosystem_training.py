@@ -1,6 +1,6 @@
 """Train prey and predators together for five minutes, then compare each with random play.
 
-    python benchmarks/ecosystem_training.py [--seconds 300] [--ranks 2] [--out runs/ecosystem]
+python benchmarks/ecosystem_training.py [--seconds 300] [--ranks 2] [--out runs/ecosystem]
 """
 
 import argparse

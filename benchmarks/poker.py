@@ -1,6 +1,6 @@
 """Exact exploitability of leagues on Kuhn poker, Leduc poker and biased rock-paper-scissors.
 
-    python benchmarks/poker.py [--only kuhn leduc rps] [--seeds 0 1 2]
+python benchmarks/poker.py [--only kuhn leduc rps] [--seeds 0 1 2]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Default settings on envs that we did not write, each run through the command line.
 
-    python benchmarks/real_envs.py [--only spread battle ...] [--seeds 0 1 2]
+python benchmarks/real_envs.py [--only spread battle ...] [--seeds 0 1 2]
 """
 
 import argparse
@@ -29,7 +29,9 @@ BATTLE = {"map_size": 20, "max_cycles": 200}
 SEATS = ("player_1", "player_2")
 CASES = {
     "spread": Case("train", "mpe/simple_spread-v4", 1_000_000, 400, {}),
-    "battle": Case("train", "magent2.environments.battle_v4", 1_000_000, 32, BATTLE, ("red", "blue")),
+    "battle": Case(
+        "train", "magent2.environments.battle_v4", 1_000_000, 32, BATTLE, ("red", "blue")
+    ),
     "knights": Case("train", "butterfly/knights_archers_zombies-v11", 400_000, 100, {}),
     "tictactoe": Case("train", "classic/tictactoe-v3", 150_000, 1000, {}, SEATS),
     "tictactoe-league": Case("league", "classic/tictactoe-v3", 150_000, 1000, {}, SEATS),
@@ -43,7 +45,10 @@ def mean_return(case, policies):
         return fmean(life["return"] for life in marl.evaluate(case.env, policies, **options).lives)
     returns = []
     for seat in case.seats:
-        players = {"ours": policies.get(seat) or next(iter(policies.values())), "other": marl.Random()}
+        players = {
+            "ours": policies.get(seat) or next(iter(policies.values())),
+            "other": marl.Random(),
+        }
         result = marl.evaluate(case.env, players, {f"{seat}*": "ours", "*": "other"}, **options)
         returns.append(result.mean_return["ours"])
     return fmean(returns)
@@ -69,7 +74,9 @@ def main():
     print("| Case | Decisions | Random play | Trained, by seed |\n|---|---|---|---|")
     for name in options.only:
         case = CASES[name]
-        returns = [mean_return(case, trained(case, seed, options.workers)) for seed in options.seeds]
+        returns = [
+            mean_return(case, trained(case, seed, options.workers)) for seed in options.seeds
+        ]
         random = mean_return(case, {"random": marl.Random()})
         shown = ", ".join(f"{value:.2f}" for value in returns)
         print(f"| {name} | {case.steps:,} | {random:.2f} | {shown} |", flush=True)

@@ -24,13 +24,17 @@ LEAGUES = {
 def win_rate(policy, opponent):
     """Of 100 games, half on each side."""
     return fmean(
-        marl.evaluate(ENV, {own: policy, other: opponent}, episodes=50, num_envs=50, seed=1000).win_rate[own]
+        marl.evaluate(
+            ENV, {own: policy, other: opponent}, episodes=50, num_envs=50, seed=1000
+        ).win_rate[own]
         for own, other in (("red", "blue"), ("blue", "red"))
     )
 
 
 def exploiter_of(policy, steps, seed):
-    with marl.Trainer(ENV, ALGO, policies={"blue": policy.frozen()}, num_envs=64, seed=seed + 100) as trainer:
+    with marl.Trainer(
+        ENV, ALGO, policies={"blue": policy.frozen()}, num_envs=64, seed=seed + 100
+    ) as trainer:
         trainer.train(steps)
         return trainer.policies["red"]
 
@@ -49,7 +53,10 @@ def main():
             with marl.League(ENV, ALGO, **settings) as league:
                 league.train(options.steps)
             main_policy = league.policies["main"]
-            opponents = [*map(marl.Scripted, BOTS.values()), exploiter_of(main_policy, options.exploiter_steps, seed)]
+            opponents = [
+                *map(marl.Scripted, BOTS.values()),
+                exploiter_of(main_policy, options.exploiter_steps, seed),
+            ]
             rates = " | ".join(f"{win_rate(main_policy, opponent):.0%}" for opponent in opponents)
             print(f"| {name} | {seed} | {rates} |", flush=True)
 

@@ -1,6 +1,6 @@
 """How a skirmish league's final policy does against random play and its own early snapshots.
 
-    python examples/judge_league.py RUN
+python examples/judge_league.py RUN
 """
 
 import sys
@@ -19,6 +19,8 @@ early = list(store)[1 : 1 + max(len(store) // 10, 1)]
 print(f"The final policy, over {GAMES} games each, half on either side:")
 for name in ["random", *early]:
     opponent = store[name] if name in store else marl.Random()
-    standings = tournament("churn/skirmish-v0", {"final": final, name: opponent}, games=GAMES, num_envs=50)
+    standings = tournament(
+        "churn/skirmish-v0", {"final": final, name: opponent}, games=GAMES, num_envs=50
+    )
     result = standings.payoff.result("final", name)
     print(f"  wins {result.wins / result.games:.0%} against {name}")

@@ -51,7 +51,7 @@ def can_fuse(policy: Policy, rows: int) -> bool:
     parameters = list(policy.parameters())
     small = sum(layer.weight.numel() for layer in policy.actor.linears) <= _MOST_WEIGHTS
     usual = all(p.requires_grad and p.is_cpu and p.dtype == torch.float32 for p in parameters)
-    held = rows * policy.encoder.width <= _MOST_INPUTS
+    held = 0 < rows * policy.encoder.width <= _MOST_INPUTS
     return policy.actor.fused and plain and small and usual and held
 
 

@@ -132,12 +132,14 @@ class OnPolicyLearner(Learner[ActorCritic]):
     def _advantages(self, batch: Batch) -> tuple[Array, Array]:
         """Advantages and values of the batch's rows, from one pass over them and their tails."""
         policy, (table, index) = self.policy, table_of(batch)
-        records, value = Batch(table, np.arange(len(table))), np.zeros(len(table))
-        for part in slices(len(table), self.algo.microbatch_size or 2048):
-            value[part] = policy.values(records[part]).cpu().numpy()
+        reward, following, terminated = (table.columns[x] for x in ("reward", "next", "terminated"))
+        value, needed = np.zeros(len(table)), np.ones(len(table), np.bool_)
+        needed[following[terminated]] = False
+        records = np.flatnonzero(needed)
+        for part in slices(len(records), self.algo.microbatch_size or 2048):
+            value[records[part]] = policy.values(Batch(table, records[part])).cpu().numpy()
         centre, spread = policy.value_normaliser.units()
         value = centre + spread * value
-        reward, following, terminated = (table.columns[x] for x in ("reward", "next", "terminated"))
         gamma, lam = self.algo.gamma, self.algo.gae_lambda
         return advantages(reward, value, following, terminated, gamma, lam)[index], value[index]
 

@@ -125,7 +125,7 @@ def test_the_loss_weighs_rows_against_their_priorities_and_renews_them():
         drawn.extend(zip(rows["life"], rows["t"], strict=True))
         return torch.zeros(len(rows))
 
-    policy = policy_for(masked_noise, "dueling_q")
+    policy = policy_for(masked_noise, "dueling_q", normalise="never")
     policy.observe_targets(np.array([1.0, 7.0]), lambda sums: sums)
     old, fresh = collect(masked_noise, policy, 30, 1, **EXPLORING)
     settings = {"minibatch_size": 40, "replay_ratio": 41 / len(fresh), "warmup": 0, "lr": 0.0}

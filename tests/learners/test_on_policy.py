@@ -6,6 +6,7 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 
 import marl
+from marl.policies.policy import set_fused
 from marl.sampling.engine import Harvest
 from marl.testing import Timeline
 from tests.learners.helpers import assert_same_gradient, flat, learner_for
@@ -42,13 +43,17 @@ def plain_distribution(policy, batch):
     return Categorical(logits=logits.masked_fill(~torch.tensor(batch["mask"]), -1e4))
 
 
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
 @pytest.mark.parametrize("kind", ["a2c", "ppo", "ppo with a reference"])
-def test_the_gradient_is_the_textbooks(kind):
+def test_the_gradient_is_the_textbooks(kind, activation, fused):
     shared = {"lr": 0.0, "max_grad_norm": 1e9, "gamma": 0.9, "gae_lambda": 0.8, "batch_size": 200}
     shared |= {"entropy_coef": marl.Linear(0.4, 0.0, 1000), "value_coef": 0.7}
     kl_coef = 0.3 * (kind == "ppo with a reference")
     ppo = marl.PPO(**shared, minibatch_size=200, epochs=1, clip=0.2, kl_coef=kl_coef)
-    algo, acted = marl.A2C(**shared) if kind == "a2c" else ppo, policy_for(masked_noise)
+    algo = marl.A2C(**shared) if kind == "a2c" else ppo
+    acted = policy_for(masked_noise, normalise="never", activation=activation)
+    set_fused(acted, fused)
     acted.observe_targets(np.array([1.0, 7.0]), lambda sums: sums)
     _, batch = collect(masked_noise, acted, 20, 200)
     learner = learner_for(acted, algo)

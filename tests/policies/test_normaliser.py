@@ -4,7 +4,7 @@ import torch
 from gymnasium.spaces import Box
 
 import marl
-from marl.policies.normaliser import InputNormaliser, Moments
+from marl.policies.normaliser import InputNormaliser, Moments, ValueNormaliser
 from tests.policies.helpers import FOUR, Noise, assert_close, policy_for
 
 
@@ -29,13 +29,32 @@ def test_chosen_columns_are_standardised_and_clipped():
 
 
 @pytest.mark.parametrize(
-    ("mode", "expected"), [("auto", [1, 1, 1]), ("always", [3, 1, 1]), ("never", [1, 10, 0.01])]
+    ("mode", "copies", "expected"),
+    [
+        ("auto", 31, [3, 1, 1]),
+        ("auto", 32, [1, 1, 1]),
+        ("always", 32, [3, 1, 1]),
+        ("never", 1, [1, 10, 0.01]),
+    ],
 )
-def test_which_columns_are_chosen(mode, expected):
-    space = Box(np.float32([-1, 0, 0]), np.float32([1, 10, 0.01]))
+def test_which_columns_are_chosen(mode, copies, expected):
+    space = Box(np.float32([-1, 0, 0] * copies), np.float32([1, 10, 0.01] * copies))
     encoder = marl.Policy(space, FOUR, marl.Net(normalise=mode)).encoder
-    encoder.observe([np.float32([[0, 0, 0], [0.5, 10, 0.01]])], (), alone)
-    assert_close(encoder([space.high[None]], ())[0], expected)
+    encoder.observe([np.float32([[0, 0, 0] * copies, [0.5, 10, 0.01] * copies])], (), alone)
+    assert_close(encoder([space.high[None]], ())[0], expected * copies)
+
+
+@pytest.mark.parametrize(
+    ("gamma", "terminated", "expected"),
+    [(0.9, [0, 0], -20), (0.9, [0, 1], -4 / 1.1), (0.5, [1, 1], -2), (1.0, [0, 0], -200)],
+)
+def test_an_untrained_critic_starts_at_the_constant_that_fits(gamma, terminated, expected):
+    normaliser = ValueNormaliser()
+    normaliser.guess(np.array([-1.0, -3.0]), np.array(terminated, bool), gamma, alone)
+    assert normaliser.units()[0] == pytest.approx(expected)
+    normaliser.observe(np.array([4.0, 6.0]), alone)
+    normaliser.guess(np.array([9.0]), np.array([True]), gamma, alone)
+    assert normaliser.units() == (5, 1)
 
 
 @pytest.mark.parametrize("head", ["actor_critic", "q", "dueling_q"])

@@ -1,0 +1,56 @@
+"""The one-call gradient of PPO and A2C against the same learner in plain torch."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import marl
+from marl.data.batch import Batch, Table
+from marl.learners.fused import can_fuse
+from marl.policies.policy import set_fused
+from marl.sampling.engine import Harvest
+from tests.learners.helpers import assert_same_gradient, flat, learner_for
+from tests.policies.helpers import shaken
+
+
+def one_step_lives(policy, rows, density):
+    rng, (width,) = np.random.default_rng(0), policy.observation_space.shape
+    obs = rng.uniform(-1, 1, (2 * rows, width)) * (rng.random((2 * rows, width)) < density)
+    columns = {
+        "obs": obs.astype(np.float32),
+        "action": rng.integers(policy.action_space.n, size=2 * rows),
+        "log_prob": rng.normal(-np.log(policy.action_space.n), 0.3, 2 * rows).astype(np.float32),
+        "reward": rng.normal(size=2 * rows),
+        "terminated": rng.random(2 * rows) < 0.5,
+        "t": np.zeros(2 * rows, np.int64),
+        "next": np.r_[np.arange(rows) + rows, np.full(rows, -1)],
+    }
+    return Batch(Table(columns, "main", policy.spaces), np.arange(rows))
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize(
+    ("inputs", "hidden", "actions", "rows", "density"),
+    [
+        (1, (), 2, 3, 1),
+        (7, (5,), 3, 64, 1),
+        (18, (64, 64), 5, 131, 1),
+        (33, (17, 80, 9), 21, 70, 1),
+        (200, (80, 16), 4, 150, 0.05),
+        (200, (64,), 4, 65, 0.9),
+    ],
+)
+def test_any_shape(activation, inputs, hidden, actions, rows, density):
+    net = marl.Net(hidden=hidden, activation=activation)
+    policy = shaken(marl.Policy(Box(-1, 1, (inputs,)), Discrete(actions), net), size=0.05)
+    batch = one_step_lives(policy, rows, density)
+    algo = marl.PPO(batch_size=rows, minibatch_size=rows, epochs=2, lr=0, kl_coef=0.2)
+    found = []
+    for fused in (True, False):
+        set_fused(policy, fused)
+        learner = learner_for(policy, algo)
+        shaken(learner.policy, 1, 0.05)
+        assert can_fuse(learner.policy, rows) == fused
+        found.append((learner.update(Harvest(batch), 0), flat(learner.step.gradients)))
+    assert_same_gradient(found[0][1], found[1][1])
+    assert found[0][0] == pytest.approx(found[1][0], rel=1e-4, abs=1e-5)
