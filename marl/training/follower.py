@@ -7,28 +7,29 @@ import signal
 import sys
 import threading
 import time
-from pathlib import Path
+from multiprocessing.connection import Connection
 
 from marl.errors import EnvError, MarlError
-from marl.training.ranks import GroupPeers, loopback_group
+from marl.training.local_ranks import LinkedPeers
+from marl.training.ranks import RankLost
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    folder, rank, size, timeout, payload = pickle.load(sys.stdin.buffer)
+    link, rank, size, payload = pickle.load(sys.stdin.buffer)
     targets: queue.SimpleQueue[int | None] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(targets,), daemon=True).start()
     kind, job = pickle.loads(payload)
-    (Path(folder) / f"ready-{rank}").touch()
-    peers = GroupPeers(loopback_group(folder, rank, size, timeout), writes=False, local_rank=rank)
+    os.set_inheritable(link, False)
+    peers = LinkedPeers([Connection(link)], rank, size)
     peers.gather(None)
     try:
         with kind._follow(job, peers) as trainer:
             while (target := targets.get()) is not None:
                 trainer.train(max(target - trainer.steps, 0))
     except MarlError as error:
-        # An env's error has reached the leader already, and it reports it.
-        if not isinstance(error, EnvError):
+        # The leader reports an env's error, which has reached it, and its own end.
+        if not isinstance(error, EnvError | RankLost):
             print(f"rank {rank}: {error}", file=sys.stderr, flush=True)
         os._exit(1)
     sys.stdout.flush()

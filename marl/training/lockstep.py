@@ -13,6 +13,7 @@ from marl.sampling import saving
 from marl.sampling.engine import Engine
 from marl.training import ranks
 from marl.training.job import Job
+from marl.training.local_ranks import Leader
 from marl.training.squad import Squad
 
 
@@ -28,7 +29,7 @@ def join_ranks(job: Job, kind: type) -> Peers:
         if checkpoint:
             job.go_on_from(checkpoint)
         return peers
-    return ranks.Leader(run.ranks, run.timeout, (kind, job)) if run.ranks > 1 else Peers()
+    return Leader(run.ranks, run.timeout, (kind, job)) if run.ranks > 1 else Peers()
 
 
 class Lockstep:

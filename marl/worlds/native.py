@@ -12,7 +12,7 @@ from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
 from marl.worlds.base import Picture, Worlds
 from marl.worlds.copies import copy_info
-from marl.worlds.entries import as_outcome, as_state, first_bad_observation, first_bad_reward
+from marl.worlds.entries import as_state, first_bad_observation, first_bad_reward
 from marl.worlds.faults import Fault
 from marl.worlds.groups import ARRAYS, select
 from marl.worlds.spaces import Spaces
@@ -121,8 +121,12 @@ class NativeWorlds(Worlds):
                 tick.groups.append(group)
         tick.strays.sort(key=lambda stray: stray[0])
         if len(done) and (scores := self._env.outcome(done)) is not None:
-            for world, row in zip(done.tolist(), np.asarray(scores).tolist(), strict=True):
-                tick.outcomes[world] = as_outcome(zip(self.teams, row, strict=True))
+            # Checked as one array: short games end by the hundred in every tick.
+            scores = np.asarray(scores, np.float64)
+            if scores.shape != (len(done), len(self.teams)) or not np.isfinite(scores).all():
+                raise Fault("outcome() must give each team one finite number")
+            for world, row in zip(done.tolist(), scores.tolist(), strict=True):
+                tick.outcomes[world] = dict(zip(self.teams, row, strict=False))
         if self._states:
             tick.states = {world: as_state(self._env.state(world)) for world in worlds.tolist()}
         return tick

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import pickle
 import signal
@@ -5,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -18,7 +20,8 @@ import marl
 from marl.learners.on_policy import OnPolicyLearner
 from marl.learners.peers import Peers
 from marl.sampling.engine import Harvest
-from marl.training.ranks import GroupPeers, loopback_group
+from marl.training.local_ranks import LinkedPeers
+from marl.training.ranks import join_torchrun
 from tests.training.envs import Arena, Trapped, noted_pids, noted_seeds, set_trap
 from tests.training.processes import is_running
 from tests.training.runs import (
@@ -52,6 +55,10 @@ def on_machines(processes, work, size=2):
 
 
 def gradient(peers, rows):
+    return prepared_gradient(peers, rows)()
+
+
+def prepared_gradient(peers, rows):
     """Of one A2C update, on these rows of a batch that is the same in every process."""
     net = marl.Net(hidden=(8,), normalise="always")
     policy = marl.Policy(spaces.Box(-1, 1, (2,)), spaces.Discrete(3), net)
@@ -59,17 +66,31 @@ def gradient(peers, rows):
         batch = sampler.collect(48)["main"]
     algo = marl.A2C(microbatch_size=7, max_grad_norm=1e9)
     learner = OnPolicyLearner("main", policy, algo, peers, 0)
-    learner.update(Harvest(batch[rows]), 0)
-    return torch.cat([part.flatten() for part in learner.step.gradients]).numpy()
+
+    def update():
+        learner.update(Harvest(batch[rows]), 0)
+        return torch.cat([part.flatten() for part in learner.step.gradients]).numpy()
+
+    return update
 
 
-def test_the_gradient_equals_that_of_the_joined_batch(tmp_path, processes):
-    def rank_gradient(rank, rows):
-        group = loopback_group(str(tmp_path), rank, 3, 200)
-        return gradient(GroupPeers(group, writes=False, local_rank=rank), rows)
+def linked_gradients(shares):
+    pairs = [multiprocessing.Pipe() for _ in shares[1:]]
+    links = [[near for near, _ in pairs], *([far] for _, far in pairs)]
+    peers = [LinkedPeers(own, rank, len(shares)) for rank, own in enumerate(links)]
+    # Building a network borrows torch's global generator, so only the updates run side by side.
+    updates = [*map(prepared_gradient, peers, shares)]
+    with ThreadPoolExecutor(len(shares)) as threads:
+        return [threads.submit(update) for update in updates]
 
+
+@pytest.mark.parametrize("started_by", ["marl", "torchrun"])
+def test_the_gradient_equals_that_of_the_joined_batch(processes, started_by):
     shares = [slice(0, 5), slice(0, 0), slice(5, 48)]
-    endings = processes.together(*(partial(rank_gradient, *job) for job in enumerate(shares)))
+    if started_by == "marl":
+        endings = linked_gradients(shares)
+    else:
+        endings = on_machines(processes, lambda rank: gradient(join_torchrun(200), shares[rank]), 3)
     joined = gradient(Peers(), slice(0, 48))
     assert np.abs(joined - gradient(Peers(), shares[2])).max() > 1e-2
     for ending in endings:

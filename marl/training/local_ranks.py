@@ -1,0 +1,150 @@
+"""Ranks that one process starts on its own machine.
+
+They talk over socket pairs, not through torch.distributed: an update makes dozens of small
+exchanges, and on busy cores gloo's helper threads make each one many times slower.
+"""
+
+import contextlib
+import pickle
+import socket
+import struct
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from marl.data.batch import Array
+from marl.errors import SettingsError
+from marl.learners.peers import Peers, T
+from marl.training.ranks import lost_rank
+
+_FOLLOW = "import sys; sys.path[:] = sys.argv[1:]; from marl.training.follower import main; main()"
+_START_SECONDS = 300.0
+
+
+class LinkedPeers(Peers):
+    """Rank 0 has a link to each other rank, and combines what they send."""
+
+    def __init__(self, links: Sequence[Connection], rank: int, size: int) -> None:
+        self._links = links
+        self.rank = self.local_rank = rank
+        self.size, self.writes = size, rank == 0
+
+    def _exchange(self, own: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
+        try:
+            if self.rank:
+                self._links[0].send_bytes(own)
+                return self._links[0].recv_bytes()
+            combined = combine([own, *(link.recv_bytes() for link in self._links)])
+            for link in self._links:
+                link.send_bytes(combined)
+            return combined
+        except (EOFError, OSError) as error:
+            cause = "no answer in time" if isinstance(error, BlockingIOError) else "its link closed"
+            raise lost_rank(self._ended() or cause) from error
+
+    def _ended(self) -> str:
+        return ""
+
+    def total(self, values: Array) -> Array:
+        def add(parts: list[bytes]) -> bytes:
+            first, *others = (np.frombuffer(part, values.dtype) for part in parts)
+            return sum(others, first).tobytes()
+
+        summed = np.frombuffer(self._exchange(values.tobytes(), add), values.dtype)
+        return summed.reshape(values.shape).copy()
+
+    def gather(self, value: T) -> list[T]:
+        parts = pickle.loads(self._exchange(pickle.dumps(value), pickle.dumps))
+        return [pickle.loads(part) for part in parts]
+
+    def close(self) -> None:
+        for link in self._links:
+            link.close()
+
+
+class Leader(LinkedPeers):
+    """Rank 0. It starts the others, and tells them what the user calls.
+
+    Commands go through their standard input, so they wait for any time, and end with this process.
+    """
+
+    def __init__(self, size: int, timeout: float, job: Any) -> None:
+        links: list[Connection] = []
+        super().__init__(links, 0, size)
+        self._followers: list[subprocess.Popen[bytes]] = []
+        try:
+            payload = cloudpickle.dumps(job)
+        except (pickle.PicklingError, TypeError) as error:
+            raise SettingsError(f"the run cannot be sent to other ranks: {error}") from error
+        try:
+            far_ends = []
+            for _ in range(1, size):
+                near, far = socket.socketpair()
+                links.append(Connection(near.detach()))
+                with far:
+                    far_ends.append(far.fileno())
+                    self._followers.append(_start(far))
+            for rank, (follower, end) in enumerate(zip(self._followers, far_ends, strict=True), 1):
+                _send(follower, (end, rank, size, payload))
+            self._set_timeout(max(timeout, _START_SECONDS))
+            self.gather(None)
+            self._set_timeout(timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def _set_timeout(self, seconds: float) -> None:
+        whole, part = divmod(min(seconds, 2**31 - 1), 1)
+        wait = struct.pack("ll", int(whole), max(int(part * 1e6), 1))
+        for link in self._links:
+            with socket.fromfd(link.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as same:
+                same.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, wait)
+                same.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, wait)
+
+    def _ended(self) -> str:
+        ended = []
+        for rank, follower in enumerate(self._followers, 1):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                ended.append(f"rank {rank} ended with exit code {follower.wait(0.5)}")
+        return ", ".join(ended)
+
+    def command(self, target: int) -> None:
+        for follower in self._followers:
+            _send(follower, target)
+
+    def close(self) -> None:
+        super().close()
+        for follower in self._followers:
+            assert follower.stdin is not None
+            with contextlib.suppress(BrokenPipeError):
+                follower.stdin.close()
+        for follower in self._followers:
+            try:
+                follower.wait(5)
+            except subprocess.TimeoutExpired:
+                follower.kill()
+                follower.wait()
+        self._followers = []
+
+
+def _start(link: socket.socket) -> "subprocess.Popen[bytes]":
+    # A session of its own keeps Ctrl-C from it; the leader decides when to stop.
+    return subprocess.Popen(
+        [sys.executable, "-c", _FOLLOW, *sys.path],
+        stdin=subprocess.PIPE,
+        pass_fds=[link.fileno()],
+        start_new_session=True,
+    )
+
+
+def _send(follower: "subprocess.Popen[bytes]", message: Any) -> None:
+    assert follower.stdin is not None
+    # A follower that is gone shows in the next exchange, with its exit code.
+    with contextlib.suppress(BrokenPipeError):
+        follower.stdin.write(pickle.dumps(message))
+        follower.stdin.flush()
