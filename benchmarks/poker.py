@@ -35,7 +35,7 @@ def psro(game, steps, seed):
 
 CASES = {
     "kuhn": (regularised_self_play, 5_000_000),
-    "leduc": (regularised_self_play, 30_000_000),
+    "leduc": (regularised_self_play, 16_000_000),
     "rps": (psro, 300_000),
 }
 

@@ -96,9 +96,9 @@ class PPO(ActorCritic):
         """
         preset = {
             "batch_size": 8192,
-            "epochs": 2,
+            "epochs": 1,
             "gamma": 1.0,
-            "lr": Linear(2e-3, 1e-4, steps),
+            "lr": Linear(2e-3, 0, steps),
             "entropy_coef": Linear(0.2, 0.02, steps),
             "kl_coef": 0.2,
             "reference_every": max(int(steps) // 50, 1),
