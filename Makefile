@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: setup demo test lint
 
@@ -17,7 +18,8 @@ setup: .venv/.dev
 	touch $@
 
 demo: .venv/.base
-	$(BIN)/python examples/demo.py
+	$(BIN)/marl league churn/skirmish-v0 --steps 6M --capacity 4 --num-envs 128 --ranks 2 --out $(RUN)
+	$(BIN)/python examples/judge_league.py $(RUN)
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

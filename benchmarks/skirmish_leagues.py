@@ -13,12 +13,15 @@ import marl
 from marl_envs.skirmish import BOTS
 
 ENV = "churn/skirmish-v0"
-ALGO = marl.PPO(batch_size=8192)
 LEAGUES = {
     "self-play": {"matchmaking": "latest"},
     "pfsp": {"matchmaking": "pfsp"},
     "full": {"main_exploiters": 1, "league_exploiters": 1},
 }
+
+
+def annealed(steps):
+    return marl.PPO(lr=marl.Linear(1e-3, 0, steps))
 
 
 def win_rate(policy, opponent):
@@ -33,7 +36,7 @@ def win_rate(policy, opponent):
 
 def exploiter_of(policy, steps, seed):
     with marl.Trainer(
-        ENV, ALGO, policies={"blue": policy.frozen()}, num_envs=64, seed=seed + 100
+        ENV, annealed(steps), policies={"blue": policy.frozen()}, num_envs=64, seed=seed + 100
     ) as trainer:
         trainer.train(steps)
         return trainer.policies["red"]
@@ -43,14 +46,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=LEAGUES, default=list(LEAGUES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=4_000_000)
-    parser.add_argument("--exploiter-steps", type=int, default=1_000_000)
+    parser.add_argument("--steps", type=int, default=2_000_000)
+    parser.add_argument("--exploiter-steps", type=int, default=500_000)
     options = parser.parse_args()
     print(f"| League | Seed | {' | '.join(BOTS)} | Fresh exploiter |\n{'|---' * (len(BOTS) + 3)}|")
     for seed in options.seeds:
         for name in options.only:
-            settings = {"num_envs": 64, "snapshot_every": 100_000, "seed": seed, **LEAGUES[name]}
-            with marl.League(ENV, ALGO, **settings) as league:
+            settings = {"num_envs": 64, "seed": seed, **LEAGUES[name]}
+            with marl.League(ENV, annealed(options.steps), **settings) as league:
                 league.train(options.steps)
             main_policy = league.policies["main"]
             opponents = [
