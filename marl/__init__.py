@@ -1,7 +1,8 @@
 """Multi-agent RL for envs whose agents are born, die and come back."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from marl.lazy import lazy_names
 
 if TYPE_CHECKING:
     from marl.data.batch import Batch
@@ -67,17 +68,4 @@ _HOMES = {
     "training.evaluation": ["evaluate"],
     "training.trainer": ["Trainer"],
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("league", "report", "testing"):
-        return importlib.import_module(f"marl.{name}")
-    for home, names in _HOMES.items():
-        if name in names:
-            globals()[name] = getattr(importlib.import_module(f"marl.{home}"), name)
-            return globals()[name]
-    raise AttributeError(f"module 'marl' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = lazy_names(__name__, _HOMES, ["league", "report", "testing"])

@@ -3,21 +3,16 @@
 Importing this package registers the `churn/...` ids with PettingZoo.
 """
 
-from typing import TYPE_CHECKING, Any
-
 from marl_envs.faces import as_pettingzoo
+from marl_envs.fixed_slots import FixedSlots
 from marl_envs.native import Kind, NativeEnv
-from marl_envs.registry import NATIVE_ENVS, make_native, register_with_pettingzoo
+from marl_envs.registry import make_native, register_with_pettingzoo
 from marl_envs.ticks import ACTS, BORN, ENDED, OBSERVED, TERMINATED, TRUNCATED, Group, Orders, Tick
-
-if TYPE_CHECKING:
-    from marl_envs.fixed_slots import FixedSlots
 
 __all__ = [
     "ACTS",
     "BORN",
     "ENDED",
-    "NATIVE_ENVS",
     "OBSERVED",
     "TERMINATED",
     "TRUNCATED",
@@ -32,11 +27,3 @@ __all__ = [
 ]
 
 register_with_pettingzoo()
-
-
-def __getattr__(name: str) -> Any:
-    if name == "FixedSlots":
-        from marl_envs.fixed_slots import FixedSlots
-
-        return FixedSlots
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

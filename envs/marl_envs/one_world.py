@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
+from marl_envs.masks import space_mask
 from marl_envs.native import Kind, NativeEnv
 from marl_envs.ticks import ACTS, ENDED, OBSERVED, TERMINATED, Group, Orders
 
@@ -144,9 +145,7 @@ class OneWorld:
 def _space_masks(space: Space[Any], mask: NDArray[np.bool_]) -> list[Any]:
     """Each entry's mask in the form that `space.sample` takes."""
     legal = (mask | ~mask.any(axis=1, keepdims=True)).astype(np.int8)
-    if isinstance(space, spaces.MultiDiscrete):
-        return [tuple(np.split(row, np.cumsum(space.nvec)[:-1])) for row in legal]
-    return list(legal)
+    return [space_mask(space, row) for row in legal]
 
 
 def _as_member(space: Space[Any], action: Any) -> Any:

@@ -1,6 +1,5 @@
 """Drive a Trainer or a League to its target, and say how it went."""
 
-import os
 import shlex
 import sys
 from pathlib import Path
@@ -8,20 +7,15 @@ from pathlib import Path
 from marl.cli.output import ratings_table, show
 from marl.cli.progress import display
 from marl.league.league import League
-from marl.training.ranks import torchrun_size
+from marl.training.ranks import first_on_machine
 from marl.training.trainer import Trainer
 
 _TOP_RATINGS = 10
 
 
-def speaks() -> bool:
-    """Under torchrun, one rank of each machine does."""
-    return torchrun_size() == 1 or os.environ["LOCAL_RANK"] == "0"
-
-
 def drive(trainer: Trainer, folder: Path, steps: int | None = None) -> int:
     """Train for `steps` more decisions, or up to the trainer's target."""
-    if not speaks():
+    if not first_on_machine():
         trainer.train(steps)
         return 0
     quoted = shlex.quote(str(folder))

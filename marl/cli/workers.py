@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import time
 import warnings
 from pathlib import Path
@@ -14,6 +13,7 @@ from marl.sampling.cast import NamedCast
 from marl.sampling.engine import Engine
 from marl.sampling.episodes import Episodes
 from marl.sampling.roster import Roster
+from marl.sampling.threads import visible_cores
 from marl.settings.run import RunSettings
 from marl.worlds import EnvSource, open_worlds
 
@@ -53,12 +53,12 @@ def best_count(env_seconds: float, decisions_per_tick: float, run: RunSettings, 
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = visible_cores()
     # A container may see all of its host's cores, yet be held to a quota.
     with contextlib.suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores or 1, math.ceil(quota / period))
-    return cores or 1
+        return min(cores, math.ceil(quota / period))
+    return cores
 
 
 def _time_env(source: EnvSource, run: RunSettings) -> tuple[float, float] | None:

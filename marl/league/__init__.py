@@ -1,7 +1,8 @@
 """Self-play leagues: matchmaking, payoffs, ratings and tournaments."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from marl.lazy import lazy_names
 
 if TYPE_CHECKING:
     from marl.league.league import League
@@ -44,17 +45,22 @@ __all__ = [
 
 # Imported on first use, so that reading a matchmaker from a flag needs no torch.
 _HOMES = {
-    "Episode": "sampling.episodes",
-    "League": "league.league",
-    "PayoffTable": "league.payoff",
-    "Rating": "league.ratings",
-    "Standings": "league.matches",
-    "fit_ratings": "league.ratings",
-    "tournament": "league.matches",
+    "league.league": ["League"],
+    "league.matches": ["Standings", "tournament"],
+    "league.matchmaking": [
+        "PFSP",
+        "CurrentMains",
+        "Equilibrium",
+        "Field",
+        "Forgotten",
+        "Latest",
+        "Matchmaker",
+        "Mix",
+        "Recent",
+        "Uniform",
+    ],
+    "league.payoff": ["PayoffTable"],
+    "league.ratings": ["Rating", "fit_ratings"],
+    "sampling.episodes": ["Episode"],
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'marl.league' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"marl.{_HOMES.get(name, 'league.matchmaking')}"), name)
+__getattr__, __dir__ = lazy_names(__name__, _HOMES)

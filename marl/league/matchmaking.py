@@ -4,7 +4,6 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from difflib import get_close_matches
 from itertools import compress
 from math import inf
 from numbers import Integral, Real
@@ -17,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from marl.errors import SettingsError
 from marl.league.equilibrium import check_equilibrium_settings, equilibrium
 from marl.league.payoff import PayoffTable
+from marl.settings.base import suggestion
 
 _Floats = NDArray[np.float64]
 
@@ -322,8 +322,8 @@ def _split(text: str) -> list[str]:
 
 def _named(name: str, inside: str | None) -> Matchmaker:
     if name not in _NAMES:
-        hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, _NAMES, 1))
-        raise SettingsError(f"unknown matchmaker {name!r}.{hint} Choose from: {', '.join(_NAMES)}")
+        hint = f"(the choices are {', '.join(_NAMES)}){suggestion(name, _NAMES)}"
+        raise SettingsError(f"unknown matchmaker {name!r} {hint}")
     kind, leading = _NAMES[name]
     arguments = [_value(text) for text in inside.split(",")] if inside else []
     settings = [setting.name for setting in fields(kind)][len(leading) :]

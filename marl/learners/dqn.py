@@ -12,6 +12,7 @@ from marl.learners.base import Learner, Means, microbatches
 from marl.learners.peers import Peers
 from marl.learners.replay import Replay
 from marl.policies.encoders import tensor
+from marl.policies.inputs import mask_of
 from marl.policies.policy import Outputs, Policy
 from marl.policies.stored import set_weights, weights_of
 from marl.sampling.engine import Harvest
@@ -125,9 +126,8 @@ class DQNLearner(Learner[DQN]):
             with torch.no_grad():
                 judge = self.target(ahead).logits
                 chooser = self.policy(ahead, value=False).logits if algo.double else judge
-        mask = ahead["mask"] if "mask" in ahead else None  # noqa: SIM401
         best = next_values(
-            (chooser if algo.double else judge).cpu().numpy(), judge.cpu().numpy(), mask
+            (chooser if algo.double else judge).cpu().numpy(), judge.cpu().numpy(), mask_of(ahead)
         )
         centre, spread = self.target.value_normaliser.units()
         return (

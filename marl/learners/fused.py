@@ -14,6 +14,7 @@ from marl.data.batch import Array, Batch
 from marl.policies import blocks
 from marl.policies.blocks import BLOCK, Workspace
 from marl.policies.distribution import full_mask
+from marl.policies.inputs import mask_of
 from marl.policies.kernels import f32, kernel
 from marl.policies.mlp import MLP
 from marl.policies.policy import Policy
@@ -68,14 +69,16 @@ class FusedLoss:
             if reference is not None:
                 anchor = reference.distribution(batch, reference(batch, value=False)).log_p.numpy()
         sparse = policy.actor.sparse_form(inputs)
-        mask = batch["mask"] if "mask" in batch else None  # noqa: SIM401
         self._rows = _Rows(
             np.zeros((0, 0), f32) if sparse else inputs.numpy(),
             sparse or _NO_ENTRIES,
-            full_mask(mask, len(batch), policy.spaces.action),
-            *(batch[name] for name in ("action", "log_prob", "advantage", "target")),
+            full_mask(mask_of(batch), len(batch), policy.spaces.action),
+            batch["action"],
+            batch["log_prob"],
+            batch["advantage"],
+            batch["target"],
             anchor,
-        )  # type: ignore[call-arg]
+        )
         self._with_critic = critic
         self._networks = [_Network(policy.actor), _Network(policy.critic)]
 

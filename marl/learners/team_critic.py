@@ -135,7 +135,7 @@ class TeamLearner:
         means = Means("value_loss")
 
         def loss(chosen: Array) -> Tensor:
-            error = critic(records, chosen) - tensor(target[chosen], self._policy.device)
+            error: Tensor = critic(records, chosen) - tensor(target[chosen], self._policy.device)
             means.add(halved := 0.5 * error.square())
             return algo.value_coef * halved
 

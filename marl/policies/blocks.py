@@ -16,6 +16,8 @@ from marl.policies.sparse import SparseRows, add_rows
 from marl.policies.stack import aligned_zeros
 
 BLOCK = 64
+Step = int | np.int64
+"""Pass a constant as np.int64: numba would compile the callee again for each literal."""
 
 
 class Workspace(NamedTuple):
@@ -83,7 +85,7 @@ def at_depth(net: Workspace, buffer: Array, depth: int) -> Array:
 
 @kernel
 def _multiply(
-    out: Array, left: Array, by_row: int, by_step: int, right: Array, shape: tuple[int, int, int]
+    out: Array, left: Array, by_row: Step, by_step: Step, right: Array, shape: tuple[int, int, int]
 ) -> None:
     """out [rows, width] += left [rows, steps] @ right [steps, width]"""
     rows, steps, width = shape

@@ -64,10 +64,9 @@ def _flatten(values: Array, leaf: Space[Any]) -> Array:
 
 
 def _options(values: Array, leaf: spaces.Discrete | spaces.MultiDiscrete) -> Array:
-    """Counted from 0. A blank row holds zeros, which a space with a `start` may not include."""
-    sizes = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+    """Counted from 0."""
     options: Array = values.astype(np.int64) - leaf.start
-    return options.clip(0, sizes - 1) if np.any(leaf.start) else options
+    return options
 
 
 def one_hot(options: Array, sizes: Array) -> Array:

@@ -20,6 +20,13 @@ class Columns(Protocol):
     def __contains__(self, name: str, /) -> bool: ...
 
 
+def mask_of(columns: Columns) -> Array | None:
+    """Rows have masks only once the env has given one."""
+    if "mask" not in columns:
+        return None
+    return columns["mask"]
+
+
 def info_sizes(net: Net, example: Mapping[str, Any]) -> dict[str, int]:
     """How many values each info key has: as declared, else as in the example, else one."""
     if isinstance(net.info_keys, dict):

@@ -144,7 +144,7 @@ def choice_probabilities(logits: Array, mask: Array, greedy: bool, epsilon: Arra
             if mask[row, i]:
                 odds = f32(i == best) if greedy else math.exp(logits[row, i] - logits[row, best])
                 result[row, i] = odds
-                total += odds
+                total += result[row, i]
         scale, floor = (1 - epsilon[row]) / total, epsilon[row] / legal
         for i in range(logits.shape[1]):
             if mask[row, i]:

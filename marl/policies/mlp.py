@@ -39,8 +39,8 @@ class MLP(nn.Module):
             return outputs
         for layer in self.linears[:-1]:
             inputs = layer(inputs).relu() if self.relu else layer(inputs).tanh()
-        outputs = self.linears[-1](inputs)
-        return outputs
+        last: Tensor = self.linears[-1](inputs)
+        return last
 
     @torch.no_grad()
     def rescale(self, scale: float, shift: float) -> None:

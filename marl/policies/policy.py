@@ -16,7 +16,7 @@ from marl.errors import SettingsError
 from marl.policies import kernels
 from marl.policies.distribution import Distribution, full_mask
 from marl.policies.encoders import Encoder, tensor
-from marl.policies.inputs import Columns, InputLayout
+from marl.policies.inputs import Columns, InputLayout, mask_of
 from marl.policies.memory import Memory
 from marl.policies.mlp import MLP
 from marl.policies.normaliser import Total, ValueNormaliser
@@ -169,8 +169,7 @@ class Policy(nn.Module):
         return self.log_std + tensor(np.log(self._radius[-len(self.log_std) :]), self.device)
 
     def distribution(self, columns: Columns, outputs: Outputs) -> Distribution:
-        mask = columns["mask"] if "mask" in columns else None  # noqa: SIM401
-        codec = self.spaces.action
+        codec, mask = self.spaces.action, mask_of(columns)
         return Distribution(codec, outputs.logits, self.action_log_std(), mask, self.actor.fused)
 
     def observe_inputs(self, columns: Columns, total: Total) -> None:

@@ -1,17 +1,13 @@
 """Pages and pictures of runs."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from marl.lazy import lazy_names
 
 if TYPE_CHECKING:
     from marl.report.page import write_report
 
 __all__ = ["write_report"]
 
-
-def __getattr__(name: str) -> Any:
-    """Imported on first use, so that a GIF needs no matplotlib."""
-    if name != "write_report":
-        raise AttributeError(f"module 'marl.report' has no attribute {name!r}")
-    from marl.report.page import write_report
-
-    return write_report
+# Imported on first use, so that a GIF needs no charts.
+__getattr__, __dir__ = lazy_names(__name__, {"report.page": ["write_report"]})

@@ -23,6 +23,7 @@ from marl.sampling.threads import torch_threads
 from marl.settings.recipe import Naming
 from marl.training.evaluation import DEFAULT_MAX_TICKS
 from marl.worlds import EnvSource, env_style, open_worlds
+from marl.worlds.styles import close_env
 
 _SIDES = 240, 720
 _MAX_PIXELS = 2**30
@@ -78,7 +79,7 @@ def _rendering(source: EnvSource) -> EnvSource:
         return source
     metadata = getattr(env, "metadata", None) or {}
     modes = metadata.get("render_modes") or metadata.get("render.modes") or ["rgb_array"]
-    getattr(env, "close", bool)()
+    close_env(env)
     usable = [mode for mode in ("rgb_array", "ansi") if mode in modes]
     if not usable:
         raise SettingsError(f"{source.name} renders only as {modes}, not as rgb_array or ansi")
@@ -86,7 +87,7 @@ def _rendering(source: EnvSource) -> EnvSource:
         return source
     rendering = EnvSource(source, {"render_mode": usable[0]})
     try:
-        getattr(rendering.make(), "close", bool)()
+        close_env(rendering.make())
     except SettingsError:  # It takes no render_mode, but may draw all the same.
         return source
     return rendering

@@ -60,12 +60,7 @@ def random_actions(
     level = np.zeros((count, codec.mask_width), np.float32)
     actions, log_prob = sample_actions(codec, level, None, mask, np.zeros(count), False, rng)
     if codec.reals:
-        low, high = codec.real_bounds()
-        bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30)
-        inside = rng.uniform(
-            np.where(bounded, low, 0), np.where(bounded, high, 0), (count, len(low))
-        )
-        actions[:, len(codec.sizes) :] = np.where(bounded, inside, rng.normal(size=inside.shape))
+        actions[:, len(codec.sizes) :] = codec.random_reals(count, rng)
     return actions, log_prob
 
 

@@ -21,7 +21,8 @@ def save_counters(engine: Engine) -> dict[str, int]:
 def restore_counters(engine: Engine, saved: dict[str, int]) -> None:
     engine.episodes.number[:] = -(-saved["resets"] // engine.episodes.total_worlds) - 1
     engine.lives.next_life = saved["next_life"]
-    engine.roster.rng = np.random.default_rng([engine.roster.rng.integers(2**63), saved["resets"]])
+    key = int(engine.roster.rng.integers(2**63))
+    engine.roster.rng = np.random.default_rng([key, saved["resets"]])
 
 
 def save_engine(engine: Engine) -> dict[str, Any] | None:

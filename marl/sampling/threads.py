@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 
-def usable_cores() -> int:
+def visible_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
@@ -16,7 +16,7 @@ def usable_cores() -> int:
 def torch_threads(count: int) -> Iterator[None]:
     """Small networks gain nothing from more threads, and on busy cores run ten times slower."""
     before = torch.get_num_threads()
-    torch.set_num_threads(min(count, usable_cores()))
+    torch.set_num_threads(min(count, visible_cores()))
     try:
         yield
     finally:

@@ -3,8 +3,9 @@
 pytest imports this package at every start, in any project, so its names load on first use.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from marl.lazy import lazy_names
 
 if TYPE_CHECKING:
     from marl.testing.checker import assert_env_ok, check_env
@@ -31,27 +32,14 @@ __all__ = [
     "timelines",
 ]
 
-_MODULES = {
-    "BROKEN_SCENARIOS": "scenarios",
-    "SCENARIOS": "scenarios",
-    "CheckReport": "findings",
-    "Churn": "churn",
-    "Finding": "findings",
-    "Timeline": "timeline",
-    "assert_env_ok": "checker",
-    "assert_same_episode": "recording",
-    "assert_transitions": "transitions",
-    "check_env": "checker",
-    "record_episode": "recording",
-    "timelines": "strategies",
+_HOMES = {
+    "testing.checker": ["assert_env_ok", "check_env"],
+    "testing.churn": ["Churn"],
+    "testing.findings": ["CheckReport", "Finding"],
+    "testing.recording": ["assert_same_episode", "record_episode"],
+    "testing.scenarios": ["BROKEN_SCENARIOS", "SCENARIOS"],
+    "testing.strategies": ["timelines"],
+    "testing.timeline": ["Timeline"],
+    "testing.transitions": ["assert_transitions"],
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = lazy_names(__name__, _HOMES)

@@ -8,14 +8,13 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from marl.errors import SettingsError
 from marl.testing.findings import KINDS, CheckReport, Finding
 from marl.testing.ledger import Ledger, Oddity
 from marl.testing.random_play import RandomPlay
 from marl.testing.subject import Frame, Run, Subject
 from marl.testing.values import fingerprint
+from marl.worlds.drivers import plain_id
 from marl.worlds.faults import Fault
 
 _PACKAGE = Path(__file__).parents[1]
@@ -178,9 +177,8 @@ class _Check:
         env = "env" if self._subject.reference is None else repr(self._subject.reference)
         env_args = f", {dict(self._env_args)!r}" if self._env_args else ""
         replay = f"marl.testing.check_env({env}{env_args}, ticks={ticks}, seed={self._seed})"
-        agent = agent.item() if isinstance(agent, np.generic) else agent
         self._findings[key] = Finding(
-            severity, kind, message, agent, tick, episode.seed, replay, fix
+            severity, kind, message, plain_id(agent), tick, episode.seed, replay, fix
         )
 
     def _repeat(self, run: Run, episodes: list[_Episode]) -> _Difference | None:

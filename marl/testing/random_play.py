@@ -38,9 +38,5 @@ class RandomPlay:
             for start, size in zip(codec.starts, codec.sizes, strict=True)
         ]
         if codec.reals:
-            low, high = codec.real_bounds()
-            # A bound as wide as float32 means no bound, and the env expects ordinary numbers.
-            bounded = np.maximum(np.abs(low), np.abs(high)) < 1e30
-            even = self._rng.uniform(np.where(bounded, low, 0), np.where(bounded, high, 0))
-            parts.extend(np.where(bounded, even, self._rng.normal(size=codec.reals)))
+            parts.extend(codec.random_reals(1, self._rng)[0])
         return codec.to_env(np.array([parts]))[0]

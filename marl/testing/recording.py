@@ -2,19 +2,20 @@
 
 import json
 import os
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from marl.data.archive import write_atomically, writing
 from marl.errors import SettingsError, StorageError
 from marl.testing.checker import require_run_settings
 from marl.testing.random_play import RandomPlay
 from marl.testing.subject import Frame, Run, Subject
 from marl.testing.values import as_numbers, fingerprint
 from marl.worlds.codecs import ActionCodec
+from marl.worlds.drivers import plain_id
 
 _FORMAT, _VERSION = "marl-episode", 1
 _MAX_LISTED_VALUES = 256
@@ -39,15 +40,10 @@ def record_episode(
     with Subject(env, env_args).open() as run:
         lines = [json.dumps(tick) for tick in _record(run, int(ticks), int(seed))]
     header = json.dumps({"format": _FORMAT, "version": _VERSION, "seed": int(seed)})
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text("\n".join([header, *lines, json.dumps({"ticks": len(lines)}), ""]))
-        draft.replace(path)
-    except OSError as error:
-        if draft.exists():
-            draft.unlink()
-        raise StorageError(f"cannot write the recording {path}: {error}") from error
+    text = "\n".join([header, *lines, json.dumps({"ticks": len(lines)}), ""])
+    write_atomically(path, text.encode())
 
 
 def assert_same_episode(
@@ -118,7 +114,7 @@ def _replay(run: Run, stored: Json) -> str | None:
 
 
 def _key(agent: Any) -> str:
-    return repr(agent.item() if isinstance(agent, np.generic) else agent)
+    return repr(plain_id(agent))
 
 
 def _describe(frame: Frame) -> Json:

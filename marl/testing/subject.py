@@ -1,18 +1,18 @@
 """One raw env under test, read as the sampler reads it, but with nothing copied or mended."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space
 
 from marl.errors import SettingsError
 from marl.worlds import drivers, styles
 from marl.worlds.codecs import find_mask
 from marl.worlds.faults import Fault
+from marl.worlds.recognise import find_driver
 from marl.worlds.source import EnvSource
 from marl.worlds.turns import TurnDriver
 from marl_envs import TERMINATED, as_pettingzoo
@@ -125,13 +125,9 @@ class Subject:
             yield Run(env, self._choose_driver)
 
     def _choose_driver(self, env: Any) -> type[drivers.Driver]:
-        style = styles.env_style(env)
-        if style == "gymnasium":
+        if styles.env_style(env) == "gymnasium":
             return self._gymnasium_driver()
-        if style == "aec":
-            return TurnDriver
-        lists_agents = style == "parallel" and hasattr(env, "agents")
-        return drivers.ParallelDriver if lists_agents else drivers.RllibDriver
+        return find_driver(env, None, self._copy)
 
     @contextmanager
     def _copy(self) -> Iterator[Any]:
@@ -141,22 +137,10 @@ class Subject:
         try:
             yield env
         finally:
-            if not self.made and hasattr(env, "close"):
-                env.close()
+            if not self.made:
+                styles.close_env(env)
 
     def _try_gymnasium_env(self) -> type[drivers.Driver]:
         """Only observations and rewards tell whether such an env has one agent or several."""
         with self._copy() as env:
-            first = env.reset(seed=0)
-            obs = first[0] if isinstance(first, tuple) and first else None
-            if styles.is_keyed_by_agent(obs, env.observation_space):
-                return drivers.RllibDriver
-            if not styles.has_part_per_agent(env):
-                return drivers.SingleAgentDriver
-            parts, by_position = len(env.action_space), isinstance(env.action_space, spaces.Tuple)
-            if getattr(styles.unwrapped(env), "n_agents", None) != parts:
-                env.action_space.seed(0)
-                reward = env.step(env.action_space.sample())[1]
-                if not isinstance(reward, Mapping) and np.shape(reward) != (parts,):
-                    return drivers.SingleAgentDriver
-            return drivers.TupleDriver if by_position else drivers.RllibDriver
+            return find_driver(env, env.reset(seed=0), lambda: nullcontext(env))

@@ -60,6 +60,11 @@ def torchrun_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
 
 
+def first_on_machine() -> bool:
+    """Under torchrun, one rank of each machine writes and prints."""
+    return torchrun_size() == 1 or os.environ["LOCAL_RANK"] == "0"
+
+
 def join_torchrun(timeout: float) -> Peers:
     """The first rank of each machine keeps that machine's copy of the run folder."""
     wait = timedelta(seconds=timeout)

@@ -153,7 +153,7 @@ class Trainer:
         self._cleanup, self._closed = contextlib.ExitStack(), False
         self._folder: RunFolder | None = None
         self._log: MetricsLog | None = None
-        writes = peers is None and (ranks.torchrun_size() == 1 or os.environ["LOCAL_RANK"] == "0")
+        writes = peers is None and ranks.first_on_machine()
         try:
             # The lock comes first, so that we never read a run that is still being written.
             if resumed and writes:
@@ -282,6 +282,8 @@ class Trainer:
 
     def _learn(self, started: float) -> None:
         engine, squad, peers = self._engine, self._squad, self._peers
+        if not self._steps and peers.size == 1:
+            squad.warn_of_unused_names()
         counts = peers.gather(Counts.take(engine, squad.roles))
         harvests, sampled = engine.cut(), time.perf_counter()
         fresh = sum(rows for part in counts for rows in part.rows.values())

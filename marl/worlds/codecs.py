@@ -99,13 +99,16 @@ def _stack(values: Sequence[Any] | Array, space: Space[Any]) -> Array:
         return stacked.astype(dtype)
 
 
+def _last(space: spaces.Discrete | spaces.MultiDiscrete) -> Any:
+    return (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1 + space.start
+
+
 def _problem(rows: Array, space: Space[Any]) -> str | None:
     if rows.dtype.kind == "f" and not np.isfinite(rows).all():
         return _NOT_FINITE
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        last = (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1 + space.start
-        if ((rows < space.start) | (rows > last)).any():
-            return f"is outside its space {space}"
+        outside = (rows < space.start) | (rows > _last(space))
+        return f"is outside its space {space}" if outside.any() else None
     return None
 
 
@@ -127,13 +130,20 @@ class ObsCodec:
             for path, leaf in self.leaves
             if isinstance(leaf, spaces.Sequence)
         }
+        self._nearest_zero = [
+            (path, np.clip(0, leaf.start, _last(leaf)))
+            for path, leaf in self.leaves
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) and np.any(leaf.start)
+        ]
         self._nested = isinstance(space, spaces.Dict | spaces.Tuple | spaces.Sequence)
 
     def blank(self, count: int) -> Array:
-        """Rows that stand for no observation."""
+        """Rows that stand for no observation: zeros, or the option nearest to zero."""
         rows = np.zeros(count, self.dtype)
         for path, items in self.items.items():
             field(rows, path).fill(items.blank(0))
+        for path, option in self._nearest_zero:
+            field(rows, path)[...] = option
         return rows
 
     def pack(self, values: Sequence[Any] | Array) -> Array:
@@ -154,6 +164,9 @@ class ObsCodec:
         """`pack` for a caller that asks for the `problem` later, of many rows at once."""
         if not len(values):
             return self.blank(0)
+        if isinstance(values[0], dict) and not isinstance(self.space, spaces.Dict):
+            # Some envs declare only the space of the "observation" that they pair with a mask.
+            values = [v.get("observation", v) if isinstance(v, dict) else v for v in values]
         if not self._nested:
             many = len(values) > _FEW and not isinstance(values, np.ndarray)
             return self._join(values) if many else _stack(values, self.space)
@@ -255,6 +268,15 @@ class ActionCodec:
             np.concatenate([box.high.ravel() for box in boxes], dtype=np.float64),
         )
 
+    def random_reals(self, count: int, rng: np.random.Generator) -> Array:
+        """[count, reals]: uniform between bounds, and otherwise standard normal."""
+        low, high = self.real_bounds()
+        # A bound as wide as float32 means no bound, and the env expects ordinary numbers.
+        bounded = np.maximum(np.abs(low), np.abs(high)) < 1e30
+        shape = count, self.reals
+        inside = rng.uniform(np.where(bounded, low, 0), np.where(bounded, high, 0), shape)
+        return np.where(bounded, inside, rng.normal(size=shape))
+
     def to_arrays(self, actions: Array) -> list[Array]:
         """Members of the space, as one stacked array per leaf."""
         if isinstance(self.space, spaces.Discrete):
@@ -308,13 +330,6 @@ class ActionCodec:
                 options = np.split(self.pack_masks([mask])[0], self.starts[1:])
                 action.reshape(-1)[: len(options)] = [legal.argmax() for legal in options]
         return self.to_env(action)[0]
-
-    def unpack_mask(self, mask: NDArray[np.int8]) -> Any:
-        """One flat mask of an array-shaped space, as `Space.sample` takes it."""
-        if isinstance(self.space, spaces.MultiBinary):
-            zero, one = mask.reshape(-1, 2).T
-            return np.where(zero == one, np.int8(2), one).reshape(self.space.shape)
-        return mask if self.discrete else tuple(np.split(mask, self.starts[1:]))
 
     def pack_masks(self, masks: Sequence[Any]) -> NDArray[np.bool_]:
         """Flatten masks given as `Space.sample` takes them. None stands for no mask.

@@ -1,11 +1,10 @@
 """Worlds made of one env object each: PettingZoo, Gymnasium and RLlib-style envs."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from marl.errors import EnvError, SettingsError
 from marl.limits import MAX_LIVING_AGENTS
@@ -14,8 +13,8 @@ from marl.worlds.base import Picture, Worlds
 from marl.worlds.entries import Entries, as_state, first_bad_observation, first_bad_reward
 from marl.worlds.faults import Fault, Warner
 from marl.worlds.kinds import KindTable
+from marl.worlds.recognise import find_driver
 from marl.worlds.source import EnvSource
-from marl.worlds.turns import TurnDriver
 from marl.worlds.world import Shared, World
 from marl_envs.native import Indices
 from marl_envs.ticks import Group, Orders, Tick
@@ -47,7 +46,7 @@ class DictWorlds(Worlds):
                         f"env {self.name} returns the same object each time, but every world "
                         "needs its own: make the env inside the function"
                     )
-                closers.callback(_close, env)
+                closers.callback(styles.close_env, env)
                 self._worlds.append(World(env, number, shared))
             self._closers = closers.pop_all()
 
@@ -101,40 +100,16 @@ class DictWorlds(Worlds):
 
     def _choose_driver(self, env: Any, first: Any) -> type[drivers.Driver]:
         if self._driver is None:
-            self._driver = self._find_driver(env, first)
+            self._driver = find_driver(env, first, self._spare)
         return self._driver
 
-    def _find_driver(self, env: Any, first: Any) -> type[drivers.Driver]:
-        style = styles.env_style(env)
-        if style == "aec":
-            return TurnDriver
-        if style == "parallel" and hasattr(env, "agents"):
-            return drivers.ParallelDriver
-        if style != "gymnasium":
-            return drivers.RllibDriver
-        observation = first[0] if isinstance(first, tuple) and first else None
-        if styles.is_keyed_by_agent(observation, env.observation_space):
-            return drivers.RllibDriver
-        if styles.has_part_per_agent(env) and self._pays_each_agent(env):
-            by_position = isinstance(env.action_space, spaces.Tuple)
-            return drivers.TupleDriver if by_position else drivers.RllibDriver
-        return drivers.SingleAgentDriver
-
-    def _pays_each_agent(self, env: Any) -> bool:
-        if getattr(styles.unwrapped(env), "n_agents", None) == len(env.action_space):
-            return True
-        # Only a reward can tell. A spare env gives one without disturbing any world.
-        spare = self._source.make()
+    @contextmanager
+    def _spare(self) -> Iterator[Any]:
+        env = self._source.make()
         try:
-            observation, _ = spare.reset(seed=0)
-            spare.action_space.seed(0)
-            action = spare.action_space.sample()
-            if isinstance(action, dict):
-                action = {key: part for key, part in action.items() if key in observation}
-            reward = spare.step(action)[1]
+            yield env
         finally:
-            _close(spare)
-        return isinstance(reward, Mapping) or np.shape(reward) == (len(env.action_space),)
+            styles.close_env(env)
 
     def render(self, world: int) -> Picture:
         try:
@@ -154,8 +129,3 @@ def _state(env: Any) -> np.ndarray[Any, Any]:
     if not callable(method):
         raise Fault("the env has no state() method")
     return as_state(method())
-
-
-def _close(env: Any) -> None:
-    if close := getattr(env, "close", None):
-        close()

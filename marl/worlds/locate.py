@@ -6,14 +6,14 @@ import importlib.util
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable
-from difflib import get_close_matches
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from marl.errors import MarlError, SettingsError
+from marl.settings.base import suggestion
 from marl.worlds.faults import explain
 
 FACTORY_NAMES = ("parallel_env", "env", "raw_env")
@@ -35,11 +35,6 @@ _DISTRIBUTIONS = {
     "shimmy": "'pettingzoo[classic]'",
     "supersuit": "supersuit",
 }
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    matches = get_close_matches(name, list(known), n=1)
-    return f" Did you mean {matches[0]!r}?" if matches else ""
 
 
 def missing_package(env: str, error: BaseException | None) -> SettingsError | None:
@@ -86,7 +81,7 @@ def load_file(path: Path, env: str) -> ModuleType:
     if not path.is_file():
         neighbours = (file.name for file in path.parent.glob("*.py"))
         raise SettingsError(
-            f"env {env}: there is no file {path}.{suggestion(path.name, neighbours)}"
+            f"env {env}: there is no file {path}{suggestion(path.name, neighbours)}"
         )
     root = path.parent
     while (root / "__init__.py").is_file() and root != root.parent:

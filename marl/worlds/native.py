@@ -16,6 +16,7 @@ from marl.worlds.entries import as_state, first_bad_observation, first_bad_rewar
 from marl.worlds.faults import Fault
 from marl.worlds.groups import ARRAYS, select
 from marl.worlds.spaces import Spaces
+from marl_envs.masks import space_mask
 from marl_envs.native import Indices, NativeEnv
 from marl_envs.ticks import (
     ACTS,
@@ -191,9 +192,9 @@ class NativeWorlds(Worlds):
         places = zip(group.world.tolist(), group.slot.tolist(), strict=True)
         infos = [copy_info(self._env.info(world, slot)) for world, slot in places]
         if group.mask is not None:
-            masks, codec = group.mask.astype(np.int8), self.kinds[group.kind].action
+            masks, space = group.mask.astype(np.int8), self.kinds[group.kind].action.space
             for entry in np.flatnonzero(group.flags & OBSERVED).tolist():
-                infos[entry]["action_mask"] = codec.unpack_mask(masks[entry])
+                infos[entry]["action_mask"] = space_mask(space, masks[entry])
         return infos
 
     def _id(self, group: Group, entry: int) -> str:

@@ -20,14 +20,15 @@ import pettingzoo
 from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
 from marl.errors import MarlError, SettingsError
+from marl.settings.base import suggestion
 from marl.worlds import locate
 from marl.worlds.faults import explain
-from marl.worlds.styles import Style, env_style, is_env
+from marl.worlds.styles import Style, is_env
 from marl_envs.registry import NATIVE_ENVS, make_native
 
-__all__ = ["EnvSource", "env_style", "list_envs"]
-
 _REGISTERED_BY = {"mpe": "mpe2", "churn": "marl_envs"}
+_CLOSE = 0.6
+"""Among hundreds of ids, a looser match would hide the advice to install a package."""
 _FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<name>[\w.]+))?", re.DOTALL)
 _ROOTED = re.compile(r"(?P<env>[\w.]+:[\w./-]+)@(?P<root>.+)", re.DOTALL)
 
@@ -85,8 +86,8 @@ class EnvSource:
             return missing
         unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
         if unknown and unknown[1] in args:
-            hint = locate.suggestion(unknown[1], _parameters(error, self._found.factory))
-            return SettingsError(f"env {self.name} has no setting {unknown[1]!r}.{hint}")
+            hint = suggestion(unknown[1], _parameters(error, self._found.factory))
+            return SettingsError(f"env {self.name} has no setting {unknown[1]!r}{hint}")
         lacking = isinstance(error, TypeError) and re.search(r"missing \d+ required", str(error))
         if lacking or (args and isinstance(error, TypeError | ValueError | AssertionError)):
             reason = f"{type(error).__name__}: {error}"
@@ -156,8 +157,8 @@ def _from_module(module: ModuleType, name: str | None, text: str) -> _Found:
         if value is not None and (name or callable(value)):
             return _Found(text, _resolve(value).factory, locate.reference(module, candidate))
     if name:
-        hint = locate.suggestion(name, [*dir(module), *gymnasium.registry])
-        raise SettingsError(f"env {text}: the module has no {name!r}.{hint}")
+        hint = suggestion(name, [*dir(module), *gymnasium.registry])
+        raise SettingsError(f"env {text}: the module has no {name!r}{hint}")
     raise SettingsError(
         f"env {text}: the module has none of {', '.join(names)}. "
         f"Name its class or function, as in '{text}:MyEnv'"
@@ -215,16 +216,16 @@ def _unknown(text: str, module_name: str) -> SettingsError:
     parent, _, _ = module_name.rpartition(".")
     folders = getattr(sys.modules.get(parent), "__path__", [])
     known = [f"{parent}.{module.name}" for module in pkgutil.iter_modules(folders)]
-    hint = locate.suggestion(module_name, known)
+    hint = suggestion(module_name, known, _CLOSE)
     if not hint and ":" not in text:
         ids = list_envs()
         short = {name.rpartition("/")[2]: name for name in ids}
         bare = text.rpartition("/")[2].replace("_v", "-v")
-        hint = locate.suggestion(short.get(bare, text), ids)
+        hint = suggestion(short.get(bare, text), ids, _CLOSE)
     if not hint and not folders and re.fullmatch(r"\w+[.:].+", text):
         package = re.split(r"[.:]", text)[0]
-        hint = f" If {package!r} is a package, install it: pip install {package}"
-    return SettingsError(f"there is no env {text!r}.{hint or ' `marl envs` lists the ids.'}")
+        hint = f"; if {package!r} is a package, install it: pip install {package}"
+    return SettingsError(f"there is no env {text!r}{hint or '; `marl envs` lists the ids'}")
 
 
 class _FromFile:

@@ -1,6 +1,5 @@
 """Telling which interface an env object has."""
 
-from collections.abc import Mapping
 from typing import Any, Literal
 
 from gymnasium import spaces
@@ -44,18 +43,6 @@ def unwrapped(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
 
 
-def has_part_per_agent(env: Any) -> bool:
-    """Whether a Gymnasium env's spaces could be split among agents. Its rewards settle it."""
-    match env.observation_space, env.action_space:
-        case spaces.Tuple() as seen, spaces.Tuple() as done:
-            return len(seen) == len(done)
-        case spaces.Dict() as seen, spaces.Dict() as done:
-            return set(seen.keys()) == set(done.keys())
-    return False
-
-
-def is_keyed_by_agent(observation: Any, space: Any) -> bool:
-    """Whether this is a dict of observations, where the space describes a single one."""
-    if not isinstance(observation, Mapping) or "action_mask" in observation:
-        return False
-    return not isinstance(space, spaces.Dict) or not any(key in observation for key in space.spaces)
+def close_env(env: Any) -> None:
+    if close := getattr(env, "close", None):
+        close()

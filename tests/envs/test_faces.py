@@ -153,6 +153,19 @@ def test_one_seed_fixes_the_episodes_after_it():
     assert seeds[0] == 3 and seeds[:3] == seeds[3:] and len(set(seeds)) == 3
 
 
+def test_a_multibinary_mask_has_gymnasiums_form():
+    class Switches(Scripted):
+        def observe(self, worlds):
+            tick = super().observe(worlds)
+            tick.groups[0].mask = np.array([[1, 0, 0, 1, 1, 1]] * 2, bool)
+            return tick
+
+    env = as_pettingzoo(Switches(spaces.MultiBinary(3)))
+    mask = env.reset()[1]["imp_0"]["action_mask"]
+    assert mask.tolist() == [0, 1, 2]
+    assert env.action_space("imp_0").sample(mask).tolist()[:2] == [0, 1]
+
+
 def test_human_mode_shows_every_tick(capsys):
     env = as_pettingzoo(Scripted(), "human")
     env.reset()

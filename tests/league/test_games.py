@@ -113,7 +113,7 @@ def test_every_algorithm_learns_to_outbid_random_play(algo, net):
     ("options", "message"),
     [
         ({"env_args": {"agents": ("red_0",)}}, "at least two teams"),
-        ({"matchmaking": "pfps"}, "Did you mean 'pfsp'"),
+        ({"matchmaking": "pfps"}, "did you mean 'pfsp'"),
         ({"matchmaking": Uniform}, "must be a Matchmaker"),
         ({"outcome": "red"}, "outcome must be a function"),
         ({"capacity": 0}, "capacity must be"),
@@ -143,3 +143,11 @@ def test_an_outcome_that_leaves_out_a_team_is_named():
         pytest.raises(marl.SettingsError, match="finite score for each of"),
     ):
         run.train(64)
+
+
+def test_agents_that_are_their_own_teams_may_be_named_by_their_int_ids():
+    options = {"opponents": {1: {"bot": bot(1)}}, "outcome": lambda episode: {0: 5, 1: 5}}
+    with league(env_args={"agents": (0, 1)}, matchmaking=Named(bot=1), **options) as run:
+        run.train(64)
+    result = run.payoff.result("main", "bot")
+    assert result.draws == result.games > 0

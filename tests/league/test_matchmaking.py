@@ -177,7 +177,7 @@ def test_a_users_class_has_no_text():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("psfp", "Did you mean 'pfsp'"),
+        ("psfp", "did you mean 'pfsp'"),
         ("", "cannot read"),
         ("latest,", "cannot read"),
         ("recent(3", "cannot read"),

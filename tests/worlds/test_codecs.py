@@ -17,6 +17,7 @@ from gymnasium.spaces import (
 from marl.errors import SettingsError
 from marl.worlds.codecs import ActionCodec, ObsCodec
 from marl.worlds.spaces import Spaces
+from marl_envs.masks import space_mask
 from tests.worlds.play import plain
 
 ACTIONS = [
@@ -116,7 +117,7 @@ def test_masks(space, given, flat):
     assert codec.pack_masks([given]).tolist() == [expected]
     assert codec.pack_masks([None, given]).tolist() == [[True] * len(flat), expected]
     if not isinstance(space, Tuple | Dict):
-        unpacked = codec.unpack_mask(np.int8(expected))
+        unpacked = space_mask(codec.space, np.int8(expected))
         assert codec.pack_masks([unpacked]).tolist() == [expected]
         assert space.sample(unpacked) in space
 
@@ -147,3 +148,10 @@ def test_spaces_that_are_refused():
     ]:
         with pytest.raises(SettingsError, match=words):
             Spaces(*pair)
+
+
+def test_a_blank_row_is_the_member_of_its_space_nearest_to_zero():
+    space = Tuple([Discrete(3, start=5), MultiDiscrete([2, 3, 2], start=[-4, -1, 1]), Discrete(2)])
+    codec = ObsCodec(space)
+    assert plain(codec.unpack(codec.blank(2), 1)) == plain((5, np.array([-3, 0, 1]), 0))
+    assert ObsCodec(space[0]).blank(2).tolist() == [5, 5]

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from marl.cli.commands import Resume
 from marl.cli.output import show
-from marl.cli.session import drive, speaks
+from marl.cli.session import drive
 from marl.league.league import League
 from marl.training.checkpoints import read_checkpoint
+from marl.training.ranks import first_on_machine
 from marl.training.trainer import Trainer
 
 
@@ -18,12 +19,12 @@ def run(options: Resume) -> int:
     changes = {name: getattr(options, name) for name in ("ranks", "workers", "device")}
     with kind.resume(folder, **{k: v for k, v in changes.items() if v is not None}) as trainer:
         if options.steps is None and trainer.steps >= trainer.target:
-            if speaks():
+            if first_on_machine():
                 show(
                     f"{folder} has reached its target, with {trainer.steps:,} decisions. "
                     "Give --steps N to train for N more."
                 )
             return 0
-        if speaks():
+        if first_on_machine():
             show(f"Resuming {folder} at {trainer.steps:,} decisions")
         return drive(trainer, folder, options.steps)

@@ -32,9 +32,9 @@ def run(plan: Plan) -> int:
     # A mistyped env is refused before the wait for torch.
     recipe, source = plan.recipe, EnvSource(plan.recipe.env, plan.recipe.env_args)
 
-    from marl.cli.session import drive, speaks
+    from marl.cli.session import drive
     from marl.cli.workers import choose_workers
-    from marl.training.ranks import torchrun_size
+    from marl.training.ranks import first_on_machine, torchrun_size
 
     if torchrun_size() > 1 and plan.out is None:
         raise SettingsError("under torchrun, give --out, so that the ranks agree on a folder")
@@ -45,7 +45,7 @@ def run(plan: Plan) -> int:
         contextlib.nullcontext(plan.out) if plan.out else _fresh_folder(source.name) as out,
         _trainer(recipe, out) as trainer,
     ):
-        if speaks():
+        if first_on_machine():
             method = type(recipe.algo).__name__ + (" league" if recipe.league else "")
             show(
                 f"{method} on {source.name}: {recipe.run.num_envs} worlds, "
