@@ -1,6 +1,7 @@
 """The tick loop. Only this class moves lives, rows and episodes along."""
 
 import time
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,8 @@ from marl_envs.ticks import ACTS, BORN, ENDED, TERMINATED, TRUNCATED, Group, Ord
 
 _PATIENCE = 20_000
 """Ticks in which no row closes, before we conclude that none ever will."""
+_DOUBT = 500
+"""Such ticks before a warning. On a slow env, the error is many minutes away."""
 
 
 @dataclass(slots=True)
@@ -94,12 +97,17 @@ class Engine:
             self.tick()
             closed, before = self.closed, closed
             idle = 0 if closed > before else idle + 1
-            if idle > _PATIENCE:
-                raise EnvError(
-                    f"{self.worlds.name}: no agent of a collected or trainable policy has finished "
-                    f"a decision in {_PATIENCE:,} ticks; check `assign` and `policies`"
-                )
+            if idle == _DOUBT and not self.roster.recording:
+                warnings.warn(self._stalled(idle), stacklevel=2)
+            if idle == _PATIENCE:
+                raise EnvError(self._stalled(idle))
         return True
+
+    def _stalled(self, ticks: int) -> str:
+        return (
+            f"{self.worlds.name}: no agent of a collected or trainable policy has finished "
+            f"a decision in {ticks:,} ticks; check `assign` and `policies`"
+        )
 
     def cut(self) -> dict[Role, Harvest]:
         """Hand over every closed row."""

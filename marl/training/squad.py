@@ -1,6 +1,7 @@
 """A run's policies, and the learners of those that train."""
 
 import dataclasses
+import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -99,6 +100,26 @@ class Squad:
         seed = zlib.crc32(f"{self._recipe.run.seed} {family(name)} {spaces.key}".encode())
         head = _head(self._algo(name))
         self.adopt(name, Policy(spaces.obs.space, spaces.action.space, net, head=head, seed=seed))
+
+    def warn_of_unused_names(self) -> None:
+        """Before the first update. A mistyped name would otherwise be ignored without a word."""
+        net, league = self._recipe.net, self._recipe.league
+        known = {"*", *self.policies, *map(family, self.policies)}
+        roles = self._roster.roles.values()
+        played = {role.name for role in roles if role.rows is None or role.rows.length}
+        nets = net.items() if isinstance(net, Mapping) else ()
+        unused = {
+            # In a league, an encoder may be meant for a guest, and a learner may not be drawn yet.
+            "net": [name for name, n in nets if name not in known and not (league and n.encoder)],
+            "policies": [name for name in self.policies if name not in played and not league],
+        }
+        for argument, names in unused.items():
+            if names:
+                warnings.warn(
+                    f"{argument} has {names}, which no agent has used so far; the policies in use "
+                    f"are {[name for name in self.policies if name in played]}",
+                    stacklevel=2,
+                )
 
     def take_newcomers(self) -> list[Newcomer]:
         newcomers, self._newcomers = self._newcomers, []

@@ -156,6 +156,7 @@ def test_policies_outlive_the_trainer_and_have_learned():
         trainer.train(1)
 
 
+@pytest.mark.filterwarnings("ignore:policies has")
 def test_a_policy_with_no_rows_is_left_alone():
     idle = network()
     before = weights({"idle": idle})
@@ -283,4 +284,25 @@ def test_a_trainer_with_nothing_to_train_says_so(monkeypatch):
     monkeypatch.setattr("marl.sampling.engine._PATIENCE", 50)
     bots = {"red": marl.Random(), "blue": marl.Random()}
     with trainer_of(policies=bots) as trainer, pytest.raises(marl.EnvError, match="trainable"):
+        trainer.train(1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"policies": {"blu": marl.Random()}},
+        {"policies": {"blu": network()}},
+        {"net": {"blu": marl.Net(recurrent="gru"), "*": SMALL["net"]}},
+    ],
+)
+def test_a_name_that_no_agent_uses_gets_one_warning(options):
+    with trainer_of(**options) as trainer, pytest.warns(UserWarning, match="'blu'") as caught:
+        trainer.train(100)
+    assert len(caught) == 1 and "['red', 'blue']" in str(caught[0].message)
+
+
+def test_having_nobody_to_train_gets_a_warning_long_before_the_error(monkeypatch):
+    monkeypatch.setattr("marl.sampling.engine._PATIENCE", 600)
+    trainer = trainer_of(policies={"red": marl.Random(), "blue": marl.Random()})
+    with pytest.warns(UserWarning, match="in 500 ticks"), pytest.raises(marl.EnvError):
         trainer.train(1)
