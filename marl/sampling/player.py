@@ -19,6 +19,7 @@ from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.recipe import Naming
 from marl.worlds.codecs import find_mask
+from marl.worlds.drivers import is_extra_key
 from marl.worlds.spaces import Spaces
 
 
@@ -56,20 +57,23 @@ class Player:
         obs: Mapping[Any, Any],
         infos: Mapping[Any, Any] | None = None,
         rewards: Mapping[Any, float] | None = None,
-        ended: Iterable[Any] = (),
+        ended: Iterable[Any] | None = (),
     ) -> dict[Any, Any]:
         """An action for each agent in `obs`, except for those in `ended`.
 
         `ended` lists the agents whose lives the last step ended, or maps agents to flags. If such
         an id is seen again in a later call, that is a new life.
         """
-        gone = {key for key in ended if not isinstance(ended, Mapping) or ended[key]}
+        if not isinstance(obs, Mapping):
+            raise SettingsError(f"obs must be a dict by agent id, not {obs!r:.100}")
+        flags = ended if isinstance(ended, Mapping) else None
+        gone = {key for key in (() if ended is None else ended) if flags is None or flags[key]}
         self._end(gone)
         lives = self._roster.lives
         for agent, reward in (rewards or {}).items():
-            if agent in self._seats:
+            if agent in self._seats and reward is not None:
                 lives.earned[self._seats[agent]] += reward
-        acting = [key for key in obs if key not in gone and key not in ("common", "__all__")]
+        acting = [key for key in obs if key not in gone and not is_extra_key(key)]
         info_of = {agent: (infos or {}).get(agent) or {} for agent in acting}
 
         actions: dict[Any, Any] = {}

@@ -9,7 +9,6 @@ from types import NoneType
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from numpy.typing import NDArray
 
 from marl.worlds.codecs import find_mask
@@ -91,9 +90,6 @@ class Entries:
             if any(mask is not None for mask in masks):
                 packed = _pack(self.pair.action.pack_masks, masks, agents, "action mask")
                 self.masks.append((self.observed, packed))
-        if nested and not isinstance(codec.space, spaces.Dict):
-            # Some envs declare only the space of the "observation" that they pair with a mask.
-            values = [v.get("observation", v) if isinstance(v, dict) else v for v in values]
         self.observations.append(_pack(codec.copy_rows, values, agents, "observation"))
         self.observed += len(values)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 
 import marl
 from marl.testing import Timeline
@@ -106,3 +106,19 @@ def test_a_bad_observation_names_the_agent_and_harms_nothing(obs):
     with pytest.raises(marl.SettingsError, match=r"observation.*'red_1'"):
         player.act({"red_1": obs})
     assert player.act({"red_1": OBS})["red_1"] in range(4)
+
+
+def test_it_takes_the_untidy_dicts_that_the_sampler_takes():
+    policy = marl.Policy(Box(-1, 1, (5,)), Discrete(9))
+    player = marl.Player({"main": policy})
+    paired = {"observation": OBS, "action_mask": np.arange(9) == 7}
+    for _ in range(2):
+        obs = {"a": paired, "__common__": {}}
+        assert player.act(obs, {}, {"a": None}, ended=None) == {"a": 7}
+    assert policy.probabilities(paired)[7] == 1
+
+
+def test_a_bare_observation_is_refused():
+    player = marl.Player({"main": marl.Policy(Box(-1, 1, (5,)), Discrete(2))})
+    with pytest.raises(marl.SettingsError, match="dict by agent id"):
+        player.act(OBS)
