@@ -149,7 +149,7 @@ def _each_on_its_own(episode: Episode) -> Episode:
 
 
 def _results(episode: Episode, outcome: Outcome | None) -> dict[str, tuple[float, float]]:
-    """For each policy: whether it had the one best team, and whether it shared the best score."""
+    """For each policy: the share of its teams that won, and the share that drew for first."""
     if len(episode.returns) < 2:
         return {}
     scores = scores_of(episode, outcome)
@@ -161,9 +161,10 @@ def _results(episode: Episode, outcome: Outcome | None) -> dict[str, tuple[float
         if life["policy"] is not None:
             teams_of[life["policy"]].add(life["team"])
     shares = {name: len(own & best) / len(own) for name, own in teams_of.items()}
-    return {
-        name: (share, 0.0) if len(best) == 1 else (0.0, share) for name, share in shares.items()
-    }
+    # A tie among one policy's own teams is no draw with another policy.
+    leaders = {life["policy"] for life in episode.lives if life["team"] in best}
+    won = len(best) == 1 or len(leaders) == 1 < len({life["policy"] for life in episode.lives})
+    return {name: (share, 0.0) if won else (0.0, share) for name, share in shares.items()}
 
 
 def _mean_over_lives(by_episode: list[list[float]]) -> tuple[float, float]:

@@ -150,3 +150,11 @@ def test_an_agent_with_no_policy_plays_randomly_and_is_not_scored():
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises(marl.SettingsError, match=message):
         marl.evaluate(Arena, {"main": always(0)}, **options)
+
+
+def test_a_tie_among_one_policys_own_agents_is_its_win():
+    game = {"env_args": {"lives": dict.fromkeys(range(4), 2)}, "assign": lambda n: "ab"[n % 2]}
+    result = marl.evaluate(Arena, {"a": always(2), "b": always(1)}, episodes=2, **game)
+    assert (result.win_rate, result.draw_rate) == ({"a": 1, "b": 0}, {"a": 0, "b": 0})
+    result = marl.evaluate(Arena, {"a": always(1), "b": always(1)}, episodes=2, **game)
+    assert (result.win_rate, result.draw_rate) == ({"a": 0, "b": 0}, {"a": 1, "b": 1})
