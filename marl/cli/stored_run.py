@@ -72,7 +72,10 @@ class StoredRun:
     def assign(self) -> Naming | None:
         if self.layout is None:
             return self._assign
-        return None if self.layout.symmetric else self.policy_of
+        if self.layout.symmetric:
+            return None
+        # Learners are named by team. With `teams` itself, a team that has none plays randomly.
+        return self.policy_of if self.starters.solo or self.starters.native else self.teams
 
     def policy_of(self, agent: Hashable) -> str:
         if self.layout is None:
@@ -97,7 +100,7 @@ class Starters:
         every = np.arange(self._WORLDS)
         with closing(open_worlds(source, self._WORLDS)) as worlds:
             seeds = Episodes(self._WORLDS, 0, self._WORLDS, 0).seeds(every, 0)
-            native = naming is None and bool(worlds.teams)
+            native = self.native = naming is None and bool(worlds.teams)
             for prefixes in worlds.prefixes if native else ():
                 for name, team in zip(prefixes, worlds.teams, strict=True):
                     self._by_prefix.setdefault(name, set()).add(team)

@@ -41,6 +41,8 @@ def opponents_read_infos(opponents: Opponents) -> bool:
 
 def fixed_entrants(opponents: Opponents, layout: Layout) -> list[Entrant]:
     """Each opponent, with the sides that it was given for and the policies that these need."""
+    # An agent that is its own team may be named by its int id.
+    opponents = {str(team): named for team, named in opponents.items()}
     for team in opponents:
         if team not in layout.teams and not (layout.symmetric and team == SHARED_SIDE):
             hint = suggestion(team, layout.teams) or f"; the teams are {list(layout.teams)}"

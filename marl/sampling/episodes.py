@@ -52,6 +52,8 @@ def scores_of(episode: Episode, outcome: Outcome | None) -> Mapping[str, float]:
         covered = episode.scores and episode.returns.keys() <= episode.scores.keys()
         return episode.scores if episode.scores and covered else episode.returns
     scores = outcome(episode)
+    if isinstance(scores, Mapping):  # An agent that is its own team may be named by its int id.
+        scores = {str(team): score for team, score in scores.items()}
     if not isinstance(scores, Mapping) or not all(
         isinstance(scores.get(team), numbers.Real | np.bool_) and math.isfinite(scores[team])
         for team in episode.returns

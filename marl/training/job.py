@@ -76,6 +76,8 @@ def new_job(
 def resumed_job(path: str | os.PathLike[str], given: Mapping[str, Any], *, league: bool) -> Job:
     objects = _OBJECTS + _LEAGUE_OBJECTS * league
     run, league_settings = split_settings(given, league, objects)
+    if league and given.get("assign") is not None:  # As in the constructor, it means `teams`.
+        given = {**given, "assign": None, "teams": given.get("teams") or given["assign"]}
     checkpoint = read_checkpoint(path, with_state=True)
     if (checkpoint.recipe["league"] is not None) != league:
         right = "Trainer" if league else "League"

@@ -111,3 +111,11 @@ def test_check_exits_by_what_it_finds(cli):
 def test_envs_lists_ours_first_and_filters(cli):
     assert cli("envs").out.startswith("churn/")
     assert cli("envs KUHN --json").json == {"churn/kuhn-v0": "native"}
+
+
+def test_eval_of_an_asymmetric_league_lets_a_late_team_play_randomly(cli):
+    game = {"wide": ["blue_0"], "late": ["green_0"], "lengths": [2]}
+    marl.League("tests.league.bids:Bids", env_args=game, num_envs=1, out="run").close()
+    result = cli("eval run --episodes 2 --json")
+    assert "'green_0' plays randomly" in result.err
+    assert list(result.json["mean_return"]) == ["red", "blue"]
