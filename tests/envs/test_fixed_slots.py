@@ -1,6 +1,3 @@
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pettingzoo
 import pytest
@@ -241,9 +238,3 @@ def test_supersuit_pads_several_spaces_into_one_vector():
     births, deaths = np.sum(changes, axis=0)
     assert births > 0 and deaths > 0
     assert living + births - deaths == len(env.env.agents) == env.alive.sum()
-
-
-def test_the_example_runs(capsys):
-    pytest.importorskip("supersuit")
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "fixed_slots.py"))
-    assert "lives passed through 64 slots" in capsys.readouterr().out

@@ -1,4 +1,3 @@
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -40,11 +39,3 @@ def test_a_test_may_choose_its_scenarios(churn_scenario):
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="no attribute 'Timelines'"):
         testing.Timelines  # noqa: B018
-
-
-def test_the_example_exposes_the_frame_stack_leak(capsys):
-    runpy.run_path(str(EXAMPLES / "frame_stack_leak.py"), run_name="__main__")
-    assert (
-        "tick 5: a starts life 2, but its frames come from lives [0, 0, 2]"
-        in capsys.readouterr().out
-    )

@@ -1,0 +1,156 @@
+"""The public interface as lines of text.
+
+`python -m tests.release.api` brings public-api.txt up to date, and refuses if that would break a
+promise. A line is a name, or a name with its parameters; `=` marks those that may be left out.
+"""
+
+import importlib
+import inspect
+import re
+import sys
+from pathlib import Path
+
+from marl.cli.commands import OPTIONS
+from marl.cli.flags import flags_of, spelled
+from marl.cli.plan import training_flags
+from marl.data.batch import Transition
+from marl.league.payoff import Result
+from marl.policies.policy import Outputs
+from marl.policies.store import StoreStats
+from marl.sampling.episodes import LifeRecord
+from marl.settings.run import LeagueSettings, RunSettings
+from marl.testing.findings import Population
+from marl.training.evaluation import Evaluation
+from marl_envs.registry import NATIVE_ENVS
+
+PINNED = Path(__file__).with_name("public-api.txt")
+MODULES = (
+    "marl",
+    "marl.league",
+    "marl.report",
+    "marl.testing",
+    "marl_envs",
+    "marl_envs.ecosystem",
+    "marl_envs.games",
+    "marl_envs.skirmish",
+)
+# Users meet these without importing them.
+RESULTS = (Evaluation, Outputs, Population, Result, StoreStats, Transition)
+SETTINGS = (LeagueSettings, RunSettings)
+# Only the library makes these, so their constructors are not promised.
+MADE_BY_US = {"Batch", "CheckReport", "Episode", "Field", "Finding", "Rating", "Standings"}
+# Members that other packages of the library use. They have no underscore, but are not promised.
+INTERNAL = {
+    "*": "from_mapping from_text",
+    "Group": "ids infos",
+    "PayoffTable": "forget rename",
+    "Policy": "action_log_std actor critic distribution encoder features layout log_std memory "
+    "observe_inputs observe_targets state_size value_normaliser values",
+    "Scripted": "act makes_scripts",
+    "Tick": "broken outcomes states strays",
+}
+SPECIAL = re.compile(r"__(call|contains|delitem|enter|exit|getitem|iter|len)__")
+
+
+def signature(function):
+    words = []
+    for part in inspect.signature(function).parameters.values():
+        if part.kind is part.KEYWORD_ONLY and not any(word.startswith("*") for word in words):
+            words.append("*")
+        stars = {part.VAR_POSITIONAL: "*", part.VAR_KEYWORD: "**"}.get(part.kind, "")
+        if part.name != "self":
+            words.append(stars + part.name + ("" if part.default is part.empty else "="))
+    return f"({', '.join(words)})"
+
+
+def members(kind):
+    """Those that our own classes define, whether on the class or on its instances."""
+    names = set()
+    for base in kind.__mro__:
+        if base.__module__.partition(".")[0] in ("marl", "marl_envs"):
+            names |= {*vars(base), *vars(base).get("__annotations__", ())}
+            text = inspect.getsource(base)
+            names |= set(re.findall(r"\bself\.(\w+)(?=(?:, self\.\w+)*(?:: .+)? = )", text))
+    hidden = f"{INTERNAL['*']} {INTERNAL.get(kind.__name__, '')}".split()
+    for name in sorted(names.difference(hidden)):
+        if SPECIAL.fullmatch(name):
+            yield name
+        elif not name.startswith("_"):
+            value = getattr(kind, name, None)
+            yield name + (signature(value) if inspect.isroutine(value) else "")
+
+
+def constructor(kind):
+    if kind.__name__ in MADE_BY_US or issubclass(kind, Exception) or inspect.isabstract(kind):
+        return ""
+    hidden = [f"{name}=" for name in INTERNAL.get(kind.__name__, "").split()]
+    return f"({', '.join(w for w in signature(kind)[1:-1].split(', ') if w not in hidden)})"
+
+
+def describe(name, value):
+    if isinstance(value, type):
+        yield name + constructor(value)
+        yield from (f"{name}.{member}" for member in members(value))
+    else:
+        yield name + (signature(value) if callable(value) else "")
+        if name.endswith(("BOTS", "SCENARIOS")):
+            yield from (f"{name}[{key}]" for key in value)
+
+
+def command_line():
+    for command, options in OPTIONS.items():
+        trains = command in ("train", "league")
+        groups = training_flags(command == "league").values() if trains else [flags_of(options)]
+        for flag in (flag for group in groups for flag in group.values()):
+            yield f"$ marl {command} {flag.name.upper() if flag.positional else spelled(flag.name)}"
+
+
+def current():
+    lines = [*command_line(), *(f"env {name}" for name in NATIVE_ENVS)]
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            lines += describe(f"{module.__name__}.{name}", getattr(module, name))
+    rng = importlib.import_module("marl_envs.rng")
+    for name in ("below", "new_streams", "uniform"):
+        lines += describe(f"marl_envs.rng.{name}", getattr(rng, name))
+    for kind in (*RESULTS, *SETTINGS):
+        lines += (f"<{kind.__name__}>.{member}" for member in members(kind))
+    lines += (f"<LifeRecord>[{key}]" for key in LifeRecord.__annotations__)
+    return sorted(lines)
+
+
+def pinned():
+    return PINNED.read_text().splitlines()
+
+
+def broken(promised, offered):
+    """The promised lines that some working call would now fail on."""
+    now = dict(map(_parse, offered))
+
+    def kept(name, old):
+        return name in now and (old is None or (now[name] is not None and _takes(now[name], old)))
+
+    return [line for line in promised if not kept(*_parse(line))]
+
+
+def _parse(line):
+    name, bracket, inside = line.removesuffix(")").partition("(")
+    return name, ([word for word in inside.split(", ") if word] if bracket else None)
+
+
+def _takes(new, old):
+    def names(words):
+        return [word.rstrip("=") for word in words if word != "*"]
+
+    def positional(words):
+        return names(words[: next((i for i, w in enumerate(words) if w[0] == "*"), None)])
+
+    required = {word for word in new if word[0] != "*" and word[-1] != "="}
+    in_place = positional(new)[: len(positional(old))] == positional(old)
+    return in_place and set(names(old)) <= set(names(new)) and required <= set(old)
+
+
+if __name__ == "__main__":
+    if lost := broken(pinned(), current()):
+        sys.exit("These promises would be broken:\n" + "\n".join(lost))
+    PINNED.write_text("\n".join([*current(), ""]))
