@@ -14,7 +14,9 @@ GAMES = 100
 run = Path(sys.argv[1])
 final = marl.load(run)["main"]
 store = marl.PolicyStore(run / "pool")
-early = list(store)[1 : 1 + max(len(store) // 10, 1)]
+# The very first snapshot is untrained. These are the next three, and the one a tenth of the way in.
+names = list(store)
+early = dict.fromkeys([*names[1:4], names[len(names) // 10]])
 
 print(f"The final policy, over {GAMES} games each, half on either side:")
 for name in ["random", *early]:
