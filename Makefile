@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint check-install
 
 setup: .venv/.dev
 
@@ -28,3 +28,6 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+check-install:
+	PYTHON=$(PYTHON) bash tests/release/install_check.sh

@@ -12,11 +12,14 @@ from torch import Tensor
 from marl.data.batch import Array, Batch, table_of
 from marl.data.returns import advantages
 from marl.data.sequences import Sequences
+from marl.learners.action_floor import needs_floor, rarity_bonus
 from marl.learners.base import Learner, Means, microbatches, slices
 from marl.learners.fused import Coefficients, FusedLoss, can_fuse
 from marl.learners.peers import Peers
 from marl.learners.team_critic import TeamLearner
+from marl.policies.distribution import full_mask
 from marl.policies.encoders import tensor
+from marl.policies.inputs import mask_of
 from marl.policies.policy import Policy
 from marl.policies.stored import set_weights, weights_of
 from marl.sampling.engine import Harvest
@@ -63,7 +66,7 @@ class OnPolicyLearner(Learner[ActorCritic]):
             policy.observe_targets(advantage + value, total)
         if not rows:
             return metrics
-        batch, explained_variance = self._with_targets(batch, advantage, value)
+        batch, explained_variance = self._with_targets(batch, advantage, value, steps)
         self._refresh_reference(steps)
 
         means = Means("policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac")
@@ -143,7 +146,9 @@ class OnPolicyLearner(Learner[ActorCritic]):
         gamma, lam = self.algo.gamma, self.algo.gae_lambda
         return advantages(reward, value, following, terminated, gamma, lam)[index], value[index]
 
-    def _with_targets(self, batch: Batch, advantage: Array, value: Array) -> tuple[Batch, float]:
+    def _with_targets(
+        self, batch: Batch, advantage: Array, value: Array, steps: int
+    ) -> tuple[Batch, float]:
         """Add normalised "advantage" and "target" columns. Also gives the explained variance."""
         both = np.stack([advantage, advantage + value])
         sums = self.peers.total(np.r_[both.sum(axis=1), np.square(both).sum(axis=1), len(batch)])
@@ -153,6 +158,10 @@ class OnPolicyLearner(Learner[ActorCritic]):
         table, index = table_of(batch)
         added = np.zeros((2, len(table)), np.float32)
         added[0, index] = (advantage - mean[0]) / (variance[0] ** 0.5 + 1e-6 * abs(mean[0]) + 1e-12)
+        floor = value_at(self._ppo.action_floor, steps) if self._ppo else 0.0
+        if floor and needs_floor(self.policy):
+            legal = full_mask(mask_of(batch), len(batch), self.policy.spaces.action)
+            added[0, index] += rarity_bonus(batch["action"], legal, floor, self.peers.total)
         added[1, index] = (both[1] - centre) / spread
         columns = table.columns | {"advantage": added[0], "target": added[1]}
         explained = float(1 - variance[0] / variance[1]) if variance[1] > 1e-24 else 0.0

@@ -14,6 +14,7 @@ Rows = Annotated[int, Bounds(1, 2**30)]
 _EXPLORATION = EpsilonGreedy()
 # High at first: self-play that settles early has seen too little to beat anyone but itself.
 _FADING_ENTROPY = Linear(0.04, 0.01, 1_000_000)
+_FADING_FLOOR = Linear(0.7, 0.0, 1_000_000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +83,9 @@ class PPO(ActorCritic):
     """The weight of a KL pull towards a reference copy of the policy."""
     reference_every: Count = 200_000
     """Decisions between refreshes of that copy."""
+    action_floor: Share | Linear = _FADING_FLOOR
+    """With 12 or more actions and 96 or more inputs: reward actions rarer than this share of their
+    rate under random play."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,6 +104,7 @@ class PPO(ActorCritic):
             "gamma": 1.0,
             "lr": Linear(2e-3, 0, steps),
             "entropy_coef": Linear(0.2, 0.02, steps),
+            "action_floor": 0.0,
             "kl_coef": 0.2,
             "reference_every": max(int(steps) // 50, 1),
         }

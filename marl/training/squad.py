@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from marl.learners.peers import Peers
 from marl.policies.inputs import info_sizes
 from marl.policies.policy import Head, Policy, set_fused
 from marl.sampling.cast import NamedCast, family, variant
+from marl.sampling.naming import prefix
 from marl.sampling.roster import AnyPolicy, Role, Roster
 from marl.sampling.team_log import TeamLog
 from marl.settings.algorithms import DQN, ActorCritic, Algorithm
@@ -25,6 +26,9 @@ from marl.worlds.spaces import Spaces
 
 Newcomer = tuple[str, list[Any], dict[str, int]]
 """A policy that one rank has made: its name, its spaces and the sizes of its info inputs."""
+
+_ENDLESS = 16
+"""Prefixes left with no policy, before we conclude that the env never stops inventing them."""
 
 
 def _head(algo: Algorithm) -> Head:
@@ -154,6 +158,15 @@ class TrainingCast(NamedCast):
     def __init__(self, roster: Roster, squad: Squad, assign: Naming | None) -> None:
         super().__init__(roster, squad.policies, assign)
         self._squad, self._sole = squad, None
+        self._unserved: set[str] = set()
+
+    def stand_in(self, agent: Hashable, spaces: Spaces, reason: str) -> Role:
+        """Among endless names those that train die out, so newcomers join a learner that fits."""
+        if len(self._unserved) < _ENDLESS:
+            self._unserved.add(prefix(agent))
+        elif role := next((r for r in self._squad.roles.values() if r.spaces == spaces), None):
+            return role
+        return super().stand_in(agent, spaces, reason)
 
     def create(self, name: str, spaces: Spaces, info: Mapping[str, Any]) -> bool:
         if not self._squad.full:

@@ -53,6 +53,16 @@ def test_an_assigned_policy_that_does_not_fit_is_an_error_naming_both_spaces():
         trainer_of(assign={"*": "all"}, env_args={"sizes": {"red_1": 5}})
 
 
+def test_among_endless_prefixes_newcomers_join_a_learner_with_their_spaces():
+    lives = {f"kind{number}_0": 3 for number in range(20)}
+    with pytest.warns(UserWarning, match="max_policies=1"):
+        trainer = trainer_of(lives, max_policies=1, num_envs=1)
+    with trainer:
+        # One has the name, 16 are turned away, and the last three join.
+        assert list(trainer.policies) == ["kind0"]
+        assert trainer.train(1)["policy/kind0/population"] == pytest.approx(4, abs=1.5)
+
+
 def test_beyond_max_policies_agents_play_randomly_with_one_warning():
     lives = {"a_0": 3, "b_0": 3, "c_0": 3, "d_0": 3}
     with pytest.warns(UserWarning, match="max_policies=2") as caught:

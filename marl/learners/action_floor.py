@@ -1,0 +1,36 @@
+"""Keeps an action in use until the network has had time to learn when it pays.
+
+With many actions and a wide observation, a network learns that an action is bad on average long
+before it learns where it is good: an attack, say, that costs something and rarely hits. Once the
+action is never tried, that is final. An entropy bonus cannot help, as its pull fades with the
+action's probability. A bonus for rarity does, and the policy earns it most cheaply by taking the
+action where it does the least harm, which is where it works.
+"""
+
+import numpy as np
+
+from marl.data.batch import Array
+from marl.policies.normaliser import Total
+from marl.policies.policy import Policy
+from marl.policies.sparse import NARROWEST
+
+_FEWEST_ACTIONS = 12
+_STIFFNESS = 3.0
+"""The bonus, in standard deviations of the advantage, for being e times rarer than the floor."""
+
+
+def needs_floor(policy: Policy) -> bool:
+    codec = policy.spaces.action
+    many = codec.discrete and codec.mask_width >= _FEWEST_ACTIONS
+    return many and policy.encoder.width >= NARROWEST
+
+
+def rarity_bonus(actions: Array, legal: Array, floor: float, total: Total) -> Array:
+    """Per row, for an action taken less often than `floor` times its share under random play.
+
+    `legal` is [rows, actions].
+    """
+    by_chance = (1 / legal.sum(axis=1)) @ legal
+    taken, expected = total(np.stack([np.bincount(actions, minlength=legal.shape[1]), by_chance]))
+    bonus: Array = _STIFFNESS * np.log(np.maximum(floor * expected[actions] / taken[actions], 1))
+    return bonus

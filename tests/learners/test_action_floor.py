@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import marl
+from marl.learners.action_floor import rarity_bonus
+from marl.sampling.engine import Harvest
+from tests.learners.helpers import learner_for
+from tests.learners.test_fused_gradient import one_step_lives
+
+
+def test_only_actions_below_the_floor_earn_a_bonus():
+    actions, legal = np.array([0] * 18 + [1, 2]), np.ones((20, 3), bool)
+    legal[:18, 2] = False
+    # Random play would take action 1 in 9 + 2/3 rows, and action 2 in 2/3 of a row.
+    bonus = rarity_bonus(actions, legal, 0.6, lambda sums: sums)
+    np.testing.assert_allclose(bonus, [0] * 18 + [3 * np.log(0.6 * (9 + 2 / 3)), 0])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "actions", "floor", "rises"),
+    [(96, 12, 0.7, True), (96, 12, 0.0, False), (95, 12, 0.7, False), (96, 11, 0.7, False)],
+)
+def test_a_rare_bad_action_is_kept_only_where_the_floor_applies(inputs, actions, floor, rises):
+    policy = marl.Policy(Box(-1, 1, (inputs,)), Discrete(actions))
+    batch = one_step_lives(policy, 600, 0.1)
+    keep = (batch["action"] != 0) | (np.arange(600) < 60)
+    table = batch._table.columns
+    table["reward"][table["action"] == 0] = -1.0
+    table["terminated"][:] = True
+    table["log_prob"][:] = -np.log(actions)
+    advantages = []
+
+    def note(policy, rows, outputs):
+        advantages.extend(rows["advantage"][rows["action"] == 0])
+        return outputs.logits[:, 0] * 0
+
+    learner_for(policy, marl.PPO(action_floor=floor, extra_loss=note)).update(
+        Harvest(batch[keep]), 0
+    )
+    assert advantages
+    assert (np.mean(advantages) > 0) == rises
