@@ -70,6 +70,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--skip-random", action="store_true")
     options = parser.parse_args()
     print("| Case | Decisions | Random play | Trained, by seed |\n|---|---|---|---|")
     for name in options.only:
@@ -77,9 +78,9 @@ def main():
         returns = [
             mean_return(case, trained(case, seed, options.workers)) for seed in options.seeds
         ]
-        random = mean_return(case, {"random": marl.Random()})
+        random = "" if options.skip_random else f"{mean_return(case, {'any': marl.Random()}):.2f}"
         shown = ", ".join(f"{value:.2f}" for value in returns)
-        print(f"| {name} | {case.steps:,} | {random:.2f} | {shown} |", flush=True)
+        print(f"| {name} | {case.steps:,} | {random} | {shown} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ Rows = Annotated[int, Bounds(1, 2**30)]
 _EXPLORATION = EpsilonGreedy()
 # High at first: self-play that settles early has seen too little to beat anyone but itself.
 _FADING_ENTROPY = Linear(0.04, 0.01, 1_000_000)
-_FADING_FLOOR = Linear(0.7, 0.0, 1_000_000)
+_FADING_FLOOR = Linear(0.7, 0.0, 700_000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +71,8 @@ class ActorCritic(Algorithm):
 class PPO(ActorCritic):
     """Proximal policy optimisation."""
 
+    gamma: Share = 0.97
+    """Discount per decision of a life (per tick, with the team critic)."""
     entropy_coef: Weight | Linear = _FADING_ENTROPY
     """The weight of the entropy bonus: a number or "linear(start, end, steps)"."""
     minibatch_size: Rows | None = None

@@ -56,11 +56,11 @@ def test_an_assigned_policy_that_does_not_fit_is_an_error_naming_both_spaces():
 def test_among_endless_prefixes_newcomers_join_a_learner_with_their_spaces():
     lives = {f"kind{number}_0": 3 for number in range(20)}
     with pytest.warns(UserWarning, match="max_policies=1"):
-        trainer = trainer_of(lives, max_policies=1, num_envs=1)
+        trainer = trainer_of(lives, marl.PPO(batch_size=4), max_policies=1, num_envs=1)
     with trainer:
         # One has the name, 16 are turned away, and the last three join.
         assert list(trainer.policies) == ["kind0"]
-        assert trainer.train(1)["policy/kind0/population"] == pytest.approx(4, abs=1.5)
+        assert trainer.train(1)["policy/kind0/births"] == 4
 
 
 def test_beyond_max_policies_agents_play_randomly_with_one_warning():
