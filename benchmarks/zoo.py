@@ -12,7 +12,7 @@ from contextlib import closing, redirect_stdout
 import tyro
 
 import marl
-from marl.worlds.source import EnvSource, env_style, list_envs
+from marl.worlds import EnvSource, env_style, list_envs
 
 MAX_TICKS = 40
 POLICIES_NAMED = 4

@@ -43,6 +43,8 @@ from marl.worlds import Spaces, Worlds, open_worlds
 
 _FORM_HALF_LIFE = 2
 """In periods of `snapshot_every`: how fast matchmaking forgets results."""
+_LONG_GAME = 2000
+"""Ticks after which a league that has finished no game says so."""
 
 
 class League(Trainer):
@@ -54,6 +56,7 @@ class League(Trainer):
     """
 
     _is_league = True
+    _warned = False
 
     def __init__(
         self,
@@ -196,6 +199,7 @@ class League(Trainer):
         pool = self._pool
         fresh, pool.steps = self._steps - pool.steps, self._steps
         pool.games += int(metrics["episodes"])
+        self._warn_if_no_game_ends()
         fade = 0.5 ** (fresh / (_FORM_HALF_LIFE * self._settings.snapshot_every))
         pool.take_results(all_results(self._cast.take_results(), self._peers), fade)
         self._shelf.follow()
@@ -207,6 +211,16 @@ class League(Trainer):
             "league/games": pool.games,
             **{f"store/{name}": count for name, count in vars(self._store.stats).items()},
         }
+
+    def _warn_if_no_game_ends(self) -> None:
+        ticks = self._engine.episodes.ticks.max()
+        if not self._pool.games and ticks >= _LONG_GAME and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"no game of {self._source.name} has ended in {ticks:,} ticks, so nobody is rated "
+                "and no opponent is redrawn; if its games never end, set max_ticks",
+                stacklevel=2,
+            )
 
     def _take_snapshots(self, due: Iterable[Career]) -> None:
         """Then matchmaking starts afresh, whether or not anyone was due."""

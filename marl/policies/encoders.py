@@ -222,6 +222,11 @@ class _OwnEncoder(nn.Module):
     def forward(self, frames: Sequence[Array], device: torch.device) -> Tensor:
         if not len(frames[0]):  # A team with nobody left. Many modules cannot take zero rows.
             return torch.zeros(0, self.width(len(frames)), device=device)
+        if self.training and len(frames[0]) == 1:  # Batch norm refuses to train on one row.
+            try:
+                return self.eval().forward(frames, device)
+            finally:
+                self.train()
         encoded = [self.module(self._tensors(obs, device)) for obs in frames]
         return torch.cat([features.flatten(1) for features in encoded], dim=1)
 

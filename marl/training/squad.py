@@ -107,12 +107,14 @@ class Squad:
 
     def warn_of_unused_names(self) -> None:
         """Before the first update. A mistyped name would otherwise be ignored without a word."""
-        net, league = self._recipe.net, self._recipe.league
+        net, league, assign = self._recipe.net, self._recipe.league, self._recipe.assign
         known = {"*", *self.policies, *map(family, self.policies)}
         roles = self._roster.roles.values()
         played = {role.name for role in roles if role.rows is None or role.rows.length}
         nets = net.items() if isinstance(net, Mapping) else ()
+        assigned = dict.fromkeys(assign.values()) if isinstance(assign, Mapping) else ()
         unused = {
+            "assign": [name for name in assigned if name not in known],
             # In a league, an encoder may be meant for a guest, and a learner may not be drawn yet.
             "net": [name for name, n in nets if name not in known and not (league and n.encoder)],
             "policies": [name for name in self.policies if name not in played and not league],

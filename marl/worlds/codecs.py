@@ -93,7 +93,8 @@ def _stack(values: Sequence[Any] | Array, space: Space[Any]) -> Array:
         if not np.isfinite(stacked).all():
             raise ValueError(_NOT_FINITE)
         limits = np.iinfo(np.uint8 if dtype.kind == "b" else dtype)
-        if int(stacked.min()) < limits.min or int(stacked.max()) > limits.max:
+        fractional = not isinstance(space, spaces.Box) and (stacked % 1).any()
+        if fractional or int(stacked.min()) < limits.min or int(stacked.max()) > limits.max:
             raise ValueError(f"is outside its space {space}")
     with np.errstate(over="ignore"):
         return stacked.astype(dtype)

@@ -48,6 +48,8 @@ def describe(space: Space[Any], depth: int = 0) -> dict[str, Any]:
         raise SettingsError(
             f"a space of shape {space.shape} is over the limit of {MAX_OBSERVATION_VALUES:,} values"
         )
+    if 0 in (getattr(space, "shape", None) or ()):
+        raise SettingsError(f"the space {space!r} holds no values; use Discrete(1) for a constant")
     match space:
         case spaces.Box():
             return {

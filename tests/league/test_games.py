@@ -151,3 +151,12 @@ def test_agents_that_are_their_own_teams_may_be_named_by_their_int_ids():
         run.train(64)
     result = run.payoff.result("main", "bot")
     assert result.draws == result.games > 0
+
+
+def test_a_league_whose_games_never_end_says_so_once():
+    with (
+        pytest.warns(UserWarning, match="no game of .* has ended.*max_ticks") as caught,
+        league(lambda: Bids(lengths=(10**9,)), 3, num_envs=1) as run,
+    ):
+        run.train(4400)
+    assert len(caught) == 1

@@ -96,7 +96,8 @@ def test_the_gradient_is_the_textbooks(kind, activation, fused):
 )
 def test_microbatches_bound_the_rows_and_change_nothing(kind, settings, recurrent):
     head = "dueling_q" if kind is marl.DQN else "actor_critic"
-    policy = policy_for(masked_noise, head, recurrent=recurrent)
+    # Several steps are taken, and at ReLU's kink a weight's last bit changes the next gradient.
+    policy = policy_for(masked_noise, head, recurrent=recurrent, activation="tanh")
     _, batch = collect(masked_noise, policy, 10, 100)
     gradients = []
     for size in (None, 7, 23):

@@ -94,3 +94,15 @@ def test_dropout_repeats_and_leaves_the_callers_random_stream_alone():
 def test_a_wrong_one_is_refused_at_the_start(encoder, message):
     with pytest.raises(marl.SettingsError, match=message):
         marl.Trainer(Noise, net=marl.Net(encoder=encoder))
+
+
+def test_batch_norm_learns_its_statistics_and_survives_a_single_row():
+    net = marl.Net(encoder=nn.BatchNorm1d(UNIT_BOX.shape[0]))
+    for size, updates_statistics in ((1, False), (12, True)):
+        algo = marl.PPO(batch_size=24, minibatch_size=size, epochs=1)
+        with marl.Trainer(Noise, algo, net=net, num_envs=2) as trainer:
+            trainer.train(1)
+        policy = trainer.policies["agent"]
+        (norm,) = (part for part in policy.modules() if isinstance(part, nn.BatchNorm1d))
+        assert weights(policy).isfinite().all()
+        assert (norm.num_batches_tracked > 1) == updates_statistics

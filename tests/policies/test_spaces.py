@@ -174,3 +174,8 @@ def test_spaces_met_mid_episode_get_a_policy_of_their_own():
         with pytest.warns(UserWarning, match="'b' plays randomly.*max_policies=1"):
             trainer.train(48)
         assert list(trainer.policies) == ["agent"]
+
+
+def test_a_space_with_no_values_is_refused_at_the_start():
+    with pytest.raises(marl.SettingsError, match=r"agent_0.*holds no values"):
+        marl.Trainer(lambda: Noise(Box(0, 1, (0,))))

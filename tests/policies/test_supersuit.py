@@ -1,5 +1,7 @@
 """Envs wrapped by SuperSuit train unchanged."""
 
+import dataclasses
+
 import pytest
 import supersuit as ss
 from gymnasium.spaces import Box, Discrete
@@ -16,7 +18,8 @@ def test_pixels_reduced_resized_and_stacked():
         )
         return ss.frame_stack_v2(ss.resize_v1(grey, 40, 32), 3)
 
-    (policy,) = assert_trains(env, SMALL_PPO).values()
+    # Pong pays a constant. With a discount, the critic's first guess would leave nothing to learn.
+    (policy,) = assert_trains(env, dataclasses.replace(SMALL_PPO, gamma=1.0)).values()
     assert policy.observation_space == Box(0, 255, (32, 40, 3), "uint8")
 
 

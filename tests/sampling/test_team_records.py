@@ -1,5 +1,7 @@
 """The records behind the team critic, and the credit that it gives."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 import torch
@@ -10,10 +12,12 @@ from marl.testing import Timeline
 from tests.learners.helpers import assert_same_gradient, flat
 from tests.policies.helpers import Noise, assert_close, shaken
 
+Estimates = namedtuple("Estimates", "advantage value")
+
 
 @pytest.fixture
 def train(monkeypatch):
-    """Trains with weights held still. Gives each update's harvest, advantages and learner."""
+    """Trains with weights held still. Gives each update's harvest, rows' estimates and learner."""
 
     def run(env, steps, name="agent", algo=(), **options):
         updates, update = [], TeamLearner.update
@@ -21,7 +25,7 @@ def train(monkeypatch):
         def watched(learner, harvest, *more):
             result = update(learner, harvest, *more)
             if learner._name == name:
-                updates.append((harvest, result[0], learner))
+                updates.append((harvest, Estimates(*result[:2]), learner))
             return result
 
         algo = marl.A2C(**{"batch_size": steps, "critic": "team", "lr": 0.0} | dict(algo))
@@ -65,9 +69,12 @@ def test_two_deaths_in_one_tick_a_pause_a_birth_and_strays(train, quirk):
 
 def test_the_dead_are_credited_with_what_their_team_earns_later(train):
     env = Timeline("rewards are 0, a dies at 1, b gets 8 at 3, the episode ends at 3")
-    ((harvest, advantage, _),) = train(env, 4, algo={"gamma": 0.5, "gae_lambda": 1.0})
+    ((harvest, rows, _),) = train(env, 4, algo={"gamma": 0.5, "gae_lambda": 1.0})
     keys = zip(harvest.batch["obs"][:, 2], harvest.batch["t"], strict=True)
-    assert dict(zip(keys, advantage, strict=True)) == {(0, 0): 2, (1, 0): 2, (1, 1): 4, (1, 2): 8}
+    returns = dict(zip(keys, rows.advantage + rows.value, strict=True))
+    assert returns == {(0, 0): 2, (1, 0): 2, (1, 1): 4, (1, 2): 8}
+    # The untrained critic's constant: 8 earned over ticks that fade by 0.5, 0.5 and 1.
+    assert rows.value.tolist() == [4] * 4
 
 
 @pytest.mark.parametrize(
@@ -101,13 +108,13 @@ def test_cuts_lose_no_record_and_waiting_rows_keep_their_own(train, size):
     assert [part for harvest, _, _ in updates for part in story(harvest.team)][:8] == story(
         whole.team
     )
-    # A record is valued once, so every row that was decided in a tick has the same advantage.
+    # A record is valued once, so every row that was decided in a tick has the same estimates.
     by_tick = {}
-    for harvest, advantage, _ in updates:
-        for record, value in zip(harvest.batch["record"], advantage, strict=True):
-            by_tick.setdefault(record, []).append(value)
+    for harvest, rows, _ in updates:
+        for record, advantage, value in zip(harvest.batch["record"], *rows, strict=True):
+            by_tick.setdefault(record, []).append((advantage, value))
     assert len(by_tick[0]) == 3 and all(len(set(values)) == 1 for values in by_tick.values())
-    assert by_tick[0][0] == whole.team.reward[0]
+    assert sum(by_tick[0][0]) == pytest.approx(whole.team.reward[0], abs=1e-12)
 
 
 def test_the_state_is_read_only_on_request(train):

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from pettingzoo.test.example_envs import generated_agents_parallel_v0
 
 import marl
+from marl.testing import Timeline
 from tests.training.envs import Arena
 from tests.training.runs import QUICK, SMALL, logged, updates, weights
 from tests.worlds.envs import Colony
@@ -315,4 +316,13 @@ def test_having_nobody_to_train_gets_a_warning_long_before_the_error(monkeypatch
     monkeypatch.setattr("marl.sampling.engine._PATIENCE", 600)
     trainer = trainer_of(policies={"red": marl.Random(), "blue": marl.Random()})
     with pytest.warns(UserWarning, match="in 500 ticks"), pytest.raises(marl.EnvError):
+        trainer.train(1)
+
+
+def test_an_assign_pattern_that_matches_nobody_is_reported():
+    env = Timeline("red_0 starts, the episode ends at 4")
+    with (
+        marl.Trainer(env, marl.PPO(batch_size=8), assign={"rde_*": "ours"}) as trainer,
+        pytest.warns(UserWarning, match=r"assign has \['ours'\].*in use are \['red'\]"),
+    ):
         trainer.train(1)

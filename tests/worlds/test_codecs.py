@@ -155,3 +155,15 @@ def test_a_blank_row_is_the_member_of_its_space_nearest_to_zero():
     codec = ObsCodec(space)
     assert plain(codec.unpack(codec.blank(2), 1)) == plain((5, np.array([-3, 0, 1]), 0))
     assert ObsCodec(space[0]).blank(2).tolist() == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("space", "value"),
+    [(Discrete(3), 1.7), (MultiDiscrete([3, 3]), [1, 0.5]), (MultiBinary(2), [0.5, 1])],
+    ids=str,
+)
+def test_a_fraction_is_not_rounded_to_a_choice(space, value):
+    for pack in (ObsCodec(space).pack, ActionCodec(space).from_env):
+        with pytest.raises(ValueError, match="outside its space"):
+            pack([value])
+        assert (pack([np.floor(value)]) == np.floor(value)).all()
