@@ -21,8 +21,8 @@ ALGORITHMS = {
     "DQN": marl.DQN(),
 }
 CASES = {
-    "spread": ("mpe/simple_spread-v4", "agent", {}, 60_000),
-    "skirmish": ("churn/skirmish-v0", "red", {"blue": marl.Random()}, 100_000),
+    "spread": ("mpe/simple_spread-v4", "agent", {}, 300_000),
+    "skirmish": ("churn/skirmish-v0", "red", {"blue": marl.Random()}, 300_000),
 }
 POINTS = 10
 

@@ -5,7 +5,6 @@ python benchmarks/poker.py [--only kuhn leduc rps] [--seeds 0 1 2]
 
 import argparse
 import time
-from functools import partial
 
 import marl
 from marl.league import Equilibrium, Latest
@@ -15,9 +14,9 @@ from marl_envs.games import exploitability
 BIASED = {"payoff": [[0, -1, 2], [1, 0, -3], [-2, 3, 0]]}
 
 
-def regularised_self_play(game, steps, seed, **overrides):
+def regularised_self_play(game, steps, seed):
     """The last policy is judged: the point of the preset is that it needs no averaging."""
-    algo = marl.PPO.regularised(steps, **overrides)
+    algo = marl.PPO.regularised(steps)
     options = {"num_envs": 1024, "snapshot_every": steps // 20, "seed": seed}
     with marl.League(game, algo, matchmaking=Latest(), **options) as league:
         league.train(steps)
@@ -26,7 +25,7 @@ def regularised_self_play(game, steps, seed, **overrides):
 
 def psro(game, steps, seed):
     """The pool's equilibrium mixture is judged, since each policy in it is exploitable."""
-    options = {"num_envs": 512, "snapshot_every": 20_000, "payoff_games": 30_000, "seed": seed}
+    options = {"num_envs": 512, "snapshot_every": 30_000, "payoff_games": 4_000, "seed": seed}
     with marl.League(game, env_args=BIASED, matchmaking=Equilibrium(), **options) as league:
         league.train(steps)
         mixture = {name: share for name, share in league.equilibrium().items() if share > 0}
@@ -35,10 +34,9 @@ def psro(game, steps, seed):
 
 
 CASES = {
-    # Kuhn's target is ten times tighter than Leduc's, and needs less of the bonus's bias.
-    "kuhn": (partial(regularised_self_play, entropy_coef=marl.Linear(0.15, 0.01, 4e6)), 5_000_000),
-    "leduc": (regularised_self_play, 16_000_000),
-    "rps": (psro, 200_000),
+    "kuhn": (regularised_self_play, 10_000_000),
+    "leduc": (regularised_self_play, 25_000_000),
+    "rps": (psro, 900_000),
 }
 
 

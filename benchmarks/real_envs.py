@@ -1,6 +1,6 @@
 """Default settings on envs that we did not write, each run through the command line.
 
-python benchmarks/real_envs.py [--only spread battle ...] [--seeds 0 1 2]
+python benchmarks/real_envs.py [--only spread knights ...] [--seeds 0 1 2]
 """
 
 import argparse
@@ -23,15 +23,16 @@ class Case(NamedTuple):
     env_args: dict
     seats: tuple[str, ...] = ()
     """For a competitive env: each is played in turn by the trained policy, against random play."""
+    flags: tuple[str, ...] = ()
 
 
-BATTLE = {"map_size": 20, "max_cycles": 200}
+MAP = {"map_size": 20, "max_cycles": 200}
+BATTLE = Case("train", "magent2.environments.battle_v4", 1_000_000, 32, MAP, ("red", "blue"))
 SEATS = ("player_1", "player_2")
 CASES = {
     "spread": Case("train", "mpe/simple_spread-v4", 1_000_000, 400, {}),
-    "battle": Case(
-        "train", "magent2.environments.battle_v4", 1_000_000, 32, BATTLE, ("red", "blue")
-    ),
+    "battle-shared": BATTLE._replace(flags=("--assign", "*=main")),
+    "battle-per-side": BATTLE,
     "knights": Case("train", "butterfly/knights_archers_zombies-v11", 400_000, 100, {}),
     "tictactoe": Case("train", "classic/tictactoe-v3", 150_000, 1000, {}, SEATS),
     "tictactoe-league": Case("league", "classic/tictactoe-v3", 150_000, 1000, {}, SEATS),
@@ -60,7 +61,7 @@ def trained(case, seed, workers):
         flags = ["--steps", case.steps, "--seed", seed, "--workers", workers, "--out", out]
         for key, value in case.env_args.items():
             flags += ["--env-arg", f"{key}={value}"]
-        if command_line([case.command, case.env, *map(str, flags)]):
+        if command_line([case.command, case.env, *case.flags, *map(str, flags)]):
             raise SystemExit(f"training on {case.env} failed")
         return marl.load(out)
 
@@ -68,7 +69,7 @@ def trained(case, seed, workers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--skip-random", action="store_true")
     options = parser.parse_args()

@@ -20,8 +20,10 @@ LEAGUES = {
 }
 
 
-def annealed(steps):
-    return marl.PPO(lr=marl.Linear(1e-3, 0, steps))
+def team_ppo(steps):
+    """Games are won by teams, and the team critic is what lets a unit play for its own."""
+    lr = marl.Linear(2e-3, 0, steps)
+    return marl.PPO(critic="team", batch_size=8192, gamma=0.99, gae_lambda=0.95, lr=lr)
 
 
 def win_rate(policy, opponent):
@@ -36,7 +38,7 @@ def win_rate(policy, opponent):
 
 def exploiter_of(policy, steps, seed):
     with marl.Trainer(
-        ENV, annealed(steps), policies={"blue": policy.frozen()}, num_envs=64, seed=seed + 100
+        ENV, team_ppo(steps), policies={"blue": policy.frozen()}, num_envs=128, seed=seed + 100
     ) as trainer:
         trainer.train(steps)
         return trainer.policies["red"]
@@ -46,14 +48,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=LEAGUES, default=list(LEAGUES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=2_000_000)
-    parser.add_argument("--exploiter-steps", type=int, default=500_000)
+    parser.add_argument("--steps", type=int, default=5_000_000)
+    parser.add_argument("--exploiter-steps", type=int, default=2_000_000)
     options = parser.parse_args()
     print(f"| League | Seed | {' | '.join(BOTS)} | Fresh exploiter |\n{'|---' * (len(BOTS) + 3)}|")
     for seed in options.seeds:
         for name in options.only:
-            settings = {"num_envs": 64, "seed": seed, **LEAGUES[name]}
-            with marl.League(ENV, annealed(options.steps), **settings) as league:
+            settings = {"num_envs": 128, "seed": seed, **LEAGUES[name]}
+            with marl.League(ENV, team_ppo(options.steps), **settings) as league:
                 league.train(options.steps)
             main_policy = league.policies["main"]
             opponents = [

@@ -73,6 +73,8 @@ class PPO(ActorCritic):
 
     gamma: Share = 0.97
     """Discount per decision of a life (per tick, with the team critic)."""
+    gae_lambda: Share = 0.9
+    """Trades bias (0) against variance (1) in advantages."""
     entropy_coef: Weight | Linear = _FADING_ENTROPY
     """The weight of the entropy bonus: a number or "linear(start, end, steps)"."""
     minibatch_size: Rows | None = None
@@ -104,6 +106,7 @@ class PPO(ActorCritic):
             "batch_size": 8192,
             "epochs": 1,
             "gamma": 1.0,
+            "gae_lambda": 0.95,
             "lr": Linear(2e-3, 0, steps),
             "entropy_coef": Linear(0.2, 0.02, steps),
             "action_floor": 0.0,
