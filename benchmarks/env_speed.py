@@ -15,6 +15,8 @@ from pettingzoo import ParallelEnv
 from marl_envs import ACTS, Orders, make_native
 
 WORLDS = 64
+CROWD = 100_000
+"""Agents over all worlds, in the column that leaves out the fixed cost of a call."""
 ECOSYSTEM_SIZES = (20, 64, 200, 670)
 """Map sizes that carry about 100, 1,000, 10,000 and 100,000 animals."""
 
@@ -92,11 +94,11 @@ def native_rate(env_id, num_worlds, seconds, **settings):
 
 def scaling(env_id, setting, values, seconds):
     print(f"\n{env_id}: ns per decision")
-    print(f"{setting:>8} {'agents':>9} {'1 world':>9} {'16 worlds':>10}")
+    print(f"{setting:>8} {'agents':>9} {'1 world':>9} {'crowd':>10}")
     costs = []
     for value in values:
         alone, agents = native_rate(env_id, 1, seconds, **{setting: value})
-        together, _ = native_rate(env_id, 16, seconds, **{setting: value})
+        together, _ = native_rate(env_id, round(CROWD / agents) or 1, seconds, **{setting: value})
         costs.append((1e9 / alone, 1e9 / together))
         print(f"{value:>8} {agents:>9,.0f} {costs[-1][0]:>9.0f} {costs[-1][1]:>10.0f}")
     spread = np.max(costs, axis=0) / np.min(costs, axis=0)

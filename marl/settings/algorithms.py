@@ -49,6 +49,8 @@ class Algorithm(Settings):
 class ActorCritic(Algorithm):
     """What PPO and A2C share."""
 
+    gamma: Share = 0.97
+    """Discount per decision of a life (per tick, with the team critic)."""
     gae_lambda: Share = 0.95
     """Trades bias (0) against variance (1) in advantages."""
     entropy_coef: Weight | Linear = 0.01
@@ -71,8 +73,6 @@ class ActorCritic(Algorithm):
 class PPO(ActorCritic):
     """Proximal policy optimisation."""
 
-    gamma: Share = 0.97
-    """Discount per decision of a life (per tick, with the team critic)."""
     gae_lambda: Share = 0.9
     """Trades bias (0) against variance (1) in advantages."""
     entropy_coef: Weight | Linear = _FADING_ENTROPY
@@ -122,7 +122,7 @@ class A2C(ActorCritic):
 
     batch_size: Rows = 256
     """Decisions collected for each update, summed over the trainable policies."""
-    lr: Weight | Linear = 2e-3
+    lr: Weight | Linear = 5e-4
     """Adam's learning rate: a number or "linear(start, end, steps)"."""
 
 

@@ -41,7 +41,7 @@ def test_default_settings_match_colours_under_churn(algo, seed=0):
     assert learn(lambda: Matching(blind=True), algo, matched, 1, steps, steps, seed)[0] < 0.3
 
 
-@pytest.mark.parametrize("algo", [marl.A2C(), marl.DQN()], ids=["a2c", "dqn"])
+@pytest.mark.parametrize("algo", [marl.A2C(lr=2e-3), marl.DQN()], ids=["a2c", "dqn"])
 def test_a_large_constant_wage_does_not_hide_the_reward(algo, seed=0):
     def env():
         return Matching(wage=100, mortality=1)
