@@ -18,7 +18,8 @@ setup: .venv/.dev
 	touch $@
 
 demo: .venv/.base
-	$(BIN)/marl league churn/skirmish-v0 --steps 6M --capacity 4 --num-envs 128 --ranks 2 --out $(RUN)
+	$(BIN)/marl league churn/skirmish-v0 --steps 12M --capacity 4 --critic team --gamma 0.99 \
+		--batch-size 8192 --num-envs 128 --ranks 2 --out $(RUN)
 	$(BIN)/python examples/judge_league.py $(RUN)
 
 test: .venv/.dev

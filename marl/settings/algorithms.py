@@ -108,7 +108,7 @@ class PPO(ActorCritic):
             "gamma": 1.0,
             "gae_lambda": 0.95,
             "lr": Linear(2e-3, 0, steps),
-            "entropy_coef": Linear(0.2, 0.02, steps),
+            "entropy_coef": Linear(0.2, 0.05, steps),
             "action_floor": 0.0,
             "kl_coef": 0.2,
             "reference_every": max(int(steps) // 50, 1),
