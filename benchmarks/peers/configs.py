@@ -13,6 +13,7 @@ CANDIDATES = {
     "sb3": {
         "single": {"num_envs": 8, "workers": 0, "threads": 1},
         "threads": {"num_envs": 8, "workers": 0, "threads": 2},
+        "threads-wide": {"num_envs": 32, "workers": 0, "threads": 2},
         "workers": {"num_envs": 8, "workers": 2, "threads": 1},
         "both": {"num_envs": 8, "workers": 2, "threads": 2},
         "both-wide": {"num_envs": 32, "workers": 2, "threads": 2},
@@ -26,8 +27,8 @@ CANDIDATES = {
 }
 
 CHOSEN = {
-    "spread": {"marl": "ranks-wide", "sb3": "both-wide", "rllib": "both-wide"},
-    "battle": {"marl": "ranks", "sb3": "both", "rllib": "both"},
-    "churn-fresh": {"marl": "ranks", "sb3": "single", "rllib": "both"},
-    "churn-reused": {"marl": "ranks", "sb3": "both", "rllib": "both"},
+    "spread": {"marl": "ranks", "sb3": "threads-wide", "rllib": "both-wide"},
+    "battle": {"marl": "ranks", "sb3": "threads-wide", "rllib": "both"},
+    "churn-fresh": {"marl": "ranks-wide", "sb3": "single", "rllib": "both"},
+    "churn-reused": {"marl": "ranks-wide", "sb3": "threads", "rllib": "threads"},
 }
