@@ -5,11 +5,14 @@ exchanges, and on busy cores gloo's helper threads make each one many times slow
 """
 
 import contextlib
+import os
 import pickle
+import select
 import socket
 import struct
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
@@ -24,6 +27,7 @@ from marl.training.ranks import lost_rank
 
 _FOLLOW = "import sys; sys.path[:] = sys.argv[1:]; from marl.training.follower import main; main()"
 _START_SECONDS = 300.0
+_SPIN_SECONDS = 0.005
 
 
 class LinkedPeers(Peers):
@@ -38,8 +42,8 @@ class LinkedPeers(Peers):
         try:
             if self.rank:
                 self._links[0].send_bytes(own)
-                return self._links[0].recv_bytes()
-            combined = combine([own, *(link.recv_bytes() for link in self._links)])
+                return _receive(self._links[0])
+            combined = combine([own, *map(_receive, self._links)])
             for link in self._links:
                 link.send_bytes(combined)
             return combined
@@ -130,6 +134,15 @@ class Leader(LinkedPeers):
                 follower.kill()
                 follower.wait()
         self._followers = []
+
+
+def _receive(link: Connection) -> bytes:
+    """Watch the link for a moment before sleeping: waking a core costs more than most waits."""
+    watcher, deadline = select.poll(), time.perf_counter() + _SPIN_SECONDS
+    watcher.register(link, select.POLLIN)
+    while not watcher.poll(0) and time.perf_counter() < deadline:
+        os.sched_yield()
+    return link.recv_bytes()
 
 
 def _start(link: socket.socket) -> "subprocess.Popen[bytes]":
