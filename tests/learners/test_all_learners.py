@@ -104,7 +104,7 @@ def test_learning_is_the_same_at_any_scale(algo, scaled):
         args = {"pay": 1, "brightness": 2}
         args[scaled] *= factor
         options = {"net": marl.Net(activation="tanh"), "num_envs": 2, "device": "cpu"}
-        with marl.Trainer(Matching, algo(), env_args=args, **options) as trainer:
+        with marl.Trainer(Matching, algo(lr=2e-3), env_args=args, **options) as trainer:
             # The first batch is played before there are statistics, so it must ignore its inputs.
             trainer.policies["agent"].actor.linears[-1].weight.data.zero_()
             trainer.train(200)
