@@ -13,8 +13,8 @@ from tests.policies.helpers import Noise, assert_close, policy_for, weights
 
 ALGORITHMS = {
     "ppo": lambda **more: marl.PPO(**{"batch_size": 32, "epochs": 2} | more),
-    "a2c": lambda **more: marl.A2C(**{"batch_size": 32} | more),
-    "team": lambda **more: marl.A2C(**{"batch_size": 32, "critic": "team"} | more),
+    "a2c": lambda **more: marl.A2C(**{"batch_size": 32, "lr": 2e-3} | more),
+    "team": lambda **more: marl.A2C(**{"batch_size": 32, "lr": 2e-3, "critic": "team"} | more),
     "dqn": lambda **more: marl.DQN(**{"batch_size": 32, "minibatch_size": 32, "warmup": 0} | more),
 }
 every_algorithm = pytest.mark.parametrize("algo", ALGORITHMS.values(), ids=ALGORITHMS)
@@ -104,7 +104,7 @@ def test_learning_is_the_same_at_any_scale(algo, scaled):
         args = {"pay": 1, "brightness": 2}
         args[scaled] *= factor
         options = {"net": marl.Net(activation="tanh"), "num_envs": 2, "device": "cpu"}
-        with marl.Trainer(Matching, algo(lr=2e-3), env_args=args, **options) as trainer:
+        with marl.Trainer(Matching, algo(), env_args=args, **options) as trainer:
             # The first batch is played before there are statistics, so it must ignore its inputs.
             trainer.policies["agent"].actor.linears[-1].weight.data.zero_()
             trainer.train(200)
