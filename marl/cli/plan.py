@@ -14,8 +14,8 @@ from marl.settings.algorithms import ALGORITHMS, DQN, PPO, Algorithm
 from marl.settings.base import Settings, convert, hints
 from marl.settings.exploration import EpsilonGreedy
 from marl.settings.net import Net
-from marl.settings.recipe import Recipe
 from marl.settings.run import LeagueSettings, RunSettings
+from marl.settings.run_config import RunConfig
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class LeagueOptions(TrainOptions):
 
 @dataclass(frozen=True)
 class Plan:
-    recipe: Recipe
+    run_config: RunConfig
     out: Path | None
     choose_workers: bool
     print_only: bool
@@ -124,7 +124,7 @@ def make_plan(given: Mapping[str, Any], league: bool) -> Plan:
     }
     options = LeagueOptions(**_pick(values, LeagueOptions))
     run = RunSettings(**_pick(values, RunSettings))
-    recipe = Recipe(
+    run_config = RunConfig(
         env=options.env,
         algo=_algorithm(algo, options.preset, run.steps, values),
         net=Net(**_pick(values, Net)),
@@ -141,7 +141,7 @@ def make_plan(given: Mapping[str, Any], league: bool) -> Plan:
         from marl.league.matchmaking import parse_matchmaker
 
         parse_matchmaker(options.matchmaking)
-    return Plan(recipe, _folder(options.out), "workers" not in values, options.print_config)
+    return Plan(run_config, _folder(options.out), "workers" not in values, options.print_config)
 
 
 def _pick(values: Mapping[str, Any], kind: type) -> dict[str, Any]:

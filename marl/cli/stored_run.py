@@ -13,11 +13,11 @@ from marl.cli.commands import Play
 from marl.cli.flags import env_args
 from marl.errors import SettingsError
 from marl.league.layout import Layout
-from marl.sampling.cast import family
-from marl.sampling.engine import identify
+from marl.sampling.assigners import family
 from marl.sampling.episodes import Episodes
 from marl.sampling.naming import chosen_name, prefix
-from marl.settings.recipe import Naming, decode_fields
+from marl.sampling.rollout_loop import identify
+from marl.settings.run_config import Naming, decode_fields
 from marl.training.checkpoints import read_checkpoint
 from marl.worlds import EnvSource, open_worlds
 
@@ -29,10 +29,10 @@ class StoredRun:
         self.path = Path(path).expanduser()
         checkpoint = read_checkpoint(self.path)
         typed = env_args(options.env_arg)
-        fields = decode_fields(checkpoint.recipe, {})
+        fields = decode_fields(checkpoint.run_config, {})
         if "env_args" not in fields:
             fields |= decode_fields(
-                {"env_args": checkpoint.recipe["env_args"]}, {"env_args": typed}
+                {"env_args": checkpoint.run_config["env_args"]}, {"env_args": typed}
             )
         if options.env is not None:
             fields["env"] = options.env

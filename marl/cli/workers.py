@@ -9,10 +9,10 @@ from statistics import median
 
 from marl.errors import MarlError
 from marl.policies.scripted import Random
-from marl.sampling.cast import NamedCast
-from marl.sampling.engine import Engine
+from marl.sampling.actor_table import ActorTable
+from marl.sampling.assigners import NamedAssigner
 from marl.sampling.episodes import Episodes
-from marl.sampling.roster import Roster
+from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import visible_cores
 from marl.settings.run import RunSettings
 from marl.worlds import EnvSource, open_worlds
@@ -66,16 +66,16 @@ def _time_env(source: EnvSource, run: RunSettings) -> tuple[float, float] | None
     with contextlib.closing(open_worlds(source, 1)) as worlds:
         if worlds.prefixes:
             return None
-        cast = NamedCast(Roster(run.seed), {"random": Random()}, None)
-        engine = Engine(worlds, Episodes(1, 0, 1, run.seed), cast, max_ticks=run.max_ticks)
+        assigner = NamedAssigner(ActorTable(run.seed), {"random": Random()}, None)
+        loop = RolloutLoop(worlds, Episodes(1, 0, 1, run.seed), assigner, max_ticks=run.max_ticks)
         for _ in range(2):  # The first reset and step often load or compile something.
-            engine.tick()
+            loop.tick()
         seconds: list[float] = []
         decisions, deadline = 0, time.monotonic() + _TIMED_SECONDS
         while len(seconds) < _TIMED_TICKS and (not seconds or time.monotonic() < deadline):
-            decisions += sum(len(turn.sight.seats) for turn in engine.turns)
-            engine.env_seconds = 0.0
-            engine.tick()
-            seconds.append(engine.env_seconds)
+            decisions += sum(len(turn.seen.seats) for turn in loop.turns)
+            loop.env_seconds = 0.0
+            loop.tick()
+            seconds.append(loop.env_seconds)
     # The median ignores the ticks in which another process had the core.
     return (median(seconds), decisions / len(seconds)) if decisions else None

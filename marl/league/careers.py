@@ -12,28 +12,33 @@ from marl.league.members import Member, Part
 from marl.league.pool import Entrant
 from marl.league.roles import Career, careers_for
 from marl.league.shelf import Shelf
-from marl.learners.peers import Peers
+from marl.learners.communicator import Communicator
 from marl.policies.policy import Policy
-from marl.policies.stored import weights_of
-from marl.sampling.cast import family, variant
+from marl.policies.serialization import weights_of
+from marl.sampling.assigners import family, variant
 from marl.settings.run import LeagueSettings
+from marl.training.learner_group import LearnerGroup
 from marl.training.metrics import policy_key
-from marl.training.squad import Squad
 from marl.worlds import Spaces
 
 
-def part_name(squad: Squad, learner: str, spaces: Spaces) -> str:
+def part_name(learner_group: LearnerGroup, learner: str, spaces: Spaces) -> str:
     """The learner's first spaces get its name, and any others a variant of it."""
-    first = squad.roles.get(learner)
+    first = learner_group.bindings.get(learner)
     return learner if first is None or first.spaces == spaces else variant(learner, spaces)
 
 
 class Careers:
     def __init__(
-        self, shelf: Shelf, squad: Squad, peers: Peers, settings: LeagueSettings, seed: int
+        self,
+        shelf: Shelf,
+        learner_group: LearnerGroup,
+        comm: Communicator,
+        settings: LeagueSettings,
+        seed: int,
     ) -> None:
-        self._shelf, self._pool, self._squad = shelf, shelf.pool, squad
-        self._peers, self._settings, self._seed = peers, settings, seed
+        self._shelf, self._pool, self._learner_group = shelf, shelf.pool, learner_group
+        self._comm, self._settings, self._seed = comm, settings, seed
         self._careers = careers_for(shelf.pool.layout, settings)
 
     def __iter__(self) -> Iterator[Career]:
@@ -41,22 +46,27 @@ class Careers:
 
     def make_networks(self, infos: Mapping[Spaces, Mapping[str, Any]]) -> None:
         """Give each learner a network for each of its team's spaces, where the user has not."""
-        squad, names = self._squad, [career.name for career in self]
-        for name in squad.policies:
-            if family(name) not in names or name not in squad.learners:
+        learner_group, names = self._learner_group, [career.name for career in self]
+        for name in learner_group.policies:
+            if family(name) not in names or name not in learner_group.learners:
                 raise SettingsError(
                     f"a league's `policies` must be trainable networks for its learners {names}, "
                     f"which {name!r} is not; give bots and frozen policies as opponents="
                 )
         for career in self:
-            wanted, given = self._pool.layout.spaces_of(career.side), squad.roles.get(career.name)
+            wanted, given = (
+                self._pool.layout.spaces_of(career.side),
+                learner_group.bindings.get(career.name),
+            )
             if given is not None and given.spaces not in wanted:
                 raise SettingsError(
                     f"the policy {career.name!r} has {given.spaces}, but its team has {wanted[0]}"
                 )
             for spaces in wanted:
-                if (name := part_name(squad, career.name, spaces)) not in squad.roles:
-                    squad.create(name, spaces, infos.get(spaces, {}))
+                if (
+                    name := part_name(learner_group, career.name, spaces)
+                ) not in learner_group.bindings:
+                    learner_group.create(name, spaces, infos.get(spaces, {}))
 
     def begin(self) -> list[Career]:
         """Enter the learners that are new. Returns those that are due a first snapshot."""
@@ -77,7 +87,7 @@ class Careers:
         due = [new_era if c.role == "main" else self._exploiter_is_due(c) for c in self]
         if any(career.role != "main" for career in self):
             # Ranks may see a user's change to the store at different times, but must agree.
-            due = self._peers.gather(due)[0]
+            due = self._comm.gather(due)[0]
         return list(itertools.compress(self, due))
 
     def _exploiter_is_due(self, career: Career) -> bool:
@@ -107,7 +117,7 @@ class Careers:
         stream = [self._seed, zlib.crc32(ascii(career.name).encode()), career.snapshots]
         reset = career.is_reset(np.random.default_rng(stream))
         for part, weights in career.first_weights.items() if reset else ():
-            self._squad.learners[part].restart(weights)
+            self._learner_group.learners[part].restart(weights)
         return reset
 
     def win_rates(self) -> dict[str, float]:
@@ -121,7 +131,7 @@ class Careers:
         return rates
 
     def _networks(self, career: Career) -> dict[str, Policy]:
-        learners = self._squad.learners
+        learners = self._learner_group.learners
         return {name: learners[name].policy for name in learners if family(name) == career.name}
 
     def _note_first_weights(self, career: Career) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from marl.errors import SettingsError
-from marl.learners.peers import Peers
-from marl.sampling.engine import identify
+from marl.learners.communicator import Communicator
 from marl.sampling.episodes import Episodes
 from marl.sampling.naming import Teams
+from marl.sampling.rollout_loop import identify
 from marl.worlds import Spaces, Worlds
 
 SHARED_SIDE = "main"
@@ -62,7 +62,7 @@ def survey(
     worlds: Worlds,
     episodes: Episodes,
     teams: Teams,
-    peers: Peers,
+    comm: Communicator,
     symmetric: bool | None = None,
     info_keys: Sequence[str] = (),
 ) -> tuple[Layout, dict[Spaces, dict[str, Any]]]:
@@ -84,7 +84,7 @@ def survey(
     kinds = [kind.description for kind in worlds.kinds]
 
     found = []
-    for theirs, descriptions in peers.gather((seen, kinds)):
+    for theirs, descriptions in comm.gather((seen, kinds)):
         spaces = [Spaces.from_description(description) for description in descriptions]
         found += [(team, agent, spaces[kind], info) for (team, agent, kind), info in theirs.items()]
     solo = len({team for team, *_ in found}) < 2

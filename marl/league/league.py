@@ -8,8 +8,8 @@ from contextlib import closing
 from typing import Any
 
 from marl.errors import MarlError, SettingsError
+from marl.league.assigner import LeagueAssigner
 from marl.league.careers import Careers
-from marl.league.cast import LeagueCast
 from marl.league.draws import Draws
 from marl.league.layout import survey
 from marl.league.matches import check_outcome
@@ -30,14 +30,14 @@ from marl.league.shelf import Shelf, temporary_store
 from marl.league.stored_pool import needs_code, pool_from_tree, pool_to_tree
 from marl.policies.policy import Policy
 from marl.policies.store import PolicyStore, index_of
-from marl.sampling.cast import Cast
+from marl.sampling.actor_table import ActorTable
+from marl.sampling.assigners import PolicyAssigner
 from marl.sampling.episodes import Episodes, Outcome
 from marl.sampling.naming import Teams
-from marl.sampling.roster import Roster
 from marl.settings.algorithms import Algorithm
 from marl.settings.net import Net
-from marl.settings.recipe import Naming, Recipe, each
-from marl.training.job import Job, new_job
+from marl.settings.run_config import Naming, RunConfig, each
+from marl.training.launch import Launch, new_launch
 from marl.training.trainer import Metrics, Trainer
 from marl.worlds import Spaces, Worlds, open_worlds
 
@@ -79,7 +79,7 @@ class League(Trainer):
         arguments = {"env": env, "env_args": env_args, "algo": algo, "net": net, "out": out}
         arguments |= {"policies": policies, "teams": assign if teams is None else teams}
         arguments |= {"matchmaking": matchmaking, "opponents": opponents, "outcome": outcome}
-        self._start(lambda: new_job(arguments, settings, league=True))
+        self._start(lambda: new_launch(arguments, settings, league=True))
 
     @property
     def store(self) -> PolicyStore:
@@ -93,80 +93,80 @@ class League(Trainer):
 
     def ratings(self) -> dict[str, Rating]:
         """Elo ratings, with intervals, of every snapshot, fixed opponent and learner."""
-        self._cast.follow_store()
+        self._assigner.follow_store()
         return self._pool.ratings()
 
     def equilibrium(self) -> dict[str, float]:
         """The hardest mixture of the pool to beat, by name. Each side's shares sum to 1."""
-        self._cast.follow_store()
+        self._assigner.follow_store()
         return self._pool.equilibrium()
 
     # Starting
 
-    def _prepare(self, job: Job) -> Job:
-        recipe = job.recipe
-        assert recipe.league is not None
-        self._settings = recipe.league
-        chosen = MAIN_MATCHMAKING if recipe.matchmaking is None else recipe.matchmaking
+    def _prepare(self, launch: Launch) -> Launch:
+        run_config = launch.run_config
+        assert run_config.league is not None
+        self._settings = run_config.league
+        chosen = MAIN_MATCHMAKING if run_config.matchmaking is None else run_config.matchmaking
         self._matchmaking = parse_matchmaker(chosen) if isinstance(chosen, str) else chosen
         if not isinstance(self._matchmaking, Matchmaker):
             raise SettingsError(f"matchmaking must be a Matchmaker or its name, not {chosen!r}")
-        check_outcome(recipe.outcome)
-        check_opponents(job.opponents)
+        check_outcome(run_config.outcome)
+        check_opponents(launch.opponents)
 
-        folder = job.pool or (job.out and job.out / "pool")
+        folder = launch.pool or (launch.out and launch.out / "pool")
         self._store_is_private = folder is None
         if folder is None:
-            self._store = temporary_store(self._settings.capacity, recipe.net)
+            self._store = temporary_store(self._settings.capacity, run_config.net)
         else:
-            self._store = PolicyStore(folder, self._settings.capacity, net=recipe.net)
-        job.pool = self._store.path
+            self._store = PolicyStore(folder, self._settings.capacity, net=run_config.net)
+        launch.pool = self._store.path
         self._gives_infos = (
-            super()._needs_infos(job)
-            or opponents_read_infos(job.opponents)
+            super()._needs_infos(launch)
+            or opponents_read_infos(launch.opponents)
             or any(entry.infos for entry in index_of(self._store).entries().values())
         )
-        return job
+        return launch
 
-    def _needs_infos(self, job: Job) -> bool:
+    def _needs_infos(self, launch: Launch) -> bool:
         return self._gives_infos
 
-    def _make_cast(
-        self, roster: Roster, worlds: Worlds, episodes: Episodes, teams: Teams | None
-    ) -> Cast:
+    def _make_assigner(
+        self, actors: ActorTable, worlds: Worlds, episodes: Episodes, teams: Teams | None
+    ) -> PolicyAssigner:
         """Everything that can be refused is refused here, before anything is written."""
-        job, settings, peers, seed = self._job, self._settings, self._peers, self._run.seed
+        launch, settings, comm, seed = self._launch, self._settings, self._comm, self._run.seed
         assert teams is not None
         infos: Mapping[Spaces, Mapping[str, Any]] = {}
-        if job.checkpoint:
-            pool = pool_from_tree(job.checkpoint.state["pool"], self._store)
+        if launch.checkpoint:
+            pool = pool_from_tree(launch.checkpoint.state["pool"], self._store)
         else:
-            keys = [key for net in each(job.recipe.net) for key in net.info_keys]
-            layout, infos = survey(worlds, episodes, teams, peers, settings.symmetric, keys)
+            keys = [key for net in each(launch.run_config.net) for key in net.info_keys]
+            layout, infos = survey(worlds, episodes, teams, comm, settings.symmetric, keys)
             pool = Pool(layout)
         if (needed := pool.layout.places_per_game) > settings.capacity:
             raise SettingsError(
                 f"one game of this env can need {needed} snapshots; raise capacity to at least that"
             )
-        writes = peers.writes or self._store_is_private
+        writes = comm.writes or self._store_is_private
         self._pool = pool
-        self._shelf = Shelf(pool, self._store, peers, writes=writes, infos=self._gives_infos)
-        self._careers = Careers(self._shelf, self._squad, peers, settings, seed)
+        self._shelf = Shelf(pool, self._store, comm, writes=writes, infos=self._gives_infos)
+        self._careers = Careers(self._shelf, self._learner_group, comm, settings, seed)
         self._careers.make_networks(infos)
-        self._opponents = fixed_entrants(job.opponents, pool.layout)
+        self._opponents = fixed_entrants(launch.opponents, pool.layout)
         self._check_names()
 
         matchmakers = {(c.name, c.side): c.matchmaker(self._matchmaking) for c in self._careers}
-        stream = [seed, peers.rank, pool.steps, 4]
+        stream = [seed, comm.rank, pool.steps, 4]
         self._draws = Draws(pool, matchmakers, settings, len(episodes.number), stream)
-        self._cast = LeagueCast(
-            roster, teams, job.recipe.outcome, self._squad, self._shelf, self._draws
+        self._assigner = LeagueAssigner(
+            actors, teams, launch.run_config.outcome, self._learner_group, self._shelf, self._draws
         )
-        self._cleanup.callback(self._cast.close)
+        self._cleanup.callback(self._assigner.close)
         self._payoff_games = None
         if settings.payoff_games:
-            self._payoff_games = PayoffGames(pool, job.recipe, peers, self._open_more_worlds)
-        return self._cast
+            self._payoff_games = PayoffGames(pool, launch.run_config, comm, self._open_more_worlds)
+        return self._assigner
 
     def _open_more_worlds(self, count: int) -> Worlds:
         worlds = open_worlds(self._source, count, infos=self._gives_infos)
@@ -183,15 +183,15 @@ class League(Trainer):
             if name in self._store and (name not in entrants or entrants[name].kind != "fixed"):
                 raise SettingsError(f"the pool already has {name!r}; rename that opponent")
 
-    def _begin_run(self, job: Job) -> None:
+    def _begin_run(self, launch: Launch) -> None:
         due = self._careers.begin()
-        if job.checkpoint:
-            job.same_worlds &= self._restore_league(job.checkpoint.state["league"])
+        if launch.checkpoint:
+            launch.same_worlds &= self._restore_league(launch.checkpoint.state["league"])
         self._shelf.follow()
         for opponent in self._opponents:
             enter(opponent, self._shelf)
         self._take_snapshots(due)
-        super()._begin_run(job)
+        super()._begin_run(launch)
 
     # Updating
 
@@ -201,19 +201,19 @@ class League(Trainer):
         pool.games += int(metrics["episodes"])
         self._warn_if_no_game_ends()
         fade = 0.5 ** (fresh / (_FORM_HALF_LIFE * self._settings.snapshot_every))
-        pool.take_results(all_results(self._cast.take_results(), self._peers), fade)
+        pool.take_results(all_results(self._assigner.take_results(), self._comm), fade)
         self._shelf.follow()
         win_rates = self._careers.win_rates()
         self._take_snapshots(self._careers.advance(metrics, fresh))
         return win_rates | {
             "league/pool": len(self._store),
-            "league/in_play": self._cast.places_in_play,
+            "league/in_play": self._assigner.places_in_play,
             "league/games": pool.games,
             **{f"store/{name}": count for name, count in vars(self._store.stats).items()},
         }
 
     def _warn_if_no_game_ends(self) -> None:
-        ticks = self._engine.episodes.ticks.max()
+        ticks = self._loop.episodes.ticks.max()
         if not self._pool.games and ticks >= _LONG_GAME and not self._warned:
             self._warned = True
             warnings.warn(
@@ -227,26 +227,26 @@ class League(Trainer):
         for career in due:
             snapshot = self._careers.snapshot(career)
             if self._careers.maybe_reset(career):
-                self._cast.void_games(career.name)
+                self._assigner.void_games(career.name)
             if self._payoff_games:
                 self._payoff_games.measure(snapshot)
         self._draws.refresh()
 
     # Saving
 
-    def _stored_recipe(self) -> Recipe:
+    def _stored_config(self) -> RunConfig:
         text = format_matchmaker(self._matchmaking)
-        return dataclasses.replace(super()._stored_recipe(), matchmaking=text or self._matchmaking)
+        return dataclasses.replace(super()._stored_config(), matchmaking=text or self._matchmaking)
 
     def _state(self) -> dict[str, Any]:
-        self._cast.follow_store()
+        self._assigner.follow_store()
         entrants = self._pool.entrants
         return super()._state() | {
             "pool": pool_to_tree(self._pool),
             "league": {
                 "careers": self._careers.save(),
                 "infos": self._gives_infos,
-                "in_play": [member.name for member in self._cast.in_play],
+                "in_play": [member.name for member in self._assigner.in_play],
             },
             "bots": [name for name, entrant in entrants.items() if needs_code(entrant.member)],
         }
@@ -272,9 +272,9 @@ class League(Trainer):
         return bool(saved["infos"] == self._gives_infos)
 
     def _running_state(self) -> dict[str, Any] | None:
-        engine, cast = super()._running_state(), self._cast.save()
-        return None if engine is None or cast is None else engine | {"cast": cast}
+        loop, assigner = super()._running_state(), self._assigner.save()
+        return None if loop is None or assigner is None else loop | {"cast": assigner}
 
     def _restore_running(self, saved: dict[str, Any]) -> None:
-        self._cast.restore(saved["cast"])
+        self._assigner.restore(saved["cast"])
         super()._restore_running(saved)

@@ -10,14 +10,14 @@ from marl.league.layout import Layout
 from marl.league.members import Game, Member, Part
 from marl.league.payoff import PayoffTable
 from marl.policies.policy import Policy
-from marl.sampling.cast import Births, Cast
+from marl.sampling.actor_table import ActorTable, PolicyBinding
+from marl.sampling.assigners import Births, PolicyAssigner
 from marl.sampling.episodes import Episode, Outcome, scores_of
 from marl.sampling.naming import Teams
-from marl.sampling.roster import Role, Roster
 from marl.worlds import Spaces
 
 
-class LineupCast(Cast):
+class LineupAssigner(PolicyAssigner):
     """Starts games in the order drawn, and keeps each one's line-up to its end.
 
     A game whose snapshots do not fit beside those in play waits for a running game to end. It is
@@ -26,14 +26,14 @@ class LineupCast(Cast):
 
     def __init__(
         self,
-        roster: Roster,
+        actors: ActorTable,
         layout: Layout,
         teams: Teams,
         capacity: int,
         draw: Callable[[], Game | None],
         outcome: Outcome | None,
     ) -> None:
-        super().__init__(roster)
+        super().__init__(actors)
         teams.close(list(layout.teams), solo=layout.solo)
         self.results = PayoffTable()
         self.games: dict[int, Game] = {}
@@ -47,7 +47,7 @@ class LineupCast(Cast):
         self._draw, self._outcome = draw, outcome
         self._numbers: dict[Spaces, dict[tuple[Member, str], int]] = {}
         """Role numbers: by spaces, then by member and team."""
-        self._mounted: dict[Member, dict[tuple[str, Spaces], Role]] = {}
+        self._mounted: dict[Member, dict[tuple[str, Spaces], PolicyBinding]] = {}
         """The roles made here: by member, then by part and spaces."""
         self._loaded: dict[Member, dict[str, Policy]] = {}
         self._pinned: dict[Member, list[str]] = {}
@@ -120,8 +120,8 @@ class LineupCast(Cast):
     def _unmount_idle(self) -> None:
         """Idle roles would keep alive what the cache has evicted."""
         for member in [m for m in self._mounted if m.store is not None and m not in self.in_play]:
-            for role in self._mounted.pop(member).values():
-                self.roster.remove(role)
+            for binding in self._mounted.pop(member).values():
+                self.actors.remove(binding)
             for numbers in self._numbers.values():
                 for team in self._teams.names:
                     numbers.pop((member, team), None)
@@ -168,7 +168,7 @@ class LineupCast(Cast):
 
     # Casting
 
-    def roles(self, births: Births) -> Array:
+    def bindings(self, births: Births) -> Array:
         names, games, count = self._teams.names, self.games, len(self._teams.names)
         known = self._numbers.setdefault(births.spaces, {})
         # One look-up per world and team, however many are born there.
@@ -182,28 +182,28 @@ class LineupCast(Cast):
             numbers[place] = known[key]
         return np.array([numbers[place] for place in places])
 
-    def _enlist(self, member: Member, team: str, births: Births, birth: int) -> Role:
+    def _enlist(self, member: Member, team: str, births: Births, birth: int) -> PolicyBinding:
         self._mounted.setdefault(member, {})
-        if role := self.role_for(member, team, births):
-            return role
+        if binding := self.binding_for(member, team, births):
+            return binding
         reason = f"{member.name!r} has no policy for its spaces"
         return self.stand_in(births.agents[births.who[birth]], births.spaces, reason)
 
-    def role_for(self, member: Member, team: str, births: Births) -> Role | None:
+    def binding_for(self, member: Member, team: str, births: Births) -> PolicyBinding | None:
         part = member.part_for(team, births.spaces)
         return None if part is None else self._mount(member, part, births.spaces)
 
-    def role_of(self, name: str, spaces: Spaces) -> Role:
+    def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
         playing = (member for game in self.games.values() for member in game.members.values())
         member, part = next((m, p) for m in playing for p in m.parts if p.name == name)
         return self._mount(member, part, spaces)
 
-    def _mount(self, member: Member, part: Part, spaces: Spaces) -> Role:
+    def _mount(self, member: Member, part: Part, spaces: Spaces) -> PolicyBinding:
         mounted = self._mounted.setdefault(member, {})
         if (part.name, spaces) not in mounted:
             policy = self._loaded[member][part.name] if part.policy is None else part.policy
             ready = self.prepare(policy) if isinstance(policy, Policy) else policy
-            mounted[part.name, spaces] = self.roster.add(part.name, ready, spaces)
+            mounted[part.name, spaces] = self.actors.add(part.name, ready, spaces)
         return mounted[part.name, spaces]
 
     def prepare(self, policy: Policy) -> Policy:

@@ -9,20 +9,20 @@ from typing import Any
 from marl.errors import SettingsError
 from marl.league.equilibrium import equilibrium
 from marl.league.layout import Layout, survey
-from marl.league.lineups import LineupCast
+from marl.league.lineups import LineupAssigner
 from marl.league.members import Game, Member, member_of, stored_players
 from marl.league.payoff import PayoffTable
 from marl.league.ratings import Rating, fit_ratings
-from marl.learners.peers import Peers
+from marl.learners.communicator import Communicator
 from marl.policies.store import PolicyStore, index_of
-from marl.sampling.engine import Engine
+from marl.sampling.actor_table import ActorTable, check_policies, reads_infos
 from marl.sampling.episodes import Episodes, Outcome
 from marl.sampling.naming import Teams
-from marl.sampling.roster import Roster, check_policies, reads_infos
+from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Count, convert, suggestion
-from marl.settings.recipe import Naming
 from marl.settings.run import RunSettings
+from marl.settings.run_config import Naming
 from marl.training.evaluation import DEFAULT_MAX_TICKS
 from marl.worlds import EnvSource, Worlds, open_worlds
 
@@ -65,7 +65,7 @@ def tournament(
     worlds = open_worlds(EnvSource(env, env_args), run.num_envs, workers=run.workers, infos=infos)
     with closing(worlds), torch_threads(1):
         episodes = Episodes(run.num_envs, 0, run.num_envs, run.seed)
-        layout, _ = survey(worlds, episodes, Teams(teams, worlds.teams), Peers())
+        layout, _ = survey(worlds, episodes, Teams(teams, worlds.teams), Communicator())
         for member in members:
             if not any(_seatings(layout, member, m) for m in members if m is not member):
                 raise SettingsError(
@@ -104,21 +104,21 @@ def play(
     max_ticks: int | None,
 ) -> PayoffTable:
     """Play each game to its end. The worlds are left ready for another call."""
-    naming, roster = Teams(teams, worlds.teams), Roster(episodes.seed)
-    cast = LineupCast(roster, layout, naming, capacity, lambda: next(games, None), outcome)
-    engine = Engine(
+    naming, actors = Teams(teams, worlds.teams), ActorTable(episodes.seed)
+    assigner = LineupAssigner(actors, layout, naming, capacity, lambda: next(games, None), outcome)
+    loop = RolloutLoop(
         worlds,
         episodes,
-        cast,
+        assigner,
         teams=naming,
         max_ticks=max_ticks or DEFAULT_MAX_TICKS,
         keep_ids=True,
         keep_lives=outcome is not None,
     )
-    with closing(cast):
-        while cast.games or cast.has_next_game():
-            engine.tick()
-    return cast.results
+    with closing(assigner):
+        while assigner.games or assigner.has_next_game():
+            loop.tick()
+    return assigner.results
 
 
 def repeated(ways: list[Game], games: int) -> Iterable[Game]:

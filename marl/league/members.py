@@ -7,8 +7,8 @@ from typing import NamedTuple
 from marl.policies.policy import Policy
 from marl.policies.store import PolicyStore
 from marl.policies.store_index import Entry
-from marl.sampling.cast import family
-from marl.sampling.roster import AnyPolicy
+from marl.sampling.actor_table import AnyPolicy
+from marl.sampling.assigners import family
 from marl.worlds import Spaces
 
 

@@ -10,7 +10,7 @@ from marl.league.pool import Entrant
 from marl.league.shelf import Shelf
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random
-from marl.sampling.roster import check_policies, reads_infos
+from marl.sampling.actor_table import check_policies, reads_infos
 from marl.settings.base import suggestion
 
 Opponents = Mapping[str, Mapping[str, Any]]

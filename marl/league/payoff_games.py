@@ -6,36 +6,45 @@ from marl.league.matches import play, repeated
 from marl.league.members import Game, Member
 from marl.league.payoff import PayoffTable
 from marl.league.pool import Entrant, Pool
-from marl.learners.peers import Peers
+from marl.learners.communicator import Communicator
 from marl.sampling.episodes import Episodes
-from marl.settings.recipe import Recipe
+from marl.settings.run_config import RunConfig
 from marl.worlds import Worlds
 
 _RIVALS = 32
 """The most that a snapshot meets on each side."""
 
 
-def all_results(own: PayoffTable, peers: Peers) -> PayoffTable:
+def all_results(own: PayoffTable, comm: Communicator) -> PayoffTable:
     """Every rank's games. These are all that ranks need to exchange about the pool."""
-    if peers.size == 1:
+    if comm.size == 1:
         return own
-    return PayoffTable.from_json([row for part in peers.gather(own.to_json()) for row in part])
+    return PayoffTable.from_json([row for part in comm.gather(own.to_json()) for row in part])
 
 
 class PayoffGames:
     """Has worlds of its own, since the league's are in the middle of their games."""
 
     def __init__(
-        self, pool: Pool, recipe: Recipe, peers: Peers, open_worlds: Callable[[int], Worlds]
+        self,
+        pool: Pool,
+        run_config: RunConfig,
+        comm: Communicator,
+        open_worlds: Callable[[int], Worlds],
     ) -> None:
-        assert recipe.league is not None
-        self._pool, self._recipe, self._settings, self._peers = pool, recipe, recipe.league, peers
-        self._share = peers.share(recipe.run.num_envs)
+        assert run_config.league is not None
+        self._pool, self._run_config, self._settings, self._comm = (
+            pool,
+            run_config,
+            run_config.league,
+            comm,
+        )
+        self._share = comm.share(run_config.run.num_envs)
         self._worlds = open_worlds(len(self._share))
 
     def measure(self, new: Entrant) -> None:
         """Its results replace those that its learner earned against the same rivals."""
-        pool, run, share = self._pool, self._recipe.run, self._share
+        pool, run, share = self._pool, self._run_config.run, self._share
         # Seeds that no training episode has, and that a resumed run finds again.
         seed = run.seed + (len(pool.entrants) << 64) + (pool.steps << 128)
         own = play(
@@ -44,11 +53,11 @@ class PayoffGames:
             pool.layout,
             self._games(new, self._rivals(new)),
             capacity=self._settings.capacity + new.member.places,
-            teams=self._recipe.teams,
-            outcome=self._recipe.outcome,
+            teams=self._run_config.teams,
+            outcome=self._run_config.outcome,
             max_ticks=run.max_ticks,
         )
-        results = all_results(own, self._peers)
+        results = all_results(own, self._comm)
         for a, b, _ in results.pairs():
             pool.payoff.forget(a, b)
         pool.payoff.merge(results)
@@ -64,7 +73,7 @@ class PayoffGames:
             chosen[side] = names[:_RIVALS]
         return {
             side: [pool.entrants[name].member for name in names if name in pool.entrants]
-            for side, names in self._peers.gather(chosen)[0].items()
+            for side, names in self._comm.gather(chosen)[0].items()
         }
 
     def _games(self, new: Entrant, rivals: dict[str, list[Member]]) -> Iterator[Game]:
@@ -73,7 +82,7 @@ class PayoffGames:
             return
         sides = self._pool.layout.sides
         others = {team: members[0] for side, members in rivals.items() for team in sides[side]}
-        count = len(self._peers.share(self._settings.payoff_games))
+        count = len(self._comm.share(self._settings.payoff_games))
         for side, members in rivals.items():
             for rival in members:
                 seated = others | dict.fromkeys(sides[side], rival)

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 
 from marl.league.members import Member, Part, stored_players
 from marl.league.pool import Entrant, Pool
-from marl.learners.peers import Peers
+from marl.learners.communicator import Communicator
 from marl.policies.policy import Policy
 from marl.policies.store import PolicyStore, index_of
 from marl.policies.store_index import Entry
-from marl.sampling.cast import family
+from marl.sampling.assigners import family
 from marl.settings.net import Net
 
 
@@ -25,11 +25,11 @@ def temporary_store(capacity: int, net: Net | Mapping[str, Net]) -> PolicyStore:
 
 class Shelf:
     def __init__(
-        self, pool: Pool, store: PolicyStore, peers: Peers, *, writes: bool, infos: bool
+        self, pool: Pool, store: PolicyStore, comm: Communicator, *, writes: bool, infos: bool
     ) -> None:
         """`writes`: whether this rank writes the store. `infos`: whether the worlds give them."""
         self.pool, self.store = pool, store
-        self._peers, self._writes, self._infos = peers, writes, infos
+        self._comm, self._writes, self._infos = comm, writes, infos
         self._index, self._revision = index_of(store), -1
         self._needs = {side: pool.layout.spaces_of(side) for side in pool.layout.sides}
         self._seen: dict[str, Entry | None] = {}
@@ -42,13 +42,13 @@ class Shelf:
     def write(self, name: str, parts: Iterable[Part]) -> Member:
         """Ranks hold equal weights, so each machine writes its own copy, and the rest wait."""
         stored = []
-        self._peers.gather(None)
+        self._comm.gather(None)
         for part in parts:
             assert isinstance(part.policy, Policy)
             if self._writes:
                 self.store.add(part.name, part.policy)
             stored.append(part._replace(policy=None))
-        self._peers.gather(None)
+        self._comm.gather(None)
         entries = self._index.entries()
         self._seen |= {part.name: entries[part.name] for part in stored}
         return Member(name, stored, self.store)
@@ -60,7 +60,7 @@ class Shelf:
             for name in names:
                 for part in parts[name]:
                     del self.store[part.name]
-        self._peers.gather(None)
+        self._comm.gather(None)
 
     def follow(self) -> bool:
         """Take in snapshots that others added, and drop those deleted. False if none were."""

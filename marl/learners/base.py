@@ -11,11 +11,11 @@ from torch import Tensor
 
 from marl.data.batch import Array, Batch
 from marl.errors import SettingsError
-from marl.learners.peers import Peers
+from marl.learners.communicator import Communicator
 from marl.learners.step import GradientStep
 from marl.policies.policy import Outputs, Policy
-from marl.policies.stored import set_weights
-from marl.sampling.engine import Harvest
+from marl.policies.serialization import set_weights
+from marl.sampling.rollout_loop import Rollout
 from marl.settings.algorithms import Algorithm
 
 Algo = TypeVar("Algo", bound=Algorithm)
@@ -24,14 +24,16 @@ Algo = TypeVar("Algo", bound=Algorithm)
 class Learner(ABC, Generic[Algo]):
     """Trains one policy. Every rank calls `update` for it, with or without rows."""
 
-    def __init__(self, name: str, policy: Policy, algo: Algo, peers: Peers, seed: int) -> None:
-        self.name, self.policy, self.algo, self.peers, self.seed = name, policy, algo, peers, seed
-        self.step = GradientStep(name, policy, peers, algo.max_grad_norm)
+    def __init__(
+        self, name: str, policy: Policy, algo: Algo, comm: Communicator, seed: int
+    ) -> None:
+        self.name, self.policy, self.algo, self.comm, self.seed = name, policy, algo, comm, seed
+        self.step = GradientStep(name, policy, comm, algo.max_grad_norm)
 
-    def update(self, harvest: Harvest, steps: int) -> dict[str, float]:
+    def update(self, rollout: Rollout, steps: int) -> dict[str, float]:
         """Learn from fresh rows, at `steps` decisions into the run. Returns metrics."""
         if self.policy.net.encoder is None and self.algo.extra_loss is None:
-            return self._learn(harvest, steps)
+            return self._learn(rollout, steps)
         # The user's code may draw from torch's stream, as dropout does. It gets one of our own.
         device, seed = self.policy.device, int(self.rng(steps).integers(2**63))
         gpus = [device.index] if device.type == "cuda" else []
@@ -41,15 +43,15 @@ class Learner(ABC, Generic[Algo]):
                 *(torch.cuda.default_generators[i] for i in gpus),
             ):
                 stream.manual_seed(seed)
-            return self._learn(harvest, steps)
+            return self._learn(rollout, steps)
 
     @abstractmethod
-    def _learn(self, harvest: Harvest, steps: int) -> dict[str, float]: ...
+    def _learn(self, rollout: Rollout, steps: int) -> dict[str, float]: ...
 
     def rng(self, steps: int) -> np.random.Generator:
         """A stream for one update. It has no state that a checkpoint would have to keep."""
         return np.random.default_rng(
-            [self.seed, self.peers.rank, zlib.crc32(self.name.encode()), steps]
+            [self.seed, self.comm.rank, zlib.crc32(self.name.encode()), steps]
         )
 
     def with_extra_loss(self, loss: Tensor, batch: Batch, outputs: Outputs) -> Tensor:
@@ -67,7 +69,7 @@ class Learner(ABC, Generic[Algo]):
     def restart(self, weights: dict[str, Array]) -> None:
         """Go back to these weights, and forget what was learned since."""
         set_weights(self.policy, weights)
-        self.step = GradientStep(self.name, self.policy, self.peers, self.algo.max_grad_norm)
+        self.step = GradientStep(self.name, self.policy, self.comm, self.algo.max_grad_norm)
 
     def save(self) -> dict[str, Any]:
         return {"step": self.step.save()}
@@ -110,6 +112,6 @@ class Means:
     def add_sums(self, sums: Array, rows: int) -> None:
         self._sums += [*sums, rows]
 
-    def result(self, peers: Peers) -> dict[str, float]:
-        *sums, rows = peers.total(self._sums).tolist()
+    def result(self, comm: Communicator) -> dict[str, float]:
+        *sums, rows = comm.all_reduce_sum(self._sums).tolist()
         return {name: x / rows for name, x in zip(self._names, sums, strict=True) if rows}

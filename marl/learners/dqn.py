@@ -9,13 +9,13 @@ from torch import Tensor
 from marl.data.batch import Array, Batch, Table
 from marl.data.returns import n_step_returns, next_values
 from marl.learners.base import Learner, Means, microbatches
-from marl.learners.peers import Peers
+from marl.learners.communicator import Communicator
 from marl.learners.replay import Replay
 from marl.policies.encoders import tensor
 from marl.policies.inputs import mask_of
 from marl.policies.policy import Outputs, Policy
-from marl.policies.stored import set_weights, weights_of
-from marl.sampling.engine import Harvest
+from marl.policies.serialization import set_weights, weights_of
+from marl.sampling.rollout_loop import Rollout
 from marl.settings.algorithms import DQN
 from marl.settings.schedule import value_at
 
@@ -26,21 +26,21 @@ _ERROR_RANGE = (1e-3, 10.0)
 class DQNLearner(Learner[DQN]):
     """Replays windows: single rows, or for a recurrent policy runs of rows of one life."""
 
-    def __init__(self, name: str, policy: Policy, algo: DQN, peers: Peers, seed: int) -> None:
-        super().__init__(name, policy, algo, peers, seed)
+    def __init__(self, name: str, policy: Policy, algo: DQN, comm: Communicator, seed: int) -> None:
+        super().__init__(name, policy, algo, comm, seed)
         policy.evaluation_epsilon = algo.exploration.evaluation
-        self.replay = Replay(-(-algo.replay_size // peers.size))
+        self.replay = Replay(-(-algo.replay_size // comm.size))
         self.target = policy.frozen()
         self._window = algo.sequence_length if policy.memory else 1
         self._seen, self._owed = 0, 0.0
 
-    def _learn(self, harvest: Harvest, steps: int) -> dict[str, float]:
-        algo, total = self.algo, self.peers.total
-        self.replay.add(harvest.batch)
-        rows = int(total(np.array([len(harvest.batch)], np.float64))[0])
+    def _learn(self, rollout: Rollout, steps: int) -> dict[str, float]:
+        algo, total = self.algo, self.comm.all_reduce_sum
+        self.replay.add(rollout.batch)
+        rows = int(total(np.array([len(rollout.batch)], np.float64))[0])
         self._seen += rows
         if rows:
-            self.policy.observe_inputs(harvest.batch, total)
+            self.policy.observe_inputs(rollout.batch, total)
         if self._seen < algo.warmup:
             return {}
         self._owed += rows * algo.replay_ratio / algo.minibatch_size
@@ -57,7 +57,7 @@ class DQNLearner(Learner[DQN]):
             parts = self._draw(rng, value_at(algo.importance_exponent, steps))
             self.step(parts, lambda part: self._loss(*part, means, targets), lr)
         self.policy.observe_targets(np.concatenate(targets), total)
-        return means.result(self.peers) | {"learning_rate": lr, "grad_norm": self.step.norm}
+        return means.result(self.comm) | {"learning_rate": lr, "grad_norm": self.step.norm}
 
     def _first_targets(self) -> Array:
         """Every row's target while all values are 0, so that the first steps have units too."""
@@ -73,7 +73,7 @@ class DQNLearner(Learner[DQN]):
 
     def _draw(self, rng: np.random.Generator, correction: float) -> list[tuple[Array, Array]]:
         """Microbatches of (where each window starts, its importance weight)."""
-        replay, wanted = self.replay, len(self.peers.share(self.algo.minibatch_size))
+        replay, wanted = self.replay, len(self.comm.share(self.algo.minibatch_size))
         if not (replay.priorities.total and wanted):
             return []
         starts = replay.priorities.draw(wanted, rng)

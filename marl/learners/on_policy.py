@@ -14,15 +14,15 @@ from marl.data.returns import advantages
 from marl.data.sequences import Sequences
 from marl.learners.action_floor import needs_floor, rarity_bonus
 from marl.learners.base import Learner, Means, microbatches, slices
+from marl.learners.communicator import Communicator
 from marl.learners.fused import Coefficients, FusedLoss, can_fuse
-from marl.learners.peers import Peers
 from marl.learners.team_critic import TeamLearner
 from marl.policies.distribution import full_mask
 from marl.policies.encoders import tensor
 from marl.policies.inputs import mask_of
 from marl.policies.policy import Policy
-from marl.policies.stored import set_weights, weights_of
-from marl.sampling.engine import Harvest
+from marl.policies.serialization import set_weights, weights_of
+from marl.sampling.rollout_loop import Rollout
 from marl.settings.algorithms import PPO, ActorCritic
 from marl.settings.schedule import value_at
 
@@ -32,17 +32,17 @@ Part = tuple[Batch, Array | None]
 
 class OnPolicyLearner(Learner[ActorCritic]):
     def __init__(
-        self, name: str, policy: Policy, algo: ActorCritic, peers: Peers, seed: int
+        self, name: str, policy: Policy, algo: ActorCritic, comm: Communicator, seed: int
     ) -> None:
-        super().__init__(name, policy, algo, peers, seed)
+        super().__init__(name, policy, algo, comm, seed)
         self._ppo = algo if isinstance(algo, PPO) else None
-        self._team = TeamLearner(name, policy, algo, peers, seed) if algo.critic == "team" else None
+        self._team = TeamLearner(name, policy, algo, comm, seed) if algo.critic == "team" else None
         self._reference = policy.frozen() if self._ppo and self._ppo.kl_coef else None
         self._reference_era = 0
 
-    def _learn(self, harvest: Harvest, steps: int) -> dict[str, float]:
-        policy, total, ppo = self.policy, self.peers.total, self._ppo
-        batch, rng, lr = harvest.batch, self.rng(steps), value_at(self.algo.lr, steps)
+    def _learn(self, rollout: Rollout, steps: int) -> dict[str, float]:
+        policy, total, ppo = self.policy, self.comm.all_reduce_sum, self._ppo
+        batch, rng, lr = rollout.batch, self.rng(steps), value_at(self.algo.lr, steps)
         rows = int(total(np.array([len(batch)], np.float64))[0])
         epochs, minibatches = 1, 1
         if ppo:
@@ -58,7 +58,7 @@ class OnPolicyLearner(Learner[ActorCritic]):
 
         metrics: dict[str, float] = {}
         if self._team:
-            advantage, value, metrics = self._team.update(harvest, epochs, minibatches, lr, rng)
+            advantage, value, metrics = self._team.update(rollout, epochs, minibatches, lr, rng)
         else:
             ends = batch["terminated"]
             policy.value_normaliser.guess(batch["reward"], ends, self.algo.gamma, total)
@@ -88,7 +88,7 @@ class OnPolicyLearner(Learner[ActorCritic]):
         if not first:
             policy.observe_inputs(batch, total)
         summary = {"explained_variance": explained_variance, "learning_rate": lr}
-        return means.result(self.peers) | summary | {"grad_norm": self.step.norm} | metrics
+        return means.result(self.comm) | summary | {"grad_norm": self.step.norm} | metrics
 
     def _coefficients(self, steps: int) -> Coefficients:
         ppo = self._ppo
@@ -151,7 +151,9 @@ class OnPolicyLearner(Learner[ActorCritic]):
     ) -> tuple[Batch, float]:
         """Add normalised "advantage" and "target" columns. Also gives the explained variance."""
         both = np.stack([advantage, advantage + value])
-        sums = self.peers.total(np.r_[both.sum(axis=1), np.square(both).sum(axis=1), len(batch)])
+        sums = self.comm.all_reduce_sum(
+            np.r_[both.sum(axis=1), np.square(both).sum(axis=1), len(batch)]
+        )
         mean = sums[:2] / sums[4]
         variance = np.maximum(sums[2:4] / sums[4] - mean**2, 0.0)
         centre, spread = self.policy.value_normaliser.units()
@@ -161,7 +163,7 @@ class OnPolicyLearner(Learner[ActorCritic]):
         floor = value_at(self._ppo.action_floor, steps) if self._ppo else 0.0
         if floor and needs_floor(self.policy):
             legal = full_mask(mask_of(batch), len(batch), self.policy.spaces.action)
-            added[0, index] += rarity_bonus(batch["action"], legal, floor, self.peers.total)
+            added[0, index] += rarity_bonus(batch["action"], legal, floor, self.comm.all_reduce_sum)
         added[1, index] = (both[1] - centre) / spread
         columns = table.columns | {"advantage": added[0], "target": added[1]}
         explained = float(1 - variance[0] / variance[1]) if variance[1] > 1e-24 else 0.0

@@ -10,7 +10,7 @@ from torch.optim.adam import adam
 
 from marl.data.batch import Array
 from marl.errors import TrainingError
-from marl.learners.peers import Peers
+from marl.learners.communicator import Communicator
 
 Part = TypeVar("Part")
 
@@ -22,8 +22,8 @@ class GradientStep:
     microbatches nor that into ranks can change the gradient.
     """
 
-    def __init__(self, name: str, module: nn.Module, peers: Peers, max_norm: float) -> None:
-        self._name, self._module, self._peers, self._max_norm = name, module, peers, max_norm
+    def __init__(self, name: str, module: nn.Module, comm: Communicator, max_norm: float) -> None:
+        self._name, self._module, self._comm, self._max_norm = name, module, comm, max_norm
         self._state: dict[str, list[Tensor]] = {}
         self.count = 0
         self.norm = 0.0
@@ -67,10 +67,10 @@ class GradientStep:
     def finish(self, total: float, rows: float, lr: float) -> None:
         """Take the step, given this rank's summed loss and its number of rows."""
         flat = self._flat
-        if self._peers.size > 1:
+        if self._comm.size > 1:
             message = flat.cpu().numpy()
             message[-2:] = total, rows
-            message = self._peers.total(message)
+            message = self._comm.all_reduce_sum(message)
             flat.copy_(torch.from_numpy(message))
             total, rows = message[-2:].tolist()
         if not rows:

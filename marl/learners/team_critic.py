@@ -11,14 +11,14 @@ from marl.data.batch import Array
 from marl.data.returns import advantages
 from marl.data.team_records import TeamRecords
 from marl.learners.base import Means, microbatches
-from marl.learners.peers import Peers
+from marl.learners.communicator import Communicator
 from marl.learners.step import GradientStep
 from marl.policies.encoders import Encoder, pool, tensor
 from marl.policies.mlp import MLP
-from marl.policies.normaliser import InputNormaliser, Total, ValueNormaliser
+from marl.policies.normaliser import InputNormaliser, PopArt, Total
 from marl.policies.policy import Policy, seeded_build, set_fused
-from marl.policies.stored import set_weights, weights_of
-from marl.sampling.engine import Harvest
+from marl.policies.serialization import set_weights, weights_of
+from marl.sampling.rollout_loop import Rollout
 from marl.settings.algorithms import ActorCritic
 from marl.worlds.spaces import Spaces
 
@@ -34,7 +34,7 @@ class TeamCritic(nn.Module):
         self.state_normaliser = InputNormaliser(np.ones(state_width, np.bool_))
         widths = (2 * self._width + 1 + state_width, *policy.net.hidden, 1)
         self.head = MLP(widths, policy.net.activation, 0.0)
-        self.value_normaliser = ValueNormaliser()
+        self.value_normaliser = PopArt()
 
     def add_members(self, spaces: Spaces, seed: int) -> None:
         net = (
@@ -72,10 +72,10 @@ class TeamLearner:
     """Trains a TeamCritic, and gives each row the team's advantage at the tick of its decision."""
 
     def __init__(
-        self, name: str, policy: Policy, algo: ActorCritic, peers: Peers, seed: int
+        self, name: str, policy: Policy, algo: ActorCritic, comm: Communicator, seed: int
     ) -> None:
         self._name, self._policy, self._algo = name, policy, algo
-        self._peers, self._seed = peers, seed
+        self._comm, self._seed = comm, seed
         self._critic: TeamCritic | None = None
         self._known: dict[str, Spaces] = {}
         self.forget_open_rows()
@@ -96,18 +96,18 @@ class TeamLearner:
         set_fused(self._critic.to(policy.device), policy.actor.fused)
         if fresh:
             name = f"{self._name}'s team critic"
-            self._step = GradientStep(name, self._critic, self._peers, self._algo.max_grad_norm)
+            self._step = GradientStep(name, self._critic, self._comm, self._algo.max_grad_norm)
         self._step.track_parameters()
         return self._critic
 
     def update(
-        self, harvest: Harvest, epochs: int, minibatches: int, lr: float, rng: np.random.Generator
+        self, rollout: Rollout, epochs: int, minibatches: int, lr: float, rng: np.random.Generator
     ) -> tuple[Array, Array, dict[str, float]]:
         """Returns the advantage and the value of each row, and metrics."""
-        records, algo, total = harvest.team, self._algo, self._peers.total
+        records, algo, total = rollout.team, self._algo, self._comm.all_reduce_sum
         assert records is not None
         new = [m.spaces.description for m in records.members if m.spaces.key not in self._known]
-        news = self._peers.gather((new, 0 if records.state is None else records.state.shape[1]))
+        news = self._comm.gather((new, 0 if records.state is None else records.state.shape[1]))
         descriptions = [description for met, _ in news for description in met]
         critic = (
             self._fit_to(descriptions, max(w for _, w in news)) if descriptions else self._critic
@@ -147,9 +147,9 @@ class TeamLearner:
         known = np.c_[self._awaited, np.stack([records.number, advantage, value])[:, closed]]
         known = known[:, np.argsort(known[0])]
         self._awaited = known[:, np.isin(known[0], records.awaited)]
-        decided = harvest.batch["record"] if len(harvest.batch) else np.zeros(0)
+        decided = rollout.batch["record"] if len(rollout.batch) else np.zeros(0)
         _, row_advantage, row_value = known[:, np.searchsorted(known[0], decided)]
-        return row_advantage, row_value, means.result(self._peers)
+        return row_advantage, row_value, means.result(self._comm)
 
     def _observe_inputs(self, critic: TeamCritic, records: TeamRecords, total: Total) -> None:
         seen = {members.spaces.key: members.obs for members in records.members}

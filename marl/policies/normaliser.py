@@ -78,7 +78,7 @@ class InputNormaliser(Moments):
         self.scaling[1, self._chosen] = (1 / spread).float()
 
 
-class ValueNormaliser(Moments):
+class PopArt(Moments):
     """Lets a critic work in units of the recent targets' spread, whatever the rewards' scale."""
 
     def __init__(self) -> None:

@@ -19,7 +19,7 @@ from marl.policies.encoders import Encoder, tensor
 from marl.policies.inputs import Columns, InputLayout, mask_of
 from marl.policies.memory import Memory
 from marl.policies.mlp import MLP
-from marl.policies.normaliser import Total, ValueNormaliser
+from marl.policies.normaliser import PopArt, Total
 from marl.settings.net import Net
 from marl.worlds.codecs import find_mask
 from marl.worlds.spaces import Spaces
@@ -82,7 +82,7 @@ class Policy(nn.Module):
         gain = 0.01 if self.head == "actor_critic" else 0.0
         self.actor = MLP((*widths, self.layout.action_width), net.activation, gain)
         self.critic = None if self.head == "q" else MLP((*widths, 1), net.activation, 0.0)
-        self.value_normaliser = ValueNormaliser()
+        self.value_normaliser = PopArt()
         reals = self.spaces.action.reals
         self.log_std = nn.Parameter(torch.zeros(reals)) if reals else None
         if reals:

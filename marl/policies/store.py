@@ -10,11 +10,11 @@ from pathlib import Path
 from marl.data.archive import read_archive, write_archive, writing
 from marl.errors import SettingsError, StorageError
 from marl.policies.policy import Policy
+from marl.policies.serialization import policy_from_tree, policy_to_tree
 from marl.policies.store_index import Entry, StoreIndex
-from marl.policies.stored import policy_from_tree, policy_to_tree
 from marl.settings.base import Count, convert, suggestion
 from marl.settings.net import Net
-from marl.settings.recipe import check_net, for_policy
+from marl.settings.run_config import check_net, for_policy
 
 
 @dataclass

@@ -15,12 +15,12 @@ from rich.text import Text
 
 from marl.data.archive import write_atomically, writing
 from marl.errors import EnvError, SettingsError
-from marl.sampling.cast import NamedCast
-from marl.sampling.engine import Engine
+from marl.sampling.actor_table import ActorTable, AnyPolicy, reads_infos
+from marl.sampling.assigners import NamedAssigner
 from marl.sampling.episodes import Episodes
-from marl.sampling.roster import AnyPolicy, Roster, reads_infos
+from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
-from marl.settings.recipe import Naming
+from marl.settings.run_config import Naming
 from marl.training.evaluation import DEFAULT_MAX_TICKS
 from marl.worlds import EnvSource, env_style, open_worlds
 from marl.worlds.styles import close_env
@@ -54,21 +54,21 @@ def play_frames(
 ) -> Iterator[Frame]:
     """One frame after each reset and each tick."""
     infos = any(map(reads_infos, policies.values()))
-    cast = NamedCast(Roster(seed, greedy=greedy), dict(policies), assign)
+    assigner = NamedAssigner(ActorTable(seed, greedy=greedy), dict(policies), assign)
     with contextlib.closing(open_worlds(_rendering(source), 1, infos=infos)) as worlds:
         cap = max_ticks or DEFAULT_MAX_TICKS
-        engine = Engine(worlds, Episodes(1, 0, 1, seed), cast, max_ticks=cap)
+        loop = RolloutLoop(worlds, Episodes(1, 0, 1, seed), assigner, max_ticks=cap)
         while episodes:
             with torch_threads(1):
-                engine.tick()
+                loop.tick()
             if (picture := worlds.render(0)) is None:
                 raise SettingsError(
                     f"{source.name} draws nothing: its render() must return an RGB array or a text"
                 )
-            last = not engine.episodes.running[0]
+            last = not loop.episodes.running[0]
             episodes -= last
             yield Frame(picture, last)
-    if engine.capped and max_ticks is None:
+    if loop.capped and max_ticks is None:
         warnings.warn(f"episodes were cut at {cap} ticks; set max_ticks", stacklevel=2)
 
 

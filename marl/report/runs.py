@@ -46,8 +46,8 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
 
 
 def _read_run(folder: Path, label: str) -> Run:
-    recipe, pool = read_checkpoint(folder).recipe, None
-    if recipe["league"] is not None:
+    run_config, pool = read_checkpoint(folder).run_config, None
+    if run_config["league"] is not None:
         pool = pool_from_tree(read_checkpoint(folder, with_state=True).state["pool"])
     updates = read_metrics(folder) if (folder / "metrics.jsonl").exists() else []
     points: dict[str, list[tuple[float, float]]] = defaultdict(list)
@@ -62,7 +62,9 @@ def _read_run(folder: Path, label: str) -> Run:
             policy, metric = "", key
         steps, values = map(thinned, np.array(pairs, np.float64).T)
         curves[metric][policy] = Curve(steps, values)
-    settings = {key: text for name in recipe for key, text in _flat(name, recipe[name]).items()}
+    settings = {
+        key: text for name in run_config for key, text in _flat(name, run_config[name]).items()
+    }
     last = {key: pairs[-1][1] for key, pairs in points.items()}
     return Run(label, settings, last, dict(curves), pool)
 

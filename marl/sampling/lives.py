@@ -6,6 +6,8 @@ import numpy as np
 
 from marl.data.batch import Array
 
+_STORED_AS = {"binding": "role"}
+
 
 def grown(column: Array, length: int, fill: Any = 0) -> Array:
     longer = np.zeros((length, *column.shape[1:]), column.dtype)
@@ -18,12 +20,12 @@ def grown(column: Array, length: int, fill: Any = 0) -> Array:
 class Lives:
     """Columns indexed by seat. A birth overwrites its seat, so nothing outlives a life."""
 
-    _SAVED = ("life", "role", "row", "t", "team", "earned", "total", "epsilon", "agent")
+    _SAVED = ("life", "binding", "row", "t", "team", "earned", "total", "epsilon", "agent")
 
     def __init__(self) -> None:
         self.next_life = 0
         self.life = np.zeros(0, np.int64)
-        self.role = np.zeros(0, np.int64)
+        self.binding = np.zeros(0, np.int64)
         """-1 in an empty seat."""
         self.row = np.zeros(0, np.int64)
         """The open row in its role's table, or -1."""
@@ -42,20 +44,20 @@ class Lives:
         """Seats held, empty ones too."""
         return len(self.life)
 
-    def begin(self, seats: Array, roles: Array | int) -> None:
+    def begin(self, seats: Array, bindings: Array | int) -> None:
         if (needed := int(seats.max()) + 1) > len(self):
             length = needed + needed // 4
             for name in self._SAVED:
-                empty = -1 if name in ("role", "row") else 0
+                empty = -1 if name in ("binding", "row") else 0
                 setattr(self, name, grown(getattr(self, name), length, empty))
         self.life[seats] = np.arange(self.next_life, self.next_life + len(seats))
         self.next_life += len(seats)
-        self.role[seats] = roles
+        self.binding[seats] = bindings
         self.t[seats] = 0
         self.earned[seats] = self.total[seats] = self.epsilon[seats] = 0.0
 
     def end(self, seats: Array) -> None:
-        self.role[seats] = self.row[seats] = -1
+        self.binding[seats] = self.row[seats] = -1
         for seat in seats.tolist() if self.scripts else ():
             self.scripts.pop(seat, None)
 
@@ -68,10 +70,10 @@ class Lives:
         return column
 
     def save(self) -> dict[str, Any]:
-        columns = {name: getattr(self, name) for name in self._SAVED}
+        columns = {_STORED_AS.get(name, name): getattr(self, name) for name in self._SAVED}
         return {"columns": columns, "memory": self._memory}
 
     def restore(self, saved: dict[str, Any]) -> None:
         for name in self._SAVED:
-            setattr(self, name, saved["columns"][name])
+            setattr(self, name, saved["columns"][_STORED_AS.get(name, name)])
         self._memory = saved["memory"]

@@ -11,13 +11,13 @@ from marl.data.batch import objects
 from marl.errors import SettingsError
 from marl.policies.policy import Policy
 from marl.policies.scripted import Scripted
-from marl.sampling.cast import Births, NamedCast, family, sole_name
-from marl.sampling.crews import Sight, run_script
+from marl.sampling.actor_table import ActorTable, AnyPolicy, check_policies
+from marl.sampling.actors import Observations, run_script
+from marl.sampling.assigners import Births, NamedAssigner, family, sole_name
 from marl.sampling.naming import chosen_name, prefix
-from marl.sampling.roster import AnyPolicy, Roster, check_policies
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
-from marl.settings.recipe import Naming
+from marl.settings.run_config import Naming
 from marl.worlds.codecs import find_mask
 from marl.worlds.drivers import is_extra_key
 from marl.worlds.spaces import Spaces
@@ -41,8 +41,8 @@ class Player:
     ) -> None:
         check_policies(policies)
         self._seed: int = convert("seed", seed, Whole)
-        self._roster = Roster(self._seed, greedy=greedy)
-        self._cast = NamedCast(self._roster, dict(policies), assign)
+        self._actors = ActorTable(self._seed, greedy=greedy)
+        self._assigner = NamedAssigner(self._actors, dict(policies), assign)
         self._assign, self._env = assign, env
         self._seats: dict[Hashable, int] = {}
         self._free: list[int] = []
@@ -69,7 +69,7 @@ class Player:
         flags = ended if isinstance(ended, Mapping) else None
         gone = {key for key in (() if ended is None else ended) if flags is None or flags[key]}
         self._end(gone)
-        lives = self._roster.lives
+        lives = self._actors.lives
         for agent, reward in (rewards or {}).items():
             if agent in self._seats and reward is not None:
                 lives.earned[self._seats[agent]] += reward
@@ -87,20 +87,20 @@ class Player:
             else:
                 seat, info = self._seats[agent], info_of[agent]
                 actions[agent] = run_script(playing, seat, obs[agent], info, lives, self._seed)
-        self._roster.refresh()
+        self._actors.refresh()
         for spaces, agents in by_spaces.items():
             with torch_threads(1):
-                chosen = self._roster.act(self._sight(spaces, agents, obs, info_of))
+                chosen = self._actors.act(self._observations(spaces, agents, obs, info_of))
             actions.update(zip(agents, spaces.action.to_env(chosen), strict=True))
         return {agent: actions[agent] for agent in acting}
 
-    def _sight(
+    def _observations(
         self,
         spaces: Spaces,
         agents: list[Hashable],
         obs: Mapping[Any, Any],
         infos: Mapping[Any, Any],
-    ) -> Sight:
+    ) -> Observations:
         blind = spaces.obs.space is _UNKNOWN
         part = "observation"
         try:
@@ -110,31 +110,33 @@ class Player:
         except ValueError as error:
             raise SettingsError(f"the {part} of one of {agents} {error}") from None
         seats = np.array([self._seats[agent] for agent in agents])
-        return Sight(spaces, seats, packed, mask, objects([infos[agent] for agent in agents]))
+        return Observations(
+            spaces, seats, packed, mask, objects([infos[agent] for agent in agents])
+        )
 
     def _begin(self, agent: Hashable, obs: Any, info: Mapping[str, Any]) -> None:
-        policies, lives = self._cast.policies, self._roster.lives
+        policies, lives = self._assigner.policies, self._actors.lives
         sole = sole_name(policies) if self._assign is None else None
         name = chosen_name(self._assign, agent, "assign") or sole or prefix(agent)
-        policy, role = policies.get(name), None
+        policy, binding = policies.get(name), None
         if isinstance(policy, Scripted):
             self._playing[agent] = policy
         else:
             spaces = self._playing[agent] = self._spaces(agent, name, obs, info)
             one = np.zeros(1, np.int64)
             births = Births(spaces, one, one, one, [agent], None)
-            role = self._roster.roles[self._cast.roles(births)[0]]
+            binding = self._actors.bindings[self._assigner.bindings(births)[0]]
         seat = self._seats[agent] = self._free.pop() if self._free else len(self._seats)
-        lives.begin(np.array([seat]), -1 if role is None else role.number)
+        lives.begin(np.array([seat]), -1 if binding is None else binding.number)
         lives.agent[seat] = agent
-        if role is not None and role.explorer and isinstance(role.policy, Policy):
-            lives.epsilon[seat] = role.policy.evaluation_epsilon
+        if binding is not None and binding.explorer and isinstance(binding.policy, Policy):
+            lives.epsilon[seat] = binding.policy.evaluation_epsilon
 
     def _spaces(self, agent: Hashable, name: str, obs: Any, info: Mapping[str, Any]) -> Spaces:
         if self._env is not None:
             return Spaces(self._env.observation_space(agent), self._env.action_space(agent))
         networks = {
-            key: p.spaces for key, p in self._cast.policies.items() if isinstance(p, Policy)
+            key: p.spaces for key, p in self._assigner.policies.items() if isinstance(p, Policy)
         }
         named = [key for key in networks if name in (key, family(key))]
         for key in [*named, *networks]:
@@ -156,7 +158,7 @@ class Player:
     def _end(self, agents: Iterable[Hashable]) -> None:
         seats = [self._seats.pop(agent) for agent in agents if agent in self._seats]
         self._playing = {agent: self._playing[agent] for agent in self._seats}
-        self._roster.lives.end(np.array(seats, np.int64))
+        self._actors.lives.end(np.array(seats, np.int64))
         self._free += sorted(seats)
 
 

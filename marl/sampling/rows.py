@@ -66,9 +66,9 @@ class RowTable:
             columns["terminated"][previous] = flags & TERMINATED
             columns["truncated"][previous] = flags & ENDED == TRUNCATED
             if (unseen := flags & OBSERVED == 0).any():
-                self._repeat_last_sight(added[unseen], previous[unseen], inputs)
+                self._repeat_last_inputs(added[unseen], previous[unseen], inputs)
 
-    def _repeat_last_sight(self, tails: Array, rows: Array, inputs: Mapping[str, Array]) -> None:
+    def _repeat_last_inputs(self, tails: Array, rows: Array, inputs: Mapping[str, Array]) -> None:
         columns = self.columns
         for name in {*inputs, "mask"} & columns.keys():
             columns[name][tails] = columns[name][rows]

@@ -8,25 +8,31 @@ from gymnasium.spaces import Discrete
 
 from marl.data.batch import Batch
 from marl.errors import MarlError
-from marl.sampling.cast import NamedCast
-from marl.sampling.engine import Engine
+from marl.sampling.actor_table import (
+    ActorTable,
+    AnyPolicy,
+    PolicyBinding,
+    check_policies,
+    reads_infos,
+)
+from marl.sampling.assigners import NamedAssigner
 from marl.sampling.episodes import Episodes
-from marl.sampling.roster import AnyPolicy, Role, Roster, check_policies, reads_infos
+from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.rows import RowTable
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.exploration import EpsilonGreedy
-from marl.settings.recipe import Naming
 from marl.settings.run import RunSettings
+from marl.settings.run_config import Naming
 from marl.worlds import EnvSource, Spaces, open_worlds
 
 
-class _CollectingCast(NamedCast):
+class _CollectingAssigner(NamedAssigner):
     exploration: EpsilonGreedy | None = None
 
-    def enlist(self, name: str, spaces: Spaces) -> Role:
+    def enlist(self, name: str, spaces: Spaces) -> PolicyBinding:
         policy = self.policies[name]
-        return self.roster.add(name, policy, spaces, record=True, exploration=self.exploration)
+        return self.actors.add(name, policy, spaces, record=True, exploration=self.exploration)
 
 
 class Sampler:
@@ -51,16 +57,16 @@ class Sampler:
     ) -> None:
         run = RunSettings(num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks)
         check_policies(policies)
-        self._cast = _CollectingCast(Roster(run.seed), dict(policies), assign)
-        self._cast.exploration = convert("exploration", exploration, EpsilonGreedy | None)
+        self._assigner = _CollectingAssigner(ActorTable(run.seed), dict(policies), assign)
+        self._assigner.exploration = convert("exploration", exploration, EpsilonGreedy | None)
         infos = keep_infos or any(map(reads_infos, policies.values()))
         worlds = open_worlds(
             EnvSource(env, env_args), run.num_envs, workers=run.workers, infos=infos
         )
-        self._engine = Engine(
+        self._loop = RolloutLoop(
             worlds,
             Episodes(run.num_envs, 0, run.num_envs, run.seed),
-            self._cast,
+            self._assigner,
             max_ticks=run.max_ticks,
             keep_ids=True,
             keep_infos=keep_infos,
@@ -74,25 +80,26 @@ class Sampler:
             raise MarlError("this sampler is closed, or stopped by an earlier error")
         try:
             with torch_threads(1):
-                self._engine.run(rows)
+                self._loop.run(rows)
         except BaseException:
             # A tick that failed halfway leaves lives and worlds out of step.
             self.close()
             raise
         found: dict[str | None, list[Batch]] = {}
-        for role, harvest in self._engine.cut().items():
-            found.setdefault(role.name, []).append(harvest.batch)
+        for binding, rollout in self._loop.cut().items():
+            found.setdefault(binding.name, []).append(rollout.batch)
         return {
-            name: Batch.join(found.get(name) or [self._empty(name)]) for name in self._cast.policies
+            name: Batch.join(found.get(name) or [self._empty(name)])
+            for name in self._assigner.policies
         }
 
     def _empty(self, name: str) -> Batch:
-        spaces = getattr(self._cast.policies[name], "spaces", Spaces(Discrete(1), Discrete(1)))
-        return RowTable(name, spaces, {}).cut(self._engine.lives, np.zeros(0, np.int64))
+        spaces = getattr(self._assigner.policies[name], "spaces", Spaces(Discrete(1), Discrete(1)))
+        return RowTable(name, spaces, {}).cut(self._loop.lives, np.zeros(0, np.int64))
 
     def close(self) -> None:
         self._closed = True
-        self._engine.worlds.close()
+        self._loop.worlds.close()
 
     def __enter__(self) -> Self:
         return self

@@ -5,78 +5,82 @@ from typing import Any
 
 import numpy as np
 
-from marl.sampling.crews import Sight
-from marl.sampling.engine import Engine, Turn
-from marl.sampling.roster import Role
+from marl.sampling.actor_table import PolicyBinding
+from marl.sampling.actors import Observations
+from marl.sampling.rollout_loop import RolloutLoop, Turn
 from marl.worlds.spaces import Spaces
 
 
-def save_counters(engine: Engine) -> dict[str, int]:
+def save_counters(loop: RolloutLoop) -> dict[str, int]:
     """Enough to restart every episode without using a seed or a life number twice."""
-    episodes = engine.episodes
+    episodes = loop.episodes
     resets = (int(episodes.number.max()) + 1) * episodes.total_worlds
-    return {"resets": resets, "next_life": engine.lives.next_life}
+    return {"resets": resets, "next_life": loop.lives.next_life}
 
 
-def restore_counters(engine: Engine, saved: dict[str, int]) -> None:
-    engine.episodes.number[:] = -(-saved["resets"] // engine.episodes.total_worlds) - 1
-    engine.lives.next_life = saved["next_life"]
-    key = int(engine.roster.rng.integers(2**63))
-    engine.roster.rng = np.random.default_rng([key, saved["resets"]])
+def restore_counters(loop: RolloutLoop, saved: dict[str, int]) -> None:
+    loop.episodes.number[:] = -(-saved["resets"] // loop.episodes.total_worlds) - 1
+    loop.lives.next_life = saved["next_life"]
+    key = int(loop.actors.rng.integers(2**63))
+    loop.actors.rng = np.random.default_rng([key, saved["resets"]])
 
 
-def save_engine(engine: Engine) -> dict[str, Any] | None:
+def save_loop(loop: RolloutLoop) -> dict[str, Any] | None:
     """Everything, between two ticks. None if the env cannot be saved."""
-    worlds = engine.worlds.save()
+    worlds = loop.worlds.save()
     if worlds is None:
         return None
     return {
         "worlds": worlds,
-        "episodes": engine.episodes.save(),
-        "lives": engine.lives.save(),
-        "next_life": engine.lives.next_life,
-        "world_ticks": engine.world_ticks,
-        "teams": engine.teams.names if engine.teams else None,
-        "rng": engine.roster.rng.bit_generator.state,
+        "episodes": loop.episodes.save(),
+        "lives": loop.lives.save(),
+        "next_life": loop.lives.next_life,
+        "world_ticks": loop.world_ticks,
+        "teams": loop.teams.names if loop.teams else None,
+        "rng": loop.actors.rng.bit_generator.state,
         "turns": [
-            (turn.kind, turn.sight.seats, turn.sight.obs, turn.sight.mask, turn.sight.infos)
-            for turn in engine.turns
+            (turn.kind, turn.seen.seats, turn.seen.obs, turn.seen.mask, turn.seen.infos)
+            for turn in loop.turns
         ],
         "roles": [
             {
-                "number": role.number,
-                "name": role.name,
-                "spaces": role.spaces.description,
-                "totals": role.totals,
-                "rows": role.rows.save() if role.rows else None,
-                "team_log": role.team_log.save() if role.team_log else None,
+                "number": binding.number,
+                "name": binding.name,
+                "spaces": binding.spaces.description,
+                "totals": binding.totals,
+                "rows": binding.rows.save() if binding.rows else None,
+                "team_log": binding.team_log.save() if binding.team_log else None,
             }
-            for role in engine.roster.roles.values()
-            if role.rows or (engine.lives.role == role.number).any()
+            for binding in loop.actors.bindings.values()
+            if binding.rows or (loop.lives.binding == binding.number).any()
         ],
     }
 
 
-def restore_engine(
-    engine: Engine, saved: dict[str, Any], role_of: Callable[[str, Spaces], Role]
+def restore_loop(
+    loop: RolloutLoop, saved: dict[str, Any], binding_of: Callable[[str, Spaces], PolicyBinding]
 ) -> None:
-    engine.worlds.restore(saved["worlds"])
-    engine.episodes.restore(saved["episodes"])
-    engine.lives.restore(saved["lives"])
-    engine.lives.next_life, engine.world_ticks = saved["next_life"], saved["world_ticks"]
-    engine.roster.rng.bit_generator.state = saved["rng"]
-    if engine.teams:
-        engine.teams.restore(saved["teams"])
-    engine.turns = [
-        Turn(kind, Sight(engine.worlds.kinds[kind], *sight)) for kind, *sight in saved["turns"]
+    loop.worlds.restore(saved["worlds"])
+    loop.episodes.restore(saved["episodes"])
+    loop.lives.restore(saved["lives"])
+    loop.lives.next_life, loop.world_ticks = saved["next_life"], saved["world_ticks"]
+    loop.actors.rng.bit_generator.state = saved["rng"]
+    if loop.teams:
+        loop.teams.restore(saved["teams"])
+    loop.turns = [
+        Turn(kind, Observations(loop.worlds.kinds[kind], *seen)) for kind, *seen in saved["turns"]
     ]
-    old_numbers = engine.lives.role.copy()
+    old_numbers = loop.lives.binding.copy()
     for part in saved["roles"]:
         spaces = Spaces.from_description(part["spaces"])
-        role = role_of(part["name"], spaces) if part["name"] else engine.cast.random_role(spaces)
-        engine.lives.role[old_numbers == part["number"]] = role.number
-        role.totals = np.array(part["totals"])
-        if role.rows:
-            role.rows.restore(part["rows"])
-        if role.team_log:
-            role.team_log.restore(part["team_log"])
+        binding = (
+            binding_of(part["name"], spaces)
+            if part["name"]
+            else loop.assigner.random_binding(spaces)
+        )
+        loop.lives.binding[old_numbers == part["number"]] = binding.number
+        binding.totals = np.array(part["totals"])
+        if binding.rows:
+            binding.rows.restore(part["rows"])
+        if binding.team_log:
+            binding.team_log.restore(part["team_log"])

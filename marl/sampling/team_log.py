@@ -30,8 +30,8 @@ class TeamLog:
     have no row in this policy's batch.
     """
 
-    def __init__(self, role: int, worlds: int, with_state: bool) -> None:
-        self._role, self._with_state = role, with_state
+    def __init__(self, binding: int, worlds: int, with_state: bool) -> None:
+        self._binding, self._with_state = binding, with_state
         self._latest = np.full((worlds, 0), -1, np.int64)
         """[worlds, teams]: the open record, or -1."""
         self._made = self._length = 0
@@ -60,7 +60,10 @@ class TeamLog:
         for part in seated:
             place = part.group.world, lives.team[part.seats]
             listed[place] = True
-            own, truncated = lives.role[part.seats] == self._role, part.flags & ENDED == TRUNCATED
+            own, truncated = (
+                lives.binding[part.seats] == self._binding,
+                part.flags & ENDED == TRUNCATED,
+            )
             followed[place[0][own], place[1][own]] = True
             cut_short[place[0][truncated], place[1][truncated]] = True
         # A team with nobody left at the end goes by what happened to the others.

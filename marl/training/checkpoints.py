@@ -1,6 +1,6 @@
 """Checkpoints: written whole or not at all, and read without running code.
 
-Each is a folder. `policies.safetensors` has the recipe and the networks, and `state.safetensors`
+Each is a folder. `policies.safetensors` has the settings and the networks, and `state.safetensors`
 the rest, so that loading a policy never reads a replay ring.
 """
 
@@ -27,10 +27,10 @@ from marl.data.archive import (
 from marl.errors import StorageError, TrainingError
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random
-from marl.policies.stored import policy_from_tree, policy_to_tree
-from marl.sampling.roster import AnyPolicy
+from marl.policies.serialization import policy_from_tree, policy_to_tree
+from marl.sampling.actor_table import AnyPolicy
 from marl.settings.net import Net
-from marl.settings.recipe import check_net, for_policy
+from marl.settings.run_config import check_net, for_policy
 from marl.training.config_file import check_config_version
 from marl.training.run_folder import check_run
 
@@ -38,8 +38,8 @@ from marl.training.run_folder import check_run
 @dataclass
 class Checkpoint:
     steps: int
-    recipe: dict[str, Any]
-    """See `encode_recipe`."""
+    run_config: dict[str, Any]
+    """See `encode_run_config`."""
     policies: dict[str, Any]
     """By name: a network's tree, "random" or "scripted"."""
     state: dict[str, Any]
@@ -85,7 +85,11 @@ def write_checkpoint(run: Path, checkpoint: Checkpoint, keep: int) -> Path:
     try:
         with writing(final):
             draft.mkdir(parents=True)
-            head = {name: getattr(checkpoint, name) for name in ("steps", "recipe", "policies")}
+            head = {
+                "steps": checkpoint.steps,
+                "recipe": checkpoint.run_config,
+                "policies": checkpoint.policies,
+            }
             write_archive(draft / "policies.safetensors", head)
             write_archive(
                 draft / "state.safetensors", {"steps": checkpoint.steps, "state": checkpoint.state}
@@ -139,9 +143,9 @@ def _read(folder: Path, steps: int, with_state: bool) -> Checkpoint:
         return [tree[key] for key in keys]
 
     refuse_link(folder)
-    recipe, policies = part("policies.safetensors", "recipe", "policies")
+    run_config, policies = part("policies.safetensors", "recipe", "policies")
     state = part("state.safetensors", "state")[0] if with_state else {}
-    return Checkpoint(steps, recipe, policies, state)
+    return Checkpoint(steps, run_config, policies, state)
 
 
 def load(

@@ -11,26 +11,28 @@ from marl.data.archive import FORMAT_VERSION, check_version, write_atomically
 from marl.settings.algorithms import ALGORITHMS
 from marl.settings.base import Settings, hints
 from marl.settings.exploration import Ladder
-from marl.settings.recipe import Recipe
+from marl.settings.run_config import RunConfig
 from marl.settings.schedule import Linear
 
 
-def write_config(path: Path, recipe: Recipe) -> None:
-    write_atomically(path, config_text(recipe).encode())
+def write_config(path: Path, run_config: RunConfig) -> None:
+    write_atomically(path, config_text(run_config).encode())
 
 
-def config_text(recipe: Recipe) -> str:
+def config_text(run_config: RunConfig) -> str:
     """Whatever TOML cannot hold is listed by name under `unstored`."""
-    table: dict[str, Any] = {"version": FORMAT_VERSION, "env": recipe.env}
-    table |= {name: getattr(recipe.run, name) for name in hints(type(recipe.run))}
-    if not isinstance(recipe.algo, Mapping):
-        name = next((k for k, kind in ALGORITHMS.items() if isinstance(recipe.algo, kind)), "algo")
-        table |= {"algo": name, name: recipe.algo}
+    table: dict[str, Any] = {"version": FORMAT_VERSION, "env": run_config.env}
+    table |= {name: getattr(run_config.run, name) for name in hints(type(run_config.run))}
+    if not isinstance(run_config.algo, Mapping):
+        name = next(
+            (k for k, kind in ALGORITHMS.items() if isinstance(run_config.algo, kind)), "algo"
+        )
+        table |= {"algo": name, name: run_config.algo}
     else:
         table["algo"] = _Unfit()
-    table["net"] = _Unfit() if isinstance(recipe.net, Mapping) else recipe.net
+    table["net"] = _Unfit() if isinstance(run_config.net, Mapping) else run_config.net
     for name in ("matchmaking", "outcome", "env_args", "assign", "teams", "league"):
-        table[name] = getattr(recipe, name)
+        table[name] = getattr(run_config, name)
     unstored: list[str] = []
     plain = _plain(table, "", unstored)
     return tomli_w.dumps(plain | ({"unstored": unstored} if unstored else {}))

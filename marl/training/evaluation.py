@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from marl.data.batch import Array
-from marl.sampling.cast import NamedCast
-from marl.sampling.engine import Engine
+from marl.sampling.actor_table import ActorTable, AnyPolicy, check_policies, reads_infos
+from marl.sampling.assigners import NamedAssigner
 from marl.sampling.episodes import Episode, Episodes, LifeRecord, Outcome, scores_of
 from marl.sampling.naming import Teams
-from marl.sampling.roster import AnyPolicy, Roster, check_policies, reads_infos
+from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Count, convert
-from marl.settings.recipe import Naming
 from marl.settings.run import RunSettings
+from marl.settings.run_config import Naming
 from marl.worlds import EnvSource, open_worlds
 
 DEFAULT_MAX_TICKS = 1000
@@ -48,7 +48,7 @@ class Evaluation:
         )
 
 
-class _QuotaCast(NamedCast):
+class _QuotaAssigner(NamedAssigner):
     """Each world plays a set number of episodes. The first to end would be the short ones."""
 
     quota: Array
@@ -85,27 +85,27 @@ def evaluate(
     run = RunSettings(num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks)
     check_policies(policies)
     count = min(run.num_envs, episodes)
-    cast = _QuotaCast(Roster(run.seed, greedy=greedy), dict(policies), assign)
-    cast.quota, cast.finished = (np.arange(count) + episodes) // count, []
+    assigner = _QuotaAssigner(ActorTable(run.seed, greedy=greedy), dict(policies), assign)
+    assigner.quota, assigner.finished = (np.arange(count) + episodes) // count, []
     infos = any(map(reads_infos, policies.values()))
     worlds = open_worlds(EnvSource(env, env_args), count, workers=run.workers, infos=infos)
     with closing(worlds), torch_threads(1):
-        engine = Engine(
+        loop = RolloutLoop(
             worlds,
             Episodes(count, 0, count, run.seed),
-            cast,
+            assigner,
             teams=Teams(teams, worlds.teams),
             max_ticks=run.max_ticks or DEFAULT_MAX_TICKS,
             keep_lives=True,
         )
-        while len(cast.finished) < episodes:
-            engine.tick()
-    if max_ticks is None and engine.capped:
+        while len(assigner.finished) < episodes:
+            loop.tick()
+    if max_ticks is None and loop.capped:
         warnings.warn(
-            f"{engine.capped} episodes were cut at {DEFAULT_MAX_TICKS} ticks; set max_ticks",
+            f"{loop.capped} episodes were cut at {DEFAULT_MAX_TICKS} ticks; set max_ticks",
             stacklevel=2,
         )
-    finished = sorted(cast.finished, key=lambda episode: (episode.world, episode.number))
+    finished = sorted(assigner.finished, key=lambda episode: (episode.world, episode.number))
     return _summarise(finished, outcome, split_one_team=teams is None)
 
 

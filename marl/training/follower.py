@@ -10,7 +10,7 @@ import time
 from multiprocessing.connection import Connection
 
 from marl.errors import EnvError, MarlError
-from marl.training.local_ranks import LinkedPeers
+from marl.training.local_ranks import SocketCommunicator
 from marl.training.ranks import RankLost
 
 
@@ -19,12 +19,12 @@ def main() -> None:
     link, rank, size, payload = pickle.load(sys.stdin.buffer)
     targets: queue.SimpleQueue[int | None] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(targets,), daemon=True).start()
-    kind, job = pickle.loads(payload)
+    kind, launch = pickle.loads(payload)
     os.set_inheritable(link, False)
-    peers = LinkedPeers([Connection(link)], rank, size)
-    peers.gather(None)
+    comm = SocketCommunicator([Connection(link)], rank, size)
+    comm.gather(None)
     try:
-        with kind._follow(job, peers) as trainer:
+        with kind._follow(launch, comm) as trainer:
             while (target := targets.get()) is not None:
                 trainer.train(max(target - trainer.steps, 0))
     except MarlError as error:

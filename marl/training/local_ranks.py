@@ -22,7 +22,7 @@ import numpy as np
 
 from marl.data.batch import Array
 from marl.errors import SettingsError
-from marl.learners.peers import Peers, T
+from marl.learners.communicator import Communicator, T
 from marl.training.ranks import lost_rank
 
 _FOLLOW = "import sys; sys.path[:] = sys.argv[1:]; from marl.training.follower import main; main()"
@@ -30,7 +30,7 @@ _START_SECONDS = 300.0
 _SPIN_SECONDS = 0.005
 
 
-class LinkedPeers(Peers):
+class SocketCommunicator(Communicator):
     """Rank 0 has a link to each other rank, and combines what they send."""
 
     def __init__(self, links: Sequence[Connection], rank: int, size: int) -> None:
@@ -54,7 +54,7 @@ class LinkedPeers(Peers):
     def _ended(self) -> str:
         return ""
 
-    def total(self, values: Array) -> Array:
+    def all_reduce_sum(self, values: Array) -> Array:
         def add(parts: list[bytes]) -> bytes:
             first, *others = (np.frombuffer(part, values.dtype) for part in parts)
             return sum(others, first).tobytes()
@@ -71,18 +71,18 @@ class LinkedPeers(Peers):
             link.close()
 
 
-class Leader(LinkedPeers):
+class Leader(SocketCommunicator):
     """Rank 0. It starts the others, and tells them what the user calls.
 
     Commands go through their standard input, so they wait for any time, and end with this process.
     """
 
-    def __init__(self, size: int, timeout: float, job: Any) -> None:
+    def __init__(self, size: int, timeout: float, launch: Any) -> None:
         links: list[Connection] = []
         super().__init__(links, 0, size)
         self._followers: list[subprocess.Popen[bytes]] = []
         try:
-            payload = cloudpickle.dumps(job)
+            payload = cloudpickle.dumps(launch)
         except (pickle.PicklingError, TypeError) as error:
             raise SettingsError(f"the run cannot be sent to other ranks: {error}") from error
         try:

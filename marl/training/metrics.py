@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from marl.data.batch import Array
-from marl.sampling.engine import Engine
-from marl.sampling.roster import Role
+from marl.sampling.actor_table import PolicyBinding
+from marl.sampling.rollout_loop import RolloutLoop
 
 
 @dataclass
@@ -13,21 +13,21 @@ class Counts:
     """What one rank saw since the last update."""
 
     rows: dict[str, int]
-    roles: dict[str, Array]
+    bindings: dict[str, Array]
     episodes: Array
     world_ticks: int
 
     @classmethod
-    def take(cls, engine: Engine, roles: Mapping[str, Role]) -> "Counts":
+    def take(cls, loop: RolloutLoop, bindings: Mapping[str, PolicyBinding]) -> "Counts":
         counts = cls(
-            {name: role.rows.closed for name, role in roles.items() if role.rows},
-            {name: role.totals.copy() for name, role in roles.items()},
-            engine.episodes.totals.copy(),
-            engine.world_ticks,
+            {name: binding.rows.closed for name, binding in bindings.items() if binding.rows},
+            {name: binding.totals.copy() for name, binding in bindings.items()},
+            loop.episodes.totals.copy(),
+            loop.world_ticks,
         )
-        for role in roles.values():
-            role.totals[:] = 0
-        engine.episodes.totals[:], engine.world_ticks = 0, 0
+        for binding in bindings.values():
+            binding.totals[:] = 0
+        loop.episodes.totals[:], loop.world_ticks = 0, 0
         return counts
 
 
@@ -50,8 +50,8 @@ def sampling_metrics(counts: Sequence[Counts], previous: Mapping[str, float]) ->
     mean("episode_return", returns, episodes)
     mean("episode_length", ticks, episodes)
     world_ticks = sum(part.world_ticks for part in counts)
-    for name, first in counts[0].roles.items():
-        totals = sum((part.roles[name] for part in counts[1:]), first)
+    for name, first in counts[0].bindings.items():
+        totals = sum((part.bindings[name] for part in counts[1:]), first)
         births, lives, returns, lengths, deaths, agent_ticks = totals.tolist()
         rows = sum(part.rows[name] for part in counts)
         for metric, count in {

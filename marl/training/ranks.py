@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from marl.data.batch import Array
 from marl.errors import SettingsError, TrainingError
-from marl.learners.peers import Peers, T
+from marl.learners.communicator import Communicator, T
 
 
 class RankLost(TrainingError):
@@ -25,7 +25,7 @@ def lost_rank(cause: str) -> RankLost:
     )
 
 
-class GroupPeers(Peers):
+class GroupCommunicator(Communicator):
     """Ranks joined by a gloo process group. Messages go through host memory on any device."""
 
     def __init__(self, group: Any, *, writes: bool, local_rank: int) -> None:
@@ -33,7 +33,7 @@ class GroupPeers(Peers):
         self.rank, self.size = group.rank(), group.size()
         self.writes, self.local_rank = writes, local_rank
 
-    def total(self, values: Array) -> Array:
+    def all_reduce_sum(self, values: Array) -> Array:
         values = np.ascontiguousarray(values)
         if values.size:
             try:
@@ -46,11 +46,14 @@ class GroupPeers(Peers):
         message = np.frombuffer(pickle.dumps(value), np.uint8)
         lengths = np.zeros(self.size, np.int64)
         lengths[self.rank] = len(message)
-        ends = np.cumsum(self.total(lengths))
+        ends = np.cumsum(self.all_reduce_sum(lengths))
         # Each rank fills its own stretch of zeros, so that the sum is the concatenation.
         joined = np.zeros(ends[-1], np.uint8)
         joined[ends[self.rank] - len(message) : ends[self.rank]] = message
-        return [pickle.loads(part.tobytes()) for part in np.split(self.total(joined), ends[:-1])]
+        return [
+            pickle.loads(part.tobytes())
+            for part in np.split(self.all_reduce_sum(joined), ends[:-1])
+        ]
 
     def close(self) -> None:
         self._group = None
@@ -65,7 +68,7 @@ def first_on_machine() -> bool:
     return torchrun_size() == 1 or os.environ["LOCAL_RANK"] == "0"
 
 
-def join_torchrun(timeout: float) -> Peers:
+def join_torchrun(timeout: float) -> Communicator:
     """The first rank of each machine keeps that machine's copy of the run folder."""
     wait = timedelta(seconds=timeout)
     if dist.is_initialized():
@@ -74,16 +77,16 @@ def join_torchrun(timeout: float) -> Peers:
         dist.init_process_group("gloo", timeout=wait)
         group = dist.group.WORLD
     local_rank = int(os.environ["LOCAL_RANK"])
-    return GroupPeers(group, writes=local_rank == 0, local_rank=local_rank)
+    return GroupCommunicator(group, writes=local_rank == 0, local_rank=local_rank)
 
 
-def choose_device(setting: str, peers: Peers) -> torch.device:
+def choose_device(setting: str, comm: Communicator) -> torch.device:
     """One GPU per rank of a machine. "auto" takes the CPU if there are too few."""
     if setting == "cpu":
         return torch.device("cpu")
     gpus = torch.cuda.device_count()
-    index = int(setting.partition(":")[2] or 0) + peers.local_rank
-    if setting == "auto" and not all(peers.gather(index < gpus)):
+    index = int(setting.partition(":")[2] or 0) + comm.local_rank
+    if setting == "auto" and not all(comm.gather(index < gpus)):
         return torch.device("cpu")
     if index >= gpus:
         raise SettingsError(

@@ -13,28 +13,28 @@ from typing import Any, Self
 import numpy as np
 
 from marl.errors import EnvError, MarlError, SettingsError, TrainingError
-from marl.learners.peers import Peers
+from marl.learners.communicator import Communicator
 from marl.sampling import saving
-from marl.sampling.cast import Cast
-from marl.sampling.engine import Engine
+from marl.sampling.actor_table import ActorTable, AnyPolicy, reads_infos
+from marl.sampling.assigners import PolicyAssigner
 from marl.sampling.episodes import Episodes
 from marl.sampling.naming import Teams
-from marl.sampling.roster import AnyPolicy, Roster, reads_infos
+from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
 from marl.settings.algorithms import ActorCritic, Algorithm
 from marl.settings.base import Whole, convert
 from marl.settings.net import Net
-from marl.settings.recipe import Naming, Recipe, each, encode_recipe
+from marl.settings.run_config import Naming, RunConfig, each, encode_run_config
 from marl.training import ranks
 from marl.training.checkpoints import Checkpoint, stored_policies, write_checkpoint
 from marl.training.config_file import write_config
-from marl.training.job import Job, new_job, resumed_job
-from marl.training.lockstep import Lockstep, join_ranks
+from marl.training.launch import Launch, new_launch, resumed_launch
+from marl.training.learner_group import LearnerGroup, TrainingAssigner
 from marl.training.metrics import Counts, policy_key, sampling_metrics
 from marl.training.metrics_log import MetricsLog
+from marl.training.rank_sync import RankSync, join_ranks
 from marl.training.run_folder import RunFolder, check_unused
 from marl.training.signals import StopSignals
-from marl.training.squad import Squad, TrainingCast
 from marl.worlds import EnvSource, Worlds, open_worlds
 
 Metrics = dict[str, float]
@@ -65,7 +65,7 @@ class Trainer:
     ) -> None:
         arguments = {"env": env, "env_args": env_args, "algo": algo, "net": net, "out": out}
         arguments |= {"policies": policies, "assign": assign, "teams": teams}
-        self._start(lambda: new_job(arguments, settings))
+        self._start(lambda: new_launch(arguments, settings))
 
     @classmethod
     def resume(cls, path: str | os.PathLike[str], **objects: Any) -> Self:
@@ -75,13 +75,13 @@ class Trainer:
         encoders. Settings such as `ranks` or `device` may be changed the same way.
         """
         trainer = cls.__new__(cls)
-        trainer._start(lambda: resumed_job(path, objects, league=cls._is_league), Path(path))
+        trainer._start(lambda: resumed_launch(path, objects, league=cls._is_league), Path(path))
         return trainer
 
     @classmethod
-    def _follow(cls, job: Job, peers: Peers) -> Self:
+    def _follow(cls, launch: Launch, comm: Communicator) -> Self:
         trainer = cls.__new__(cls)
-        trainer._start(lambda: job, peers=peers)
+        trainer._start(lambda: launch, comm=comm)
         return trainer
 
     @property
@@ -97,7 +97,7 @@ class Trainer:
     @property
     def policies(self) -> Mapping[str, Any]:
         """Every policy by name. They stay usable after the trainer closes."""
-        return MappingProxyType(self._squad.policies)
+        return MappingProxyType(self._learner_group.policies)
 
     def train(
         self, steps: int | None = None, callback: Callable[[Self, Metrics], Any] | None = None
@@ -114,10 +114,10 @@ class Trainer:
             self._target = self._steps + convert("steps", steps, Whole)
         if self._folder:
             self._folder.write_target(self._target)
-        self._peers.command(self._target)
+        self._comm.command(self._target)
         with StopSignals() as signals, torch_threads(self._run.threads):
             with self._saving_on_fault():
-                self._lockstep.share_weights()
+                self._rank_sync.share_weights()
             stop = False
             while self._steps < self._target and self._update(signals, stop):
                 stop = callback is not None and self._call(callback)
@@ -128,11 +128,11 @@ class Trainer:
 
     def save(self) -> None:
         """Write a checkpoint now."""
-        if self._job.out is None:
+        if self._launch.out is None:
             raise SettingsError("there is nowhere to save: give the trainer out='runs/name'")
         if self._closed:
             raise MarlError("this trainer is closed, so it no longer owns its run folder")
-        self._write_checkpoint(exact=self._peers.size == 1)
+        self._write_checkpoint(exact=self._comm.size == 1)
 
     def close(self) -> None:
         """Stop workers and ranks, and release the run folder."""
@@ -148,28 +148,31 @@ class Trainer:
     # Starting
 
     def _start(
-        self, make_job: Callable[[], Job], resumed: Path | None = None, peers: Peers | None = None
+        self,
+        make_launch: Callable[[], Launch],
+        resumed: Path | None = None,
+        comm: Communicator | None = None,
     ) -> None:
         self._cleanup, self._closed = contextlib.ExitStack(), False
         self._folder: RunFolder | None = None
         self._log: MetricsLog | None = None
-        writes = peers is None and ranks.first_on_machine()
+        writes = comm is None and ranks.first_on_machine()
         try:
             # The lock comes first, so that we never read a run that is still being written.
             if resumed and writes:
                 self._open_folder(resumed.absolute(), new=False)
-            job = self._job = self._prepare(make_job())
-            if job.out and writes and not resumed:
-                check_unused(job.out)
-            self._source = EnvSource(job.recipe.env, job.recipe.env_args)
-            self._peers = peers or join_ranks(job, type(self))
-            self._cleanup.callback(self._peers.close)
-            self._run = job.recipe.run
+            launch = self._launch = self._prepare(make_launch())
+            if launch.out and writes and not resumed:
+                check_unused(launch.out)
+            self._source = EnvSource(launch.run_config.env, launch.run_config.env_args)
+            self._comm = comm or join_ranks(launch, type(self))
+            self._cleanup.callback(self._comm.close)
+            self._run = launch.run_config.run
             with torch_threads(self._run.threads):
-                self._build(job)
-                if job.out and writes and not resumed:
-                    self._open_folder(job.out, new=True)
-                self._begin_run(job)
+                self._build(launch)
+                if launch.out and writes and not resumed:
+                    self._open_folder(launch.out, new=True)
+                self._begin_run(launch)
                 self._begin_logs(resumed is not None)
         except BaseException:
             if self._folder:
@@ -181,54 +184,54 @@ class Trainer:
         self._folder = RunFolder(path, new=new)
         self._cleanup.callback(self._folder.close)
 
-    def _build(self, job: Job) -> None:
-        recipe, run, peers = job.recipe, self._run, self._peers
+    def _build(self, launch: Launch) -> None:
+        run_config, run, comm = launch.run_config, self._run, self._comm
         self._steps, self._metrics = 0, Metrics()
-        self._target = run.steps if job.target is None else job.target
-        self._batch_size = max(algo.batch_size for algo in each(recipe.algo))
-        self._device = ranks.choose_device(run.device, peers)
+        self._target = run.steps if launch.target is None else launch.target
+        self._batch_size = max(algo.batch_size for algo in each(run_config.algo))
+        self._device = ranks.choose_device(run.device, comm)
         team_algos = [
-            a for a in each(recipe.algo) if isinstance(a, ActorCritic) and a.critic == "team"
+            a for a in each(run_config.algo) if isinstance(a, ActorCritic) and a.critic == "team"
         ]
-        share = peers.share(run.num_envs)
+        share = comm.share(run.num_envs)
         worlds = open_worlds(
             self._source,
             len(share),
-            workers=len(peers.share(run.workers)),
-            infos=self._needs_infos(job),
+            workers=len(comm.share(run.workers)),
+            infos=self._needs_infos(launch),
             states=any(algo.critic_state for algo in team_algos),
             first_world=share.start,
             restarts=run.worker_restarts,
             timeout=run.timeout,
         )
         self._cleanup.callback(worlds.close)
-        roster = Roster(run.seed, peers.rank)
-        self._squad = Squad(recipe, roster, peers, self._device, len(share))
-        for name, policy in job.policies.items():
-            self._squad.adopt(name, policy)
+        actors = ActorTable(run.seed, comm.rank)
+        self._learner_group = LearnerGroup(run_config, actors, comm, self._device, len(share))
+        for name, policy in launch.policies.items():
+            self._learner_group.adopt(name, policy)
         episodes = Episodes(len(share), share.start, run.num_envs, run.seed)
-        teams = Teams(recipe.teams, worlds.teams) if team_algos or self._is_league else None
-        self._engine = Engine(
+        teams = Teams(run_config.teams, worlds.teams) if team_algos or self._is_league else None
+        self._loop = RolloutLoop(
             worlds,
             episodes,
-            self._make_cast(roster, worlds, episodes, teams),
+            self._make_assigner(actors, worlds, episodes, teams),
             teams=teams,
             max_ticks=run.max_ticks,
-            keep_ids=self._needs_infos(job),
-            keep_lives=recipe.outcome is not None,
+            keep_ids=self._needs_infos(launch),
+            keep_lives=run_config.outcome is not None,
         )
-        self._lockstep = Lockstep(peers, self._squad, self._engine)
+        self._rank_sync = RankSync(comm, self._learner_group, self._loop)
 
-    def _begin_run(self, job: Job) -> None:
-        if job.checkpoint is None or not self._restore(job.checkpoint):
-            self._lockstep.sample(self._engine.tick)
-        job.checkpoint = None
+    def _begin_run(self, launch: Launch) -> None:
+        if launch.checkpoint is None or not self._restore(launch.checkpoint):
+            self._rank_sync.sample(self._loop.tick)
+        launch.checkpoint = None
 
     def _begin_logs(self, resumed: bool) -> None:
         if self._folder:
             if not resumed:
                 self.save()
-            write_config(self._folder.path / "config.toml", self._stored_recipe())
+            write_config(self._folder.path / "config.toml", self._stored_config())
             self._log = MetricsLog(self._folder.path, self._steps)
             self._cleanup.callback(self._log.close)
         self._saved_at = time.monotonic()
@@ -241,7 +244,7 @@ class Trainer:
             verdict = callback(self, dict(self._metrics))
         except BaseException:
             if self._steps < self._target and not self._closed:
-                self._lockstep.anyone(True)
+                self._rank_sync.anyone(True)
             raise
         if self._closed:
             raise MarlError("the callback closed the trainer; return False to stop training")
@@ -260,14 +263,14 @@ class Trainer:
 
     def _update(self, signals: StopSignals, stop: bool) -> bool:
         """False if a rank wants to stop. Rows collected by then stay for the next update."""
-        engine, peers = self._engine, self._peers
-        started, engine.env_seconds = time.perf_counter(), 0.0
-        rows = max(len(peers.share(self._batch_size)), 1)
-        interrupted = signals.pending if peers.size == 1 else bool
+        loop, comm = self._loop, self._comm
+        started, loop.env_seconds = time.perf_counter(), 0.0
+        rows = max(len(comm.share(self._batch_size)), 1)
+        interrupted = signals.pending if comm.size == 1 else bool
         with self._saving_on_fault():
-            if self._lockstep.anyone(stop or signals.pending()):
+            if self._rank_sync.anyone(stop or signals.pending()):
                 return False
-            if not self._lockstep.sample(lambda: engine.run(rows, interrupted)):
+            if not self._rank_sync.sample(lambda: loop.run(rows, interrupted)):
                 return False
         try:
             self._learn(started)
@@ -281,11 +284,11 @@ class Trainer:
         return True
 
     def _learn(self, started: float) -> None:
-        engine, squad, peers = self._engine, self._squad, self._peers
-        if not self._steps and peers.size == 1:
-            squad.warn_of_unused_names()
-        counts = peers.gather(Counts.take(engine, squad.roles))
-        harvests, sampled = engine.cut(), time.perf_counter()
+        loop, learner_group, comm = self._loop, self._learner_group, self._comm
+        if not self._steps and comm.size == 1:
+            learner_group.warn_of_unused_names()
+        counts = comm.gather(Counts.take(loop, learner_group.bindings))
+        rollouts, sampled = loop.cut(), time.perf_counter()
         fresh = sum(rows for part in counts for rows in part.rows.values())
         metrics: Metrics = {
             "steps": self._steps + fresh,
@@ -293,12 +296,12 @@ class Trainer:
         }
         metrics |= sampling_metrics(counts, self._metrics)
 
-        for name, learner in squad.learners.items():
+        for name, learner in learner_group.learners.items():
             learner.policy.train()
-            learned = learner.update(harvests[squad.roles[name]], self._steps)
+            learned = learner.update(rollouts[learner_group.bindings[name]], self._steps)
             learner.policy.eval()
             metrics |= {policy_key(name, metric): value for metric, value in learned.items()}
-        self._steps = engine.steps = self._steps + fresh
+        self._steps = loop.steps = self._steps + fresh
         learned_at = time.perf_counter()
         metrics |= self._after_update(metrics)
 
@@ -306,8 +309,8 @@ class Trainer:
         self._metrics = metrics | {
             "seconds": self._metrics.get("seconds", 0.0) + now - started,
             "decisions_per_second": fresh / (now - started),
-            "time/env": engine.env_seconds,
-            "time/act": sampled - started - engine.env_seconds,
+            "time/env": loop.env_seconds,
+            "time/act": sampled - started - loop.env_seconds,
             "time/learn": learned_at - sampled,
             "time/other": now - learned_at,
         }
@@ -322,8 +325,10 @@ class Trainer:
         if self._folder is None:
             return
         state = self._state() | {"running": self._running_state() if exact else None}
-        policies = stored_policies(self._squad.policies)
-        checkpoint = Checkpoint(self._steps, encode_recipe(self._stored_recipe()), policies, state)
+        policies = stored_policies(self._learner_group.policies)
+        checkpoint = Checkpoint(
+            self._steps, encode_run_config(self._stored_config()), policies, state
+        )
         try:
             write_checkpoint(self._folder.path, checkpoint, self._run.keep_checkpoints)
         except TypeError:
@@ -334,57 +339,59 @@ class Trainer:
 
     def _restore(self, checkpoint: Checkpoint) -> bool:
         """Returns whether the running episodes carry on too."""
-        state, engine = checkpoint.state, self._engine
-        self._steps = engine.steps = checkpoint.steps
+        state, loop = checkpoint.state, self._loop
+        self._steps = loop.steps = checkpoint.steps
         self._metrics = state["metrics"]
         for name, saved in state["learners"].items():
-            self._squad.learners[name].restore(saved)
-        if state["running"] and self._job.same_worlds and self._peers.size == 1:
+            self._learner_group.learners[name].restore(saved)
+        if state["running"] and self._launch.same_worlds and self._comm.size == 1:
             self._restore_running(state["running"])
             return True
-        if not self._peers.rank:
+        if not self._comm.rank:
             warnings.warn(
                 f"the running episodes of {self._source.name} restart; they carry on exactly only "
                 "for a native env on one rank, with unchanged settings",
                 stacklevel=2,
             )
-        saving.restore_counters(engine, state["counters"])
-        for learner in self._squad.learners.values():
+        saving.restore_counters(loop, state["counters"])
+        for learner in self._learner_group.learners.values():
             learner.forget_open_rows()
         return False
 
     # What a League changes
 
-    def _prepare(self, job: Job) -> Job:
-        return job
+    def _prepare(self, launch: Launch) -> Launch:
+        return launch
 
-    def _needs_infos(self, job: Job) -> bool:
-        reads = any(net.info_keys for net in each(job.recipe.net))
-        return reads or any(map(reads_infos, job.policies.values()))
+    def _needs_infos(self, launch: Launch) -> bool:
+        reads = any(net.info_keys for net in each(launch.run_config.net))
+        return reads or any(map(reads_infos, launch.policies.values()))
 
-    def _make_cast(
-        self, roster: Roster, worlds: Worlds, episodes: Episodes, teams: Teams | None
-    ) -> Cast:
-        return TrainingCast(roster, self._squad, self._job.recipe.assign)
+    def _make_assigner(
+        self, actors: ActorTable, worlds: Worlds, episodes: Episodes, teams: Teams | None
+    ) -> PolicyAssigner:
+        return TrainingAssigner(actors, self._learner_group, self._launch.run_config.assign)
 
     def _after_update(self, metrics: Metrics) -> Metrics:
         return {}
 
-    def _stored_recipe(self) -> Recipe:
-        recipe = self._job.recipe
+    def _stored_config(self) -> RunConfig:
+        run_config = self._launch.run_config
         return dataclasses.replace(
-            recipe, env=self._source.reference or object(), env_args=self._source.args
+            run_config, env=self._source.reference or object(), env_args=self._source.args
         )
 
     def _state(self) -> dict[str, Any]:
         return {
             "metrics": self._metrics,
-            "learners": {name: learner.save() for name, learner in self._squad.learners.items()},
-            "counters": self._lockstep.counters(),
+            "learners": {
+                name: learner.save() for name, learner in self._learner_group.learners.items()
+            },
+            "counters": self._rank_sync.counters(),
         }
 
     def _running_state(self) -> dict[str, Any] | None:
-        return saving.save_engine(self._engine)
+        return saving.save_loop(self._loop)
 
     def _restore_running(self, saved: dict[str, Any]) -> None:
-        saving.restore_engine(self._engine, saved, self._engine.cast.role_of)
+        saving.restore_loop(self._loop, saved, self._loop.assigner.binding_of)

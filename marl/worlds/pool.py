@@ -112,7 +112,7 @@ class WorkerWorlds(Worlds):
             for share, *_ in work:
                 share.worker.ring()
             # In order of world, so that kinds get the numbers that they would get in one process.
-            tick = join_ticks([part for job in work for part in self._collect(*job)])
+            tick = join_ticks([part for launch in work for part in self._collect(*launch)])
         self._warner.flush()
         return tick
 

@@ -16,8 +16,8 @@ from marl.cli.commands import OPTIONS, read
 from marl.cli.flags import flags_of, spelled
 from marl.cli.plan import training_flags
 from marl.settings.base import hints
-from marl.settings.recipe import Recipe
 from marl.settings.run import LeagueSettings, RunSettings
+from marl.settings.run_config import RunConfig
 from marl.training.config_file import write_config
 
 DOCS = (Path(__file__).parents[2] / "docs" / "settings.md").read_text("utf-8")
@@ -25,7 +25,7 @@ CLEAN = 'env = "my envs/café.py:Env"\nsteps = "2M"\n\n[ppo]\nlr = 3e-4\n\n[env_
 
 
 def test_flags_give_the_objects_that_python_would():
-    recipe = read(
+    run_config = read(
         "league",
         [
             *("x", "--algo", "dqn", "--steps", "2M", "--num_envs=1e2", "--capacity", "1_000"),
@@ -33,9 +33,9 @@ def test_flags_give_the_objects_that_python_would():
             *("--hidden", "32", "16", "--recurrent", "gru", "--no-double", "--no-symmetric"),
             *("--info-keys", "a=2", "--teams", "r*=red", "--matchmaking", "recent(5)"),
         ],
-    ).recipe
+    ).run_config
     exploration = marl.EpsilonGreedy(0.2, evaluation=0.1)
-    assert recipe == Recipe(
+    assert run_config == RunConfig(
         env="x",
         algo=marl.DQN(lr=marl.Linear(1e-3, 0, 2_000_000), double=False, exploration=exploration),
         net=marl.Net(hidden=(32, 16), recurrent="gru", info_keys={"a": 2}),
@@ -48,7 +48,7 @@ def test_flags_give_the_objects_that_python_would():
 
 def test_the_preset_spans_the_run_and_yields_to_flags():
     plan = read("train", ["x", "--preset", "regularised", "--steps", "3M", "--epochs", "5"])
-    assert plan.recipe.algo == marl.PPO.regularised(3_000_000, epochs=5)
+    assert plan.run_config.algo == marl.PPO.regularised(3_000_000, epochs=5)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_the_preset_spans_the_run_and_yields_to_flags():
     ],
 )
 def test_an_env_arg_is_toml_or_else_text(text, value):
-    found = read("train", ["x", "--env-arg", f"key={text}"]).recipe.env_args["key"]
+    found = read("train", ["x", "--env-arg", f"key={text}"]).run_config.env_args["key"]
     assert (found, type(found)) == (value, type(value))
 
 
@@ -86,7 +86,7 @@ def test_flags_override_the_file_even_with_default_values(cli):
     ],
 )
 def test_a_written_config_reads_back(tmp_path, algo):
-    recipe = Recipe(
+    run_config = RunConfig(
         env="x",
         algo=algo,
         net=marl.Net(hidden=(), info_keys={"a": 2}),
@@ -96,12 +96,12 @@ def test_a_written_config_reads_back(tmp_path, algo):
         league=LeagueSettings(symmetric=False),
         matchmaking="latest:1,pfsp:2",
     )
-    write_config(tmp_path / "c.toml", recipe)
-    assert read("league", ["--config", str(tmp_path / "c.toml")]).recipe == recipe
+    write_config(tmp_path / "c.toml", run_config)
+    assert read("league", ["--config", str(tmp_path / "c.toml")]).run_config == run_config
 
 
 def test_what_was_not_stored_must_be_given_again(cli):
-    write_config(Path("c.toml"), Recipe(env=object(), assign=str))
+    write_config(Path("c.toml"), RunConfig(env=object(), assign=str))
     refused = cli("train x --config c.toml")
     assert refused.status == 2 and "whose assign could not be stored" in refused.err
     assert cli("train x --config c.toml --assign '*=a' --print-config").toml["env"] == "x"

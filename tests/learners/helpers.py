@@ -5,15 +5,15 @@ import copy
 import torch
 
 import marl
+from marl.learners.communicator import Communicator
 from marl.learners.dqn import DQNLearner
 from marl.learners.on_policy import OnPolicyLearner
-from marl.learners.peers import Peers
 
 
 def learner_for(policy, algo):
     """Trains a copy of the policy."""
     kind = DQNLearner if isinstance(algo, marl.DQN) else OnPolicyLearner
-    return kind("main", copy.deepcopy(policy), algo, Peers(), 0)
+    return kind("main", copy.deepcopy(policy), algo, Communicator(), 0)
 
 
 def flat(gradients):

@@ -4,7 +4,7 @@ from gymnasium.spaces import Box, Discrete
 
 import marl
 from marl.learners.action_floor import rarity_bonus
-from marl.sampling.engine import Harvest
+from marl.sampling.rollout_loop import Rollout
 from tests.learners.helpers import learner_for
 from tests.learners.test_fused_gradient import one_step_lives
 
@@ -36,7 +36,7 @@ def test_a_rare_bad_action_is_kept_only_where_the_floor_applies(inputs, actions,
         return outputs.logits[:, 0] * 0
 
     learner_for(policy, marl.PPO(action_floor=floor, extra_loss=note)).update(
-        Harvest(batch[keep]), 0
+        Rollout(batch[keep]), 0
     )
     assert advantages
     assert (np.mean(advantages) > 0) == rises

@@ -7,7 +7,7 @@ from gymnasium.spaces import Discrete
 
 import marl
 from marl.data.batch import Batch
-from marl.sampling.engine import Harvest
+from marl.sampling.rollout_loop import Rollout
 from marl.testing import Timeline
 from tests.learners.helpers import assert_same_gradient, flat, learner_for
 from tests.policies.helpers import (
@@ -132,7 +132,7 @@ def test_the_loss_weighs_rows_against_their_priorities_and_renews_them():
     exponents = {"priority_exponent": 0.7, "importance_exponent": 0.4}
     learner, places = filled(policy, [old], **settings, **exponents, extra_loss=note)
     learner.replay.priorities.set(places, 1 + np.abs(old["reward"]))
-    learner.update(Harvest(fresh), 0)
+    learner.update(Rollout(fresh), 0)
 
     lives, reference = lives_of([old, fresh]), learner_for(policy, learner.algo)
     priority = {}
@@ -158,7 +158,7 @@ def test_warm_up_replay_ratio_and_target_refreshes():
     learner, counts, refreshed = learner_for(policy, algo), [], []
     for batch in collect(env, policy, *[8] * 9):
         before = weights(learner.target)
-        learner.update(Harvest(batch), 0)
+        learner.update(Rollout(batch), 0)
         counts.append(learner.step.count)
         refreshed.append(not torch.equal(weights(learner.target), before))
     assert counts == [0, 0, 0, 1, 1, 2, 2, 3, 3]

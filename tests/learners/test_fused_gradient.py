@@ -8,7 +8,7 @@ import marl
 from marl.data.batch import Batch, Table
 from marl.learners.fused import can_fuse
 from marl.policies.policy import set_fused
-from marl.sampling.engine import Harvest
+from marl.sampling.rollout_loop import Rollout
 from tests.learners.helpers import assert_same_gradient, flat, learner_for
 from tests.policies.helpers import shaken
 
@@ -51,6 +51,6 @@ def test_any_shape(activation, inputs, hidden, actions, rows, density):
         learner = learner_for(policy, algo)
         shaken(learner.policy, 1, 0.05)
         assert can_fuse(learner.policy, rows) == fused
-        found.append((learner.update(Harvest(batch), 0), flat(learner.step.gradients)))
+        found.append((learner.update(Rollout(batch), 0), flat(learner.step.gradients)))
     assert_same_gradient(found[0][1], found[1][1])
     assert found[0][0] == pytest.approx(found[1][0], rel=1e-4, abs=1e-5)

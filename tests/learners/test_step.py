@@ -9,7 +9,7 @@ from torch import nn
 
 import marl
 from marl.learners.base import microbatches
-from marl.learners.peers import Peers
+from marl.learners.communicator import Communicator
 from marl.learners.step import GradientStep
 from marl.policies.policy import seeded_build
 from tests.policies.helpers import assert_close, weights
@@ -29,7 +29,7 @@ def error_of(module):
 @pytest.mark.parametrize("sizes", [[11], [1, 7, 3]])
 def test_it_is_adam_with_one_clip_of_the_mean_gradient(max_norm, sizes):
     ours, plain = network(), network()
-    step = GradientStep("main", ours, Peers(), max_norm)
+    step = GradientStep("main", ours, Communicator(), max_norm)
     adam = torch.optim.Adam(plain.parameters(), eps=1e-5)
     for number, rows in enumerate(ROWS):
         lr = adam.param_groups[0]["lr"] = 0.1 / (1 + number)
@@ -44,10 +44,10 @@ def test_it_is_adam_with_one_clip_of_the_mean_gradient(max_norm, sizes):
 
 def test_a_restored_step_carries_on_exactly():
     first = network()
-    step = GradientStep("main", first, Peers(), 0.5)
+    step = GradientStep("main", first, Communicator(), 0.5)
     step(ROWS[:3], error_of(first), 0.1)
     second = copy.deepcopy(first)
-    restored = GradientStep("main", second, Peers(), 0.5)
+    restored = GradientStep("main", second, Communicator(), 0.5)
     restored.restore(step.save())
     step(ROWS[3:], error_of(first), 0.1)
     restored(ROWS[3:], error_of(second), 0.1)
@@ -61,7 +61,7 @@ def test_a_restored_step_carries_on_exactly():
 )
 def test_a_bad_or_empty_step_changes_nothing(spoil):
     module, twin = network(), network()
-    step, clean = (GradientStep("main", each, Peers(), 0.5) for each in (module, twin))
+    step, clean = (GradientStep("main", each, Communicator(), 0.5) for each in (module, twin))
     with pytest.raises(marl.TrainingError, match=r"'main'.*not finite"):
         step(ROWS, lambda rows: spoil(error_of(module)(rows)), 0.1)
     step([], error_of(module), 0.1)

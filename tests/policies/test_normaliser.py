@@ -4,7 +4,7 @@ import torch
 from gymnasium.spaces import Box
 
 import marl
-from marl.policies.normaliser import InputNormaliser, Moments, ValueNormaliser
+from marl.policies.normaliser import InputNormaliser, Moments, PopArt
 from tests.policies.helpers import FOUR, Noise, assert_close, policy_for
 
 
@@ -49,7 +49,7 @@ def test_which_columns_are_chosen(mode, copies, expected):
     [(0.9, [0, 0], -20), (0.9, [0, 1], -4 / 1.1), (0.5, [1, 1], -2), (1.0, [0, 0], -200)],
 )
 def test_an_untrained_critic_starts_at_the_constant_that_fits(gamma, terminated, expected):
-    normaliser = ValueNormaliser()
+    normaliser = PopArt()
     normaliser.guess(np.array([-1.0, -3.0]), np.array(terminated, bool), gamma, alone)
     assert normaliser.units()[0] == pytest.approx(expected)
     normaliser.observe(np.array([4.0, 6.0]), alone)

@@ -22,10 +22,10 @@ def train(monkeypatch):
     def run(env, steps, name="agent", algo=(), **options):
         updates, update = [], TeamLearner.update
 
-        def watched(learner, harvest, *more):
-            result = update(learner, harvest, *more)
+        def watched(learner, rollout, *more):
+            result = update(learner, rollout, *more)
             if learner._name == name:
-                updates.append((harvest, Estimates(*result[:2]), learner))
+                updates.append((rollout, Estimates(*result[:2]), learner))
             return result
 
         algo = marl.A2C(**{"batch_size": steps, "critic": "team", "lr": 0.0} | dict(algo))
@@ -56,21 +56,21 @@ def test_two_deaths_in_one_tick_a_pause_a_birth_and_strays(train, quirk):
         "rewards are 1, a and b die at 2, c waits at 1, d is born at 3, d gets 20 at 3, "
         f"a gets 300 at 4, the episode ends at 4, {quirk}"
     )
-    ((harvest, _, _),) = train(env, env.decisions)
-    assert story(harvest.team) == [
+    ((rollout, _, _),) = train(env, env.decisions)
+    assert story(rollout.team) == [
         ([(0, 0), (1, 0), (2, 0)], 3),
         ([(0, 1), (1, 1), (2, 0)], 3),
         ([(2, 2)], 21),
         ([(2, 3), (3, 3)], 302),
     ]
-    assert harvest.team.terminated[:4].tolist() == [False, False, False, True]
-    assert (harvest.batch["record"] == harvest.batch["obs"][:, 3]).all()
+    assert rollout.team.terminated[:4].tolist() == [False, False, False, True]
+    assert (rollout.batch["record"] == rollout.batch["obs"][:, 3]).all()
 
 
 def test_the_dead_are_credited_with_what_their_team_earns_later(train):
     env = Timeline("rewards are 0, a dies at 1, b gets 8 at 3, the episode ends at 3")
-    ((harvest, rows, _),) = train(env, 4, algo={"gamma": 0.5, "gae_lambda": 1.0})
-    keys = zip(harvest.batch["obs"][:, 2], harvest.batch["t"], strict=True)
+    ((rollout, rows, _),) = train(env, 4, algo={"gamma": 0.5, "gae_lambda": 1.0})
+    keys = zip(rollout.batch["obs"][:, 2], rollout.batch["t"], strict=True)
     returns = dict(zip(keys, rows.advantage + rows.value, strict=True))
     assert returns == {(0, 0): 2, (1, 0): 2, (1, 1): 4, (1, 2): 8}
     # The untrained critic's constant: 8 earned over ticks that fade by 0.5, 0.5 and 1.
@@ -96,8 +96,8 @@ def test_teammates_of_other_policies_and_spaces_count_and_rivals_do_not(train):
         "the episode ends at 2"
     )
     options = {"teams": {"x": "them", "*": "us"}, "policies": {"c": marl.Random()}, "assign": str}
-    ((harvest, _, _),) = train(env, 6, "a", **options)
-    assert story(harvest.team) == [([(0, t), (1, t), (2, t)], 3) for t in range(2)]
+    ((rollout, _, _),) = train(env, 6, "a", **options)
+    assert story(rollout.team) == [([(0, t), (1, t), (2, t)], 3) for t in range(2)]
 
 
 @pytest.mark.parametrize("size", [1, 2, 5])
@@ -105,13 +105,13 @@ def test_cuts_lose_no_record_and_waiting_rows_keep_their_own(train, size):
     env = Timeline("a waits from 1 to 6, b starts, c dies at 2, the episode ends at 8")
     ((whole, _, _),) = train(env, env.decisions)
     updates = train(env, env.decisions, algo={"batch_size": size, "gamma": 0.0})
-    assert [part for harvest, _, _ in updates for part in story(harvest.team)][:8] == story(
+    assert [part for rollout, _, _ in updates for part in story(rollout.team)][:8] == story(
         whole.team
     )
     # A record is valued once, so every row that was decided in a tick has the same estimates.
     by_tick = {}
-    for harvest, rows, _ in updates:
-        for record, advantage, value in zip(harvest.batch["record"], *rows, strict=True):
+    for rollout, rows, _ in updates:
+        for record, advantage, value in zip(rollout.batch["record"], *rows, strict=True):
             by_tick.setdefault(record, []).append((advantage, value))
     assert len(by_tick[0]) == 3 and all(len(set(values)) == 1 for values in by_tick.values())
     assert sum(by_tick[0][0]) == pytest.approx(whole.team.reward[0], abs=1e-12)
@@ -124,26 +124,26 @@ def test_the_state_is_read_only_on_request(train):
 
     assert train(Stated, 9)[0][0].team.state is None
     updates = train(Stated, 20, algo={"batch_size": 5, "critic_state": True})
-    for harvest, _, _ in updates:
-        assert harvest.team.state.tolist() == [[tick, 7] for tick in harvest.team.number]
+    for rollout, _, _ in updates:
+        assert rollout.team.state.tolist() == [[tick, 7] for tick in rollout.team.number]
 
 
 def test_the_critic_ignores_order_and_counts_heads(train):
     values = []
     for text in ("a starts", "keys are shuffled"):
         env = Timeline(f"a and b die at 2, c starts, d starts, {text}")
-        ((harvest, _, learner),) = train(env, env.decisions)
-        (part,) = harvest.team.members
+        ((rollout, _, learner),) = train(env, env.decisions)
+        (part,) = rollout.team.members
         part.obs[:, 4] = 0  # The last action, which was drawn in another order.
         critic = TeamCritic(learner._policy, 0)
         critic.add_members(part.spaces, 0)
         with torch.no_grad():
             for parameter in critic.head.parameters():
                 parameter.zero_()
-        values.append(shaken(critic)(harvest.team, np.arange(3)))
+        values.append(shaken(critic)(rollout.team, np.arange(3)))
     assert_close(*values)
     part.obs[:] = 1
-    four, also_four, two = critic(harvest.team, np.arange(3)).tolist()
+    four, also_four, two = critic(rollout.team, np.arange(3)).tolist()
     assert four == pytest.approx(also_four, abs=1e-5) and abs(four - two) > 1e-3
 
 

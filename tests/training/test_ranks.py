@@ -17,10 +17,10 @@ from gymnasium import spaces
 from pettingzoo.test.example_envs import generated_agents_parallel_v0
 
 import marl
+from marl.learners.communicator import Communicator
 from marl.learners.on_policy import OnPolicyLearner
-from marl.learners.peers import Peers
-from marl.sampling.engine import Harvest
-from marl.training.local_ranks import LinkedPeers
+from marl.sampling.rollout_loop import Rollout
+from marl.training.local_ranks import SocketCommunicator
 from marl.training.ranks import join_torchrun
 from tests.training.envs import Arena, Trapped, noted_pids, noted_seeds, set_trap
 from tests.training.processes import is_running
@@ -68,7 +68,7 @@ def prepared_gradient(peers, rows):
     learner = OnPolicyLearner("main", policy, algo, peers, 0)
 
     def update():
-        learner.update(Harvest(batch[rows]), 0)
+        learner.update(Rollout(batch[rows]), 0)
         return torch.cat([part.flatten() for part in learner.step.gradients]).numpy()
 
     return update
@@ -77,7 +77,7 @@ def prepared_gradient(peers, rows):
 def linked_gradients(shares):
     pairs = [multiprocessing.Pipe() for _ in shares[1:]]
     links = [[near for near, _ in pairs], *([far] for _, far in pairs)]
-    peers = [LinkedPeers(own, rank, len(shares)) for rank, own in enumerate(links)]
+    peers = [SocketCommunicator(own, rank, len(shares)) for rank, own in enumerate(links)]
     # Building a network borrows torch's global generator, so only the updates run side by side.
     updates = [*map(prepared_gradient, peers, shares)]
     with ThreadPoolExecutor(len(shares)) as threads:
@@ -91,8 +91,8 @@ def test_the_gradient_equals_that_of_the_joined_batch(processes, started_by):
         endings = linked_gradients(shares)
     else:
         endings = on_machines(processes, lambda rank: gradient(join_torchrun(200), shares[rank]), 3)
-    joined = gradient(Peers(), slice(0, 48))
-    assert np.abs(joined - gradient(Peers(), shares[2])).max() > 1e-2
+    joined = gradient(Communicator(), slice(0, 48))
+    assert np.abs(joined - gradient(Communicator(), shares[2])).max() > 1e-2
     for ending in endings:
         np.testing.assert_allclose(ending.result(), joined, atol=1e-6)
 

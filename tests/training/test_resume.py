@@ -92,7 +92,7 @@ def test_a_resume_from_step_0_or_from_the_middle_of_a_batch_is_exact(tmp_path):
     with marl.Trainer.resume(tmp_path, env_args=env_args) as trainer:
         with pytest.raises(KeyboardInterrupt):
             trainer.train(200)
-        assert trainer._engine.closed > 0
+        assert trainer._loop.closed > 0
     # The same env under another spelling.
     with marl.Trainer.resume(tmp_path, env=Counter, env_args=env_args) as trainer:
         trainer.train()

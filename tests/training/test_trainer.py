@@ -225,7 +225,7 @@ def test_memory_does_not_grow_with_the_ids_that_pass_through(tmp_path):
         before = held()
         trainer.train(100_000)
         assert held() - before < 2000
-        assert len(trainer._engine.lives.role) < 1000
+        assert len(trainer._loop.lives.binding) < 1000
 
 
 @pytest.mark.filterwarnings("ignore:.*plays randomly")
@@ -292,7 +292,7 @@ def test_bad_calls_are_refused():
 
 
 def test_a_trainer_with_nothing_to_train_says_so(monkeypatch):
-    monkeypatch.setattr("marl.sampling.engine._PATIENCE", 50)
+    monkeypatch.setattr("marl.sampling.rollout_loop._PATIENCE", 50)
     bots = {"red": marl.Random(), "blue": marl.Random()}
     with trainer_of(policies=bots) as trainer, pytest.raises(marl.EnvError, match="trainable"):
         trainer.train(1)
@@ -313,7 +313,7 @@ def test_a_name_that_no_agent_uses_gets_one_warning(options):
 
 
 def test_having_nobody_to_train_gets_a_warning_long_before_the_error(monkeypatch):
-    monkeypatch.setattr("marl.sampling.engine._PATIENCE", 600)
+    monkeypatch.setattr("marl.sampling.rollout_loop._PATIENCE", 600)
     trainer = trainer_of(policies={"red": marl.Random(), "blue": marl.Random()})
     with pytest.warns(UserWarning, match="in 500 ticks"), pytest.raises(marl.EnvError):
         trainer.train(1)

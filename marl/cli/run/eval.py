@@ -9,8 +9,8 @@ from marl.cli.output import number, percent, show, show_json, stdout_kept_clean,
 from marl.cli.stored_run import StoredRun
 from marl.errors import SettingsError
 from marl.policies.scripted import Random
-from marl.sampling.roster import AnyPolicy
-from marl.settings.recipe import Naming
+from marl.sampling.actor_table import AnyPolicy
+from marl.settings.run_config import Naming
 from marl.training.evaluation import Evaluation, evaluate
 
 _RANDOM = "(random)"

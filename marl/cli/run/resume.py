@@ -15,7 +15,7 @@ from marl.training.trainer import Trainer
 def run(options: Resume) -> int:
     folder = Path(options.run).expanduser()
     with warnings.catch_warnings(action="ignore"):  # Resuming gives them again.
-        kind = Trainer if read_checkpoint(folder).recipe["league"] is None else League
+        kind = Trainer if read_checkpoint(folder).run_config["league"] is None else League
     changes = {name: getattr(options, name) for name in ("ranks", "workers", "device")}
     with kind.resume(folder, **{k: v for k, v in changes.items() if v is not None}) as trainer:
         if options.steps is None and trainer.steps >= trainer.target:

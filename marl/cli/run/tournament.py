@@ -16,8 +16,8 @@ from marl.league.matches import Standings, tournament
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random, Scripted
 from marl.policies.store import PolicyStore
-from marl.sampling.cast import family, variant
-from marl.sampling.roster import AnyPolicy
+from marl.sampling.actor_table import AnyPolicy
+from marl.sampling.assigners import family, variant
 from marl_envs.registry import NATIVE_ENVS
 
 

@@ -15,7 +15,7 @@ from marl.cli.output import show
 from marl.cli.plan import Plan
 from marl.data.archive import writing
 from marl.errors import SettingsError
-from marl.settings.recipe import Recipe
+from marl.settings.run_config import RunConfig
 from marl.training.config_file import config_text
 from marl.training.run_folder import check_unused
 
@@ -30,7 +30,7 @@ def run(plan: Plan) -> int:
     from marl.worlds import EnvSource
 
     # A mistyped env is refused before the wait for torch.
-    recipe, source = plan.recipe, EnvSource(plan.recipe.env, plan.recipe.env_args)
+    run_config, source = plan.run_config, EnvSource(plan.run_config.env, plan.run_config.env_args)
 
     from marl.cli.session import drive
     from marl.cli.workers import choose_workers
@@ -39,23 +39,23 @@ def run(plan: Plan) -> int:
     if torchrun_size() > 1 and plan.out is None:
         raise SettingsError("under torchrun, give --out, so that the ranks agree on a folder")
     if plan.choose_workers and torchrun_size() == 1:
-        chosen = dataclasses.replace(recipe.run, workers=choose_workers(source, recipe.run))
-        recipe = dataclasses.replace(recipe, run=chosen)
+        chosen = dataclasses.replace(run_config.run, workers=choose_workers(source, run_config.run))
+        run_config = dataclasses.replace(run_config, run=chosen)
     with (
         contextlib.nullcontext(plan.out) if plan.out else _fresh_folder(source.name) as out,
-        _trainer(recipe, out) as trainer,
+        _trainer(run_config, out) as trainer,
     ):
         if first_on_machine():
-            method = type(recipe.algo).__name__ + (" league" if recipe.league else "")
+            method = type(run_config.algo).__name__ + (" league" if run_config.league else "")
             show(
-                f"{method} on {source.name}: {recipe.run.num_envs} worlds, "
-                f"{recipe.run.workers} workers, folder {out}"
+                f"{method} on {source.name}: {run_config.run.num_envs} worlds, "
+                f"{run_config.run.workers} workers, folder {out}"
             )
         return drive(trainer, out)
 
 
 def _print_config(plan: Plan) -> None:
-    text = config_text(plan.recipe)
+    text = config_text(plan.run_config)
     if plan.choose_workers:  # Given back, the file must leave that choice open too.
         text = re.sub(r"(?m)^workers = 0\n", "", text, count=1)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -63,13 +63,15 @@ def _print_config(plan: Plan) -> None:
     print(text, end="")
 
 
-def _trainer(recipe: Recipe, out: Path) -> "marl.Trainer":
-    settings: dict[str, Any] = dataclasses.asdict(recipe.run)
-    settings |= {name: getattr(recipe, name) for name in ("net", "assign", "teams", "env_args")}
-    if recipe.league is None:
-        return marl.Trainer(recipe.env, recipe.algo, out=out, **settings)
-    settings |= dataclasses.asdict(recipe.league)
-    return marl.League(recipe.env, recipe.algo, matchmaking=recipe.matchmaking, out=out, **settings)
+def _trainer(run_config: RunConfig, out: Path) -> "marl.Trainer":
+    settings: dict[str, Any] = dataclasses.asdict(run_config.run)
+    settings |= {name: getattr(run_config, name) for name in ("net", "assign", "teams", "env_args")}
+    if run_config.league is None:
+        return marl.Trainer(run_config.env, run_config.algo, out=out, **settings)
+    settings |= dataclasses.asdict(run_config.league)
+    return marl.League(
+        run_config.env, run_config.algo, matchmaking=run_config.matchmaking, out=out, **settings
+    )
 
 
 @contextlib.contextmanager

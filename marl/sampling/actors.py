@@ -19,7 +19,7 @@ from marl.worlds.spaces import Spaces
 
 
 @dataclass(slots=True)
-class Sight:
+class Observations:
     """What some agents with the same spaces see. Every array is indexed the same way."""
 
     spaces: Spaces
@@ -28,12 +28,12 @@ class Sight:
     mask: Array | None
     infos: Array | None
 
-    def pick(self, chosen: Array) -> "Sight":
+    def pick(self, chosen: Array) -> "Observations":
         """The agents where `chosen` is true. No copy is made if that is all of them."""
         if chosen.all():
             return self
         index = np.flatnonzero(chosen)
-        return Sight(
+        return Observations(
             self.spaces,
             self.seats[index],
             self.obs.take(index, axis=0),
@@ -42,14 +42,14 @@ class Sight:
         )
 
 
-class Crew(ABC):
-    def inputs(self, sight: Sight, lives: Lives) -> dict[str, Array]:
+class Actor(ABC):
+    def inputs(self, seen: Observations, lives: Lives) -> dict[str, Array]:
         """The columns that a decision is made from. Both the row and the network get these."""
-        return {"obs": sight.obs} if sight.mask is None else {"obs": sight.obs, "mask": sight.mask}
+        return {"obs": seen.obs} if seen.mask is None else {"obs": seen.obs, "mask": seen.mask}
 
     @abstractmethod
     def act(
-        self, sight: Sight, lives: Lives, rng: np.random.Generator, greedy: bool
+        self, seen: Observations, lives: Lives, rng: np.random.Generator, greedy: bool
     ) -> tuple[Array, Array]:
         """Actions in the policy's form, and their log-probabilities."""
 
@@ -64,11 +64,11 @@ def random_actions(
     return actions, log_prob
 
 
-class RandomCrew(Crew):
+class RandomActor(Actor):
     def act(
-        self, sight: Sight, lives: Lives, rng: np.random.Generator, greedy: bool
+        self, seen: Observations, lives: Lives, rng: np.random.Generator, greedy: bool
     ) -> tuple[Array, Array]:
-        return random_actions(sight.spaces.action, sight.mask, len(sight.seats), rng)
+        return random_actions(seen.spaces.action, seen.mask, len(seen.seats), rng)
 
 
 def run_script(scripted: Scripted, seat: int, obs: Any, info: Any, lives: Lives, seed: int) -> Any:
@@ -81,48 +81,48 @@ def run_script(scripted: Scripted, seat: int, obs: Any, info: Any, lives: Lives,
     return lives.scripts[seat](obs, info)
 
 
-class ScriptCrew(Crew):
+class ScriptActor(Actor):
     def __init__(self, name: str, scripted: Scripted, seed: int) -> None:
         self._name, self._scripted, self._seed = name, scripted, seed
 
     def act(
-        self, sight: Sight, lives: Lives, rng: np.random.Generator, greedy: bool
+        self, seen: Observations, lives: Lives, rng: np.random.Generator, greedy: bool
     ) -> tuple[Array, Array]:
-        spaces, count = sight.spaces, len(sight.seats)
-        assert sight.infos is not None
+        spaces, count = seen.spaces, len(seen.seats)
+        assert seen.infos is not None
         # Each script gets its own dict, so that one that edits it cannot change the row's.
         chosen = [
             run_script(
                 self._scripted,
                 seat,
-                spaces.obs.unpack(sight.obs, row),
+                spaces.obs.unpack(seen.obs, row),
                 dict(info),
                 lives,
                 self._seed,
             )
-            for row, (seat, info) in enumerate(zip(sight.seats.tolist(), sight.infos, strict=True))
+            for row, (seat, info) in enumerate(zip(seen.seats.tolist(), seen.infos, strict=True))
         ]
         try:
             actions = spaces.action.from_env(chosen)
         except ValueError as error:
             raise SettingsError(f"an action of the script {self._name!r} {error}") from None
-        epsilon = lives.epsilon[sight.seats]
+        epsilon = lives.epsilon[seen.seats]
         if epsilon.any():
             exploring = rng.random(count) < epsilon
-            actions[exploring] = random_actions(spaces.action, sight.mask, count, rng)[0][exploring]
+            actions[exploring] = random_actions(spaces.action, seen.mask, count, rng)[0][exploring]
         return actions, np.zeros(count, np.float32)
 
 
-class NetworkCrew(Crew):
+class NetworkActor(Actor):
     """Runs one policy in torch, and keeps what its lives remember."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
 
-    def inputs(self, sight: Sight, lives: Lives) -> dict[str, Array]:
-        policy, seats, columns = self._policy, sight.seats, super().inputs(sight, lives)
+    def inputs(self, seen: Observations, lives: Lives) -> dict[str, Array]:
+        policy, seats, columns = self._policy, seen.seats, super().inputs(seen, lives)
         undecided = lives.t[seats] == 0
-        for name, start in policy.layout.at_birth(sight.obs[undecided], policy.state_size).items():
+        for name, start in policy.layout.at_birth(seen.obs[undecided], policy.state_size).items():
             memory = lives.memory(name, start)
             memory[seats[undecided]] = start
             columns[name] = memory[seats]
@@ -130,22 +130,22 @@ class NetworkCrew(Crew):
             earned = np.where(undecided, 0.0, lives.earned[seats])
             columns["previous_reward"] = earned[:, None].astype(np.float32)
         if policy.net.info_keys:
-            assert sight.infos is not None
-            columns["info_values"] = policy.layout.info_values(list(sight.infos))
+            assert seen.infos is not None
+            columns["info_values"] = policy.layout.info_values(list(seen.infos))
         return columns
 
     @torch.no_grad()
     def act(
-        self, sight: Sight, lives: Lives, rng: np.random.Generator, greedy: bool
+        self, seen: Observations, lives: Lives, rng: np.random.Generator, greedy: bool
     ) -> tuple[Array, Array]:
-        policy, columns = self._policy, self.inputs(sight, lives)
+        policy, columns = self._policy, self.inputs(seen, lives)
         outputs, log_std = policy(columns, value=False), policy.action_log_std()
         actions, log_prob = sample_actions(
             policy.spaces.action,
             outputs.logits.cpu().numpy(),
             None if log_std is None else log_std.cpu().numpy(),
-            sight.mask,
-            lives.epsilon[sight.seats],
+            seen.mask,
+            lives.epsilon[seen.seats],
             greedy or policy.head != "actor_critic",
             rng,
         )
@@ -153,11 +153,11 @@ class NetworkCrew(Crew):
         if outputs.state is not None:
             remembered["state"] = outputs.state.cpu().numpy()
         for name, values in remembered.items():
-            lives.memory(name, values)[sight.seats] = values
+            lives.memory(name, values)[seen.seats] = values
         return actions, log_prob
 
 
-class StackCrew(Crew):
+class StackActor(Actor):
     """Runs any number of small feed-forward policies of one shape in a single kernel call."""
 
     def __init__(self, example: Policy) -> None:
@@ -165,16 +165,16 @@ class StackCrew(Crew):
         self.members: dict[int, Policy] = {}
         """By role."""
 
-    def put(self, role: int, policy: Policy) -> None:
-        self.members[role] = policy
-        self._stack.put(role, policy)
+    def put(self, binding: int, policy: Policy) -> None:
+        self.members[binding] = policy
+        self._stack.put(binding, policy)
 
     def act(
-        self, sight: Sight, lives: Lives, rng: np.random.Generator, greedy: bool
+        self, seen: Observations, lives: Lives, rng: np.random.Generator, greedy: bool
     ) -> tuple[Array, Array]:
         any_member = next(iter(self.members.values()))
-        inputs = any_member.encoder.flatten([sight.obs], ())
-        logits = self._stack.logits(inputs, lives.role[sight.seats])
+        inputs = any_member.encoder.flatten([seen.obs], ())
+        logits = self._stack.logits(inputs, lives.binding[seen.seats])
         greedy = greedy or any_member.head != "actor_critic"
-        epsilon = lives.epsilon[sight.seats]
-        return sample_actions(sight.spaces.action, logits, None, sight.mask, epsilon, greedy, rng)
+        epsilon = lives.epsilon[seen.seats]
+        return sample_actions(seen.spaces.action, logits, None, seen.mask, epsilon, greedy, rng)

@@ -6,31 +6,36 @@ from typing import Any
 from marl.errors import MarlError
 from marl.league.careers import part_name
 from marl.league.draws import Draws
-from marl.league.lineups import LineupCast
+from marl.league.lineups import LineupAssigner
 from marl.league.members import Game, Member
 from marl.league.payoff import PayoffTable
 from marl.league.shelf import Shelf
 from marl.policies.policy import Policy
-from marl.sampling.cast import Births
+from marl.sampling.actor_table import ActorTable, PolicyBinding
+from marl.sampling.assigners import Births
 from marl.sampling.episodes import Outcome
 from marl.sampling.naming import Teams
-from marl.sampling.roster import Role, Roster
-from marl.training.squad import Squad
+from marl.training.learner_group import LearnerGroup
 from marl.worlds import Spaces
 
 
-class LeagueCast(LineupCast):
+class LeagueAssigner(LineupAssigner):
     def __init__(
         self,
-        roster: Roster,
+        actors: ActorTable,
         teams: Teams,
         outcome: Outcome | None,
-        squad: Squad,
+        learner_group: LearnerGroup,
         shelf: Shelf,
         draws: Draws,
     ) -> None:
-        super().__init__(roster, shelf.pool.layout, teams, shelf.store.capacity, draws, outcome)
-        self._squad, self._shelf, self._pool, self._draws = squad, shelf, shelf.pool, draws
+        super().__init__(actors, shelf.pool.layout, teams, shelf.store.capacity, draws, outcome)
+        self._learner_group, self._shelf, self._pool, self._draws = (
+            learner_group,
+            shelf,
+            shelf.pool,
+            draws,
+        )
 
     def follow_store(self) -> None:
         if self._shelf.follow():
@@ -50,19 +55,21 @@ class LeagueCast(LineupCast):
             self._draws.refresh()
             return False
 
-    def role_for(self, member: Member, team: str, births: Births) -> Role | None:
+    def binding_for(self, member: Member, team: str, births: Births) -> PolicyBinding | None:
         if not member.live:
-            return super().role_for(member, team, births)
-        name = part_name(self._squad, member.name, births.spaces)
-        if name not in self._squad.roles and not self._squad.full:
-            self._squad.create(name, births.spaces, {} if births.infos is None else births.infos[0])
-        return self._squad.roles.get(name)
+            return super().binding_for(member, team, births)
+        name = part_name(self._learner_group, member.name, births.spaces)
+        if name not in self._learner_group.bindings and not self._learner_group.full:
+            self._learner_group.create(
+                name, births.spaces, {} if births.infos is None else births.infos[0]
+            )
+        return self._learner_group.bindings.get(name)
 
-    def role_of(self, name: str, spaces: Spaces) -> Role:
-        return self._squad.roles.get(name) or super().role_of(name, spaces)
+    def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
+        return self._learner_group.bindings.get(name) or super().binding_of(name, spaces)
 
     def prepare(self, policy: Policy) -> Policy:
-        return self._squad.prepare(policy)
+        return self._learner_group.prepare(policy)
 
     def void_games(self, learner: str) -> None:
         """It was reset, and its running games would credit it with its predecessor's play."""

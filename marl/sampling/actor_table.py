@@ -10,7 +10,14 @@ from marl.errors import SettingsError
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random, Scripted
 from marl.policies.stack import stack_key
-from marl.sampling.crews import Crew, NetworkCrew, RandomCrew, ScriptCrew, Sight, StackCrew
+from marl.sampling.actors import (
+    Actor,
+    NetworkActor,
+    Observations,
+    RandomActor,
+    ScriptActor,
+    StackActor,
+)
 from marl.sampling.exploration import Explorer
 from marl.sampling.lives import Lives, grown
 from marl.sampling.rows import RowTable
@@ -43,7 +50,7 @@ def reads_infos(policy: AnyPolicy) -> bool:
 
 
 @dataclass(eq=False)
-class Role:
+class PolicyBinding:
     """One policy playing agents of one pair of spaces."""
 
     number: int
@@ -51,7 +58,7 @@ class Role:
     """None for the random play of agents that have no policy."""
     policy: AnyPolicy
     spaces: Spaces
-    crew: Crew
+    actor: Actor
     explorer: Explorer | None = None
     rows: RowTable | None = None
     """Only for roles whose decisions are collected."""
@@ -60,17 +67,17 @@ class Role:
     """Since last cleared: births, ended lives, their returns and lengths, deaths, agent-ticks."""
 
 
-class Roster:
+class ActorTable:
     """Sends each agent that must act to its role's crew."""
 
     def __init__(self, seed: int, rank: int = 0, *, greedy: bool = False) -> None:
         self.lives = Lives()
         self.rng = np.random.default_rng([seed, rank, 3])
-        self.roles: dict[int, Role] = {}
-        self.recording: list[Role] = []
-        self.exploring: list[Role] = []
+        self.bindings: dict[int, PolicyBinding] = {}
+        self.recording: list[PolicyBinding] = []
+        self.exploring: list[PolicyBinding] = []
         self._seed, self._greedy = seed + (rank << 64), greedy
-        self._stacks: dict[Hashable, StackCrew] = {}
+        self._stacks: dict[Hashable, StackActor] = {}
         self._explorers: dict[int, Explorer] = {}
         self._leaders = np.zeros(0, np.int64)
         """For each role, the first role that shares its crew."""
@@ -83,94 +90,96 @@ class Roster:
         *,
         record: bool = False,
         exploration: EpsilonGreedy | None = None,
-    ) -> Role:
-        number = next(free for free in range(len(self.roles) + 1) if free not in self.roles)
-        role = Role(number, name, policy, spaces, self._crew_for(name, policy))
+    ) -> PolicyBinding:
+        number = next(free for free in range(len(self.bindings) + 1) if free not in self.bindings)
+        binding = PolicyBinding(number, name, policy, spaces, self._actor_for(name, policy))
         if exploration is None and isinstance(policy, Policy) and not self._greedy:
             epsilon = policy.evaluation_epsilon
-            role.explorer = Explorer(EpsilonGreedy(epsilon)) if epsilon else None
+            binding.explorer = Explorer(EpsilonGreedy(epsilon)) if epsilon else None
         elif exploration is not None:
             if spaces.action.reals:
                 raise SettingsError(
                     f"EpsilonGreedy needs discrete actions, but {name!r} has {spaces.action.space}"
                 )
             # Shared, so that a per-episode draw is the same for every policy in the world.
-            role.explorer = self._explorers.setdefault(id(exploration), Explorer(exploration))
+            binding.explorer = self._explorers.setdefault(id(exploration), Explorer(exploration))
         if record:
             info_columns = policy.layout.info_columns if isinstance(policy, Policy) else {}
-            role.rows = RowTable(name or "", spaces, info_columns)
-        self.roles[number] = role
-        self._copy_weights(role)
+            binding.rows = RowTable(name or "", spaces, info_columns)
+        self.bindings[number] = binding
+        self._copy_weights(binding)
         self._reindex()
-        return role
+        return binding
 
-    def remove(self, role: Role) -> None:
+    def remove(self, binding: PolicyBinding) -> None:
         """Let go of a policy that no living agent uses."""
-        del self.roles[role.number]
-        if isinstance(role.crew, StackCrew):
-            del role.crew.members[role.number]
+        del self.bindings[binding.number]
+        if isinstance(binding.actor, StackActor):
+            del binding.actor.members[binding.number]
         self._reindex()
 
-    def _crew_for(self, name: str | None, policy: AnyPolicy) -> Crew:
+    def _actor_for(self, name: str | None, policy: AnyPolicy) -> Actor:
         if isinstance(policy, Random):
-            return RandomCrew()
+            return RandomActor()
         if isinstance(policy, Scripted):
-            return ScriptCrew(name or "", policy, self._seed)
+            return ScriptActor(name or "", policy, self._seed)
         key = stack_key(policy)
         if key is None:
-            return NetworkCrew(policy)
-        return self._stacks.setdefault(key, StackCrew(policy))
+            return NetworkActor(policy)
+        return self._stacks.setdefault(key, StackActor(policy))
 
     def _reindex(self) -> None:
-        roles = [self.roles[number] for number in sorted(self.roles)]
-        self.recording = [role for role in roles if role.rows is not None]
-        self.exploring = [role for role in roles if role.explorer is not None]
-        self._leaders = grown(self._leaders[:0], max(self.roles, default=0) + 1)
-        first: dict[Crew, int] = {}
-        for role in roles:
-            self._leaders[role.number] = first.setdefault(role.crew, role.number)
+        bindings = [self.bindings[number] for number in sorted(self.bindings)]
+        self.recording = [binding for binding in bindings if binding.rows is not None]
+        self.exploring = [binding for binding in bindings if binding.explorer is not None]
+        self._leaders = grown(self._leaders[:0], max(self.bindings, default=0) + 1)
+        first: dict[Actor, int] = {}
+        for binding in bindings:
+            self._leaders[binding.number] = first.setdefault(binding.actor, binding.number)
 
-    def _copy_weights(self, role: Role) -> None:
-        if isinstance(role.crew, StackCrew) and isinstance(role.policy, Policy):
-            role.crew.put(role.number, role.policy)
+    def _copy_weights(self, binding: PolicyBinding) -> None:
+        if isinstance(binding.actor, StackActor) and isinstance(binding.policy, Policy):
+            binding.actor.put(binding.number, binding.policy)
 
     def refresh(self) -> None:
         """Take up any change to the weights of policies that are not frozen."""
-        for role in self.roles.values():
-            if isinstance(role.policy, Policy) and role.policy.trainable:
-                self._copy_weights(role)
+        for binding in self.bindings.values():
+            if isinstance(binding.policy, Policy) and binding.policy.trainable:
+                self._copy_weights(binding)
 
-    def act(self, sight: Sight, steps: int = 0) -> Array:
+    def act(self, seen: Observations, steps: int = 0) -> Array:
         """Decide for every agent in sight, and fill in the open rows of those that have one."""
-        lives, seats = self.lives, sight.seats
-        roles = lives.role[seats]
-        for role in self.exploring:
-            if role.explorer and role.explorer.schedule:
-                lives.epsilon[seats[roles == role.number]] = role.explorer.schedule.at(steps)
+        lives, seats = self.lives, seen.seats
+        bindings = lives.binding[seats]
+        for binding in self.exploring:
+            if binding.explorer and binding.explorer.schedule:
+                lives.epsilon[seats[bindings == binding.number]] = binding.explorer.schedule.at(
+                    steps
+                )
 
-        leaders = self._leaders[roles]
+        leaders = self._leaders[bindings]
         if (leaders == leaders[0]).all():
-            actions, log_prob = self.roles[leaders[0]].crew.act(
-                sight, lives, self.rng, self._greedy
+            actions, log_prob = self.bindings[leaders[0]].actor.act(
+                seen, lives, self.rng, self._greedy
             )
         else:
-            actions = np.zeros(len(seats), sight.spaces.action.dtype)
+            actions = np.zeros(len(seats), seen.spaces.action.dtype)
             log_prob = np.zeros(len(seats), np.float32)
             # In order of appearance, so that how roles are numbered never changes a draw.
             waiting = np.ones(len(seats), np.bool_)
             while waiting.any():
                 leader = leaders[waiting.argmax()]
-                served, crew = leaders == leader, self.roles[leader].crew
+                served, actor = leaders == leader, self.bindings[leader].actor
                 waiting ^= served
-                chosen = crew.act(sight.pick(served), lives, self.rng, self._greedy)
+                chosen = actor.act(seen.pick(served), lives, self.rng, self._greedy)
                 actions[served], log_prob[served] = chosen
 
-        for role in self.recording:
-            if role.rows and role.spaces == sight.spaces:
-                own = np.flatnonzero(roles == role.number)
-                rows, columns = lives.row[seats[own]], role.rows.columns
+        for binding in self.recording:
+            if binding.rows and binding.spaces == seen.spaces:
+                own = np.flatnonzero(bindings == binding.number)
+                rows, columns = lives.row[seats[own]], binding.rows.columns
                 columns["action"][rows], columns["log_prob"][rows] = actions[own], log_prob[own]
-                if role.explorer:
+                if binding.explorer:
                     columns["epsilon"][rows] = lives.epsilon[seats[own]]
         lives.t[seats] += 1
         lives.earned[seats] = 0.0

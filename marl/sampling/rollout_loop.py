@@ -10,11 +10,11 @@ import numpy as np
 from marl.data.batch import Array, Batch, objects
 from marl.data.team_records import TeamRecords
 from marl.errors import EnvError
-from marl.sampling.cast import Births, Cast
-from marl.sampling.crews import Sight
+from marl.sampling.actor_table import PolicyBinding
+from marl.sampling.actors import Observations
+from marl.sampling.assigners import Births, PolicyAssigner
 from marl.sampling.episodes import Episodes, LifeRecord
 from marl.sampling.naming import Teams
-from marl.sampling.roster import Role
 from marl.sampling.team_log import Seated
 from marl.worlds.base import Worlds
 from marl_envs.ticks import ACTS, BORN, ENDED, TERMINATED, TRUNCATED, Group, Orders, Tick
@@ -30,11 +30,11 @@ class Turn:
     """The agents of one kind that must act in the next step."""
 
     kind: int
-    sight: Sight
+    seen: Observations
 
 
 @dataclass(frozen=True)
-class Harvest:
+class Rollout:
     batch: Batch
     team: TeamRecords | None = None
 
@@ -53,7 +53,7 @@ def identify(
     return [f"{prefixes[team]}_{number}" for team, number in pairs], np.arange(len(entries))
 
 
-class Engine:
+class RolloutLoop:
     """A finished world is reset during the next tick, while the others step.
 
     So a tick never holds two episodes of one world, and nothing of an old episode is still queued
@@ -64,7 +64,7 @@ class Engine:
         self,
         worlds: Worlds,
         episodes: Episodes,
-        cast: Cast,
+        assigner: PolicyAssigner,
         *,
         teams: Teams | None = None,
         max_ticks: int | None = None,
@@ -72,8 +72,8 @@ class Engine:
         keep_infos: bool = False,
         keep_lives: bool = False,
     ) -> None:
-        self.worlds, self.episodes, self.cast, self.teams = worlds, episodes, cast, teams
-        self.roster, self.lives = cast.roster, cast.roster.lives
+        self.worlds, self.episodes, self.assigner, self.teams = worlds, episodes, assigner, teams
+        self.actors, self.lives = assigner.actors, assigner.actors.lives
         self.turns: list[Turn] = []
         self.steps = 0
         """The run's decisions before those now in the tables. Schedules read it."""
@@ -85,11 +85,11 @@ class Engine:
 
     @property
     def closed(self) -> int:
-        return sum(role.rows.closed for role in self.roster.recording if role.rows)
+        return sum(binding.rows.closed for binding in self.actors.recording if binding.rows)
 
     def run(self, rows: int, interrupted: Callable[[], bool] = bool) -> bool:
         """Tick until this many rows have closed. False if interrupted; nothing is lost then."""
-        self.roster.refresh()
+        self.actors.refresh()
         closed, idle = self.closed, 0
         while closed < rows:
             if interrupted():
@@ -97,7 +97,7 @@ class Engine:
             self.tick()
             closed, before = self.closed, closed
             idle = 0 if closed > before else idle + 1
-            if idle == _DOUBT and not self.roster.recording:
+            if idle == _DOUBT and not self.actors.recording:
                 warnings.warn(self._stalled(idle), stacklevel=2)
             if idle == _PATIENCE:
                 raise EnvError(self._stalled(idle))
@@ -109,30 +109,34 @@ class Engine:
             f"a decision in {ticks:,} ticks; check `assign` and `policies`"
         )
 
-    def cut(self) -> dict[Role, Harvest]:
+    def cut(self) -> dict[PolicyBinding, Rollout]:
         """Hand over every closed row."""
         self.steps += self.closed
-        harvests = {}
-        for role in self.roster.recording:
-            assert role.rows is not None
-            batch = role.rows.cut(self.lives, np.flatnonzero(self.lives.role == role.number))
-            awaited = role.rows.save().get("record", np.zeros(0, np.int64))
-            harvests[role] = Harvest(batch, role.team_log.cut(awaited) if role.team_log else None)
-        return harvests
+        rollouts = {}
+        for binding in self.actors.recording:
+            assert binding.rows is not None
+            batch = binding.rows.cut(
+                self.lives, np.flatnonzero(self.lives.binding == binding.number)
+            )
+            awaited = binding.rows.save().get("record", np.zeros(0, np.int64))
+            rollouts[binding] = Rollout(
+                batch, binding.team_log.cut(awaited) if binding.team_log else None
+            )
+        return rollouts
 
     def tick(self) -> None:
         episodes = self.episodes
         steps = self.steps + self.closed * episodes.total_worlds // self._count
         orders = []
         for turn in self.turns:
-            slot, world = np.divmod(turn.sight.seats, self._count)
-            action = self.roster.act(turn.sight, steps)
+            slot, world = np.divmod(turn.seen.seats, self._count)
+            action = self.actors.act(turn.seen, steps)
             orders.append(Orders(kind=turn.kind, world=world, slot=slot, action=action))
         self.turns = []
 
         stepping = np.flatnonzero(episodes.running)
         if len(stepping) < self._count:
-            resetting = self.cast.admit(np.flatnonzero(~episodes.running))
+            resetting = self.assigner.admit(np.flatnonzero(~episodes.running))
         else:
             resetting = stepping[:0]
         episodes.ticks[stepping] += 1
@@ -148,21 +152,21 @@ class Engine:
         capped = self._cap(tick)
         seated = [self._seat(group, capped) for group in tick.groups]
         paid = self._pay(tick, seated)
-        logs = [role.team_log for role in self.roster.recording if role.team_log]
+        logs = [binding.team_log for binding in self.actors.recording if binding.team_log]
         for log in logs:
             log.add(tick, seated, episodes.running, paid, lives)
 
         for part in seated:
             group, flags = part.group, part.flags
             infos = None if group.infos is None else objects(group.infos)
-            sight = Sight(part.spaces, part.seats, group.obs, group.mask, infos)
+            seen = Observations(part.spaces, part.seats, group.obs, group.mask, infos)
             acts, ended = flags & ACTS != 0, flags & ENDED != 0
-            roles = lives.role[part.seats]
-            for role in self.roster.recording:
-                if role.spaces == part.spaces and (own := roles == role.number).any():
-                    self._record(role, own, part, sight, acts, ended)
+            bindings = lives.binding[part.seats]
+            for binding in self.actors.recording:
+                if binding.spaces == part.spaces and (own := bindings == binding.number).any():
+                    self._record(binding, own, part, seen, acts, ended)
             if acts.any():
-                self.turns.append(Turn(group.kind, sight.pick(acts)))
+                self.turns.append(Turn(group.kind, seen.pick(acts)))
             if ended.any():
                 if self._keep_lives:
                     self._note_lives(part, np.flatnonzero(ended & (flags & BORN == 0)))
@@ -170,7 +174,7 @@ class Engine:
 
         if len(tick.done):
             teams = self.teams or Teams(None, ())
-            self.cast.finish(
+            self.assigner.finish(
                 tick.done,
                 lambda world: episodes.describe(
                     world, teams, tick.outcomes.get(world), world in tick.broken
@@ -208,7 +212,7 @@ class Engine:
         group, lives, teams = part.group, self.lives, self.teams
         seats, worlds = part.seats[born], group.world[born]
         named_teams = teams is not None and not teams.from_env
-        ids = self._keep_ids or self.cast.reads_ids or named_teams
+        ids = self._keep_ids or self.assigner.reads_ids or named_teams
         agents, who = identify(self.worlds, group, born, ids)
         if teams is None:
             team = np.zeros(len(born), np.int64)
@@ -218,17 +222,17 @@ class Engine:
             team = np.array([teams.number_of(agent) for agent in agents])
         infos = None if group.infos is None else objects([group.infos[i] for i in born.tolist()])
 
-        roles = self.cast.roles(Births(part.spaces, worlds, team, who, agents, infos))
-        lives.begin(seats, roles)
+        bindings = self.assigner.bindings(Births(part.spaces, worlds, team, who, agents, infos))
+        lives.begin(seats, bindings)
         if ids or group.ids is not None:
             lives.agent[seats] = objects(agents)
         if teams is not None:
             lives.team[seats] = team
             self.episodes.make_room(len(teams.names))
             self.episodes.present[worlds, team] = True
-        for role in self.roster.exploring:
-            if role.explorer and (own := roles == role.number).any():
-                lives.epsilon[seats[own]] = role.explorer.at_birth(worlds[own], self.episodes)
+        for binding in self.actors.exploring:
+            if binding.explorer and (own := bindings == binding.number).any():
+                lives.epsilon[seats[own]] = binding.explorer.at_birth(worlds[own], self.episodes)
 
     def _pay(self, tick: Tick, seated: Sequence[Seated]) -> Array:
         """Add the tick's rewards to lives and episodes. Returns them as [worlds, teams]."""
@@ -247,33 +251,39 @@ class Engine:
         return paid
 
     def _record(
-        self, role: Role, own: Array, part: Seated, sight: Sight, acts: Array, ended: Array
+        self,
+        binding: PolicyBinding,
+        own: Array,
+        part: Seated,
+        seen: Observations,
+        acts: Array,
+        ended: Array,
     ) -> None:
         lives, flags = self.lives, part.flags
         newborn = flags & BORN != 0
-        role.totals[0] += np.count_nonzero(own & newborn & ~ended)
-        role.totals[5] += np.count_nonzero(own & ~ended)
+        binding.totals[0] += np.count_nonzero(own & newborn & ~ended)
+        binding.totals[5] += np.count_nonzero(own & ~ended)
         due = own & acts
         if (ending := own & ended).any():
             due |= ending & (lives.row[part.seats] >= 0)
             ending &= ~newborn
             seats, died = part.seats[ending], np.count_nonzero(flags[ending] & TERMINATED)
-            role.totals[1:5] += len(seats), lives.total[seats].sum(), lives.t[seats].sum(), died
+            binding.totals[1:5] += len(seats), lives.total[seats].sum(), lives.t[seats].sum(), died
         if not due.any():
             return
-        sight, worlds = sight.pick(due), part.group.world[due]
+        seen, worlds = seen.pick(due), part.group.world[due]
         labels = {
             "world": worlds + self.episodes.first_world,
             "episode": self.episodes.number[worlds],
         }
         if self._keep_ids:
-            labels["agent"] = lives.agent[sight.seats]
-        if self._keep_infos and sight.infos is not None:
-            labels["info"] = sight.infos
-        if role.team_log:
-            labels["record"] = role.team_log.numbers(worlds, lives.team[sight.seats])
-        assert role.rows is not None
-        role.rows.add(lives, sight.seats, flags[due], role.crew.inputs(sight, lives), labels)
+            labels["agent"] = lives.agent[seen.seats]
+        if self._keep_infos and seen.infos is not None:
+            labels["info"] = seen.infos
+        if binding.team_log:
+            labels["record"] = binding.team_log.numbers(worlds, lives.team[seen.seats])
+        assert binding.rows is not None
+        binding.rows.add(lives, seen.seats, flags[due], binding.actor.inputs(seen, lives), labels)
 
     def _note_lives(self, part: Seated, entries: Array) -> None:
         lives, episodes = self.lives, self.episodes
@@ -283,7 +293,7 @@ class Engine:
                 "world": episodes.first_world + world,
                 "episode": int(episodes.number[world]),
                 "agent": lives.agent[seat],
-                "policy": self.roster.roles[lives.role[seat]].name,
+                "policy": self.actors.bindings[lives.binding[seat]].name,
                 "team": self.teams.names[lives.team[seat]] if self.teams else "",
                 "return": float(lives.total[seat]),
                 "length": int(lives.t[seat]),

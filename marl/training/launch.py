@@ -9,10 +9,10 @@ from typing import Any
 
 from marl.errors import SettingsError
 from marl.policies.policy import Policy
-from marl.sampling.roster import AnyPolicy, check_policies
+from marl.sampling.actor_table import AnyPolicy, check_policies
 from marl.settings.base import hints, refuse_unknown
-from marl.settings.recipe import Recipe, decode_fields, encode, for_policy, unstored_parts
 from marl.settings.run import LeagueSettings, RunSettings
+from marl.settings.run_config import RunConfig, decode_fields, encode, for_policy, unstored_parts
 from marl.training.checkpoints import Checkpoint, read_checkpoint
 from marl.training.run_folder import read_target
 from marl.worlds import EnvSource
@@ -22,8 +22,8 @@ _LEAGUE_OBJECTS = ("matchmaking", "outcome", "opponents")
 
 
 @dataclass
-class Job:
-    recipe: Recipe
+class Launch:
+    run_config: RunConfig
     policies: Mapping[str, AnyPolicy]
     out: Path | None
     opponents: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Job:
     def go_on_from(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         # Trained weights win over a network that is passed again, which only lends its encoder.
-        nets = {name: for_policy(self.recipe.net, name) for name in checkpoint.policies}
+        nets = {name: for_policy(self.run_config.net, name) for name in checkpoint.policies}
         for name, policy in self.passed.items():
             if isinstance(policy, Policy) and policy.net.encoder is not None:
                 nets[name] = policy.net
@@ -56,39 +56,41 @@ def split_settings(
     return [{name: given[name] for name in given if name in part} for part in known]
 
 
-def new_job(
+def new_launch(
     arguments: Mapping[str, Any], settings: Mapping[str, Any], *, league: bool = False
-) -> Job:
+) -> Launch:
     given = {name: value for name, value in arguments.items() if value is not None}
     policies, opponents = given.pop("policies", {}), given.pop("opponents", {})
     out = Path(given.pop("out")).absolute() if "out" in given else None
     check_policies(policies)
     run, league_settings = split_settings(settings, league, tuple(arguments))
-    recipe = Recipe(
+    run_config = RunConfig(
         env=given.pop("env", None),
         **given,
         run=RunSettings(**run),
         league=LeagueSettings(**league_settings) if league else None,
     )
-    return Job(recipe, policies, out, opponents)
+    return Launch(run_config, policies, out, opponents)
 
 
-def resumed_job(path: str | os.PathLike[str], given: Mapping[str, Any], *, league: bool) -> Job:
+def resumed_launch(
+    path: str | os.PathLike[str], given: Mapping[str, Any], *, league: bool
+) -> Launch:
     objects = _OBJECTS + _LEAGUE_OBJECTS * league
     run, league_settings = split_settings(given, league, objects)
     if league and given.get("assign") is not None:  # As in the constructor, it means `teams`.
         given = {**given, "assign": None, "teams": given.get("teams") or given["assign"]}
     checkpoint = read_checkpoint(path, with_state=True)
-    if (checkpoint.recipe["league"] is not None) != league:
+    if (checkpoint.run_config["league"] is not None) != league:
         right = "Trainer" if league else "League"
         raise SettingsError(f"{path} was made by a {right}; resume it with marl.{right}.resume")
 
-    fields = decode_fields(checkpoint.recipe, {k: v for k, v in given.items() if v is not None})
+    fields = decode_fields(checkpoint.run_config, {k: v for k, v in given.items() if v is not None})
     policies = given.get("policies") or {}
     check_policies(policies)
     missing = [
         f"{name}= with {' and '.join(parts)}" if (parts := unstored_parts(stored)) else f"{name}="
-        for name, stored in checkpoint.recipe.items()
+        for name, stored in checkpoint.run_config.items()
         if name not in fields
     ]
     scripted = [name for name, tree in checkpoint.policies.items() if tree == "scripted"]
@@ -107,21 +109,23 @@ def resumed_job(path: str | os.PathLike[str], given: Mapping[str, Any], *, leagu
     fields["run"] = dataclasses.replace(stored_run, **run)
     if league:
         fields["league"] = dataclasses.replace(fields["league"], **league_settings)
-    recipe = Recipe(**fields)
-    job = Job(recipe, {}, Path(path).absolute(), given.get("opponents") or {}, passed=policies)
-    job.target = recipe.run.steps if "steps" in run else read_target(path)
-    job.same_worlds = _same_worlds(checkpoint.recipe, stored_run, recipe)
-    job.go_on_from(checkpoint)
-    return job
+    run_config = RunConfig(**fields)
+    launch = Launch(
+        run_config, {}, Path(path).absolute(), given.get("opponents") or {}, passed=policies
+    )
+    launch.target = run_config.run.steps if "steps" in run else read_target(path)
+    launch.same_worlds = _same_worlds(checkpoint.run_config, stored_run, run_config)
+    launch.go_on_from(checkpoint)
+    return launch
 
 
-def _same_worlds(stored: Mapping[str, Any], stored_run: RunSettings, recipe: Recipe) -> bool:
+def _same_worlds(stored: Mapping[str, Any], stored_run: RunSettings, run_config: RunConfig) -> bool:
     """Compares stored forms, so that a class passed again equals its stored name."""
-    source = EnvSource(recipe.env, recipe.env_args)
+    source = EnvSource(run_config.env, run_config.env_args)
     now = {"env": source.reference or object(), "env_args": source.args}
-    now |= {name: getattr(recipe, name) for name in ("algo", "teams", "league")}
+    now |= {name: getattr(run_config, name) for name in ("algo", "teams", "league")}
     before = decode_fields(stored, {})
     return all(encode(now[name]) == encode(before[name]) for name in now if name in before) and all(
-        getattr(stored_run, name) == getattr(recipe.run, name)
+        getattr(stored_run, name) == getattr(run_config.run, name)
         for name in ("seed", "num_envs", "workers", "ranks")
     )

@@ -32,7 +32,7 @@ class Unstored(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class RunConfig:
     """The arguments of a Trainer or a League, less the policies that it was given."""
 
     env: Any
@@ -154,8 +154,10 @@ def _decode_field(name: str, stored: Any, given: Any) -> Any:
     return decode(stored, None if stored == {"unstored": True} and not callable(part) else part)
 
 
-def encode_recipe(recipe: Recipe) -> dict[str, Any]:
-    return {part.name: encode(getattr(recipe, part.name)) for part in dataclasses.fields(recipe)}
+def encode_run_config(run_config: RunConfig) -> dict[str, Any]:
+    return {
+        part.name: encode(getattr(run_config, part.name)) for part in dataclasses.fields(run_config)
+    }
 
 
 def decode_fields(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

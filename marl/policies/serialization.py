@@ -11,7 +11,7 @@ from marl.data.batch import Array
 from marl.errors import SettingsError, StorageError
 from marl.policies.policy import Policy
 from marl.settings.net import Net
-from marl.settings.recipe import decode, encode
+from marl.settings.run_config import decode, encode
 from marl.worlds.spaces import rebuild
 
 

@@ -7,7 +7,7 @@ from marl.data.batch import Array
 T = TypeVar("T")
 
 
-class Peers:
+class Communicator:
     """A job with one rank. With more, every rank must make the same calls in the same order."""
 
     rank = 0
@@ -16,7 +16,7 @@ class Peers:
     writes = True
     """Whether this rank keeps a run folder. The other ranks of its machine read its pool."""
 
-    def total(self, values: Array) -> Array:
+    def all_reduce_sum(self, values: Array) -> Array:
         """The sum over ranks. May overwrite its argument."""
         return values
 

@@ -12,11 +12,11 @@ from marl.data.batch import Array
 from marl.errors import SettingsError
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random
+from marl.sampling.actor_table import ActorTable, AnyPolicy, PolicyBinding, fits
 from marl.sampling.episodes import Episode
 from marl.sampling.naming import check_naming, chosen_name, prefix
-from marl.sampling.roster import AnyPolicy, Role, Roster, fits
 from marl.settings.base import suggestion
-from marl.settings.recipe import VARIANT_SUFFIX, Naming
+from marl.settings.run_config import VARIANT_SUFFIX, Naming
 from marl.worlds.spaces import Spaces
 
 
@@ -37,20 +37,20 @@ class Births:
     """By birth."""
 
 
-class Cast(ABC):
+class PolicyAssigner(ABC):
     reads_ids = False
     """Whether more of an id than its prefix matters."""
 
-    def __init__(self, roster: Roster) -> None:
-        self.roster = roster
-        self._stand_ins: dict[Spaces, Role] = {}
+    def __init__(self, actors: ActorTable) -> None:
+        self.actors = actors
+        self._stand_ins: dict[Spaces, PolicyBinding] = {}
 
     @abstractmethod
-    def roles(self, births: Births) -> Array:
+    def bindings(self, births: Births) -> Array:
         """The role of each newborn, for its whole life."""
 
     @abstractmethod
-    def role_of(self, name: str, spaces: Spaces) -> Role:
+    def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
         """The role of a policy by name, as when a checkpoint is restored."""
 
     def forget_names(self) -> None:
@@ -65,14 +65,14 @@ class Cast(ABC):
         """Hear that the episodes of these worlds are over."""
         return
 
-    def stand_in(self, agent: Hashable, spaces: Spaces, reason: str) -> Role:
+    def stand_in(self, agent: Hashable, spaces: Spaces, reason: str) -> PolicyBinding:
         if not self._stand_ins:
             warnings.warn(f"agent {agent!r} plays randomly: {reason}", stacklevel=2)
-        return self.random_role(spaces)
+        return self.random_binding(spaces)
 
-    def random_role(self, spaces: Spaces) -> Role:
+    def random_binding(self, spaces: Spaces) -> PolicyBinding:
         if spaces not in self._stand_ins:
-            self._stand_ins[spaces] = self.roster.add(None, Random(), spaces)
+            self._stand_ins[spaces] = self.actors.add(None, Random(), spaces)
         return self._stand_ins[spaces]
 
 
@@ -98,51 +98,51 @@ def sole_name(policies: Mapping[str, AnyPolicy]) -> str | None:
     )
 
 
-class NamedCast(Cast):
+class NamedAssigner(PolicyAssigner):
     """Gives each agent the policy that `assign`, or its prefix, names."""
 
     def __init__(
-        self, roster: Roster, policies: dict[str, AnyPolicy], assign: Naming | None
+        self, actors: ActorTable, policies: dict[str, AnyPolicy], assign: Naming | None
     ) -> None:
-        super().__init__(roster)
+        super().__init__(actors)
         check_naming(assign, "assign")
         self.policies = policies
         self.reads_ids = assign is not None
         self._assign = assign
         self._sole = sole_name(policies) if assign is None else None
-        self._roles: dict[tuple[str, Spaces], Role] = {}
+        self._bindings: dict[tuple[str, Spaces], PolicyBinding] = {}
 
     def create(self, name: str, spaces: Spaces, info: Mapping[str, Any]) -> bool:
         """Add a policy of this name to `policies`, if this cast can."""
         return False
 
-    def enlist(self, name: str, spaces: Spaces) -> Role:
-        return self.roster.add(name, self.policies[name], spaces)
+    def enlist(self, name: str, spaces: Spaces) -> PolicyBinding:
+        return self.actors.add(name, self.policies[name], spaces)
 
     def why_missing(self, name: str) -> str:
         known = suggestion(name, self.policies) or f" (there are {list(self.policies)})"
         return f"there is no policy {name!r} for its spaces{known}"
 
     def forget_names(self) -> None:
-        self._roles.clear()
+        self._bindings.clear()
 
-    def role_of(self, name: str, spaces: Spaces) -> Role:
-        if (name, spaces) not in self._roles:
-            self._roles[name, spaces] = self.enlist(name, spaces)
-        return self._roles[name, spaces]
+    def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
+        if (name, spaces) not in self._bindings:
+            self._bindings[name, spaces] = self.enlist(name, spaces)
+        return self._bindings[name, spaces]
 
-    def roles(self, births: Births) -> Array:
+    def bindings(self, births: Births) -> Array:
         numbers = np.zeros(len(births.agents), np.int64)
         for who in dict.fromkeys(births.who.tolist()):
-            numbers[who] = self._role(births, who).number
+            numbers[who] = self._binding(births, who).number
         return numbers[births.who]
 
-    def _role(self, births: Births, who: int) -> Role:
+    def _binding(self, births: Births, who: int) -> PolicyBinding:
         agent, spaces = births.agents[who], births.spaces
         chosen = chosen_name(self._assign, agent, "assign")
         name = chosen or self._sole or prefix(agent)
-        if role := self._roles.get((name, spaces)):
-            return role
+        if binding := self._bindings.get((name, spaces)):
+            return binding
         policy = self.policies.get(name)
         if isinstance(policy, Policy) and not fits(policy, spaces):
             if chosen and variant(name, spaces) not in self.policies:
@@ -157,4 +157,4 @@ class NamedCast(Cast):
                 if chosen:
                     raise SettingsError(f"agent {agent!r} cannot play: {self.why_missing(name)}")
                 return self.stand_in(agent, spaces, self.why_missing(name))
-        return self.role_of(name, spaces)
+        return self.binding_of(name, spaces)
