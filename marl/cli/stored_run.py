@@ -18,7 +18,8 @@ from marl.sampling.episodes import Episodes
 from marl.sampling.naming import chosen_name, prefix
 from marl.sampling.rollout_loop import identify
 from marl.settings.run_config import Naming, decode_fields
-from marl.training.checkpoints import read_checkpoint
+from marl.training.checkpoint_files import read_checkpoint
+from marl.training.checkpoints import restored_policies
 from marl.worlds import EnvSource, open_worlds
 
 
@@ -66,7 +67,7 @@ class StoredRun:
                 for name, tree in checkpoint.policies.items()
                 if family(name) in self.layout.sides
             }
-        self.policies = checkpoint.restored_policies(None)
+        self.policies = restored_policies(checkpoint, None)
 
     @property
     def assign(self) -> Naming | None:

@@ -4,16 +4,15 @@ import contextlib
 import math
 import time
 import warnings
-from pathlib import Path
 from statistics import median
 
 from marl.errors import MarlError
+from marl.limits import usable_cores
 from marl.policies.scripted import Random
 from marl.sampling.actor_table import ActorTable
 from marl.sampling.assigners import NamedAssigner
 from marl.sampling.episodes import Episodes
 from marl.sampling.rollout_loop import RolloutLoop
-from marl.sampling.threads import visible_cores
 from marl.settings.run import RunSettings
 from marl.worlds import EnvSource, open_worlds
 
@@ -50,15 +49,6 @@ def best_count(env_seconds: float, decisions_per_tick: float, run: RunSettings, 
 
     times = {workers: seconds(workers) for workers in range(min(cores, 1024) + 1)}
     return next(workers for workers, total in times.items() if total <= 1.1 * min(times.values()))
-
-
-def usable_cores() -> int:
-    cores = visible_cores()
-    # A container may see all of its host's cores, yet be held to a quota.
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores, math.ceil(quota / period))
-    return cores
 
 
 def _time_env(source: EnvSource, run: RunSettings) -> tuple[float, float] | None:

@@ -13,7 +13,7 @@ import numpy as np
 from marl.data.batch import Array
 from marl.league.pool import Pool
 from marl.league.stored_pool import pool_from_tree
-from marl.training.checkpoints import read_checkpoint
+from marl.training.checkpoint_files import read_checkpoint
 from marl.training.metrics_log import read_metrics
 
 MAX_POINTS = 200

@@ -1,15 +1,11 @@
 """Torch's thread count, set on purpose and put back afterwards."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 
 import torch
 
-
-def visible_cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
+from marl.limits import visible_cores
 
 
 @contextlib.contextmanager

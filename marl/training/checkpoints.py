@@ -1,58 +1,30 @@
-"""Checkpoints: written whole or not at all, and read without running code.
-
-Each is a folder. `policies.safetensors` has the settings and the networks, and `state.safetensors`
-the rest, so that loading a policy never reads a replay ring.
-"""
+"""Policies into a checkpoint, and out of one."""
 
 import os
-import re
-import shutil
-import uuid
-import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from marl.data.archive import (
-    NewerFormatError,
-    read_archive,
-    refuse_link,
-    sync_folder,
-    write_archive,
-    writing,
-)
-from marl.errors import StorageError, TrainingError
+from marl.errors import TrainingError
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random
 from marl.policies.serialization import policy_from_tree, policy_to_tree
 from marl.sampling.actor_table import AnyPolicy
 from marl.settings.net import Net
 from marl.settings.run_config import check_net, for_policy
-from marl.training.config_file import check_config_version
-from marl.training.run_folder import check_run
+from marl.training.checkpoint_files import Checkpoint, read_checkpoint
 
 
-@dataclass
-class Checkpoint:
-    steps: int
-    run_config: dict[str, Any]
-    """See `encode_run_config`."""
-    policies: dict[str, Any]
-    """By name: a network's tree, "random" or "scripted"."""
-    state: dict[str, Any]
-
-    def restored_policies(self, net: Net | Mapping[str, Net] | None) -> dict[str, AnyPolicy]:
-        """All but the scripted ones."""
-        return {
-            name: Random()
-            if tree == "random"
-            else policy_from_tree(tree, name, for_policy(net, name))
-            for name, tree in self.policies.items()
-            if tree != "scripted"
-        }
+def restored_policies(
+    checkpoint: Checkpoint, net: Net | Mapping[str, Net] | None
+) -> dict[str, AnyPolicy]:
+    """All but the scripted ones."""
+    return {
+        name: Random() if tree == "random" else policy_from_tree(tree, name, for_policy(net, name))
+        for name, tree in checkpoint.policies.items()
+        if tree != "scripted"
+    }
 
 
 def stored_policies(policies: Mapping[str, AnyPolicy]) -> dict[str, Any]:
@@ -71,83 +43,6 @@ def stored_policies(policies: Mapping[str, AnyPolicy]) -> dict[str, Any]:
     return {name: stored(name, policy) for name, policy in policies.items()}
 
 
-def _listed(run: Path) -> list[tuple[int, int, Path]]:
-    """(serial, steps, folder), oldest first."""
-    matches = (re.fullmatch(r"(\d+)-step-(\d+)", path.name) for path in run.glob("checkpoints/*"))
-    return sorted((int(m[1]), int(m[2]), run / "checkpoints" / m[0]) for m in matches if m)
-
-
-def write_checkpoint(run: Path, checkpoint: Checkpoint, keep: int) -> Path:
-    older, parent = _listed(run), run / "checkpoints"
-    final = parent / f"{older[-1][0] + 1 if older else 0:06d}-step-{checkpoint.steps}"
-    draft = parent / f".{uuid.uuid4().hex}"
-    _remove_debris(parent)
-    try:
-        with writing(final):
-            draft.mkdir(parents=True)
-            head = {
-                "steps": checkpoint.steps,
-                "recipe": checkpoint.run_config,
-                "policies": checkpoint.policies,
-            }
-            write_archive(draft / "policies.safetensors", head)
-            write_archive(
-                draft / "state.safetensors", {"steps": checkpoint.steps, "state": checkpoint.state}
-            )
-            draft.rename(final)
-            sync_folder(parent)
-            # Those at or beyond this step are superseded: saved twice, or damaged and passed over.
-            earlier = [path for _, steps, path in older if steps < checkpoint.steps]
-            for path in {path for *_, path in older} - set(earlier[::-1][: keep - 1]):
-                path.rename(parent / f".{uuid.uuid4().hex}")
-    finally:
-        _remove_debris(parent)
-    return final
-
-
-def _remove_debris(parent: Path) -> None:
-    """Drafts and pruned checkpoints. Those that a kill left may hold the room that we need."""
-    for leftover in parent.glob(".*"):
-        shutil.rmtree(leftover, ignore_errors=True)
-
-
-def read_checkpoint(path: str | os.PathLike[str], *, with_state: bool = False) -> Checkpoint:
-    """The newest whole checkpoint of a run. Warns of any damaged one that it passes over."""
-    run, faults = Path(path), list[str]()
-    check_run(run)
-    check_config_version(run / "config.toml")
-    listed = _listed(run)
-    untried = listed.copy()
-    while untried:
-        _, steps, folder = untried.pop()
-        try:
-            checkpoint = _read(folder, steps, with_state)
-        except NewerFormatError:
-            raise
-        except StorageError as error:
-            faults.append(str(error))
-            if (now := _listed(run)) != listed:  # A running trainer pruned it while we read.
-                listed, untried, faults = now, now.copy(), []
-            continue
-        if faults:
-            warnings.warn(f"{'; '.join(faults)}; using {folder.name} instead", stacklevel=2)
-        return checkpoint
-    raise StorageError(f"{run} has no whole checkpoint: {'; '.join(faults) or 'none was written'}")
-
-
-def _read(folder: Path, steps: int, with_state: bool) -> Checkpoint:
-    def part(name: str, *keys: str) -> list[Any]:
-        tree = read_archive(folder / name)
-        if not (isinstance(tree, dict) and tree.keys() >= {*keys} and tree.get("steps") == steps):
-            raise StorageError(f"{folder / name} is damaged: another file has taken its place")
-        return [tree[key] for key in keys]
-
-    refuse_link(folder)
-    run_config, policies = part("policies.safetensors", "recipe", "policies")
-    state = part("state.safetensors", "state")[0] if with_state else {}
-    return Checkpoint(steps, run_config, policies, state)
-
-
 def load(
     path: str | os.PathLike[str], net: Net | Mapping[str, Net] | None = None
 ) -> dict[str, Policy]:
@@ -156,5 +51,5 @@ def load(
     `net` is needed only to supply an encoder of your own.
     """
     check_net(net or Net())
-    policies = read_checkpoint(path).restored_policies(net)
+    policies = restored_policies(read_checkpoint(path), net)
     return {name: policy for name, policy in policies.items() if isinstance(policy, Policy)}

@@ -13,7 +13,8 @@ from marl.sampling.actor_table import AnyPolicy, check_policies
 from marl.settings.base import hints, refuse_unknown
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.settings.run_config import RunConfig, decode_fields, encode, for_policy, unstored_parts
-from marl.training.checkpoints import Checkpoint, read_checkpoint
+from marl.training.checkpoint_files import Checkpoint, read_checkpoint
+from marl.training.checkpoints import restored_policies
 from marl.training.run_folder import read_target
 from marl.worlds import EnvSource
 
@@ -43,7 +44,7 @@ class Launch:
         for name, policy in self.passed.items():
             if isinstance(policy, Policy) and policy.net.encoder is not None:
                 nets[name] = policy.net
-        policies = {**self.passed, **checkpoint.restored_policies(nets)}
+        policies = {**self.passed, **restored_policies(checkpoint, nets)}
         self.policies = {name: policies[name] for name in {**checkpoint.policies, **policies}}
 
 

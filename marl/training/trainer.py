@@ -26,7 +26,8 @@ from marl.settings.base import Whole, convert
 from marl.settings.net import Net
 from marl.settings.run_config import Naming, RunConfig, each, encode_run_config
 from marl.training import ranks
-from marl.training.checkpoints import Checkpoint, stored_policies, write_checkpoint
+from marl.training.checkpoint_files import Checkpoint, write_checkpoint
+from marl.training.checkpoints import stored_policies
 from marl.training.config_file import write_config
 from marl.training.launch import Launch, new_launch, resumed_launch
 from marl.training.learner_group import LearnerGroup, TrainingAssigner

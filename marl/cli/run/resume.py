@@ -7,7 +7,7 @@ from marl.cli.commands import Resume
 from marl.cli.output import show
 from marl.cli.session import drive
 from marl.league.league import League
-from marl.training.checkpoints import read_checkpoint
+from marl.training.checkpoint_files import read_checkpoint
 from marl.training.ranks import first_on_machine
 from marl.training.trainer import Trainer
 
