@@ -4,8 +4,9 @@ The streams are one uint64 array, so saving them is a copy, and no world draws f
 """
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from marl_envs.compiled import kernel
 
 Streams = NDArray[np.uint64]
 
@@ -15,7 +16,7 @@ def new_streams(num_worlds: int) -> Streams:
     return np.zeros(num_worlds, np.uint64)
 
 
-@njit(cache=True)
+@kernel
 def uniform(streams: Streams, world: int) -> float:
     """The world's next number in [0, 1)."""
     streams[world] += np.uint64(0x9E3779B97F4A7C15)
@@ -26,7 +27,7 @@ def uniform(streams: Streams, world: int) -> float:
     return float(np.int64(bits >> np.uint64(11))) * 2.0**-53
 
 
-@njit(cache=True)
+@kernel
 def below(streams: Streams, world: int, bound: int) -> int:
     """The world's next integer in [0, bound)."""
     return int(uniform(streams, world) * bound)

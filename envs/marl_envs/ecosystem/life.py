@@ -1,8 +1,8 @@
 """One tick of the ecosystem: hunts, other actions, ageing, arrivals and growth, in that order."""
 
-from numba import njit
 from numba.extending import register_jitable
 
+from marl_envs.compiled import kernel
 from marl_envs.ecosystem import rules
 from marl_envs.ecosystem.arrays import (
     ACTION,
@@ -38,7 +38,7 @@ IN_SIGHT = (cells_within(rules.SIGHT[0]), cells_within(rules.SIGHT[1]))
 _CELLS_PER_ARRIVAL = 500
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def advance(laws: Laws, habitats: Habitats, worlds: Indices) -> None:
     """Play one tick. On an emptied world, whose tick is -1, this founds the populations."""
     totals = habitats.totals

@@ -1,10 +1,10 @@
 """What each animal sees."""
 
 import numpy as np
-from numba import njit
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
+from marl_envs.compiled import kernel
 from marl_envs.ecosystem import rules
 from marl_envs.ecosystem.arrays import (
     AGE,
@@ -34,7 +34,7 @@ _BIT_BY_REMAINDER = np.zeros(67, np.int64)
 _BIT_BY_REMAINDER[2 ** np.arange(len(AROUND), dtype=np.int64) % 67] = np.arange(len(AROUND))
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def look(laws: Laws, habitats: Habitats, worlds: Indices, kind: int, entries: Entries) -> None:
     """Fill blank entries, one for each listed animal of this kind in these worlds."""
     animals, grid, around = habitats.animals, habitats.grid, laws.around

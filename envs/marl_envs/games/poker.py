@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from marl_envs.compiled import kernel
 from marl_envs.games.base import Decisions, Game, SequenceForm
 from marl_envs.games.hands import Hand, Rules
 from marl_envs.native import Indices
@@ -75,7 +75,7 @@ class _Tree:
 _tree_of = cache(_Tree)
 
 
-@njit(cache=True)
+@kernel
 def _draw(streams: Streams, bound: int) -> Indices:
     drawn = np.empty(len(streams), np.int64)
     for index in range(len(streams)):

@@ -1,10 +1,10 @@
 """One tick of skirmish: blows, deaths, moves, reinforcements and points, in that order."""
 
 import numpy as np
-from numba import njit
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
+from marl_envs.compiled import kernel
 from marl_envs.grids import cells_within
 from marl_envs.native import Indices
 from marl_envs.rng import below, uniform
@@ -37,7 +37,7 @@ ADVANTAGE = np.array([[0, 1, -1, 0], [-1, 0, 1, 0], [1, -1, 0, 0], [0, 0, 0, 0]]
 _DAMAGE = np.array(rules.DAMAGE)[ADVANTAGE + 1]
 
 
-@njit(cache=True)
+@kernel
 def advance(field: Field, battles: Battles, worlds: Indices) -> None:
     """Play one tick. On an emptied world, whose tick is -1, this deploys both armies."""
     claimant = np.full(len(field.ground), EMPTY, np.int32)

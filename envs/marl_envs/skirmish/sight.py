@@ -1,8 +1,8 @@
 """What each unit sees. Blue sees the field mirrored, so one policy can play either side."""
 
-from numba import njit
 from numba.extending import register_jitable
 
+from marl_envs.compiled import kernel
 from marl_envs.grids import AROUND, Entries, cells_within
 from marl_envs.native import Indices
 from marl_envs.skirmish import rules
@@ -24,7 +24,7 @@ _IN_SIGHT = cells_within(rules.SIGHT)
 _CELLS_PER_OBJECTIVE = 5
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def look(field: Field, battles: Battles, worlds: Indices, entries: Entries) -> None:
     """Fill blank entries, one for each slot of these worlds that has flags."""
     units, grid, presence, census = battles.units, battles.grid, battles.presence, battles.census

@@ -1,0 +1,113 @@
+"""`kernel`: numba.njit with a disk cache that never serves stale code.
+
+numba's own cache looks at the function's file alone, so it misses a change to a constant or a
+callee in another file. It also raises at import where no folder is writable.
+"""
+
+import itertools
+import os
+import pickle
+import uuid
+import warnings
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeVar, overload
+
+import numba
+from numba.core.bytecode import FunctionIdentity
+from numba.core.caching import CompileResultCacheImpl, NullCache
+from numba.core.serialize import dumps
+
+from marl_envs.fingerprint import Opaque, fingerprint
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# numba names machine code by its function and a count within the process. If every process
+# counted from 1, two closures of one function, cached by two processes and loaded by a third,
+# could get one name, and the second would run the code of the first.
+FunctionIdentity._unique_ids = itertools.count(uuid.uuid4().int >> 80)
+
+
+@overload
+def kernel(function: F, /, **options: Any) -> F: ...
+@overload
+def kernel(**options: Any) -> Callable[[F], F]: ...
+def kernel(function: Any = None, /, **options: Any) -> Any:
+    """Compile a function at its first call: `@kernel`, or `@kernel(...)` with njit's options.
+
+    The machine code is kept on disk under a digest of all that it was made from: the function,
+    the constants and functions that it reads from any file or closure, the options, the
+    argument types, the CPU, and the versions of Python, numba and numpy. A function that reads
+    an object with no digest, such as a jitclass, is compiled in every process.
+    """
+    if function is None:
+        return partial(kernel, **options)
+    if not isinstance(function, FunctionType):
+        raise TypeError(f"kernel takes a plain Python function, not {function!r}")
+    if "cache" in options:
+        raise TypeError("kernel keeps its own cache: leave out cache=")
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return function
+    dispatcher: Any = numba.njit(**options)(function)
+    dispatcher._cache = _Cache(dispatcher)
+    return dispatcher
+
+
+class _Cache(NullCache):
+    """One file per digest. With no index to update, processes may fill it at the same time."""
+
+    def __init__(self, dispatcher: Any) -> None:
+        self._dispatcher = dispatcher
+        self._files: dict[Any, Path] = {}
+
+    @cached_property
+    def _store(self) -> Any:
+        """numba's choice of a folder, and its serialiser."""
+        function = self._dispatcher.py_func
+        try:
+            return CompileResultCacheImpl(function)
+        except RuntimeError:
+            # Code typed at a prompt has no folder, and nothing is amiss.
+            if os.path.exists(function.__code__.co_filename):
+                _warn_not_cached("no cache folder is writable")
+            return None
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        target_context.refresh()
+        config: Any = numba.config
+        machine = target_context.codegen().magic_tuple(), config.BOUNDSCHECK, int(config.OPT)
+        store = self._store
+        try:
+            digest = fingerprint(self._dispatcher, sig, machine)
+        except Opaque:
+            return None
+        if store is None:
+            return None
+        file = Path(store.locator.get_cache_path(), f"{store.filename_base}.{digest}.nbc")
+        self._files[sig] = file
+        try:
+            payload = pickle.loads(file.read_bytes())
+        except (OSError, EOFError, pickle.UnpicklingError, ImportError, AttributeError):
+            return None  # absent, cut short, or naming a class that has moved: compile again
+        return store.rebuild(target_context, payload)
+
+    def save_overload(self, sig: Any, cres: Any) -> None:
+        file = self._files.pop(sig, None)
+        if file is None or not self._store.check_cachable(cres):
+            return
+        partial_file = file.with_suffix(f".{uuid.uuid4().hex[:8]}.tmp")
+        try:
+            partial_file.write_bytes(dumps(self._store.reduce(cres)))
+            partial_file.replace(file)
+        except OSError as error:
+            _warn_not_cached(f"{file.parent} could not be written ({error.strerror})")
+
+
+def _warn_not_cached(cause: str) -> None:
+    warnings.warn(
+        f"Kernels are compiled anew in every process, because {cause}. "
+        "Set NUMBA_CACHE_DIR to a writable folder to keep them.",
+        stacklevel=1,
+    )
