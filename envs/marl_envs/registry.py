@@ -6,8 +6,8 @@ from typing import Any, Final
 
 import pettingzoo
 
-from marl_envs.faces import AECFace, ParallelFace
 from marl_envs.native import NativeEnv
+from marl_envs.pettingzoo_adapters import AECFace, ParallelFace
 
 NATIVE_ENVS: Final[dict[str, str]] = {
     "churn/skirmish-v0": "marl_envs.skirmish:Skirmish",

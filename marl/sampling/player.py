@@ -18,8 +18,8 @@ from marl.sampling.naming import chosen_name, prefix
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.run_config import Naming
+from marl.worlds.adapters.drivers import is_extra_key
 from marl.worlds.codecs import find_mask
-from marl.worlds.drivers import is_extra_key
 from marl.worlds.spaces import Spaces
 
 

@@ -14,7 +14,7 @@ from marl.testing.ledger import Ledger, Oddity
 from marl.testing.random_play import RandomPlay
 from marl.testing.subject import Frame, Run, Subject
 from marl.testing.values import fingerprint
-from marl.worlds.drivers import plain_id
+from marl.worlds.adapters.drivers import plain_id
 from marl.worlds.faults import Fault
 
 _PACKAGE = Path(__file__).parents[1]

@@ -14,8 +14,8 @@ from marl.testing.checker import require_run_settings
 from marl.testing.random_play import RandomPlay
 from marl.testing.subject import Frame, Run, Subject
 from marl.testing.values import as_numbers, fingerprint
+from marl.worlds.adapters.drivers import plain_id
 from marl.worlds.codecs import ActionCodec
-from marl.worlds.drivers import plain_id
 
 _FORMAT, _VERSION = "marl-episode", 1
 _MAX_LISTED_VALUES = 256

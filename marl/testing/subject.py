@@ -9,12 +9,13 @@ from typing import Any
 from gymnasium import Space
 
 from marl.errors import SettingsError
-from marl.worlds import drivers, styles
+from marl.worlds import styles
+from marl.worlds.adapters import drivers
+from marl.worlds.adapters.recognise import find_driver
+from marl.worlds.adapters.turn_driver import TurnDriver
 from marl.worlds.codecs import find_mask
 from marl.worlds.faults import Fault
-from marl.worlds.recognise import find_driver
 from marl.worlds.source import EnvSource
-from marl.worlds.turns import TurnDriver
 from marl_envs import TERMINATED, as_pettingzoo
 
 SpacePair = tuple[Space[Any], Space[Any]]

@@ -5,10 +5,10 @@ from marl.limits import MAX_WORLDS
 from marl.worlds.base import Worlds
 from marl.worlds.faults import Warner
 from marl.worlds.local import open_local
-from marl.worlds.pool import WorkerWorlds
 from marl.worlds.source import EnvSource, list_envs
 from marl.worlds.spaces import Spaces
 from marl.worlds.styles import env_style
+from marl.worlds.workers.worker_pool import WorkerWorlds
 
 __all__ = ["EnvSource", "Spaces", "Worlds", "env_style", "list_envs", "open_worlds"]
 

@@ -3,6 +3,7 @@
 import traceback
 import warnings
 from collections.abc import Hashable
+from types import TracebackType
 
 from marl.errors import EnvError, MarlError, SettingsError
 
@@ -34,10 +35,14 @@ def explain(where: str, error: Exception) -> MarlError:
         kind = SettingsError if isinstance(error, UnsupportedSpace) else EnvError
         return kind(f"{where}: {error}")
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
+    while frames and frames.tb_next and _is_ours(frames):
         frames = frames.tb_next
     trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     return EnvError(f"{where}: the env raised {type(error).__name__}: {error}\n\n{trace}")
+
+
+def _is_ours(frames: TracebackType) -> bool:
+    return str(frames.tb_frame.f_globals.get("__name__")).startswith(f"{__package__}.")
 
 
 class Warner:

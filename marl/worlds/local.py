@@ -1,9 +1,9 @@
 """Worlds in this process."""
 
+from marl.worlds.adapters.dict_worlds import DictWorlds
+from marl.worlds.adapters.native_worlds import NativeWorlds
 from marl.worlds.base import Worlds
-from marl.worlds.dicts import DictWorlds
 from marl.worlds.faults import Warner
-from marl.worlds.native import NativeWorlds
 from marl.worlds.source import EnvSource
 from marl.worlds.styles import env_style
 

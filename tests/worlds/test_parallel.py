@@ -214,7 +214,7 @@ def test_an_unsupported_space_names_the_agent():
 
 
 def test_too_many_agents_are_refused(monkeypatch):
-    monkeypatch.setattr("marl.worlds.world.MAX_LIVING_AGENTS", 2)
+    monkeypatch.setattr("marl.worlds.adapters.world.MAX_LIVING_AGENTS", 2)
     with pytest.raises(EnvError, match="over 2 living agents"):
         run(frame("abc"))
 

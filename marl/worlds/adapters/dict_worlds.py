@@ -8,14 +8,15 @@ import numpy as np
 
 from marl.errors import EnvError, SettingsError
 from marl.limits import MAX_LIVING_AGENTS
-from marl.worlds import drivers, styles
+from marl.worlds import styles
+from marl.worlds.adapters import drivers
+from marl.worlds.adapters.entries import Entries, as_state, first_bad_observation, first_bad_reward
+from marl.worlds.adapters.recognise import find_driver
+from marl.worlds.adapters.world import Shared, World
 from marl.worlds.base import Picture, Worlds
-from marl.worlds.entries import Entries, as_state, first_bad_observation, first_bad_reward
 from marl.worlds.faults import Fault, Warner
 from marl.worlds.kinds import KindTable
-from marl.worlds.recognise import find_driver
 from marl.worlds.source import EnvSource
-from marl.worlds.world import Shared, World
 from marl_envs.native import Indices
 from marl_envs.ticks import Group, Orders, Tick
 

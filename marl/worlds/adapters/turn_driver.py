@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
-from marl.worlds.copies import copy_info, copy_value
-from marl.worlds.drivers import ByAgent, Driver, Report, endings, listed_agents, plain_id
+from marl.worlds.adapters.copies import copy_info, copy_value
+from marl.worlds.adapters.drivers import ByAgent, Driver, Report, endings, listed_agents, plain_id
 from marl.worlds.faults import LOST_TURN, Fault
 from marl_envs.ticks import TRUNCATED
 

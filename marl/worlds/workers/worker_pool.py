@@ -14,14 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from marl.errors import EnvError, MarlError, SettingsError
-from marl.worlds import wire
 from marl.worlds.base import Picture, Worlds
 from marl.worlds.faults import Warner
 from marl.worlds.groups import join_ticks
 from marl.worlds.kinds import KindTable
-from marl.worlds.roll import Roll
 from marl.worlds.source import EnvSource
-from marl.worlds.worker import Worker
+from marl.worlds.workers import serialization
+from marl.worlds.workers.living_agents import LivingAgents
+from marl.worlds.workers.serialization import Arrays
+from marl.worlds.workers.worker import Worker
 from marl_envs.native import Indices
 from marl_envs.ticks import Orders, Tick
 
@@ -40,7 +41,7 @@ class _Share:
     worker: Worker = field(init=False)
     kinds: list[int] = field(default_factory=list)
     """Our number for each of the worker's kinds."""
-    roll: Roll = field(default_factory=Roll)
+    living: LivingAgents = field(default_factory=LivingAgents)
 
     def part(self, worlds: NDArray[Any]) -> slice:
         return slice(*worlds.searchsorted((self.start, self.stop)).tolist())
@@ -65,7 +66,7 @@ class WorkerWorlds(Worlds):
         self.name, self.kinds = source.name, self._table.kinds
         self._infos, self._states, self._first_world = infos, states, first_world
         self._restarts, self._restarted, self._timeout = restarts, 0, timeout
-        self._source = wire.pickle_source(source)
+        self._source = serialization.pickle_source(source)
         bounds = (num_worlds * index // workers for index in range(workers + 1))
         self._shares = [_Share(start, stop) for start, stop in pairwise(bounds)]
         self._stop_all = weakref.finalize(self, _stop_all, self._shares)
@@ -82,7 +83,7 @@ class WorkerWorlds(Worlds):
             share.worker = Worker(f"env {self.name}: the worker of {worlds}", self._warner)
             share.kinds = []
             share.worker.write("load", (share.worker.label, self._source))
-            share.worker.ring()
+            share.worker.notify()
         for share in shares:
             share.worker.reply(max(self._timeout, _IMPORT_SECONDS))
             settings = {
@@ -92,7 +93,7 @@ class WorkerWorlds(Worlds):
                 "first_world": self._first_world + share.start,
             }
             share.worker.write("open", settings)
-            share.worker.ring()
+            share.worker.notify()
         for share in shares:
             (self.teams, self.prefixes), _ = share.worker.reply(self._timeout + _MAKE_SECONDS)
             if self.teams:  # A native env, whose kinds are fixed and may have equal spaces.
@@ -102,7 +103,7 @@ class WorkerWorlds(Worlds):
     def advance(
         self, stepping: Indices, orders: Sequence[Orders], resetting: Indices, seeds: Indices
     ) -> Tick:
-        with self._talking():
+        with self._exchange():
             work = []
             for share in self._shares:
                 steps, resets = stepping[share.part(stepping)], share.part(resetting)
@@ -110,7 +111,7 @@ class WorkerWorlds(Worlds):
                     work.append((share, steps, resetting[resets], seeds[resets]))
                     self._write_orders(share, steps, orders, resetting[resets], seeds[resets])
             for share, *_ in work:
-                share.worker.ring()
+                share.worker.notify()
             # In order of world, so that kinds get the numbers that they would get in one process.
             tick = join_ticks([part for launch in work for part in self._collect(*launch)])
         self._warner.flush()
@@ -125,7 +126,7 @@ class WorkerWorlds(Worlds):
         seeds: Indices,
     ) -> None:
         kinds = []
-        arrays: wire.Arrays = [stepping - share.start, resetting - share.start, seeds]
+        arrays: Arrays = [stepping - share.start, resetting - share.start, seeds]
         for order in orders:
             rows = share.part(order.world)
             if rows.start < rows.stop:
@@ -143,19 +144,19 @@ class WorkerWorlds(Worlds):
                 tick = self._decode(share, *share.worker.reply(self._timeout))
             except EnvError as error:
                 self._replace(share, error)
-                share.roll.forget(resetting)
-                ticks.append(share.roll.end_all(self.kinds, self._infos))
+                share.living.forget(resetting)
+                ticks.append(share.living.end_all(self.kinds, self._infos))
                 stepping = stepping[:0]
                 self._write_orders(share, stepping, (), resetting, seeds)
-                share.worker.ring()
+                share.worker.notify()
                 continue
             if self._restarts:
-                share.roll.update(np.concatenate([stepping, resetting]), tick)
+                share.living.update(np.concatenate([stepping, resetting]), tick)
             return [*ticks, tick]
 
-    def _decode(self, share: _Share, message: Any, arrays: wire.Arrays) -> Tick:
+    def _decode(self, share: _Share, message: Any, arrays: Arrays) -> Tick:
         share.kinds += map(self._table.add, share.worker.kinds[len(share.kinds) :])
-        tick = wire.decode_tick(message, arrays, share.start)
+        tick = serialization.decode_tick(message, arrays, share.start)
         for group in tick.groups:
             group.kind = share.kinds[group.kind]
         return tick
@@ -174,7 +175,7 @@ class WorkerWorlds(Worlds):
         self._start([share])
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _exchange(self) -> Iterator[None]:
         """Around each exchange with the workers. An error leaves none of them running."""
         if not self._stop_all.alive:
             raise EnvError(f"env {self.name}: the workers have been closed")
@@ -187,11 +188,11 @@ class WorkerWorlds(Worlds):
             self.close()
             raise
 
-    def _ask_all(self, command: str, messages: Sequence[Any] = ()) -> list[tuple[Any, wire.Arrays]]:
-        with self._talking():
+    def _ask_all(self, command: str, messages: Sequence[Any] = ()) -> list[tuple[Any, Arrays]]:
+        with self._exchange():
             for index, share in enumerate(self._shares):
                 share.worker.write(command, messages[index] if messages else None)
-                share.worker.ring()
+                share.worker.notify()
             return [share.worker.reply(self._timeout) for share in self._shares]
 
     def save(self) -> dict[str, NDArray[Any]] | None:
@@ -214,8 +215,8 @@ class WorkerWorlds(Worlds):
         if self._restarts:
             replies = self._ask_all("last_tick")
             for share, ((worlds, message), arrays) in zip(self._shares, replies, strict=True):
-                share.roll = Roll()
-                share.roll.update(worlds + share.start, self._decode(share, message, arrays))
+                share.living = LivingAgents()
+                share.living.update(worlds + share.start, self._decode(share, message, arrays))
 
     def render(self, world: int) -> Picture:
         raise SettingsError("rendering needs workers=0")
@@ -227,7 +228,7 @@ class WorkerWorlds(Worlds):
 def _stop_all(shares: list[_Share]) -> None:
     workers = [share.worker for share in shares if hasattr(share, "worker")]
     for worker in workers:
-        worker.dismiss()
+        worker.request_exit()
     deadline = time.monotonic() + _CLOSE_SECONDS
     for worker in workers:
         worker.stop(deadline - time.monotonic())

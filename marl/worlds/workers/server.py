@@ -11,12 +11,13 @@ from contextlib import suppress
 from typing import Any
 
 from marl.errors import MarlError
-from marl.worlds import wire
+from marl.worlds.adapters.native_worlds import NativeWorlds
 from marl.worlds.base import Worlds
-from marl.worlds.channel import Channel
 from marl.worlds.faults import Warner, explain
 from marl.worlds.local import open_local
-from marl.worlds.native import NativeWorlds
+from marl.worlds.workers import serialization
+from marl.worlds.workers.channel import Channel
+from marl.worlds.workers.serialization import Arrays
 from marl_envs.ticks import Orders, Tick
 
 
@@ -36,16 +37,16 @@ class _Server:
         self.kinds_sent = 0
         self.tick: Tick | None = None
 
-    def load(self, message: tuple[str, bytes], _: wire.Arrays) -> tuple[Any, wire.Arrays]:
+    def load(self, message: tuple[str, bytes], _: Arrays) -> tuple[Any, Arrays]:
         self.label, pickled = message
         self.source = pickle.loads(pickled)
         return None, []
 
-    def open(self, settings: dict[str, Any], _: wire.Arrays) -> tuple[Any, wire.Arrays]:
+    def open(self, settings: dict[str, Any], _: Arrays) -> tuple[Any, Arrays]:
         self.worlds = open_local(self.source, **settings, warner=self.warner)
         return (self.worlds.teams, self.worlds.prefixes), []
 
-    def advance(self, kinds: list[int], arrays: wire.Arrays) -> tuple[Any, wire.Arrays]:
+    def advance(self, kinds: list[int], arrays: Arrays) -> tuple[Any, Arrays]:
         # Copies, since an env may keep what it is given.
         stepping, resetting, seeds, *rest = (array.copy() for array in arrays)
         orders = [
@@ -55,18 +56,18 @@ class _Server:
             )
         ]
         self.tick = self.worlds.advance(stepping, orders, resetting, seeds)
-        return wire.encode_tick(self.tick)
+        return serialization.encode_tick(self.tick)
 
-    def last_tick(self, _: None, __: wire.Arrays) -> tuple[Any, wire.Arrays]:
+    def last_tick(self, _: None, __: Arrays) -> tuple[Any, Arrays]:
         assert isinstance(self.worlds, NativeWorlds)
         worlds, self.tick = self.worlds.last_tick()
-        message, arrays = wire.encode_tick(self.tick)
+        message, arrays = serialization.encode_tick(self.tick)
         return (worlds, message), arrays
 
-    def save(self, _: None, __: wire.Arrays) -> tuple[Any, wire.Arrays]:
+    def save(self, _: None, __: Arrays) -> tuple[Any, Arrays]:
         return self.worlds.save(), []
 
-    def restore(self, saved: dict[str, Any], _: wire.Arrays) -> tuple[Any, wire.Arrays]:
+    def restore(self, saved: dict[str, Any], _: Arrays) -> tuple[Any, Arrays]:
         self.worlds.restore(saved)
         return None, []
 
@@ -78,9 +79,9 @@ class _Server:
             except Exception as error:
                 known = error if isinstance(error, MarlError) else explain(self.label, error)
                 self.channel.write((type(known), str(known), [], []))
-            self.channel.ring()
+            self.channel.notify()
 
-    def _reply(self, message: Any, arrays: wire.Arrays) -> None:
+    def _reply(self, message: Any, arrays: Arrays) -> None:
         kinds = self.worlds.kinds[self.kinds_sent :] if hasattr(self, "worlds") else []
         reply = None, message, [pair.description for pair in kinds], self.warner.pending
         try:
@@ -88,41 +89,41 @@ class _Server:
         except (pickle.PicklingError, TypeError):
             if self.tick is None:
                 raise
-            wire.make_infos_picklable(self.tick)
+            serialization.make_infos_picklable(self.tick)
             self.channel.write(reply, arrays)
         self.kinds_sent += len(kinds)
         self.warner.pending = []
 
 
-def _die_with_parent(lifeline: int) -> None:
+def _die_with_parent(parent_pipe: int) -> None:
     """Kill this process group when the pipe that only the parent can write to closes."""
     if hasattr(fcntl, "F_SETSIG"):
         # The kernel does it, so it works while an env is stuck in C code that holds the GIL.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(parent_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent_pipe, fcntl.F_SETFL, os.O_ASYNC)
 
     def watch() -> None:
-        os.read(lifeline, 1)
+        os.read(parent_pipe, 1)
         os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
-def main(bell: int, outbox: int, inbox: int, lifeline: int, stack_file: int) -> None:
+def main(connection: int, outbox: int, inbox: int, parent_pipe: int, stack_file: int) -> None:
     # The parent decides when to stop. Handlers, unlike SIG_IGN, do not pass to an env's children.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    for descriptor in (bell, outbox, inbox, lifeline, stack_file):
+    for descriptor in (connection, outbox, inbox, parent_pipe, stack_file):
         os.set_inheritable(descriptor, False)
-    _die_with_parent(lifeline)
+    _die_with_parent(parent_pipe)
     faulthandler.enable(stack_file, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stack_file, all_threads=False)
     if hasattr(os, "SCHED_BATCH"):
         # Otherwise a woken worker can take the parent's core before the others are woken.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    server = _Server(Channel(socket.socket(fileno=bell), outbox, inbox))
+    server = _Server(Channel(socket.socket(fileno=connection), outbox, inbox))
     with suppress(ConnectionError):
         server.run()
     if hasattr(server, "worlds"):

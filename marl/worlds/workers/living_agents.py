@@ -12,7 +12,7 @@ from marl_envs.native import Indices
 from marl_envs.ticks import ENDED, TRUNCATED, Group, Tick
 
 
-class Roll:
+class LivingAgents:
     def __init__(self) -> None:
         self._living: list[Group] = []
         self._running: set[int] = set()

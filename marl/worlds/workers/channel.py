@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _ALIGNMENT = 64
-_BELL = 16
-"""A ring is two 8-byte numbers: where the pickled part of a message starts and ends."""
+_NOTICE_BYTES = 16
+"""A notice is two 8-byte numbers: where the pickled part of a message starts and ends."""
 
 
 def anonymous_file() -> int:
@@ -27,14 +27,14 @@ def anonymous_file() -> int:
 class Channel:
     """One end of a line on which the two sides take turns to speak.
 
-    Each direction has its own memory, which its writer grows. The socket only rings the bell.
+    Each direction has its own memory, which its writer grows. The socket only says that a message is there.
     """
 
-    def __init__(self, bell: socket.socket, outbox: int, inbox: int) -> None:
-        self.bell = bell
+    def __init__(self, connection: socket.socket, outbox: int, inbox: int) -> None:
+        self.connection = connection
         self._outbox, self._inbox = outbox, inbox
         self._out = self._in = memoryview(b"")
-        self._ring = b""
+        self._notice = b""
 
     def write(self, message: Any, arrays: Sequence[NDArray[Any]] = ()) -> None:
         """Put a message in place. The arrays, which must not hold objects, are not pickled."""
@@ -58,17 +58,17 @@ class Channel:
         for array, (shape, _, offset) in zip(arrays, layout, strict=True):
             np.ndarray(shape, array.dtype, self._out, offset)[...] = array
         self._out[start:end] = pickled
-        self._ring = start.to_bytes(8) + end.to_bytes(8)
+        self._notice = start.to_bytes(8) + end.to_bytes(8)
 
-    def ring(self) -> None:
-        self.bell.sendall(self._ring)
+    def notify(self) -> None:
+        self.connection.sendall(self._notice)
 
     def read(self) -> tuple[Any, list[NDArray[Any]]]:
         """Wait for a message. Its arrays are views, valid until the other side writes again."""
-        ring = self.bell.recv(_BELL, socket.MSG_WAITALL)
-        if len(ring) < _BELL:
+        notice = self.connection.recv(_NOTICE_BYTES, socket.MSG_WAITALL)
+        if len(notice) < _NOTICE_BYTES:
             raise ConnectionError("the other side has gone")
-        start, end = int.from_bytes(ring[:8]), int.from_bytes(ring[8:])
+        start, end = int.from_bytes(notice[:8]), int.from_bytes(notice[8:])
         if end > len(self._in):
             self._in = memoryview(mmap.mmap(self._inbox, 0))
         message, layout = pickle.loads(self._in[start:end])
@@ -77,6 +77,6 @@ class Channel:
     def close(self) -> None:
         # The mappings go when their last view does; closing them here would break those views.
         self._out = self._in = memoryview(b"")
-        self.bell.close()
+        self.connection.close()
         os.close(self._outbox)
         os.close(self._inbox)

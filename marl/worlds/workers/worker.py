@@ -14,14 +14,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from marl.errors import EnvError
-from marl.worlds.channel import Channel, anonymous_file
 from marl.worlds.faults import Warner
 from marl.worlds.spaces import Spaces
+from marl.worlds.workers.channel import Channel, anonymous_file
 
 # Not multiprocessing: spawn would run the user's script again, and fork is unsafe beside torch.
 _PROGRAM = (
     "import sys; files, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from marl.worlds.serve import main; main(*map(int, files.split()))"
+    "from marl.worlds.workers.server import main; main(*map(int, files.split()))"
 )
 _ONE_THREAD = {
     f"{library}_THREADS": "1"
@@ -42,11 +42,11 @@ class Worker:
         self._stopped = False
         ours, theirs = socket.socketpair()
         outbox, inbox, self._stack_file = anonymous_file(), anonymous_file(), anonymous_file()
-        lifeline, self._lifeline = os.pipe()
+        parent_pipe, self._parent_pipe = os.pipe()
         self._channel = Channel(ours, outbox, inbox)
         self._poll = select.poll()
         self._poll.register(ours, select.POLLIN)
-        files = theirs.fileno(), inbox, outbox, lifeline, self._stack_file
+        files = theirs.fileno(), inbox, outbox, parent_pipe, self._stack_file
         try:
             # A session of its own keeps it from the terminal's signals, and lets one signal end
             # it together with any process that its envs start.
@@ -62,7 +62,7 @@ class Worker:
             raise EnvError(f"{label} could not be started: {error}") from error
         finally:
             theirs.close()
-            os.close(lifeline)
+            os.close(parent_pipe)
 
     @property
     def busy(self) -> bool:
@@ -71,13 +71,13 @@ class Worker:
     def write(self, command: str, message: Any = None, arrays: Sequence[NDArray[Any]] = ()) -> None:
         self._channel.write((command, message), arrays)
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         self._asked_at = time.monotonic()
         with suppress(ConnectionError):  # `reply` finds out why it has gone.
-            self._channel.ring()
+            self._channel.notify()
 
     def reply(self, timeout: float) -> tuple[Any, list[NDArray[Any]]]:
-        """Wait until `timeout` seconds after the ring. Raises EnvError if the worker fails."""
+        """Wait until `timeout` seconds after `notify`. Raises EnvError if the worker fails."""
         assert self._asked_at is not None
         while not self._poll.poll(_CHECK_EVERY_MS):
             # The socket alone would not tell, if a child of the worker still holds it.
@@ -116,18 +116,18 @@ class Worker:
         self.stop(0)
         return EnvError(f"{self.label} {what}\n\n{stack}".rstrip())
 
-    def dismiss(self) -> None:
+    def request_exit(self) -> None:
         """Ask the worker to close its envs and exit."""
         if os.getpid() == self._owner:
             with suppress(OSError):
-                self._channel.bell.shutdown(socket.SHUT_WR)
+                self._channel.connection.shutdown(socket.SHUT_WR)
 
     def stop(self, grace: float) -> None:
         """Kill whatever is left after `grace` seconds."""
         if self._stopped or os.getpid() != self._owner:
             return
         self._stopped = True
-        self.dismiss()
+        self.request_exit()
         try:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(max(grace, 0))
@@ -139,5 +139,5 @@ class Worker:
 
     def _close_files(self) -> None:
         self._channel.close()
-        os.close(self._lifeline)
+        os.close(self._parent_pipe)
         os.close(self._stack_file)

@@ -10,10 +10,10 @@ from typing import Any
 from marl.errors import SettingsError
 from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
+from marl.worlds.adapters.agent_list import FEW, AgentList
+from marl.worlds.adapters.drivers import Driver, Report, in_fixed_order, is_extra_key, plain_id
+from marl.worlds.adapters.entries import Entries, as_outcome, as_reward
 from marl.worlds.codecs import find_mask
-from marl.worlds.cohort import FEW, Cohort
-from marl.worlds.drivers import Driver, Report, in_fixed_order, is_extra_key, plain_id
-from marl.worlds.entries import Entries, as_outcome, as_reward
 from marl.worlds.faults import Fault, UnsupportedSpace, Warner
 from marl.worlds.kinds import KindTable
 from marl.worlds.styles import unwrapped
@@ -43,7 +43,7 @@ class World:
         self._driver: Driver | None = None
         self._kinds: dict[Hashable, int] = {}
         """The kind of each living agent."""
-        self._cohorts: dict[int, Cohort] = {}
+        self._members: dict[int, AgentList] = {}
         self._free: list[int] = []
         self._listed: list[Hashable] = []
         self._fillers: dict[Hashable, Any] = {}
@@ -54,7 +54,7 @@ class World:
     def reset(self, seed: int) -> Report:
         self.tick, self.seed, self.running = 0, seed, False
         self._kinds.clear()
-        self._cohorts, self._free, self._listed, self._lingering = {}, [], [], {}
+        self._members, self._free, self._listed, self._lingering = {}, [], [], {}
         result = self.env.reset(seed=seed)
         if self._driver is None:
             driver = self.shared.choose_driver(self.env, result)
@@ -80,10 +80,10 @@ class World:
         changed = report.ended or self._lingering or report.agents != self._listed
         events = self._births_and_endings(report) if changed else {}
         acting = {}
-        for kind, cohort in self._cohorts.items():
+        for kind, members in self._members.items():
             if kind not in entries:
                 entries[kind] = Entries(kind, self.shared.table.kinds[kind], self.shared.keep_infos)
-            acting[kind] = entries[kind].add(self.number, cohort, events, report)
+            acting[kind] = entries[kind].add(self.number, members, events, report)
         if not report.rewards.keys() <= self._kinds.keys():
             for agent in in_fixed_order(report.rewards.keys() - self._kinds.keys()):
                 if not is_extra_key(agent) and (paid := as_reward(report.rewards[agent], agent)):
@@ -92,8 +92,8 @@ class World:
         if changed:
             self._release(report, events)
         self.acting = {}
-        for kind, cohort in self._cohorts.items():
-            if agents := cohort.ids if acting[kind] is None else acting[kind]:
+        for kind, members in self._members.items():
+            if agents := members.ids if acting[kind] is None else acting[kind]:
                 self.acting[kind] = agents
         self.running = bool(self._kinds) or report.goes_on
 
@@ -115,9 +115,9 @@ class World:
                 kind = self._kind_of(agent)
                 # With no slot free, the living hold exactly the slots below their count.
                 slot = heapq.heappop(self._free) if self._free else len(kinds)
-                if kind not in self._cohorts:
-                    self._cohorts[kind] = Cohort()
-                self._cohorts[kind].add(agent, slot)
+                if kind not in self._members:
+                    self._members[kind] = AgentList()
+                self._members[kind].add(agent, slot)
                 kinds[agent], events[agent] = kind, BORN
         return events
 
@@ -154,10 +154,10 @@ class World:
                 kind = dead[agent] = self._kinds.pop(agent)
                 endings.setdefault(kind, {})[agent] = event
         for kind, agents in endings.items():
-            for slot in self._cohorts[kind].remove(agents):
+            for slot in self._members[kind].remove(agents):
                 heapq.heappush(self._free, slot)
-            if not self._cohorts[kind].ids:
-                del self._cohorts[kind]
+            if not self._members[kind].ids:
+                del self._members[kind]
         self._lingering = {}
         if not self._kinds or len(report.agents) == len(self._kinds):
             return

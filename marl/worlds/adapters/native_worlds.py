@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from marl.errors import MarlError, SettingsError
 from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
+from marl.worlds.adapters.copies import copy_info
+from marl.worlds.adapters.entries import as_state, first_bad_observation, first_bad_reward
 from marl.worlds.base import Picture, Worlds
-from marl.worlds.copies import copy_info
-from marl.worlds.entries import as_state, first_bad_observation, first_bad_reward
 from marl.worlds.faults import Fault
 from marl.worlds.groups import ARRAYS, select
 from marl.worlds.spaces import Spaces

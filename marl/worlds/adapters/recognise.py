@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl.worlds import drivers, styles
-from marl.worlds.turns import TurnDriver
+from marl.worlds import styles
+from marl.worlds.adapters import drivers
+from marl.worlds.adapters.turn_driver import TurnDriver
 
 Spare = Callable[[], AbstractContextManager[Any]]
 """Lends a copy of the env that may be reset and stepped."""

@@ -10,7 +10,7 @@ FEW = 8
 """Up to this many agents are found by searching the list, and more by one pass over it."""
 
 
-class Cohort:
+class AgentList:
     """Ids and slots, in order of birth."""
 
     def __init__(self) -> None:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from marl.worlds.adapters.agent_list import AgentList
+from marl.worlds.adapters.copies import copy_info
+from marl.worlds.adapters.drivers import ByAgent, Report
 from marl.worlds.codecs import find_mask
-from marl.worlds.cohort import Cohort
-from marl.worlds.copies import copy_info
-from marl.worlds.drivers import ByAgent, Report
 from marl.worlds.faults import Fault
 from marl.worlds.spaces import Spaces
 from marl_envs.ticks import ACTS, BORN, OBSERVED, Group
@@ -46,14 +46,14 @@ class Entries:
         """Each with its offset among the observed entries."""
 
     def add(
-        self, world: int, cohort: Cohort, events: dict[Hashable, int], report: Report
+        self, world: int, members: AgentList, events: dict[Hashable, int], report: Report
     ) -> list[Hashable] | None:
         """Add one world's agents, given BORN or an ending for some.
 
         Returns those who must act, or None for all who go on living.
         """
-        ids, acting = cohort.ids, None
-        values = cohort.values(report.observations)
+        ids, acting = members.ids, None
+        values = members.values(report.observations)
         # `None in values` would compare whole arrays.
         if NoneType in map(type, values):
             seen = [agent for agent, value in zip(ids, values, strict=True) if value is not None]
@@ -63,20 +63,20 @@ class Entries:
         else:
             seen, flags = ids, _PLAYING_BYTE * len(ids)
         if events:
-            for index, event in cohort.positions(events):
+            for index, event in members.positions(events):
                 flags[index] = event | flags[index] & (_PLAYING if event == BORN else OBSERVED)
         self.flags += flags
         self.worlds.append(world)
         self.counts.append(len(ids))
         self.ids += ids
-        self.slots += cohort.slots
-        rewards = cohort.values(report.rewards, 0.0)
+        self.slots += members.slots
+        rewards = members.values(report.rewards, 0.0)
         try:
             self.rewards.frombytes(struct.pack(f"{len(ids)}d", *rewards))
         except (struct.error, OverflowError):
             self.rewards.extend(map(as_reward, rewards, ids))
         if self.infos is not None:
-            self.infos += map(copy_info, cohort.values(report.infos))
+            self.infos += map(copy_info, members.values(report.infos))
         if values:
             self._add_observations(seen, values, report.infos)
         return acting

@@ -1,0 +1,1 @@
+"""From each style of env to the tick format."""

@@ -1,0 +1,1 @@
+"""Worlds in other processes."""
