@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from marl.errors import MarlError
-from marl.league.careers import part_name
-from marl.league.draws import Draws
+from marl.league.learners import part_name
 from marl.league.lineups import LineupAssigner
 from marl.league.members import Game, Member
 from marl.league.payoff import PayoffTable
-from marl.league.shelf import Shelf
+from marl.league.scheduler import GameScheduler
+from marl.league.store_sync import StoreSync
 from marl.policies.policy import Policy
 from marl.sampling.actor_table import ActorTable, PolicyBinding
 from marl.sampling.assigners import Births
@@ -26,20 +26,20 @@ class LeagueAssigner(LineupAssigner):
         teams: Teams,
         outcome: Outcome | None,
         learner_group: LearnerGroup,
-        shelf: Shelf,
-        draws: Draws,
+        sync: StoreSync,
+        scheduler: GameScheduler,
     ) -> None:
-        super().__init__(actors, shelf.pool.layout, teams, shelf.store.capacity, draws, outcome)
-        self._learner_group, self._shelf, self._pool, self._draws = (
+        super().__init__(actors, sync.pool.layout, teams, sync.store.capacity, scheduler, outcome)
+        self._learner_group, self._sync, self._pool, self._scheduler = (
             learner_group,
-            shelf,
-            shelf.pool,
-            draws,
+            sync,
+            sync.pool,
+            scheduler,
         )
 
     def follow_store(self) -> None:
-        if self._shelf.follow():
-            self._draws.refresh()
+        if self._sync.follow():
+            self._scheduler.refresh()
 
     def fetch(self, member: Member) -> bool:
         self.follow_store()
@@ -47,12 +47,12 @@ class LeagueAssigner(LineupAssigner):
             return self._pool.plays(member) and super().fetch(member)
         except (KeyError, MarlError) as error:
             # Another process may have deleted it just now.
-            self._shelf.follow()
+            self._sync.follow()
             if self._pool.plays(member):
-                if not self._pool.entrants[member.name].guest:
+                if not self._pool.entrants[member.name].external:
                     raise
-                self._shelf.bench(member.name, str(error))
-            self._draws.refresh()
+                self._sync.exclude(member.name, str(error))
+            self._scheduler.refresh()
             return False
 
     def binding_for(self, member: Member, team: str, births: Births) -> PolicyBinding | None:
@@ -90,7 +90,7 @@ class LeagueAssigner(LineupAssigner):
             "waiting": _saved(self.waiting) if self.waiting and waits else None,
             "unrated": sorted(self.unrated),
             "results": self.results.to_json(),
-            "draws": self._draws.save(),
+            "draws": self._scheduler.save(),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
@@ -104,7 +104,7 @@ class LeagueAssigner(LineupAssigner):
         self.waiting = saved["waiting"] and game(*saved["waiting"])
         self.unrated = set(saved["unrated"])
         self.results = PayoffTable.from_json(saved["results"])
-        self._draws.restore(saved["draws"])
+        self._scheduler.restore(saved["draws"])
 
 
 def _saved(game: Game) -> tuple[str, dict[str, str]]:

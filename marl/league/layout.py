@@ -58,7 +58,7 @@ class Layout:
         return cls(teams, saved["solo"], saved["symmetric"])
 
 
-def survey(
+def find_layout(
     worlds: Worlds,
     episodes: Episodes,
     teams: Teams,

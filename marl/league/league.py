@@ -9,9 +9,8 @@ from typing import Any
 
 from marl.errors import MarlError, SettingsError
 from marl.league.assigner import LeagueAssigner
-from marl.league.careers import Careers
-from marl.league.draws import Draws
-from marl.league.layout import survey
+from marl.league.layout import find_layout
+from marl.league.learners import LeagueLearners
 from marl.league.matches import check_outcome
 from marl.league.matchmaking import Matchmaker, format_matchmaker, parse_matchmaker
 from marl.league.opponents import (
@@ -25,8 +24,9 @@ from marl.league.payoff import PayoffTable
 from marl.league.payoff_games import PayoffGames, all_results
 from marl.league.pool import Pool
 from marl.league.ratings import Rating
-from marl.league.roles import MAIN_MATCHMAKING, Career
-from marl.league.shelf import Shelf, temporary_store
+from marl.league.roles import MAIN_MATCHMAKING, LeagueLearner
+from marl.league.scheduler import GameScheduler
+from marl.league.store_sync import StoreSync, temporary_store
 from marl.league.stored_pool import needs_code, pool_from_tree, pool_to_tree
 from marl.policies.policy import Policy
 from marl.policies.store import PolicyStore, index_of
@@ -41,7 +41,7 @@ from marl.training.launch import Launch, new_launch
 from marl.training.trainer import Metrics, Trainer
 from marl.worlds import Spaces, Worlds, open_worlds
 
-_FORM_HALF_LIFE = 2
+_RESULTS_HALF_LIFE = 2
 """In periods of `snapshot_every`: how fast matchmaking forgets results."""
 _LONG_GAME = 2000
 """Ticks after which a league that has finished no game says so."""
@@ -142,7 +142,7 @@ class League(Trainer):
             pool = pool_from_tree(launch.checkpoint.state["pool"], self._store)
         else:
             keys = [key for net in each(launch.run_config.net) for key in net.info_keys]
-            layout, infos = survey(worlds, episodes, teams, comm, settings.symmetric, keys)
+            layout, infos = find_layout(worlds, episodes, teams, comm, settings.symmetric, keys)
             pool = Pool(layout)
         if (needed := pool.layout.places_per_game) > settings.capacity:
             raise SettingsError(
@@ -150,17 +150,22 @@ class League(Trainer):
             )
         writes = comm.writes or self._store_is_private
         self._pool = pool
-        self._shelf = Shelf(pool, self._store, comm, writes=writes, infos=self._gives_infos)
-        self._careers = Careers(self._shelf, self._learner_group, comm, settings, seed)
-        self._careers.make_networks(infos)
+        self._sync = StoreSync(pool, self._store, comm, writes=writes, infos=self._gives_infos)
+        self._learners = LeagueLearners(self._sync, self._learner_group, comm, settings, seed)
+        self._learners.make_networks(infos)
         self._opponents = fixed_entrants(launch.opponents, pool.layout)
         self._check_names()
 
-        matchmakers = {(c.name, c.side): c.matchmaker(self._matchmaking) for c in self._careers}
+        matchmakers = {(c.name, c.side): c.matchmaker(self._matchmaking) for c in self._learners}
         stream = [seed, comm.rank, pool.steps, 4]
-        self._draws = Draws(pool, matchmakers, settings, len(episodes.number), stream)
+        self._scheduler = GameScheduler(pool, matchmakers, settings, len(episodes.number), stream)
         self._assigner = LeagueAssigner(
-            actors, teams, launch.run_config.outcome, self._learner_group, self._shelf, self._draws
+            actors,
+            teams,
+            launch.run_config.outcome,
+            self._learner_group,
+            self._sync,
+            self._scheduler,
         )
         self._cleanup.callback(self._assigner.close)
         self._payoff_games = None
@@ -173,7 +178,7 @@ class League(Trainer):
         return self._cleanup.enter_context(closing(worlds))
 
     def _check_names(self) -> None:
-        learners, entrants = {career.name for career in self._careers}, self._pool.entrants
+        learners, entrants = {learner.name for learner in self._learners}, self._pool.entrants
         for name in (opponent.member.name for opponent in self._opponents):
             learner, at, number = name.rpartition("@")
             if name in learners or (at and learner in learners and number.isdecimal()):
@@ -184,12 +189,12 @@ class League(Trainer):
                 raise SettingsError(f"the pool already has {name!r}; rename that opponent")
 
     def _begin_run(self, launch: Launch) -> None:
-        due = self._careers.begin()
+        due = self._learners.begin()
         if launch.checkpoint:
             launch.same_worlds &= self._restore_league(launch.checkpoint.state["league"])
-        self._shelf.follow()
+        self._sync.follow()
         for opponent in self._opponents:
-            enter(opponent, self._shelf)
+            enter(opponent, self._sync)
         self._take_snapshots(due)
         super()._begin_run(launch)
 
@@ -200,11 +205,11 @@ class League(Trainer):
         fresh, pool.steps = self._steps - pool.steps, self._steps
         pool.games += int(metrics["episodes"])
         self._warn_if_no_game_ends()
-        fade = 0.5 ** (fresh / (_FORM_HALF_LIFE * self._settings.snapshot_every))
+        fade = 0.5 ** (fresh / (_RESULTS_HALF_LIFE * self._settings.snapshot_every))
         pool.take_results(all_results(self._assigner.take_results(), self._comm), fade)
-        self._shelf.follow()
-        win_rates = self._careers.win_rates()
-        self._take_snapshots(self._careers.advance(metrics, fresh))
+        self._sync.follow()
+        win_rates = self._learners.win_rates()
+        self._take_snapshots(self._learners.advance(metrics, fresh))
         return win_rates | {
             "league/pool": len(self._store),
             "league/in_play": self._assigner.places_in_play,
@@ -222,15 +227,15 @@ class League(Trainer):
                 stacklevel=2,
             )
 
-    def _take_snapshots(self, due: Iterable[Career]) -> None:
+    def _take_snapshots(self, due: Iterable[LeagueLearner]) -> None:
         """Then matchmaking starts afresh, whether or not anyone was due."""
-        for career in due:
-            snapshot = self._careers.snapshot(career)
-            if self._careers.maybe_reset(career):
-                self._assigner.void_games(career.name)
+        for learner in due:
+            snapshot = self._learners.snapshot(learner)
+            if self._learners.maybe_reset(learner):
+                self._assigner.void_games(learner.name)
             if self._payoff_games:
                 self._payoff_games.measure(snapshot)
-        self._draws.refresh()
+        self._scheduler.refresh()
 
     # Saving
 
@@ -244,7 +249,7 @@ class League(Trainer):
         return super()._state() | {
             "pool": pool_to_tree(self._pool),
             "league": {
-                "careers": self._careers.save(),
+                "careers": self._learners.save(),
                 "infos": self._gives_infos,
                 "in_play": [member.name for member in self._assigner.in_play],
             },
@@ -255,14 +260,14 @@ class League(Trainer):
         """Returns whether the games that were running can carry on."""
         entrants = self._pool.entrants
         before = dict(entrants)
-        self._careers.restore(saved["careers"])
-        self._shelf.follow()
+        self._learners.restore(saved["careers"])
+        self._sync.follow()
         if gone := [name for name in before if entrants.get(name) is not before[name]]:
             warnings.warn(
                 f"{len(gone)} snapshots have left the pool, such as {gone[0]!r}", stacklevel=2
             )
             return False
-        self._shelf.vet([name for name, e in before.items() if e.guest and not e.sides])
+        self._sync.assign_sides([name for name, e in before.items() if e.external and not e.sides])
         try:
             for name in saved["in_play"]:
                 for part in entrants[name].member.parts:

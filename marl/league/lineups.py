@@ -46,9 +46,9 @@ class LineupAssigner(PolicyAssigner):
         self._teams, self._capacity = teams, capacity
         self._draw, self._outcome = draw, outcome
         self._numbers: dict[Spaces, dict[tuple[Member, str], int]] = {}
-        """Role numbers: by spaces, then by member and team."""
-        self._mounted: dict[Member, dict[tuple[str, Spaces], PolicyBinding]] = {}
-        """The roles made here: by member, then by part and spaces."""
+        """Binding numbers: by spaces, then by member and team."""
+        self._bindings: dict[Member, dict[tuple[str, Spaces], PolicyBinding]] = {}
+        """The bindings made here: by member, then by part and spaces."""
         self._loaded: dict[Member, dict[str, Policy]] = {}
         self._pinned: dict[Member, list[str]] = {}
 
@@ -111,16 +111,16 @@ class LineupAssigner(PolicyAssigner):
                     # A league's running games may have pinned every place of this store.
                     loaded[part.name] = store[part.name]
                 if store.stats.loads > loads:
-                    self._unmount_idle()
+                    self._unbind_idle()
         except BaseException:
-            self._let_go(member)
+            self._release(member)
             raise
         return True
 
-    def _unmount_idle(self) -> None:
-        """Idle roles would keep alive what the cache has evicted."""
-        for member in [m for m in self._mounted if m.store is not None and m not in self.in_play]:
-            for binding in self._mounted.pop(member).values():
+    def _unbind_idle(self) -> None:
+        """Idle bindings would keep alive what the cache has evicted."""
+        for member in [m for m in self._bindings if m.store is not None and m not in self.in_play]:
+            for binding in self._bindings.pop(member).values():
                 self.actors.remove(binding)
             for numbers in self._numbers.values():
                 for team in self._teams.names:
@@ -150,9 +150,9 @@ class LineupAssigner(PolicyAssigner):
         self.in_play[member] -= 1
         if not self.in_play[member]:
             del self.in_play[member]
-            self._let_go(member)
+            self._release(member)
 
-    def _let_go(self, member: Member) -> None:
+    def _release(self, member: Member) -> None:
         assert member.store is not None
         del self._loaded[member]
         for name in self._pinned.pop(member):
@@ -161,12 +161,12 @@ class LineupAssigner(PolicyAssigner):
     def close(self) -> None:
         """Abandon the running games, and give their places back to the stores."""
         for member in self.in_play:
-            self._let_go(member)
+            self._release(member)
         self.in_play.clear()
         self.games.clear()
-        self._unmount_idle()
+        self._unbind_idle()
 
-    # Casting
+    # Binding agents to policies
 
     def bindings(self, births: Births) -> Array:
         names, games, count = self._teams.names, self.games, len(self._teams.names)
@@ -178,12 +178,12 @@ class LineupAssigner(PolicyAssigner):
             game, team = games[place // count], names[place % count]
             key = game.members.get(team) or _outsiders_member(game), team
             if key not in known:
-                known[key] = self._enlist(*key, births, places.index(place)).number
+                known[key] = self._bind(*key, births, places.index(place)).number
             numbers[place] = known[key]
         return np.array([numbers[place] for place in places])
 
-    def _enlist(self, member: Member, team: str, births: Births, birth: int) -> PolicyBinding:
-        self._mounted.setdefault(member, {})
+    def _bind(self, member: Member, team: str, births: Births, birth: int) -> PolicyBinding:
+        self._bindings.setdefault(member, {})
         if binding := self.binding_for(member, team, births):
             return binding
         reason = f"{member.name!r} has no policy for its spaces"
@@ -191,20 +191,20 @@ class LineupAssigner(PolicyAssigner):
 
     def binding_for(self, member: Member, team: str, births: Births) -> PolicyBinding | None:
         part = member.part_for(team, births.spaces)
-        return None if part is None else self._mount(member, part, births.spaces)
+        return None if part is None else self._part_binding(member, part, births.spaces)
 
     def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
         playing = (member for game in self.games.values() for member in game.members.values())
         member, part = next((m, p) for m in playing for p in m.parts if p.name == name)
-        return self._mount(member, part, spaces)
+        return self._part_binding(member, part, spaces)
 
-    def _mount(self, member: Member, part: Part, spaces: Spaces) -> PolicyBinding:
-        mounted = self._mounted.setdefault(member, {})
-        if (part.name, spaces) not in mounted:
+    def _part_binding(self, member: Member, part: Part, spaces: Spaces) -> PolicyBinding:
+        bindings = self._bindings.setdefault(member, {})
+        if (part.name, spaces) not in bindings:
             policy = self._loaded[member][part.name] if part.policy is None else part.policy
             ready = self.prepare(policy) if isinstance(policy, Policy) else policy
-            mounted[part.name, spaces] = self.actors.add(part.name, ready, spaces)
-        return mounted[part.name, spaces]
+            bindings[part.name, spaces] = self.actors.add(part.name, ready, spaces)
+        return bindings[part.name, spaces]
 
     def prepare(self, policy: Policy) -> Policy:
         """A frozen network, made ready to play."""

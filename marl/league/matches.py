@@ -8,7 +8,7 @@ from typing import Any
 
 from marl.errors import SettingsError
 from marl.league.equilibrium import equilibrium
-from marl.league.layout import Layout, survey
+from marl.league.layout import Layout, find_layout
 from marl.league.lineups import LineupAssigner
 from marl.league.members import Game, Member, member_of, stored_players
 from marl.league.payoff import PayoffTable
@@ -65,7 +65,7 @@ def tournament(
     worlds = open_worlds(EnvSource(env, env_args), run.num_envs, workers=run.workers, infos=infos)
     with closing(worlds), torch_threads(1):
         episodes = Episodes(run.num_envs, 0, run.num_envs, run.seed)
-        layout, _ = survey(worlds, episodes, Teams(teams, worlds.teams), Communicator())
+        layout, _ = find_layout(worlds, episodes, Teams(teams, worlds.teams), Communicator())
         for member in members:
             if not any(_seatings(layout, member, m) for m in members if m is not member):
                 raise SettingsError(

@@ -7,7 +7,7 @@ from marl.errors import SettingsError
 from marl.league.layout import SHARED_SIDE, Layout
 from marl.league.members import Member, member_of
 from marl.league.pool import Entrant
-from marl.league.shelf import Shelf
+from marl.league.store_sync import StoreSync
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random
 from marl.sampling.actor_table import check_policies, reads_infos
@@ -77,13 +77,13 @@ def _for_teams(member: Member, teams: list[str], layout: Layout) -> Member:
     return Member(member.name, parts)
 
 
-def enter(opponent: Entrant, shelf: Shelf) -> None:
+def enter(opponent: Entrant, sync: StoreSync) -> None:
     """Networks go into the store, and load only to play. Code cannot, so it stays in memory."""
-    pool, member = shelf.pool, opponent.member
+    pool, member = sync.pool, opponent.member
     if (known := pool.entrants.get(member.name)) is not None:  # The run is being resumed.
         if known.member.store is None:
             known.member.parts = member.parts
         return
     if all(isinstance(p.policy, Policy) and p.policy.net.encoder is None for p in member.parts):
-        member = shelf.write(member.name, member.parts)
+        member = sync.write(member.name, member.parts)
     pool.add(Entrant(member, "fixed", opponent.sides, steps=pool.steps))

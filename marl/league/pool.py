@@ -23,7 +23,7 @@ class Entrant:
     member: Member
     kind: Kind
     sides: tuple[str, ...]
-    """Empty for a guest that cannot play."""
+    """Empty for an external snapshot that cannot play."""
     line: str = ""
     """The role that it has, or was snapshotted from, such as "main" or "league_exploiter2"."""
     steps: int = 0
@@ -34,7 +34,7 @@ class Entrant:
         return self.line.rstrip("0123456789") == "main"
 
     @property
-    def guest(self) -> bool:
+    def external(self) -> bool:
         """Whether it is a snapshot that someone else put in the store."""
         return self.kind == "snapshot" and not self.line
 
@@ -94,7 +94,7 @@ class Pool:
         self.payoff = PayoffTable()
         self.steps = self.games = 0
         """The league's totals, as of its last update."""
-        self._form: dict[str, Array] = {}
+        self._recent: dict[str, Array] = {}
         """By learner: [(score, games), the number of an entrant], both fading."""
         self._numbers: dict[str, int] = {}
         self._joined = 0
@@ -108,7 +108,7 @@ class Pool:
             self.payoff.forget(name, opponent)
         self.entrants[name], self._numbers[name] = entrant, self._joined
         self._joined += 1
-        if entrant.kind != "snapshot" or entrant.guest:  # Guests may come by the thousand.
+        if entrant.kind != "snapshot" or entrant.external:  # These may come by the thousand.
             self._sides.clear()
         for side in self._sides.keys() & entrant.sides:
             self._sides[side].extend([entrant], self._numbers)
@@ -118,8 +118,8 @@ class Pool:
         live = self.entrants[learner]
         self.add(Entrant(member, "snapshot", live.sides, live.line, self.steps))
         self.payoff.rename(learner, member.name)
-        for form in map(self.form, self._form):
-            form[:, self._numbers[member.name]] = form[:, self._numbers[learner]]
+        for recent in map(self.recent_results, self._recent):
+            recent[:, self._numbers[member.name]] = recent[:, self._numbers[learner]]
 
     def remove(self, name: str) -> None:
         """Its games stay in the table, since they link the ratings of others."""
@@ -142,35 +142,35 @@ class Pool:
             self._sides[side].extend(entrants, self._numbers)
         return self._sides[side]
 
-    # Recent form
+    # Recent results
 
-    def form(self, learner: str) -> Array:
-        form = self._form.get(learner, np.zeros((2, 0)))
-        if form.shape[1] < self._joined:
-            room = self._joined + self._joined // 4 - form.shape[1]
-            form = self._form[learner] = np.pad(form, ((0, 0), (0, room)))
-        return form
+    def recent_results(self, learner: str) -> Array:
+        recent = self._recent.get(learner, np.zeros((2, 0)))
+        if recent.shape[1] < self._joined:
+            room = self._joined + self._joined // 4 - recent.shape[1]
+            recent = self._recent[learner] = np.pad(recent, ((0, 0), (0, room)))
+        return recent
 
-    def form_by_entrant(self, learner: str) -> Array:
-        """A copy of a learner's form, with a column for each of `entrants` in order."""
-        return self.form(learner).take(list(self._numbers.values()), axis=1)
+    def recent_results_in_order(self, learner: str) -> Array:
+        """A copy of a learner's recent results, with a column for each of `entrants` in order."""
+        return self.recent_results(learner).take(list(self._numbers.values()), axis=1)
 
     def take_results(self, results: PayoffTable, fade: float) -> None:
-        """Add games to the table, and to the learners' recent form after fading it."""
-        for form in self._form.values():
-            form *= fade
+        """Add games to the table, and to the learners' recent results after fading those."""
+        for recent in self._recent.values():
+            recent *= fade
         self.payoff.merge(results)
         for a, b, result in results.pairs():
             if a in self.entrants and b in self.entrants:
                 for name, other, rate in ((a, b, result.win_rate), (b, a, 1 - result.win_rate)):
                     if self.entrants[name].kind == "live":
                         games = result.games
-                        self.form(name)[:, self._numbers[other]] += rate * games, games
+                        self.recent_results(name)[:, self._numbers[other]] += rate * games, games
 
     def field(self, learner: str, side: str) -> Field:
         """What a matchmaker may know of the learner's possible opponents on a side."""
         entrant, rivals = self.entrants[learner], self.side(side)
-        score, games = self.form(learner).take(rivals.numbers, axis=1)
+        score, games = self.recent_results(learner).take(rivals.numbers, axis=1)
         return Field(
             learner=learner,
             names=rivals.names,

@@ -15,7 +15,7 @@ _EVIDENCE = 20
 
 
 @dataclass
-class Career:
+class LeagueLearner:
     """One learner's role, and where it is in it."""
 
     name: str
@@ -32,11 +32,11 @@ class Career:
         return {"main": for_mains, "main_exploiter": CurrentMains()}.get(self.role, PFSP())
 
     def has_succeeded(self, fields: list[Field], win_rate: float) -> bool:
-        """Whether an exploiter beats its prey: each current main, or the pool as it meets it."""
+        """Whether an exploiter beats its targets: each current main, or the pool as it meets it."""
         for found in fields:
             if self.role == "main_exploiter":
-                prey = found.live & found.main
-                rates, games = found.win_rate[prey], found.games[prey]
+                targets = found.live & found.main
+                rates, games = found.win_rate[targets], found.games[targets]
             else:
                 games = found.games[~found.live].sum(keepdims=True)
                 rates = (found.win_rate * found.games)[~found.live].sum() / np.maximum(games, 1)
@@ -51,7 +51,7 @@ class Career:
         )
 
 
-def careers_for(layout: Layout, settings: LeagueSettings) -> list[Career]:
+def learners_for(layout: Layout, settings: LeagueSettings) -> list[LeagueLearner]:
     """The first main of a side has the side's name, and the others `<side>.<role>`."""
     counts = {
         "main": settings.mains,
@@ -63,5 +63,5 @@ def careers_for(layout: Layout, settings: LeagueSettings) -> list[Career]:
         for role, count in counts.items():
             for line in (f"{role}{number if number > 1 else ''}" for number in range(1, count + 1)):
                 name = line if layout.symmetric else side if line == "main" else f"{side}.{line}"
-                found.append(Career(name, side, line, role))
+                found.append(LeagueLearner(name, side, line, role))
     return found

@@ -37,7 +37,9 @@ def pool_to_tree(pool: Pool) -> dict[str, Any]:
         },
         "payoff": _payoff_to_tree(pool.payoff),
         "form": {
-            name: pool.form_by_entrant(name) for name, e in pool.entrants.items() if e.member.live
+            name: pool.recent_results_in_order(name)
+            for name, e in pool.entrants.items()
+            if e.member.live
         },
     }
 
@@ -62,8 +64,8 @@ def pool_from_tree(tree: Mapping[str, Any], store: PolicyStore | None = None) ->
     names = tree["payoff"]["names"]
     pairs = _rows(tree["payoff"], "first second wins draws losses margin")
     pool.payoff = PayoffTable.from_json([(names[a], names[b], *rest) for a, b, *rest in pairs])
-    for learner, form in tree["form"].items():
-        pool.form(learner)[:, : len(members)] = form
+    for learner, recent in tree["form"].items():
+        pool.recent_results(learner)[:, : len(members)] = recent
     return pool
 
 

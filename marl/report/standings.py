@@ -32,7 +32,7 @@ def standings(pool: Pool) -> list[Markup]:
 def _rating_curves(pool: Pool, ratings: Mapping[str, Rating]) -> dict[str, Curve]:
     points = defaultdict(list)
     for name, entrant in pool.entrants.items():
-        if entrant.kind == "snapshot" and not entrant.guest and (rating := ratings[name]).games:
+        if entrant.kind == "snapshot" and not entrant.external and (rating := ratings[name]).games:
             points[name.rpartition("@")[0]].append((entrant.steps, rating, rating.low, rating.high))
     curves = {}
     for learner, rows in points.items():
@@ -84,7 +84,7 @@ def _heat_map(pool: Pool) -> list[Markup]:
 
 
 def _in_order(pool: Pool, sides: Sequence[str]) -> list[list[str]]:
-    """Those who have played: each learner's snapshots, each fixed opponent, and the guests."""
+    """Those who have played: each learner's snapshots, each fixed opponent, and the others."""
     families: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for side in sides:
         played = filter(pool.payoff.opponents, pool.side(side).names)

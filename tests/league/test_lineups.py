@@ -65,7 +65,7 @@ def test_shares_hold_when_worlds_outnumber_places_and_games_differ_in_length(tmp
     options = {"capacity": 2, "num_envs": 8, "algo": still(512), "snapshot_every": 10**9}
     options |= {"opponents": {"main": {"bot": bot(1)}}, "matchmaking": Named(**shares)}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("marl.league.draws._ROWS_PER_LOAD", 1)  # Many draws from few games.
+        patch.setattr("marl.league.scheduler._ROWS_PER_LOAD", 1)  # Many draws from few games.
         with league(LongAgainstSevens, out=tmp_path, **options) as run:
             run.train(8000)
     played = games_of(run.payoff, "main")

@@ -42,7 +42,7 @@ class _Learner:
     """Line-ups built since the last refresh, by home team and opponents."""
 
 
-class Draws:
+class GameScheduler:
     """Learners take turns, and each swaps teams from game to game.
 
     When the matchmakers want more snapshots than the cache holds, one that is drawn takes a slot
@@ -68,7 +68,7 @@ class Draws:
         ]
         self._places = layout.places_per_game
         self._rng = np.random.default_rng(seed)
-        self._quota = self._stint = 1
+        self._quota = self._games_per_turn = 1
         self._turn = self._turn_drawn = 0
 
     def refresh(self) -> None:
@@ -89,7 +89,7 @@ class Draws:
         all_fit = sum(member.places for member in wanted) <= capacity
         self._quota = 1 if all_fit else self._quota_to_spare_the_disk()
         # Learners whose slots do not fit side by side take the cache in turn.
-        self._stint = self._quota if len(self._learners) * self._places > capacity else 1
+        self._games_per_turn = self._quota if len(self._learners) * self._places > capacity else 1
 
     def _quota_to_spare_the_disk(self) -> int:
         """Enough games that those under way fit the cache, and that they pay for a load."""
@@ -101,7 +101,7 @@ class Draws:
     def __call__(self) -> Game:
         learner = self._learners[self._turn]
         self._turn_drawn += 1
-        if self._turn_drawn >= self._stint:
+        if self._turn_drawn >= self._games_per_turn:
             self._turn, self._turn_drawn = (self._turn + 1) % len(self._learners), 0
         home = learner.teams[learner.drawn % len(learner.teams)]
         learner.drawn += 1
@@ -136,7 +136,7 @@ class Draws:
         return {
             "rng": self._rng.bit_generator.state,
             "turn": (self._turn, self._turn_drawn),
-            "pace": (self._quota, self._stint),
+            "pace": (self._quota, self._games_per_turn),
             "drawn": [learner.drawn for learner in self._learners],
             "slots": slots,
         }
@@ -145,7 +145,7 @@ class Draws:
         """Call this after `refresh`."""
         self._rng.bit_generator.state = saved["rng"]
         self._turn, self._turn_drawn = saved["turn"]
-        self._quota, self._stint = saved["pace"]
+        self._quota, self._games_per_turn = saved["pace"]
         for learner, drawn in zip(self._learners, saved["drawn"], strict=True):
             learner.drawn = drawn
         slots = (slot for learner in self._learners for slot in learner.slots)

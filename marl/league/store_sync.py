@@ -23,7 +23,7 @@ def temporary_store(capacity: int, net: Net | Mapping[str, Net]) -> PolicyStore:
     return store
 
 
-class Shelf:
+class StoreSync:
     def __init__(
         self, pool: Pool, store: PolicyStore, comm: Communicator, *, writes: bool, infos: bool
     ) -> None:
@@ -75,28 +75,28 @@ class Shelf:
         for name, entrant in list(self.pool.entrants.items()) if gone else ():
             if any(part.name in gone for part in entrant.member.parts):
                 self.pool.remove(name)
-        self._take_guests(stored_players(new))
+        self._add_externals(stored_players(new))
         return True
 
-    def _take_guests(self, players: Mapping[str, list[Part]]) -> None:
-        pool, guests = self.pool, []
+    def _add_externals(self, players: Mapping[str, list[Part]]) -> None:
+        pool, externals = self.pool, []
         learners = {name for name, entrant in pool.entrants.items() if entrant.member.live}
         for name, parts in players.items():
             earlier = pool.entrants.get(name)
-            if family(name) in learners or (earlier and not earlier.guest):
+            if family(name) in learners or (earlier and not earlier.external):
                 _warn([parts[0].name], f"the league already has a player called {name!r}")
                 continue
             if earlier:
                 parts = earlier.member.parts + parts
                 pool.remove(name)
             pool.add(Entrant(Member(name, parts, self.store), "snapshot", (), steps=pool.steps))
-            guests.append(name)
-        self.vet(guests)
+            externals.append(name)
+        self.assign_sides(externals)
 
-    def vet(self, guests: Iterable[str]) -> None:
-        """Give each guest the sides that it can play whole, or say why there are none."""
+    def assign_sides(self, externals: Iterable[str]) -> None:
+        """Give each the sides that it can play whole, or say why there are none."""
         entries, refused = self._index.entries(), dict[str, list[str]]()
-        for name in guests:
+        for name in externals:
             member, reason = self.pool.entrants[name].member, ""
             sides = tuple(side for side, spaces in self._needs.items() if member.can_play(spaces))
             if not sides:
@@ -109,9 +109,9 @@ class Shelf:
         for reason, names in refused.items():
             _warn(names, reason)
 
-    def bench(self, guest: str, reason: str) -> None:
-        self.pool.set_sides(guest, ())
-        _warn([guest], reason)
+    def exclude(self, name: str, reason: str) -> None:
+        self.pool.set_sides(name, ())
+        _warn([name], reason)
 
 
 def _warn(names: list[str], reason: str) -> None:

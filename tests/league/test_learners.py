@@ -1,4 +1,4 @@
-"""Snapshots, credit, fading form, and exploiters."""
+"""Snapshots, credit, fading results, and exploiters."""
 
 import numpy as np
 import pytest

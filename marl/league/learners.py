@@ -1,0 +1,160 @@
+"""A league's learners at work: their networks, and when each is snapshotted or reset."""
+
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from marl.errors import SettingsError
+from marl.league.members import Member, Part
+from marl.league.pool import Entrant
+from marl.league.roles import LeagueLearner, learners_for
+from marl.league.store_sync import StoreSync
+from marl.learners.communicator import Communicator
+from marl.policies.policy import Policy
+from marl.policies.serialization import weights_of
+from marl.sampling.assigners import family, variant
+from marl.settings.run import LeagueSettings
+from marl.training.learner_group import LearnerGroup
+from marl.training.metrics import policy_key
+from marl.worlds import Spaces
+
+
+def part_name(learner_group: LearnerGroup, learner: str, spaces: Spaces) -> str:
+    """The learner's first spaces get its name, and any others a variant of it."""
+    first = learner_group.bindings.get(learner)
+    return learner if first is None or first.spaces == spaces else variant(learner, spaces)
+
+
+class LeagueLearners:
+    def __init__(
+        self,
+        sync: StoreSync,
+        learner_group: LearnerGroup,
+        comm: Communicator,
+        settings: LeagueSettings,
+        seed: int,
+    ) -> None:
+        self._sync, self._pool, self._learner_group = sync, sync.pool, learner_group
+        self._comm, self._settings, self._seed = comm, settings, seed
+        self._learners = learners_for(sync.pool.layout, settings)
+
+    def __iter__(self) -> Iterator[LeagueLearner]:
+        return iter(self._learners)
+
+    def make_networks(self, infos: Mapping[Spaces, Mapping[str, Any]]) -> None:
+        """Give each learner a network for each of its team's spaces, where the user has not."""
+        learner_group, names = self._learner_group, [learner.name for learner in self]
+        for name in learner_group.policies:
+            if family(name) not in names or name not in learner_group.learners:
+                raise SettingsError(
+                    f"a league's `policies` must be trainable networks for its learners {names}, "
+                    f"which {name!r} is not; give bots and frozen policies as opponents="
+                )
+        for learner in self:
+            wanted, given = (
+                self._pool.layout.spaces_of(learner.side),
+                learner_group.bindings.get(learner.name),
+            )
+            if given is not None and given.spaces not in wanted:
+                raise SettingsError(
+                    f"the policy {learner.name!r} has {given.spaces}, but its team has {wanted[0]}"
+                )
+            for spaces in wanted:
+                if (
+                    name := part_name(learner_group, learner.name, spaces)
+                ) not in learner_group.bindings:
+                    learner_group.create(name, spaces, infos.get(spaces, {}))
+
+    def begin(self) -> list[LeagueLearner]:
+        """Enter the learners that are new. Returns those that are due a first snapshot."""
+        new = [learner for learner in self if learner.name not in self._pool.entrants]
+        for learner in new:
+            member = Member(learner.name, live=True)
+            self._pool.add(Entrant(member, "live", (learner.side,), learner.line, self._pool.steps))
+            self._note_first_weights(learner)
+        return [learner for learner in new if learner.role == "main"]
+
+    def advance(self, metrics: Mapping[str, float], fresh: int) -> list[LeagueLearner]:
+        """Count an update of `fresh` decisions. Returns the learners that are due a snapshot."""
+        steps, every = self._pool.steps, self._settings.snapshot_every
+        new_period = steps // every > (steps - fresh) // every
+        for learner in self:
+            learner.rows += sum(
+                int(metrics[policy_key(n, "rows")]) for n in self._networks(learner)
+            )
+            self._note_first_weights(learner)
+        due = [new_period if c.role == "main" else self._exploiter_is_due(c) for c in self]
+        if any(learner.role != "main" for learner in self):
+            # Ranks may see a user's change to the store at different times, but must agree.
+            due = self._comm.gather(due)[0]
+        return list(itertools.compress(self, due))
+
+    def _exploiter_is_due(self, learner: LeagueLearner) -> bool:
+        pool, settings = self._pool, self._settings
+        fields = [pool.field(learner.name, side) for side in pool.layout.rivals_of(learner.side)]
+        timed_out = learner.rows >= settings.exploiter_timeout
+        return timed_out or learner.has_succeeded(fields, settings.exploiter_win_rate)
+
+    def snapshot(self, learner: LeagueLearner) -> Entrant:
+        """Put the learner in the pool as it is now."""
+        pool = self._pool
+        while (name := f"{learner.name}@{learner.snapshots}") in pool.entrants:
+            learner.snapshots += 1
+        parts = [
+            Part(f"{part}@{learner.snapshots}", policy.spaces.key, policy=policy)
+            for part, policy in self._networks(learner).items()
+        ]
+        pool.add_snapshot(learner.name, self._sync.write(name, parts))
+        learner.snapshots, learner.rows = learner.snapshots + 1, 0
+        if learner.role != "main":
+            pool.recent_results(learner.name)[:] = 0
+        return pool.entrants[name]
+
+    def maybe_reset(self, learner: LeagueLearner) -> bool:
+        """After a snapshot, go back to the first weights if the role says so."""
+        # The same draw on every rank, and after a resume.
+        stream = [self._seed, zlib.crc32(ascii(learner.name).encode()), learner.snapshots]
+        reset = learner.is_reset(np.random.default_rng(stream))
+        for part, weights in learner.first_weights.items() if reset else ():
+            self._learner_group.learners[part].restart(weights)
+        return reset
+
+    def win_rates(self) -> dict[str, float]:
+        """Each learner's recent win rate against all its opponents, as metrics."""
+        rates = {}
+        for learner in self:
+            # `recent_results` has spare room, which differs after a resume and changes rounding.
+            score, games = self._pool.recent_results_in_order(learner.name).sum(axis=1)
+            if games > 1e-3:
+                rates[policy_key(learner.name, "win_rate")] = float(score / games)
+        return rates
+
+    def _networks(self, learner: LeagueLearner) -> dict[str, Policy]:
+        trained = self._learner_group.learners
+        return {name: trained[name].policy for name in trained if family(name) == learner.name}
+
+    def _note_first_weights(self, learner: LeagueLearner) -> None:
+        for name, policy in self._networks(learner).items() if learner.role != "main" else ():
+            if name not in learner.first_weights:
+                learner.first_weights[name] = weights_of(policy.frozen())
+
+    def save(self) -> dict[str, Any]:
+        return {
+            c.name: {"snapshots": c.snapshots, "rows": c.rows, "first_weights": c.first_weights}
+            for c in self
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Snapshots taken after the checkpoint are deleted: that past is about to be replayed."""
+        later = []
+        for learner in (learner for learner in self if learner.name in saved):
+            own = saved[learner.name]
+            learner.snapshots, learner.rows = own["snapshots"], own["rows"]
+            learner.first_weights = own["first_weights"]
+            names = (f"{learner.name}@{number}" for number in itertools.count(learner.snapshots))
+            written = itertools.takewhile(self._sync.store.__contains__, names)
+            later += [name for name in written if name not in self._pool.entrants]
+        self._sync.discard(later)
