@@ -1,16 +1,16 @@
 """Flags from the fields of Settings classes. Values stay text, which those classes convert."""
 
-import ast
 import dataclasses
 import functools
-import inspect
-import sys
 import tomllib
 import types
 import typing
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
+
+import docstring_parser
 
 from marl.errors import SettingsError
 from marl.settings.base import hints, suggestion
@@ -63,14 +63,12 @@ def spelled(name: str) -> str:
 def flags_of(kind: type) -> dict[str, Flag]:
     """A flag for each field that text can spell. Fields that are not keyword-only have no --."""
     flags = {}
+    docs = ChainMap(*map(_field_docs, filter(dataclasses.is_dataclass, kind.__mro__)))
     for field in dataclasses.fields(kind):
         hint = hints(kind)[field.name]
         origins = {typing.get_origin(choice) or choice for choice in _alternatives(hint)}
         if origins - {Callable, type(None)} and not dataclasses.is_dataclass(hint):
-            docs = (
-                _docstrings(base.__module__).get(base.__name__, {}) for base in kind.__mro__[:-1]
-            )
-            text = next(found[field.name] for found in docs if field.name in found)
+            text = docs.get(field.name, "")
             flags[field.name] = Flag(
                 field.name, hint, _typed(field.default), text, not field.kw_only
             )
@@ -208,16 +206,10 @@ def _typed(value: Any) -> str:
 
 
 @functools.cache
-def _docstrings(module: str) -> dict[str, dict[str, str]]:
-    """The strings under a module's dataclass fields: by class, then by field."""
-    return {
-        node.name: {
-            ast.unparse(field.target): " ".join(str(after.value.value).split())
-            for field, after in zip(node.body, node.body[1:], strict=False)
-            if isinstance(field, ast.AnnAssign)
-            and isinstance(after, ast.Expr)
-            and isinstance(after.value, ast.Constant)
-        }
-        for node in ast.parse(inspect.getsource(sys.modules[module])).body
-        if isinstance(node, ast.ClassDef)
-    }
+def _field_docs(kind: type) -> dict[str, str]:
+    """From the string under each of a class's own fields, or its docstring's list of attributes."""
+    try:
+        fields = docstring_parser.parse_from_object(kind).params
+    except (TypeError, SyntaxError):  # A class from a prompt has no source to read.
+        return {}
+    return {field.arg_name: " ".join((field.description or "").split()) for field in fields}
