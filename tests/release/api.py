@@ -109,7 +109,8 @@ def current():
     lines = [*command_line(), *(f"env {name}" for name in NATIVE_ENVS)]
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
-            lines += describe(f"{module.__name__}.{name}", getattr(module, name))
+            if not inspect.ismodule(value := getattr(module, name)):
+                lines += describe(f"{module.__name__}.{name}", value)
     rng = importlib.import_module("marl_envs.rng")
     for name in ("below", "new_streams", "uniform"):
         lines += describe(f"marl_envs.rng.{name}", getattr(rng, name))

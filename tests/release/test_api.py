@@ -24,7 +24,8 @@ def test_nothing_becomes_public_by_accident(current):
 @pytest.mark.parametrize("name", ["marl", "marl.league", "marl.report", "marl.testing"])
 def test_a_lazy_package_offers_just_its_public_names(name):
     module = importlib.import_module(name)
-    assert set(dir(module)) - {"league", "report", "testing"} == set(module.__all__)
+    assert dir(module) == sorted(module.__all__)
+    assert [name for name in dir(module) if not hasattr(module, name)] == []
 
 
 @pytest.mark.parametrize(

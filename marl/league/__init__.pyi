@@ -1,0 +1,17 @@
+from .episode import Episode as Episode
+from .league import League as League
+from .matches import Standings as Standings
+from .matches import tournament as tournament
+from .matchmaking import PFSP as PFSP
+from .matchmaking import CurrentMains as CurrentMains
+from .matchmaking import Equilibrium as Equilibrium
+from .matchmaking import Field as Field
+from .matchmaking import Forgotten as Forgotten
+from .matchmaking import Latest as Latest
+from .matchmaking import Matchmaker as Matchmaker
+from .matchmaking import Mix as Mix
+from .matchmaking import Recent as Recent
+from .matchmaking import Uniform as Uniform
+from .payoff import PayoffTable as PayoffTable
+from .ratings import Rating as Rating
+from .ratings import fit_ratings as fit_ratings

@@ -1,0 +1,5 @@
+"""What an `outcome` function gets. A lazy package offers only its own modules' names."""
+
+from marl.sampling.episodes import Episode
+
+__all__ = ["Episode"]

@@ -1,0 +1,12 @@
+from .checker import assert_env_ok as assert_env_ok
+from .checker import check_env as check_env
+from .churn import Churn as Churn
+from .findings import CheckReport as CheckReport
+from .findings import Finding as Finding
+from .recording import assert_same_episode as assert_same_episode
+from .recording import record_episode as record_episode
+from .scenarios import BROKEN_SCENARIOS as BROKEN_SCENARIOS
+from .scenarios import SCENARIOS as SCENARIOS
+from .strategies import timelines as timelines
+from .timeline import Timeline as Timeline
+from .transitions import assert_transitions as assert_transitions
