@@ -26,7 +26,13 @@ def as_pettingzoo(
     """
     if not isinstance(native_env, NativeEnv):
         raise TypeError(f"as_pettingzoo takes an instance of NativeEnv, not {native_env!r}")
-    return (AECFace if native_env.turn_based else ParallelFace)(native_env, render_mode)
+    return (aec_face if native_env.turn_based else ParallelFace)(native_env, render_mode)
+
+
+def aec_face(native_env: NativeEnv, render_mode: str | None = None) -> "AECFace":
+    """An AECEnv over one world. An env may name a subclass of `AECFace` as its `aec_face`."""
+    face: type[AECFace] = getattr(native_env, "aec_face", AECFace)
+    return face(native_env, render_mode)
 
 
 class _Face:

@@ -7,7 +7,7 @@ from typing import Any, Final
 import pettingzoo
 
 from marl_envs.native import NativeEnv
-from marl_envs.pettingzoo_adapters import AECFace, ParallelFace
+from marl_envs.pettingzoo_adapters import AECFace, ParallelFace, aec_face
 
 NATIVE_ENVS: Final[dict[str, str]] = {
     "churn/skirmish-v0": "marl_envs.skirmish:Skirmish",
@@ -15,8 +15,17 @@ NATIVE_ENVS: Final[dict[str, str]] = {
     "churn/rps-v0": "marl_envs.games:RockPaperScissors",
     "churn/kuhn-v0": "marl_envs.games:KuhnPoker",
     "churn/leduc-v0": "marl_envs.games:LeducPoker",
+    "churn/othello-v0": "marl_envs.boards.othello:othello",
+    "fast/tictactoe-v3": "marl_envs.boards.in_a_row:tictactoe",
+    "fast/connect_four-v3": "marl_envs.boards.in_a_row:connect_four",
 }
-_TURN_BASED: Final = ("churn/kuhn-v0", "churn/leduc-v0")
+_TURN_BASED: Final = (
+    "churn/kuhn-v0",
+    "churn/leduc-v0",
+    "churn/othello-v0",
+    "fast/tictactoe-v3",
+    "fast/connect_four-v3",
+)
 
 
 def make_native(env_id: str, **settings: Any) -> NativeEnv:
@@ -34,7 +43,7 @@ def _make_parallel(env_id: str, render_mode: str | None = None, **settings: Any)
 
 
 def _make_aec(env_id: str, render_mode: str | None = None, **settings: Any) -> AECFace:
-    return AECFace(make_native(env_id, **settings), render_mode)
+    return aec_face(make_native(env_id, **settings), render_mode)
 
 
 def register_with_pettingzoo() -> None:

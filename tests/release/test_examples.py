@@ -13,6 +13,7 @@ EXAMPLES = ROOT / "examples"
 COLLECTOR = "test_own_collector.py"
 # Script -> its arguments, and a pattern for what it must print.
 SCRIPTS = {
+    "dots_and_boxes.py": ([], r"after each opening: \[1\."),
     "episode_epsilon.py": (["1"], r"world 1, episode 0: \d+ lives, epsilon 0\.\d+"),
     "fixed_slots.py": ([], r"\d+ lives passed through 64 slots"),
     "frame_stack_leak.py": ([], r"tick 5: a starts life 2, but .* from lives \[0, 0, 2\]"),
