@@ -56,8 +56,8 @@ class Tick:
     """The worlds whose episode is over, ascending. Every life in them has ended."""
 
     # The adapters set the rest.
-    outcomes: dict[int, dict[str, float]] = field(default_factory=dict)
-    """World -> team -> score, for finished episodes of envs that name their own outcome."""
+    outcomes: dict[int, dict[str, float] | str] = field(default_factory=dict)
+    """World -> the env's own scores of an episode that ends, or why they could not be read."""
     strays: list[tuple[int, Hashable, float]] = field(default_factory=list)
     """(world, agent id, reward) for non-zero rewards to agents that have no entry."""
     states: dict[int, NDArray[np.float32]] = field(default_factory=dict)

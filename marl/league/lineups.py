@@ -24,6 +24,8 @@ class LineupAssigner(PolicyAssigner):
     never redrawn, so that the games played are exactly the games drawn.
     """
 
+    reads_results = True
+
     def __init__(
         self,
         actors: ActorTable,

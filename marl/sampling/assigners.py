@@ -40,6 +40,8 @@ class Births:
 class PolicyAssigner(ABC):
     reads_ids = False
     """Whether more of an id than its prefix matters."""
+    reads_results = False
+    """Whether `finish` needs the outcomes of episodes that are cut, and fingerprints."""
 
     def __init__(self, actors: ActorTable) -> None:
         self.actors = actors

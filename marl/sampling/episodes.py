@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from marl.data.batch import Array
 from marl.errors import SettingsError
 from marl.sampling.naming import Teams
+from marl_envs.ticks import Tick
 
 LifeRecord = TypedDict(
     "LifeRecord",
@@ -41,6 +43,12 @@ class Episode:
     lives: list[LifeRecord]
     broken: bool
     """Lost with a worker, so it has no result."""
+    cut: bool = False
+    """Ended by `max_ticks`, and not by the env."""
+    _problem: str = ""
+    """Why the env's `outcome()` gave no scores that can be read."""
+    _fingerprint: int = 0
+    """Equal for episodes with the same first observations of lives, and the same actions."""
 
 
 Outcome = Callable[[Episode], Mapping[str, float]]
@@ -77,6 +85,7 @@ class Episodes:
         self.returns = np.zeros((count, 1))
         """[worlds, teams]"""
         self.present = np.zeros((count, 1), np.bool_)
+        self.fingerprints = np.zeros(count, np.int64)
         self.lives: dict[int, list[LifeRecord]] = {}
         self.totals = np.zeros(3)
         """Finished episodes, and their summed returns and ticks, since this was last cleared."""
@@ -89,6 +98,7 @@ class Episodes:
         self.number[worlds] += 1
         self.running[worlds] = True
         self.ticks[worlds] = self.returns[worlds] = self.present[worlds] = False
+        self.fingerprints[worlds] = 0
         return self.seeds(worlds, self.number[worlds])
 
     def seeds(self, worlds: Array, numbers: Array | int) -> Array:
@@ -98,6 +108,11 @@ class Episodes:
             mixed = ((mixed + key) % 2**31) * 0x45D9F3B % 2**31
             mixed ^= mixed >> 15
         return mixed
+
+    def add_to_fingerprints(self, worlds: Array, slots: Array, rows: Array) -> None:
+        """Hash a row per agent, with its slot and the tick. The order of agents does not matter."""
+        mixed = slots * _SLOT_FACTOR + self.ticks[worlds] * _TICK_FACTOR + _row_hashes(rows)
+        np.add.at(self.fingerprints, worlds, mixed ^ (mixed >> 32))
 
     def make_room(self, teams: int) -> None:
         if (extra := teams - self.returns.shape[1]) > 0:
@@ -110,23 +125,42 @@ class Episodes:
         for world in worlds.tolist() if self.lives else ():
             self.lives.pop(world, None)
 
-    def describe(
-        self, world: int, teams: Teams, scores: Mapping[str, float] | None, broken: bool
-    ) -> Episode:
+    def describe(self, world: int, teams: Teams, tick: Tick, *, cut: bool) -> Episode:
+        answer = tick.outcomes.get(world)
         rows = zip(teams.names, self.returns[world].tolist(), self.present[world], strict=True)
         return Episode(
             world=self.first_world + world,
             number=int(self.number[world]),
             ticks=int(self.ticks[world]),
             returns={name: total for name, total, present in rows if name and present},
-            scores=scores,
+            scores=None if isinstance(answer, str) else answer,
             lives=self.lives.get(world, []),
-            broken=broken,
+            broken=world in tick.broken,
+            cut=cut,
+            _problem=answer if isinstance(answer, str) else "",
+            _fingerprint=int(self.fingerprints[world]),
         )
 
     def save(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*self._SAVED, "lives")}
+        return {name: getattr(self, name) for name in (*self._SAVED, "lives", "fingerprints")}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         for name in (*self._SAVED, "lives"):
             setattr(self, name, saved[name])
+        self.fingerprints = saved.get("fingerprints", self.fingerprints)
+
+
+_SLOT_FACTOR, _TICK_FACTOR = np.int64(0x2545F4914F6CDD1D), np.int64(0x5851F42D4C957F2D)
+
+
+def _row_hashes(rows: Array) -> Array:
+    if rows.dtype.hasobject:  # Sequence observations, which have no fixed bytes.
+        return np.zeros(len(rows), np.int64)
+    data = np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8)
+    hashes: Array = data @ _byte_factors(data.shape[1])
+    return hashes
+
+
+@cache
+def _byte_factors(count: int) -> Array:
+    return np.random.default_rng(0).integers(2**63, size=count)

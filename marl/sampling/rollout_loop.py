@@ -16,7 +16,7 @@ from marl.sampling.assigners import Births, PolicyAssigner
 from marl.sampling.episodes import Episodes, LifeRecord
 from marl.sampling.naming import Teams
 from marl.sampling.team_log import Seated
-from marl.worlds.base import Worlds
+from marl.worlds.base import NO_WORLDS, Worlds
 from marl_envs.ticks import ACTS, BORN, ENDED, TERMINATED, TRUNCATED, Group, Orders, Tick
 
 _PATIENCE = 20_000
@@ -132,6 +132,8 @@ class RolloutLoop:
             slot, world = np.divmod(turn.seen.seats, self._count)
             action = self.actors.act(turn.seen, steps)
             orders.append(Orders(kind=turn.kind, world=world, slot=slot, action=action))
+            if self.assigner.reads_results:
+                episodes.add_to_fingerprints(world, slot, action)
         self.turns = []
 
         stepping = np.flatnonzero(episodes.running)
@@ -141,15 +143,19 @@ class RolloutLoop:
             resetting = stepping[:0]
         episodes.ticks[stepping] += 1
         seeds = episodes.start(resetting)
+        capped = NO_WORLDS
+        if self._max_ticks is not None:
+            capped = stepping[episodes.ticks[stepping] >= self._max_ticks]
+        cutting = capped if self.assigner.reads_results else NO_WORLDS
         started = time.perf_counter()
-        tick = self.worlds.advance(stepping, orders, resetting, seeds)
+        tick = self.worlds.advance(stepping, orders, resetting, seeds, cutting)
         self.env_seconds += time.perf_counter() - started
-        self.world_ticks += len(stepping) + len(resetting)
-        self._absorb(tick)
+        self._absorb(tick, self._cap(tick, capped))
+        # Nobody is alive in a world that is done, so it does not count towards the population.
+        self.world_ticks += len(stepping) + len(resetting) - len(tick.done)
 
-    def _absorb(self, tick: Tick) -> None:
+    def _absorb(self, tick: Tick, capped: Array | None) -> None:
         lives, episodes = self.lives, self.episodes
-        capped = self._cap(tick)
         seated = [self._seat(group, capped) for group in tick.groups]
         paid = self._pay(tick, seated)
         logs = [binding.team_log for binding in self.actors.recording if binding.team_log]
@@ -177,18 +183,19 @@ class RolloutLoop:
             self.assigner.finish(
                 tick.done,
                 lambda world: episodes.describe(
-                    world, teams, tick.outcomes.get(world), world in tick.broken
+                    world, teams, tick, cut=capped is not None and bool(capped[world])
                 ),
             )
             episodes.finish(tick.done)
             for log in logs:
                 log.forget(tick.done)
 
-    def _cap(self, tick: Tick) -> Array | None:
-        """End the episodes that have reached the tick cap. Returns which worlds those are."""
-        if self._max_ticks is None:
+    def _cap(self, tick: Tick, at_cap: Array) -> Array | None:
+        """End the episodes at the tick cap that the env has not. Returns a flag for each world."""
+        if not len(at_cap):
             return None
-        capped: Array = self.episodes.running & (self.episodes.ticks >= self._max_ticks)
+        capped = np.zeros(self._count, np.bool_)
+        capped[at_cap] = True
         capped[tick.done] = False
         if not capped.any():
             return None
@@ -224,6 +231,8 @@ class RolloutLoop:
 
         bindings = self.assigner.bindings(Births(part.spaces, worlds, team, who, agents, infos))
         lives.begin(seats, bindings)
+        if self.assigner.reads_results:
+            self.episodes.add_to_fingerprints(worlds, group.slot[born], group.obs[born])
         if ids or group.ids is not None:
             lives.agent[seats] = objects(agents)
         if teams is not None:

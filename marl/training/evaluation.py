@@ -51,6 +51,7 @@ class Evaluation:
 class _QuotaAssigner(NamedAssigner):
     """Each world plays a set number of episodes. The first to end would be the short ones."""
 
+    reads_results = True
     quota: Array
     finished: list[Episode]
 

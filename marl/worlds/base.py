@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from marl.worlds.spaces import Spaces
@@ -11,6 +12,7 @@ from marl_envs.native import Indices
 from marl_envs.ticks import Orders, Tick
 
 Picture = NDArray[Any] | str | None
+NO_WORLDS = np.zeros(0, np.int64)
 
 
 class Worlds(ABC):
@@ -27,13 +29,20 @@ class Worlds(ABC):
 
     @abstractmethod
     def advance(
-        self, stepping: Indices, orders: Sequence[Orders], resetting: Indices, seeds: Indices
+        self,
+        stepping: Indices,
+        orders: Sequence[Orders],
+        resetting: Indices,
+        seeds: Indices,
+        cutting: Indices = NO_WORLDS,
     ) -> Tick:
         """Step some worlds, reset others, leave the rest alone, and report on the first two sets.
 
         Both sets ascend. A world is reset before its first step and after it is done; a reset
         may also abandon a running episode. `orders` hold actions in the policy's form (see
         `ActionCodec`) for exactly those entries of the stepping worlds that had ACTS.
+        `cutting` are stepping worlds whose episode the caller ends now, so that they too are asked
+        for their outcome.
 
         In the result, groups are not empty and ascend by kind. Each has `ids`, or else both
         `number` and `team`. Rewards and observations are finite. Masks have `ActionCodec`'s flat

@@ -13,9 +13,10 @@ from marl.worlds.adapters import drivers
 from marl.worlds.adapters.entries import Entries, as_state, first_bad_observation, first_bad_reward
 from marl.worlds.adapters.recognise import find_driver
 from marl.worlds.adapters.world import Shared, World
-from marl.worlds.base import Picture, Worlds
+from marl.worlds.base import NO_WORLDS, Picture, Worlds
 from marl.worlds.faults import Fault, Warner
 from marl.worlds.kinds import KindTable
+from marl.worlds.outcomes import dict_outcome
 from marl.worlds.source import EnvSource
 from marl_envs.native import Indices
 from marl_envs.ticks import Group, Orders, Tick
@@ -52,13 +53,18 @@ class DictWorlds(Worlds):
             self._closers = closers.pop_all()
 
     def advance(
-        self, stepping: Indices, orders: Sequence[Orders], resetting: Indices, seeds: Indices
+        self,
+        stepping: Indices,
+        orders: Sequence[Orders],
+        resetting: Indices,
+        seeds: Indices,
+        cutting: Indices = NO_WORLDS,
     ) -> Tick:
         plan: dict[int, int | None] = dict.fromkeys(stepping.tolist())
         actions = self._actions([self._worlds[number] for number in plan], orders)
         plan.update(zip(resetting.tolist(), seeds.tolist(), strict=True))
         entries: dict[int, Entries] = {}
-        tick, done = Tick(groups=[], done=stepping), []
+        tick, done, cut = Tick(groups=[], done=stepping), [], set(cutting.tolist())
         # In one ascending pass, so that kinds get the same numbers however worlds are shared out.
         for number in sorted(plan):
             world, seed = self._worlds[number], plan[number]
@@ -69,8 +75,9 @@ class DictWorlds(Worlds):
                     tick.states[number] = _state(world.env)
                 if not world.running:
                     done.append(number)
-                    if (outcome := world.outcome()) is not None:
-                        tick.outcomes[number] = outcome
+                ends = not world.running or number in cut
+                if ends and (outcome := dict_outcome(world.env, cut=world.running)) is not None:
+                    tick.outcomes[number] = outcome
             except Exception as error:
                 raise world.explain(error) from error
         if sum(len(part.ids) for part in entries.values()) > MAX_LIVING_AGENTS:

@@ -190,10 +190,3 @@ def as_state(value: Any) -> NDArray[np.float32]:
     if not np.isfinite(state).all():
         raise Fault("state() holds NaN or infinity")
     return state
-
-
-def as_outcome(scores: Iterable[tuple[Any, Any]]) -> dict[str, float]:
-    try:
-        return {str(team): as_reward(score, None) for team, score in scores}
-    except Fault:
-        raise Fault("outcome() must give each team one finite number") from None

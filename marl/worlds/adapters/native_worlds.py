@@ -12,9 +12,10 @@ from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
 from marl.worlds.adapters.copies import copy_info
 from marl.worlds.adapters.entries import as_state, first_bad_observation, first_bad_reward
-from marl.worlds.base import Picture, Worlds
+from marl.worlds.base import NO_WORLDS, Picture, Worlds
 from marl.worlds.faults import Fault
 from marl.worlds.groups import ARRAYS, select
+from marl.worlds.outcomes import native_outcomes
 from marl.worlds.spaces import Spaces
 from marl_envs.masks import space_mask
 from marl_envs.native import Indices, NativeEnv
@@ -71,7 +72,12 @@ class NativeWorlds(Worlds):
         ]
 
     def advance(
-        self, stepping: Indices, orders: Sequence[Orders], resetting: Indices, seeds: Indices
+        self,
+        stepping: Indices,
+        orders: Sequence[Orders],
+        resetting: Indices,
+        seeds: Indices,
+        cutting: Indices = NO_WORLDS,
     ) -> Tick:
         env, worlds = self._env, stepping
         try:
@@ -85,7 +91,11 @@ class NativeWorlds(Worlds):
                 worlds = np.sort(np.concatenate([stepping, resetting]))
             if not len(worlds):
                 return Tick(groups=[], done=worlds)
-            return self._complete(env.observe(worlds), worlds)
+            tick = self._complete(env.observe(worlds), worlds)
+            if len(cutting):
+                running = np.setdiff1d(cutting, tick.done)
+                tick.outcomes |= native_outcomes(env, self.teams, running, cut=True)
+            return tick
         except _Located as located:
             raise located.error from None
         except Exception as error:
@@ -121,13 +131,7 @@ class NativeWorlds(Worlds):
             if len(group.world):
                 tick.groups.append(group)
         tick.strays.sort(key=lambda stray: stray[0])
-        if len(done) and (scores := self._env.outcome(done)) is not None:
-            # Checked as one array: short games end by the hundred in every tick.
-            scores = np.asarray(scores, np.float64)
-            if scores.shape != (len(done), len(self.teams)) or not np.isfinite(scores).all():
-                raise Fault("outcome() must give each team one finite number")
-            for world, row in zip(done.tolist(), scores.tolist(), strict=True):
-                tick.outcomes[world] = dict(zip(self.teams, row, strict=False))
+        tick.outcomes = native_outcomes(self._env, self.teams, done, cut=False)
         if self._states:
             tick.states = {world: as_state(self._env.state(world)) for world in worlds.tolist()}
         return tick

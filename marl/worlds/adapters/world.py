@@ -1,9 +1,7 @@
 """One copy of a dict env, and the lives in it."""
 
 import heapq
-import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +10,10 @@ from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
 from marl.worlds.adapters.agent_list import FEW, AgentList
 from marl.worlds.adapters.drivers import Driver, Report, in_fixed_order, is_extra_key, plain_id
-from marl.worlds.adapters.entries import Entries, as_outcome, as_reward
+from marl.worlds.adapters.entries import Entries, as_reward
 from marl.worlds.codecs import find_mask
 from marl.worlds.faults import Fault, UnsupportedSpace, Warner
 from marl.worlds.kinds import KindTable
-from marl.worlds.styles import unwrapped
 from marl_envs.ticks import BORN, TRUNCATED
 
 
@@ -168,18 +165,6 @@ class World:
         if self._fillers and not self._driver.keeps_dead:
             problem = "has ended but stays in `agents`, so it gets filler actions"
             self._warn(faults.LINGERING_DEAD, problem, next(iter(self._fillers)))
-
-    def outcome(self) -> dict[str, float] | None:
-        method = getattr(self.env, "outcome", None) or getattr(unwrapped(self.env), "outcome", None)
-        if not callable(method):
-            return None
-        try:
-            with suppress(ValueError):  # Compiled functions may have no signature.
-                inspect.signature(method).bind()
-        except TypeError:  # It needs arguments, so it serves some other purpose.
-            return None
-        scores = method()
-        return as_outcome(scores.items()) if isinstance(scores, Mapping) else None
 
     def place(self, agent: Hashable = None) -> str:
         number = self.shared.first_world + self.number

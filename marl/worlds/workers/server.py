@@ -48,14 +48,14 @@ class _Server:
 
     def advance(self, kinds: list[int], arrays: Arrays) -> tuple[Any, Arrays]:
         # Copies, since an env may keep what it is given.
-        stepping, resetting, seeds, *rest = (array.copy() for array in arrays)
+        stepping, resetting, seeds, cutting, *rest = (array.copy() for array in arrays)
         orders = [
             Orders(kind=kind, world=world, slot=slot, action=action)
             for kind, world, slot, action in zip(
                 kinds, rest[::3], rest[1::3], rest[2::3], strict=True
             )
         ]
-        self.tick = self.worlds.advance(stepping, orders, resetting, seeds)
+        self.tick = self.worlds.advance(stepping, orders, resetting, seeds, cutting)
         return serialization.encode_tick(self.tick)
 
     def last_tick(self, _: None, __: Arrays) -> tuple[Any, Arrays]:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from marl.errors import EnvError, MarlError, SettingsError
-from marl.worlds.base import Picture, Worlds
+from marl.worlds.base import NO_WORLDS, Picture, Worlds
 from marl.worlds.faults import Warner
 from marl.worlds.groups import join_ticks
 from marl.worlds.kinds import KindTable
@@ -101,7 +101,12 @@ class WorkerWorlds(Worlds):
                 share.kinds = list(range(len(self.kinds)))
 
     def advance(
-        self, stepping: Indices, orders: Sequence[Orders], resetting: Indices, seeds: Indices
+        self,
+        stepping: Indices,
+        orders: Sequence[Orders],
+        resetting: Indices,
+        seeds: Indices,
+        cutting: Indices = NO_WORLDS,
     ) -> Tick:
         with self._exchange():
             work = []
@@ -109,7 +114,9 @@ class WorkerWorlds(Worlds):
                 steps, resets = stepping[share.part(stepping)], share.part(resetting)
                 if len(steps) or resets.start < resets.stop:
                     work.append((share, steps, resetting[resets], seeds[resets]))
-                    self._write_orders(share, steps, orders, resetting[resets], seeds[resets])
+                    self._write_orders(
+                        share, steps, orders, resetting[resets], seeds[resets], cutting
+                    )
             for share, *_ in work:
                 share.worker.notify()
             # In order of world, so that kinds get the numbers that they would get in one process.
@@ -124,9 +131,11 @@ class WorkerWorlds(Worlds):
         orders: Sequence[Orders],
         resetting: Indices,
         seeds: Indices,
+        cutting: Indices = NO_WORLDS,
     ) -> None:
         kinds = []
         arrays: Arrays = [stepping - share.start, resetting - share.start, seeds]
+        arrays.append(cutting[share.part(cutting)] - share.start if len(cutting) else cutting)
         for order in orders:
             rows = share.part(order.world)
             if rows.start < rows.stop:
