@@ -26,3 +26,4 @@ from .training.evaluation import evaluate as evaluate
 from .training.trainer import Trainer as Trainer
 
 __version__: str
+from .settings.per_world import PerWorld as PerWorld

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from marl_envs.masks import space_mask
 from marl_envs.native import Kind, NativeEnv
+from marl_envs.parents import parent_entries
 from marl_envs.ticks import ACTS, ENDED, OBSERVED, TERMINATED, Group, Orders
 
 _WORLD = np.zeros(1, np.int64)
@@ -103,8 +104,10 @@ class OneWorld:
         report = Report()
         self._asked = []
         self._kind_by_agent = {}
-        for group in tick.groups:
-            self._add(group, report)
+        ids = {group.kind: self._add(group, report) for group in tick.groups}
+        for group, entry, parents_group, parents_entry in parent_entries(tick.groups):
+            child = ids[group.kind][entry]
+            report.infos[child]["parent"] = ids[parents_group.kind][parents_entry]
         self._running = len(tick.done) == 0
         scores = None if self._running else self.native.outcome(_WORLD)
         self.outcome = (
@@ -112,7 +115,8 @@ class OneWorld:
         )
         return report
 
-    def _add(self, group: Group, report: Report) -> None:
+    def _add(self, group: Group, report: Report) -> list[str]:
+        """Returns the id of each entry."""
         kind = self._kinds[group.kind]
         slots = group.slot.tolist()
         numbers = slots if group.number is None else group.number.tolist()
@@ -120,9 +124,10 @@ class OneWorld:
         # Copies, because the env may overwrite its arrays in the next step.
         observations = np.array(group.obs, kind.observation_space.dtype)
         masks = None if group.mask is None else _space_masks(kind.action_space, group.mask)
-        asked, asked_slots = [], []
+        ids, asked, asked_slots = [], [], []
         for entry, flags in enumerate(group.flags.tolist()):
             agent = f"{self.native.prefix(group.kind, teams[entry])}_{numbers[entry]}"
+            ids.append(agent)
             self._kind_by_agent[agent] = kind
             report.rewards[agent] = float(group.reward[entry])
             report.terminations[agent] = bool(flags & TERMINATED)
@@ -140,6 +145,7 @@ class OneWorld:
         if asked:
             report.acting += asked
             self._asked.append((group.kind, asked, asked_slots))
+        return ids
 
 
 def _space_masks(space: Space[Any], mask: NDArray[np.bool_]) -> list[Any]:

@@ -168,7 +168,10 @@ class AECFace(_Face, AECEnv[str, Any, Any]):  # type: ignore[misc]
         # An AECEnv has no way to pass a tick in which nobody acts or ends.
         while not report.acting and len(report.living) == len(report.rewards) > 0:
             self._observations.update(report.observations)
-            report = self._world.step({})
+            passed, report = report, self._world.step({})
+            for agent, info in passed.infos.items():
+                if "parent" in info and agent in report.infos:
+                    report.infos[agent].setdefault("parent", info["parent"])
             owed = {agent: owed.get(agent, 0.0) + pay for agent, pay in report.rewards.items()}
         self.agents = list(report.rewards)
         self.rewards = owed

@@ -18,6 +18,8 @@ TERMINATED: Final = 8
 TRUNCATED: Final = 16
 """The life is cut short, so its value is bootstrapped."""
 ENDED: Final = TERMINATED | TRUNCATED
+NO_PARENT: Final = -1
+"""In the column `parent`."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -40,6 +42,11 @@ class Group:
     """The number in the agent's id. Defaults to the slot."""
     team: NDArray[np.integer[Any]] | None = None
     """An index into the env's `teams`. Defaults to the kind's index."""
+    parent: NDArray[np.integer[Any]] | None = None
+    """The slot of a newborn's parent, or NO_PARENT. Read only where the flag BORN is set.
+
+    The parent is of any kind, and has an entry in this tick, which may be its last.
+    """
     ids: list[Hashable] | None = None
     """Set by the adapters of dict envs, in place of `number` and `team`."""
     infos: list[dict[str, Any]] | None = None

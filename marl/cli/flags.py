@@ -14,6 +14,7 @@ import docstring_parser
 
 from marl.errors import SettingsError
 from marl.settings.base import hints, suggestion
+from marl.settings.per_world import parse_per_world
 
 _REPEATED = {"env_arg": "KEY=VALUE", "assign": "PATTERN=NAME", "teams": "PATTERN=NAME"}
 _METAVARS = {
@@ -121,7 +122,7 @@ def pairs(name: str, texts: Iterable[str]) -> dict[str, str]:
 
 
 def env_args(texts: Iterable[str]) -> dict[str, Any]:
-    return {key: _env_value(text) for key, text in pairs("env_arg", texts).items()}
+    return {key: parse_per_world(_env_value(text)) for key, text in pairs("env_arg", texts).items()}
 
 
 def _env_value(text: str) -> Any:

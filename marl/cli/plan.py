@@ -14,6 +14,7 @@ from marl.settings.algorithms import ALGORITHMS, DQN, PPO, Algorithm
 from marl.settings.base import Settings, convert, hints
 from marl.settings.exploration import EpsilonGreedy
 from marl.settings.net import Net
+from marl.settings.per_world import parse_per_world
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.settings.run_config import RunConfig
 
@@ -160,7 +161,8 @@ def _as_meant(flag: Flag, value: Any) -> Any:
 
 
 def _mappings(config: Config, given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    found = {"env_args": config.values.get("env_args", {}) | env_args(given.get("env_arg", ()))}
+    from_file = parse_per_world(config.values.get("env_args", {}))
+    found = {"env_args": from_file | env_args(given.get("env_arg", ()))}
     for name in ("assign", "teams"):
         typed = pairs(name, given.get(name, ()))
         # The first pattern that matches wins, so the flags' come first.

@@ -12,6 +12,7 @@ from marl.settings.algorithms import A2C, DQN, PPO, Algorithm
 from marl.settings.base import Settings, from_numpy, hints
 from marl.settings.exploration import EpsilonGreedy, Ladder
 from marl.settings.net import Net
+from marl.settings.per_world import PerWorld
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.settings.schedule import Linear
 
@@ -89,6 +90,8 @@ def encode(value: Any) -> Any:
     if isinstance(value, Settings) and type(value) in _CLASSES.values():
         fields = {name: encode(getattr(value, name)) for name in hints(type(value))}
         return {"settings": type(value).__name__, "fields": fields}
+    if isinstance(value, PerWorld):
+        return {"per_world": value.start}
     if type(value) is list:
         return [encode(item) for item in value]
     if type(value) is tuple:
@@ -140,6 +143,8 @@ def decode(stored: Any, given: Any = None) -> Any:
         case {"dict": pairs}:
             parts = given if isinstance(given, Mapping) else {}
             return {decode(key): decode(item, parts.get(decode(key))) for key, item in pairs}
+        case {"per_world": start}:
+            return PerWorld(start)
         case {"tuple": items} | [*items]:
             others = [*given] if isinstance(given, list | tuple) else []
             others += [None] * len(items)

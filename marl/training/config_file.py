@@ -11,6 +11,7 @@ from marl.data.archive import FORMAT_VERSION, check_version, write_atomically
 from marl.settings.algorithms import ALGORITHMS
 from marl.settings.base import Settings, hints
 from marl.settings.exploration import Ladder
+from marl.settings.per_world import PerWorld
 from marl.settings.run_config import RunConfig
 from marl.settings.schedule import Linear
 
@@ -44,7 +45,7 @@ class _Unfit:
 
 def _plain(value: Any, where: str, unstored: list[str]) -> Any:
     """The TOML form, or None. A setting that is None is left out, as that is its default."""
-    if isinstance(value, Linear | Ladder):
+    if isinstance(value, Linear | Ladder | PerWorld):
         return str(value)
     if isinstance(value, Settings):
         value = {name: getattr(value, name) for name in hints(type(value))}

@@ -27,8 +27,9 @@ def open_worlds(
     """Make `num_worlds` copies of an env, shared among `workers` processes or kept in this one.
 
     `infos` and `states` fill those parts of each tick. `first_world` is added to the world numbers
-    in messages. A worker that fails, or is silent for `timeout` seconds, is replaced; after
-    `restarts` replacements in all, the next failure is an error.
+    in messages and for `PerWorld`, so sets of worlds that are open together need ranges of their
+    own. A worker that fails, or is silent for `timeout` seconds, is replaced; after `restarts`
+    replacements in all, the next failure is an error.
     """
     if not 1 <= num_worlds <= MAX_WORLDS:
         raise SettingsError(f"num_envs must be from 1 to {MAX_WORLDS:,}, not {num_worlds}")

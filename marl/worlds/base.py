@@ -50,6 +50,15 @@ class Worlds(ABC):
         """
 
     @abstractmethod
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every env object, inside its wrappers too, and return the answers.
+
+        They are in order of world. A native env holds many worlds and answers once, or once per
+        worker. Arguments and answers are copies. An error leaves the worlds running. A worker
+        that is replaced gets all earlier calls again, in order, before its first reset.
+        """
+
+    @abstractmethod
     def render(self, world: int) -> Picture:
         """An RGB array or a text, or None if the env draws nothing. Not available with workers."""
 

@@ -10,6 +10,7 @@ from marl.errors import EnvError, MarlError, SettingsError
 SILENT_REMOVAL = "silent removal"
 LINGERING_DEAD = "lingering dead"
 LOST_TURN = "lost turn"
+UNKNOWN_PARENT = "unknown parent"
 
 
 class Fault(Exception):

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from marl_envs.ticks import Group, Tick
+from marl_envs.ticks import NO_PARENT, Group, Tick
 
-ARRAYS = ("world", "slot", "flags", "reward", "obs", "mask", "number", "team")
+ARRAYS = ("world", "slot", "flags", "reward", "obs", "mask", "number", "team", "parent")
 LISTS = ("ids", "infos")
+_WHERE_ABSENT = {"mask": True, "parent": NO_PARENT}
+"""The columns that some worlds may give and others not."""
 
 
 def select(group: Group, entries: NDArray[np.intp]) -> Group:
@@ -34,9 +36,10 @@ def _join(groups: Sequence[Group]) -> Group:
         given = [part for part in parts if part is not None]
         if not given:
             continue
-        if len(given) < len(parts):  # Only masks are ever given by some worlds and not by others.
+        if len(given) < len(parts):
+            shape, absent = given[0].shape[1:], _WHERE_ABSENT[name]
             parts = [
-                np.ones((len(group.world), given[0].shape[1]), np.bool_) if part is None else part
+                np.full((len(group.world), *shape), absent) if part is None else part
                 for group, part in zip(groups, parts, strict=True)
             ]
         columns[name] = list(chain(*parts)) if name in LISTS else np.concatenate(parts)

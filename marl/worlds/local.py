@@ -17,7 +17,7 @@ def open_local(
     first_world: int,
     warner: Warner,
 ) -> Worlds:
-    env = source.make()
+    env = source.make(first_world)
     if env_style(env) == "native":
         return NativeWorlds(
             source.name, env, num_worlds, infos=infos, states=states, first_world=first_world

@@ -21,6 +21,7 @@ from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
 from marl.errors import MarlError, SettingsError
 from marl.settings.base import suggestion
+from marl.settings.per_world import for_world
 from marl.worlds import locate
 from marl.worlds.faults import explain
 from marl.worlds.styles import Style, is_env
@@ -66,9 +67,14 @@ class EnvSource:
     def __repr__(self) -> str:
         return f"EnvSource({self.name!r}, {self.args!r})"
 
-    def make(self, **extra_args: Any) -> Any:
-        """A new env object. `extra_args` add to `args`, or override them."""
-        args, factory = self.args | extra_args, self._found.factory
+    @property
+    def differs_by_world(self) -> bool:
+        """Whether the arguments hold a PerWorld."""
+        return for_world(self.args, 0) is not self.args
+
+    def make(self, world: int = 0, /, **extra_args: Any) -> Any:
+        """A new env object for this world. `extra_args` add to `args`, or override them."""
+        args, factory = for_world(self.args | extra_args, world), self._found.factory
         try:
             env = factory(args) if _takes_config(factory, args) else factory(**args)
         except MarlError:

@@ -1,7 +1,7 @@
 """Worlds made of one env object each: PettingZoo, Gymnasium and RLlib-style envs."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import styles
 from marl.worlds.adapters import drivers
 from marl.worlds.adapters.entries import Entries, as_state, first_bad_observation, first_bad_reward
+from marl.worlds.adapters.methods import call_method
 from marl.worlds.adapters.recognise import find_driver
 from marl.worlds.adapters.world import Shared, World
 from marl.worlds.base import NO_WORLDS, Picture, Worlds
@@ -37,12 +38,13 @@ class DictWorlds(Worlds):
         table = KindTable()
         self.name, self.kinds = source.name, table.kinds
         self._source, self._states, self._warner = source, states, warner
+        self._first_world = first_world
         self._driver: type[drivers.Driver] | None = None
         shared = Shared(self.name, first_world, infos, table, warner, self._choose_driver)
         self._worlds: list[World] = []
         with ExitStack() as closers:
             for number in range(num_worlds):
-                env = source.make() if number else first_env
+                env = source.make(first_world + number) if number else first_env
                 if number and styles.unwrapped(env) is styles.unwrapped(first_env):
                     raise SettingsError(
                         f"env {self.name} returns the same object each time, but every world "
@@ -50,6 +52,11 @@ class DictWorlds(Worlds):
                     )
                 closers.callback(styles.close_env, env)
                 self._worlds.append(World(env, number, shared))
+            if source.differs_by_world and styles.env_style(first_env) == "gymnasium":
+                # A spare env would need a port of its own, so the first world stands in for it.
+                with suppress(Exception):  # It raises again in its first reset, and is explained.
+                    first = first_env.reset(seed=0)
+                    self._driver = find_driver(first_env, first, lambda: nullcontext(first_env))
             self._closers = closers.pop_all()
 
     def advance(
@@ -118,6 +125,12 @@ class DictWorlds(Worlds):
             yield env
         finally:
             styles.close_env(env)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return [
+            call_method(world.env, f"env {self.name}, world {number}", name, args, kwargs)
+            for number, world in enumerate(self._worlds, self._first_world)
+        ]
 
     def render(self, world: int) -> Picture:
         try:

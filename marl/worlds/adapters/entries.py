@@ -17,7 +17,7 @@ from marl.worlds.adapters.drivers import ByAgent, Report
 from marl.worlds.codecs import find_mask
 from marl.worlds.faults import Fault
 from marl.worlds.spaces import Spaces
-from marl_envs.ticks import ACTS, BORN, OBSERVED, Group
+from marl_envs.ticks import ACTS, BORN, NO_PARENT, OBSERVED, Group
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 _PLAYING = ACTS | OBSERVED
@@ -44,6 +44,8 @@ class Entries:
         self.observations: list[NDArray[Any]] = []
         self.masks: list[tuple[int, NDArray[np.bool_]]] = []
         """Each with its offset among the observed entries."""
+        self.parents: dict[int, int] = {}
+        """Entry -> its parent's slot."""
 
     def add(
         self, world: int, members: AgentList, events: dict[Hashable, int], report: Report
@@ -81,6 +83,11 @@ class Entries:
             self._add_observations(seen, values, report.infos)
         return acting
 
+    def add_parents(self, members: AgentList, parents: dict[Hashable, int]) -> None:
+        """For the world that was added last."""
+        first = len(self.ids) - len(members.ids)
+        self.parents.update((first + index, slot) for index, slot in members.positions(parents))
+
     def _add_observations(
         self, agents: list[Hashable], values: Sequence[Any], infos: ByAgent
     ) -> None:
@@ -107,6 +114,10 @@ class Entries:
             obs = _spread(obs, seen, self.pair.obs.blank(count))
             if mask is not None:
                 mask = _spread(mask, seen, np.ones((count, mask.shape[1]), np.bool_))
+        parent = None
+        if self.parents:
+            parent = np.full(count, NO_PARENT)
+            parent[list(self.parents)] = list(self.parents.values())
         return Group(
             kind=self.kind,
             world=np.array(self.worlds, np.int64).repeat(self.counts),
@@ -115,6 +126,7 @@ class Entries:
             reward=np.frombuffer(self.rewards, np.float64),
             obs=obs,
             mask=mask,
+            parent=parent,
             ids=self.ids,
             infos=self.infos,
         )

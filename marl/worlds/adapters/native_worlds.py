@@ -12,6 +12,8 @@ from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
 from marl.worlds.adapters.copies import copy_info
 from marl.worlds.adapters.entries import as_state, first_bad_observation, first_bad_reward
+from marl.worlds.adapters.methods import call_method
+from marl.worlds.adapters.parents import first_unknown_parent
 from marl.worlds.base import NO_WORLDS, Picture, Worlds
 from marl.worlds.faults import Fault
 from marl.worlds.groups import ARRAYS, select
@@ -19,10 +21,12 @@ from marl.worlds.outcomes import native_outcomes
 from marl.worlds.spaces import Spaces
 from marl_envs.masks import space_mask
 from marl_envs.native import Indices, NativeEnv
+from marl_envs.parents import parent_entries
 from marl_envs.ticks import (
     ACTS,
     BORN,
     ENDED,
+    NO_PARENT,
     OBSERVED,
     TERMINATED,
     TRUNCATED,
@@ -130,6 +134,11 @@ class NativeWorlds(Worlds):
                 group.infos = self._read_infos(group)
             if len(group.world):
                 tick.groups.append(group)
+        if unknown := first_unknown_parent(tick.groups):
+            problem = "its `parent` must be -1, or the slot of an older life with an entry"
+            raise self._blame(*unknown, problem)
+        if self._infos:
+            self._add_parents_to_infos(tick.groups)
         tick.strays.sort(key=lambda stray: stray[0])
         tick.outcomes = native_outcomes(self._env, self.teams, done, cut=False)
         if self._states:
@@ -159,6 +168,10 @@ class NativeWorlds(Worlds):
         if group.team.min() < 0 or group.team.max() >= len(self.teams):
             raise Fault(f"the column `team` must hold indices into {list(self.teams)}")
         group.flags = group.flags.astype(np.uint8, copy=False)
+        if group.parent is not None:
+            if group.parent.dtype.kind != "i":
+                raise Fault(f"the column `parent` must be signed ints, not {group.parent.dtype}")
+            group.parent = np.where(group.flags & BORN, group.parent, np.int64(NO_PARENT))
         if group.reward.dtype.kind != "f":
             group.reward = group.reward.astype(np.float64)
         if group.mask is not None:
@@ -201,6 +214,12 @@ class NativeWorlds(Worlds):
                 infos[entry]["action_mask"] = space_mask(space, masks[entry])
         return infos
 
+    def _add_parents_to_infos(self, groups: Sequence[Group]) -> None:
+        """As the env's PettingZoo form gives them."""
+        for group, entry, parents_group, parents_entry in parent_entries(groups):
+            assert group.infos is not None
+            group.infos[entry]["parent"] = self._id(parents_group, parents_entry)
+
     def _id(self, group: Group, entry: int) -> str:
         assert group.team is not None and group.number is not None
         return f"{self.prefixes[group.kind][group.team[entry]]}_{group.number[entry]}"
@@ -216,6 +235,9 @@ class NativeWorlds(Worlds):
     def _blame(self, group: Group, entry: int, problem: str) -> "_Located":
         where = self._place(int(group.world[entry]), self._id(group, entry))
         return _Located(faults.explain(where, Fault(problem)))
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return [call_method(self._env, f"env {self.name}", name, args, kwargs)]
 
     def render(self, world: int) -> Picture:
         if type(self._env).render is NativeEnv.render:

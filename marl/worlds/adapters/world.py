@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from marl.errors import SettingsError
@@ -11,6 +12,7 @@ from marl.worlds import faults
 from marl.worlds.adapters.agent_list import FEW, AgentList
 from marl.worlds.adapters.drivers import Driver, Report, in_fixed_order, is_extra_key, plain_id
 from marl.worlds.adapters.entries import Entries, as_reward
+from marl.worlds.adapters.parents import named_parents, parent_slots
 from marl.worlds.codecs import find_mask
 from marl.worlds.faults import Fault, UnsupportedSpace, Warner
 from marl.worlds.kinds import KindTable
@@ -81,6 +83,9 @@ class World:
             if kind not in entries:
                 entries[kind] = Entries(kind, self.shared.table.kinds[kind], self.shared.keep_infos)
             acting[kind] = entries[kind].add(self.number, members, events, report)
+        if events and (parents := self._parents(report, events)):
+            for kind, members in self._members.items():
+                entries[kind].add_parents(members, parents)
         if not report.rewards.keys() <= self._kinds.keys():
             for agent in in_fixed_order(report.rewards.keys() - self._kinds.keys()):
                 if not is_extra_key(agent) and (paid := as_reward(report.rewards[agent], agent)):
@@ -117,6 +122,13 @@ class World:
                 self._members[kind].add(agent, slot)
                 kinds[agent], events[agent] = kind, BORN
         return events
+
+    def _parents(self, report: Report, events: dict[Hashable, int]) -> dict[Hashable, int]:
+        newborns = (agent for agent, event in events.items() if event == BORN)
+        if not report.infos or not (named := named_parents(newborns, report.infos)):
+            return {}
+        warn = partial(self._warn, faults.UNKNOWN_PARENT)
+        return parent_slots(named, self._members.values(), warn)
 
     def _appended(
         self, agents: list[Hashable], ended: dict[Hashable, int]

@@ -27,7 +27,7 @@ def anonymous_file() -> int:
 class Channel:
     """One end of a line on which the two sides take turns to speak.
 
-    Each direction has its own memory, which its writer grows. The socket only says that a message is there.
+    Each direction has its own memory, which its writer grows. The socket only notifies.
     """
 
     def __init__(self, connection: socket.socket, outbox: int, inbox: int) -> None:

@@ -27,7 +27,7 @@ class LivingAgents:
         """Take in the tick that reported on these worlds."""
         self.forget(worlds)
         for group in tick.groups:
-            names_only = replace(group, obs=group.flags, mask=None, infos=None)
+            names_only = replace(group, obs=group.flags, mask=None, parent=None, infos=None)
             self._living.append(select(names_only, np.flatnonzero(group.flags & ENDED == 0)))
         self._running.update(set(worlds.tolist()) - set(tick.done.tolist()))
         self._states.update((world, state.copy()) for world, state in tick.states.items())

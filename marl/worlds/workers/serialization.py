@@ -2,8 +2,9 @@
 
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -18,15 +19,24 @@ from marl.worlds.source import EnvSource
 from marl_envs.ticks import Group, Tick
 
 Arrays = list[NDArray[Any]]
+_CACHED_FUNCTION: Any = type(lru_cache(abs))
 
 
 def pickle_source(source: EnvSource) -> bytes:
+    remedy = "Create such objects inside the env's factory, or use workers=0"
+    return dumps(source, f"env {source.name} or its env_args", remedy)
+
+
+def dumps(value: Any, what: str, remedy: str = "Use plain data, or workers=0") -> bytes:
     """Code from modules that a worker could not import, such as tests, goes by value."""
     seen = cloudpickle.list_registry_pickle_by_value() | {"__main__"}
     with ExitStack() as undo, io.BytesIO() as file:
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]  # cloudpickle has no types
             def reducer_override(self, thing: Any) -> Any:
+                if isinstance(thing, _CACHED_FUNCTION) and _goes_by_value(thing.__module__):
+                    # It would go by name, which only works if the worker can import its module.
+                    return _cached, (thing.__wrapped__, thing.cache_parameters())
                 module = thing if isinstance(thing, ModuleType) else None
                 if isinstance(thing, type | FunctionType):
                     module = sys.modules.get(thing.__module__)
@@ -38,13 +48,23 @@ def pickle_source(source: EnvSource) -> bytes:
                 return super().reducer_override(thing)
 
         try:
-            Pickler(file).dump(source)
+            Pickler(file).dump(value)
         except Exception as error:
             raise SettingsError(
-                f"env {source.name} or its env_args cannot be sent to a worker ({error}). "
-                "Create such objects inside the env's factory, or use workers=0"
+                f"{what} cannot be sent to a worker or back ({error}). {remedy}"
             ) from error
         return file.getvalue()
+
+
+def _goes_by_value(module_name: str) -> bool:
+    module = sys.modules.get(module_name)
+    if module is None or module_name == "__main__":
+        return True
+    return "__file__" in vars(module) and not is_importable(module)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    return lru_cache(**parameters)(function)
 
 
 def encode_tick(tick: Tick) -> tuple[Any, Arrays]:

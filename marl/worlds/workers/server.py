@@ -58,6 +58,15 @@ class _Server:
         self.tick = self.worlds.advance(stepping, orders, resetting, seeds, cutting)
         return serialization.encode_tick(self.tick)
 
+    def call(self, pickled: bytes, _: Arrays) -> tuple[Any, Arrays]:
+        """The pickled answers, or an error. It is returned, since a raised one ends the worker."""
+        try:
+            name, args, kwargs = pickle.loads(pickled)
+            answers = self.worlds.call(name, *args, **kwargs)
+            return serialization.dumps(answers, f"the answer of {name}()"), []
+        except MarlError as error:
+            return error, []
+
     def last_tick(self, _: None, __: Arrays) -> tuple[Any, Arrays]:
         assert isinstance(self.worlds, NativeWorlds)
         worlds, self.tick = self.worlds.last_tick()

@@ -1,6 +1,7 @@
 """Worlds shared out among worker processes."""
 
 import os
+import pickle
 import time
 import warnings
 import weakref
@@ -67,6 +68,8 @@ class WorkerWorlds(Worlds):
         self._infos, self._states, self._first_world = infos, states, first_world
         self._restarts, self._restarted, self._timeout = restarts, 0, timeout
         self._source = serialization.pickle_source(source)
+        self._calls: list[bytes] = []
+        """Those that a replacement must get too."""
         bounds = (num_worlds * index // workers for index in range(workers + 1))
         self._shares = [_Share(start, stop) for start, stop in pairwise(bounds)]
         self._stop_all = weakref.finalize(self, _stop_all, self._shares)
@@ -182,6 +185,15 @@ class WorkerWorlds(Worlds):
             f"replacing a worker and truncating its lives ({count}): {error}", stacklevel=2
         )
         self._start([share])
+        self._repeat_calls(share.worker)
+
+    def _repeat_calls(self, worker: Worker) -> None:
+        for pickled in self._calls:
+            worker.write("call", pickled)
+            worker.notify()
+            if isinstance(error := worker.reply(self._timeout)[0], MarlError):
+                problem = f"an earlier call failed when it was repeated in a new worker: {error}"
+                self._warner.once("repeated call", problem)
 
     @contextmanager
     def _exchange(self) -> Iterator[None]:
@@ -203,6 +215,16 @@ class WorkerWorlds(Worlds):
                 share.worker.write(command, messages[index] if messages else None)
                 share.worker.notify()
             return [share.worker.reply(self._timeout) for share in self._shares]
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        pickled = serialization.dumps((name, args, kwargs), f"the arguments of {name}()")
+        replies = [reply for reply, _ in self._ask_all("call", [pickled] * len(self._shares))]
+        for reply in replies:
+            if isinstance(reply, MarlError):
+                raise reply
+        if self._restarted < self._restarts:
+            self._calls.append(pickled)
+        return [answer for reply in replies for answer in pickle.loads(reply)]
 
     def save(self) -> dict[str, NDArray[Any]] | None:
         if not self.teams or not self._stop_all.alive:
