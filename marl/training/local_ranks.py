@@ -17,13 +17,12 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from marl.data.batch import Array
-from marl.errors import SettingsError
 from marl.learners.communicator import Communicator, T
 from marl.training.ranks import lost_rank
+from marl.worlds.workers.serialization import dumps
 
 _FOLLOW = "import sys; sys.path[:] = sys.argv[1:]; from marl.training.follower import main; main()"
 _START_SECONDS = 300.0
@@ -81,10 +80,7 @@ class Leader(SocketCommunicator):
         links: list[Connection] = []
         super().__init__(links, 0, size)
         self._followers: list[subprocess.Popen[bytes]] = []
-        try:
-            payload = cloudpickle.dumps(launch)
-        except (pickle.PicklingError, TypeError) as error:
-            raise SettingsError(f"the run cannot be sent to other ranks: {error}") from error
+        payload = dumps(launch, "the run cannot be sent to other ranks", "Use ranks=1")
         try:
             far_ends = []
             for _ in range(1, size):

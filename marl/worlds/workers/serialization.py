@@ -24,10 +24,10 @@ _CACHED_FUNCTION: Any = type(lru_cache(abs))
 
 def pickle_source(source: EnvSource) -> bytes:
     remedy = "Create such objects inside the env's factory, or use workers=0"
-    return dumps(source, f"env {source.name} or its env_args", remedy)
+    return dumps(source, f"env {source.name} or its env_args cannot be sent to a worker", remedy)
 
 
-def dumps(value: Any, what: str, remedy: str = "Use plain data, or workers=0") -> bytes:
+def dumps(value: Any, failure: str, remedy: str = "Use plain data, or workers=0") -> bytes:
     """Code from modules that a worker could not import, such as tests, goes by value."""
     seen = cloudpickle.list_registry_pickle_by_value() | {"__main__"}
     with ExitStack() as undo, io.BytesIO() as file:
@@ -50,9 +50,7 @@ def dumps(value: Any, what: str, remedy: str = "Use plain data, or workers=0") -
         try:
             Pickler(file).dump(value)
         except Exception as error:
-            raise SettingsError(
-                f"{what} cannot be sent to a worker or back ({error}). {remedy}"
-            ) from error
+            raise SettingsError(f"{failure} ({error}). {remedy}") from error
         return file.getvalue()
 
 

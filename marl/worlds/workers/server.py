@@ -63,7 +63,7 @@ class _Server:
         try:
             name, args, kwargs = pickle.loads(pickled)
             answers = self.worlds.call(name, *args, **kwargs)
-            return serialization.dumps(answers, f"the answer of {name}()"), []
+            return serialization.dumps(answers, f"the answer of {name}() cannot be sent back"), []
         except MarlError as error:
             return error, []
 

@@ -217,7 +217,9 @@ class WorkerWorlds(Worlds):
             return [share.worker.reply(self._timeout) for share in self._shares]
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        pickled = serialization.dumps((name, args, kwargs), f"the arguments of {name}()")
+        pickled = serialization.dumps(
+            (name, args, kwargs), f"the arguments of {name}() cannot be sent"
+        )
         replies = [reply for reply, _ in self._ask_all("call", [pickled] * len(self._shares))]
         for reply in replies:
             if isinstance(reply, MarlError):
