@@ -12,9 +12,9 @@ import numpy as np
 from marl.data.batch import Array
 from marl.policies.normaliser import Total
 from marl.policies.policy import Policy
-from marl.policies.sparse import NARROWEST
 
 _FEWEST_ACTIONS = 12
+_FEWEST_INPUTS = 96
 _STIFFNESS = 3.0
 """The bonus, in standard deviations of the advantage, for being e times rarer than the floor."""
 
@@ -22,7 +22,7 @@ _STIFFNESS = 3.0
 def needs_floor(policy: Policy) -> bool:
     codec = policy.spaces.action
     many = codec.discrete and codec.mask_width >= _FEWEST_ACTIONS
-    return many and policy.encoder.width >= NARROWEST
+    return many and policy.encoder.width >= _FEWEST_INPUTS
 
 
 def rarity_bonus(actions: Array, legal: Array, floor: float, total: Total) -> Array:

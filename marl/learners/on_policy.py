@@ -12,10 +12,11 @@ from torch import Tensor
 from marl.data.batch import Array, Batch, table_of
 from marl.data.returns import advantages
 from marl.data.sequences import Sequences
+from marl.kernels.actor_critic import Coefficients
 from marl.learners.action_floor import needs_floor, rarity_bonus
 from marl.learners.base import Learner, Means, microbatches, slices
 from marl.learners.communicator import Communicator
-from marl.learners.fused import Coefficients, FusedLoss, can_fuse
+from marl.learners.fused import FusedLoss, can_fuse
 from marl.learners.team_critic import TeamLearner
 from marl.policies.distribution import full_mask
 from marl.policies.encoders import tensor

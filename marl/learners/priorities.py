@@ -1,9 +1,9 @@
 """A sum tree, for drawing in proportion to priority in logarithmic time."""
 
-import numba
 import numpy as np
 
 from marl.data.batch import Array
+from marl.kernels import sum_tree
 
 
 class Priorities:
@@ -20,32 +20,7 @@ class Priorities:
         return priorities
 
     def set(self, places: Array, priorities: Array) -> None:
-        _set(self._tree, places + self._leaves, priorities.astype(np.float64))
+        sum_tree.set_leaves(self._tree, places + self._leaves, priorities.astype(np.float64))
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
-        return _find(self._tree, rng.random(count) * self.total) - self._leaves
-
-
-@numba.njit(cache=True)
-def _set(tree: Array, nodes: Array, priorities: Array) -> None:
-    for i in range(len(nodes)):
-        node = nodes[i]
-        tree[node] = priorities[i]
-        while node > 1:
-            node //= 2
-            tree[node] = tree[2 * node] + tree[2 * node + 1]
-
-
-@numba.njit(cache=True)
-def _find(tree: Array, points: Array) -> Array:
-    nodes = np.ones(len(points), np.int64)
-    for i in range(len(points)):
-        node, point = 1, points[i]
-        while 2 * node < len(tree):
-            node *= 2
-            # Rounding must never lead into an empty branch.
-            if point >= tree[node] and tree[node + 1] > 0:
-                point -= tree[node]
-                node += 1
-        nodes[i] = node
-    return nodes
+        return sum_tree.find_leaves(self._tree, rng.random(count) * self.total) - self._leaves

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from marl.data.batch import Array, Batch, Table, table_of
+from marl.data.lives import grown
 from marl.learners.priorities import Priorities
-from marl.sampling.lives import grown
 
 
 class Replay:

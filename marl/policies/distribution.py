@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from marl.data.batch import Array
-from marl.policies import kernels
+from marl.kernels import choices
 from marl.policies.encoders import tensor
 from marl.worlds.codecs import ActionCodec
 
@@ -38,8 +38,8 @@ def sample_actions(
     rows = len(outputs)
     mask = full_mask(mask, rows, codec)
     if codec.discrete:
-        probabilities = kernels.choice_probabilities(outputs, mask, greedy, epsilon)
-        return kernels.draw_choices(probabilities, rng.random(rows))
+        probabilities = choices.choice_probabilities(outputs, mask, greedy, epsilon)
+        return choices.draw_choices(probabilities, rng.random(rows))
     actions, log_prob = np.zeros(rows, codec.dtype), np.zeros(rows, np.float32)
     # One coin per row: exploring replaces the whole action, not each choice by itself.
     explores = epsilon.any()
@@ -47,12 +47,12 @@ def sample_actions(
     by_policy, by_chance = 1 - epsilon, epsilon
     for choice, (start, size) in enumerate(zip(codec.starts, codec.sizes, strict=True)):
         logits, legal = (part[:, start : start + size].copy() for part in (outputs, mask))
-        probabilities = kernels.choice_probabilities(logits, legal, greedy, exploring)
-        chosen, part_log_prob = kernels.draw_choices(probabilities, rng.random(rows))
+        probabilities = choices.choice_probabilities(logits, legal, greedy, exploring)
+        chosen, part_log_prob = choices.draw_choices(probabilities, rng.random(rows))
         actions[:, choice] = chosen
         log_prob += part_log_prob
         if explores:
-            own = kernels.choice_probabilities(logits, legal, greedy, np.zeros(rows))
+            own = choices.choice_probabilities(logits, legal, greedy, np.zeros(rows))
             by_policy = by_policy * own[np.arange(rows), chosen]
             by_chance = by_chance / legal.sum(axis=1)
     if explores:
@@ -86,8 +86,8 @@ class Distribution:
             logits = logits.masked_fill(~tensor(self._mask, logits.device), _ILLEGAL)
         if not len(self._codec.sizes):
             return logits
-        choices = logits.split(self._codec.sizes.tolist(), dim=1)
-        return torch.cat([choice.log_softmax(dim=1) for choice in choices], dim=1)
+        parts = logits.split(self._codec.sizes.tolist(), dim=1)
+        return torch.cat([part.log_softmax(dim=1) for part in parts], dim=1)
 
     @property
     def _mean(self) -> Tensor:
@@ -123,11 +123,11 @@ class _FusedCategorical(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, mask: Array, actions: Array) -> tuple[Tensor, Tensor]:
         values = logits.detach().contiguous().numpy()
-        log_prob, entropy, p, log_p = kernels.categorical_forward(values, mask, actions)
+        log_prob, entropy, p, log_p = choices.categorical_forward(values, mask, actions)
         ctx.kept = p, log_p, entropy.copy(), actions
         return torch.from_numpy(log_prob), torch.from_numpy(entropy)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         pulls = (gradient.contiguous().numpy() for gradient in gradients)
-        return torch.from_numpy(kernels.categorical_backward(*ctx.kept, *pulls)), None, None
+        return torch.from_numpy(choices.categorical_backward(*ctx.kept, *pulls)), None, None

@@ -15,12 +15,12 @@ from marl.data.batch import Array
 from marl.errors import SettingsError
 from marl.policies.mlp import MLP
 from marl.policies.normaliser import InputNormaliser, Total
-from marl.policies.sparse import NARROWEST
 from marl.settings.net import Net
 from marl.worlds.codecs import ObsCodec, Path, field, nest
 
 _ENTITY_WIDTH = 64
 _IMAGE_WIDTH = 128
+_WIDE_BOX = 96
 
 
 def tensor(array: Array, device: torch.device) -> Tensor:
@@ -52,7 +52,7 @@ def _needs_scaling(leaf: Space[Any], mode: str) -> Array:
     low, high = leaf.low.ravel().astype(np.float64), leaf.high.ravel().astype(np.float64)
     unit_size = (low >= -2) & (high <= 2) & (high >= low + 0.5)
     # Wide boxes of unit size are grids and boards. Left alone, their zeros cost nothing.
-    needed: Array = ~unit_size | (mode == "always" or len(low) < NARROWEST)
+    needed: Array = ~unit_size | (mode == "always" or len(low) < _WIDE_BOX)
     return needed
 
 

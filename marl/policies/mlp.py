@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from marl.policies import kernels
-from marl.policies.sparse import SparseRows, sparse_rows
+from marl.kernels import dense
+from marl.kernels.sparse import SparseRows, sparse_rows
 
 
 class MLP(nn.Module):
@@ -60,7 +60,7 @@ class _FusedMLP(torch.autograd.Function):
         for weight, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
             first = len(layers) == 1
             layers.append(sparse.times(weight) if sparse and first else layers[-1] @ weight.T)
-            kernels.bias_activate(layers[-1].numpy(), bias.detach().numpy(), relu)
+            dense.bias_activate(layers[-1].numpy(), bias.detach().numpy(), relu)
         ctx.relu, ctx.sparse = relu, sparse
         ctx.save_for_backward(*layers, *weights[::2])
         return torch.addmm(weights[-1], layers[-1], weights[-2].T)
@@ -72,7 +72,7 @@ class _FusedMLP(torch.autograd.Function):
         found = [gradient.T @ layers[-1], gradient.sum(0)]
         for depth in range(len(layers) - 1, 0, -1):
             gradient = gradient @ weights[depth]
-            bias = kernels.activation_gradient(gradient.numpy(), layers[depth].numpy(), ctx.relu)
+            bias = dense.activation_gradient(gradient.numpy(), layers[depth].numpy(), ctx.relu)
             if ctx.sparse and depth == 1:
                 weight = ctx.sparse.weight_gradient(gradient)
             else:

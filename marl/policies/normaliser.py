@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from marl.data.batch import Array
 from marl.errors import TrainingError
-from marl.policies import kernels
+from marl.kernels import dense
 
 Total = Callable[[Array], Array]
 """Sums an array over all ranks."""
@@ -68,7 +68,7 @@ class InputNormaliser(Moments):
         self.register_buffer("scaling", torch.from_numpy(scaling).float())
 
     def forward(self, values: Array) -> Array:
-        return kernels.standardise(values, self.scaling.cpu().numpy()) if self.active else values
+        return dense.standardise(values, self.scaling.cpu().numpy()) if self.active else values
 
     def observe(self, values: Array, total: Total) -> None:
         self.update(values[:, self._chosen], total)

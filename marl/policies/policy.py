@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from marl.data.batch import Array
 from marl.data.sequences import starts_of
 from marl.errors import SettingsError
-from marl.policies import kernels
+from marl.kernels import choices
 from marl.policies.distribution import Distribution, full_mask
 from marl.policies.encoders import Encoder, tensor
 from marl.policies.inputs import Columns, InputLayout, mask_of
@@ -95,9 +95,9 @@ class Policy(nn.Module):
         # Where a side is open, start inside the other: a clipped action teaches nothing.
         inside = np.minimum(np.maximum(0.0, low + 1), high - 1)
         low, high = np.where(bounded, low, inside - 1), np.where(bounded, high, inside + 1)
-        choices = self.spaces.action.mask_width
-        self._centre = np.r_[np.zeros(choices), (low + high) / 2].astype(np.float32)
-        self._radius = np.r_[np.ones(choices), np.where(high > low, (high - low) / 2, 1.0)].astype(
+        options = self.spaces.action.mask_width
+        self._centre = np.r_[np.zeros(options), (low + high) / 2].astype(np.float32)
+        self._radius = np.r_[np.ones(options), np.where(high > low, (high - low) / 2, 1.0)].astype(
             np.float32
         )
 
@@ -209,7 +209,7 @@ class Policy(nn.Module):
         logits = self(self._first_inputs(packed, [info]), value=False).logits.cpu().numpy()
         mask = full_mask(codec.pack_masks([find_mask(obs, info)]), 1, codec)
         epsilon = np.full(1, self.evaluation_epsilon)
-        chances: Array = kernels.choice_probabilities(
+        chances: Array = choices.choice_probabilities(
             logits, mask, self.head != "actor_critic", epsilon
         )[0]
         return chances

@@ -5,9 +5,9 @@ from collections.abc import Hashable
 import numpy as np
 
 from marl.data.batch import Array
-from marl.policies import kernels
+from marl.kernels import dense
+from marl.kernels.simd import NARROW, aligned_zeros
 from marl.policies.policy import Policy
-from marl.policies.simd import NARROW
 
 _MOST_WEIGHTS = 2**18
 """Beyond this a network falls out of the CPU's cache, and torch's products are faster."""
@@ -68,13 +68,6 @@ class Stack:
         self._weights[place] = row
 
     def logits(self, inputs: Array, members: Array) -> Array:
-        return kernels.stacked_forward(
+        return dense.stacked_forward(
             inputs, self._places[members], self._weights, self._widths, self._relu, self._scaled
         )
-
-
-def aligned_zeros(rows: int, width: int) -> Array:
-    """Starts on a cache line, since a vector load across two lines costs double."""
-    room = np.zeros(rows * width + NARROW, np.float32)
-    skip = -room.ctypes.data % 64 // 4
-    return room[skip : skip + rows * width].reshape(rows, width)

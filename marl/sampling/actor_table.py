@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from marl.data.batch import Array
+from marl.data.lives import Lives, grown
 from marl.errors import SettingsError
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random, Scripted
@@ -19,7 +20,6 @@ from marl.sampling.actors import (
     StackActor,
 )
 from marl.sampling.exploration import Explorer
-from marl.sampling.lives import Lives, grown
 from marl.sampling.rows import RowTable
 from marl.sampling.team_log import TeamLog
 from marl.settings.exploration import EpsilonGreedy

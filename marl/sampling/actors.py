@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from marl.data.batch import Array
+from marl.data.lives import Lives
 from marl.errors import SettingsError
 from marl.policies.distribution import sample_actions
 from marl.policies.policy import Policy
 from marl.policies.scripted import Scripted
 from marl.policies.stack import Stack
-from marl.sampling.lives import Lives
 from marl.worlds.codecs import ActionCodec
 from marl.worlds.spaces import Spaces
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from marl.data.batch import Array, Batch, Table
-from marl.sampling.lives import Lives, grown
+from marl.data.lives import Lives, grown
 from marl.worlds.spaces import Spaces
 from marl_envs.ticks import ACTS, ENDED, OBSERVED, TERMINATED, TRUNCATED
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from marl.data.batch import Array
+from marl.data.lives import Lives, grown
 from marl.data.team_records import Members, TeamRecords
-from marl.sampling.lives import Lives, grown
 from marl.worlds.spaces import Spaces
 from marl_envs.ticks import BORN, ENDED, OBSERVED, TRUNCATED, Group, Tick
 

@@ -20,6 +20,7 @@ import pettingzoo
 from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
 from marl.errors import MarlError, SettingsError
+from marl.settings import imports
 from marl.settings.base import suggestion
 from marl.settings.per_world import for_world
 from marl.worlds import locate
@@ -129,7 +130,7 @@ def _resolve(env: Any) -> _Found:
     name = getattr(inner, "__name__", type(inner).__name__)
     if home := locate.home(env):
         name = name if name == home[1].rpartition(".")[2] else home[0].__name__
-        return _Found(name, env, locate.reference(*home))
+        return _Found(name, env, imports.reference(*home))
     return _Found(name, env, None)
 
 
@@ -149,19 +150,19 @@ def _from_text(text: str) -> _Found:
     module = locate.find_module(module_name, text)
     if module is None:
         raise _unknown(text, module_name)
-    if colon and locate.attribute(module, name) is None and (registered := _from_registries(name)):
-        return _Found(text, registered.factory, locate.reference(module, registered.name))
+    if colon and imports.attribute(module, name) is None and (registered := _from_registries(name)):
+        return _Found(text, registered.factory, imports.reference(module, registered.name))
     return _from_module(module, name or None, text)
 
 
 def _from_module(module: ModuleType, name: str | None, text: str) -> _Found:
     names = [name] if name else locate.FACTORY_NAMES
     for candidate in names:
-        value = locate.attribute(module, candidate)
+        value = imports.attribute(module, candidate)
         if isinstance(value, ModuleType) and name:
             return _from_module(value, None, text)
         if value is not None and (name or callable(value)):
-            return _Found(text, _resolve(value).factory, locate.reference(module, candidate))
+            return _Found(text, _resolve(value).factory, imports.reference(module, candidate))
     if name:
         hint = suggestion(name, [*dir(module), *gymnasium.registry])
         raise SettingsError(f"env {text}: the module has no {name!r}{hint}")
@@ -197,8 +198,8 @@ def _portable(spec: Any) -> Any:
     if isinstance(spec.entry_point, str):
         module_name, _, name = spec.entry_point.partition(":")
         module = sys.modules.get(module_name)
-        if module and not locate.is_importable(module):
-            return replace(spec, entry_point=locate.attribute(module, name))
+        if module and not imports.is_importable(module):
+            return replace(spec, entry_point=imports.attribute(module, name))
     return spec
 
 
@@ -212,7 +213,7 @@ def _id_reference(spec: Any) -> str | None:
     if (
         package != "__main__"
         and package in sys.modules
-        and locate.is_installed(sys.modules[package])
+        and imports.is_installed(sys.modules[package])
     ):
         return f"{package}:{spec.id}"
     return None

@@ -6,7 +6,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import marl
-from marl.policies import kernels
+from marl.kernels import dense
 from marl.policies.distribution import Distribution
 from marl.policies.mlp import MLP
 from marl.policies.policy import seeded_build
@@ -54,7 +54,7 @@ def test_mlp_on_inputs_that_are_mostly_zeros(widths, rows, density):
 def test_tanh_over_its_whole_range():
     values = np.r_[np.linspace(-12, 12, 20_001), 1e-20, 1e30, -np.inf].astype(np.float32)
     found = values[:, None].copy()
-    kernels.bias_activate(found, np.zeros(1, np.float32), False)
+    dense.bias_activate(found, np.zeros(1, np.float32), False)
     np.testing.assert_allclose(found[:, 0], np.tanh(values), rtol=1e-6)
 
 

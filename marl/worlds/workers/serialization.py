@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from marl.errors import SettingsError
+from marl.settings.imports import is_importable
 from marl.worlds.groups import ARRAYS
-from marl.worlds.locate import is_importable
 from marl.worlds.source import EnvSource
 from marl_envs.ticks import Group, Tick
 

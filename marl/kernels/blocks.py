@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marl.data.batch import Array
-from marl.policies.kernels import activate, f32, inline, kernel
-from marl.policies.simd import NARROW, TILE_ROWS, add_tile
-from marl.policies.sparse import SparseRows, add_rows
-from marl.policies.stack import aligned_zeros
+from marl.kernels import Array, f32, inline, kernel
+from marl.kernels.dense import activate
+from marl.kernels.simd import NARROW, TILE_ROWS, add_tile, aligned_zeros
+from marl.kernels.sparse import SparseRows, add_rows
 
 BLOCK = 64
 Step = int | np.int64

@@ -1,18 +1,9 @@
-"""Compiled CPU loops. Each does in one pass what torch does in several."""
+"""Fully connected layers. Each loop does in one pass what torch does in several."""
 
-import math
-
-import numba
 import numpy as np
 
-from marl.data.batch import Array
-from marl.policies.simd import NARROW, WIDE, add_narrow, add_wide
-
-# Not fastmath=True: that assumes no NaN, and would hide one from the check before each step.
-_RELAXED = {"contract", "reassoc", "arcp", "nsz"}
-kernel = numba.njit(cache=True, fastmath=_RELAXED, error_model="numpy")
-inline = numba.njit(inline="always", fastmath=_RELAXED, error_model="numpy")
-f32 = np.float32
+from marl.kernels import Array, f32, inline, kernel
+from marl.kernels.simd import NARROW, WIDE, add_narrow, add_wide
 
 
 @inline
@@ -127,80 +118,3 @@ def stacked_forward(
         for i in range(count):
             result[row, i] = sums[i]
     return result
-
-
-@kernel
-def choice_probabilities(logits: Array, mask: Array, greedy: bool, epsilon: Array) -> Array:
-    """Probabilities [rows, options]: softmax or argmax over the legal ones, mixed with uniform."""
-    result = np.zeros(logits.shape, np.float64)
-    for row in range(len(logits)):
-        best, legal, total = -1, 0, 0.0
-        for i in range(logits.shape[1]):
-            if mask[row, i]:
-                legal += 1
-                if best < 0 or logits[row, i] > logits[row, best]:
-                    best = i
-        for i in range(logits.shape[1]):
-            if mask[row, i]:
-                odds = f32(i == best) if greedy else math.exp(logits[row, i] - logits[row, best])
-                result[row, i] = odds
-                total += result[row, i]
-        scale, floor = (1 - epsilon[row]) / total, epsilon[row] / legal
-        for i in range(logits.shape[1]):
-            if mask[row, i]:
-                result[row, i] = result[row, i] * scale + floor
-    return result
-
-
-@kernel
-def draw_choices(probabilities: Array, uniform: Array) -> tuple[Array, Array]:
-    """One option per row, and its log-probability. Never an option of probability 0."""
-    choice, log_prob = np.zeros(len(uniform), np.int64), np.empty(len(uniform), f32)
-    for row in range(len(uniform)):
-        left = uniform[row]
-        for i in range(probabilities.shape[1]):
-            if probabilities[row, i] > 0:
-                choice[row] = i
-                left -= probabilities[row, i]
-                if left < 0:
-                    break
-        log_prob[row] = math.log(probabilities[row, choice[row]])
-    return choice, log_prob
-
-
-@kernel
-def categorical_forward(logits: Array, mask: Array, action: Array) -> tuple[Array, ...]:
-    """Per row: the action's log-probability and the entropy; and p and log p, for the gradient."""
-    rows, options = logits.shape
-    log_prob, entropy = np.empty(rows, f32), np.empty(rows, f32)
-    p, log_p = np.zeros((rows, options), f32), np.zeros((rows, options), f32)
-    for row in range(rows):
-        top, total, surprise = f32(-np.inf), f32(0), f32(0)
-        for i in range(options):
-            if mask[row, i] and logits[row, i] > top:
-                top = logits[row, i]
-        for i in range(options):
-            if mask[row, i]:
-                p[row, i] = math.exp(logits[row, i] - top)
-                total += p[row, i]
-        log_total = f32(math.log(total))
-        for i in range(options):
-            if mask[row, i]:
-                p[row, i] /= total
-                log_p[row, i] = logits[row, i] - top - log_total
-                surprise -= p[row, i] * log_p[row, i]
-        log_prob[row], entropy[row] = log_p[row, action[row]], surprise
-    return log_prob, entropy, p, log_p
-
-
-@kernel
-def categorical_backward(
-    p: Array, log_p: Array, entropy: Array, action: Array, by_log_prob: Array, by_entropy: Array
-) -> Array:
-    gradient = np.empty(p.shape, f32)
-    for row in range(len(p)):
-        for i in range(p.shape[1]):
-            pull = by_log_prob[row] + by_entropy[row] * (log_p[row, i] + entropy[row])
-            gradient[row, i] = -p[row, i] * pull
-        gradient[row, action[row]] += by_log_prob[row]
-    return gradient

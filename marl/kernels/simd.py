@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from marl.kernels import Array
 
 WIDE, NARROW = 64, 16
 TILE_ROWS = 4
@@ -132,3 +135,10 @@ def _typed_tile(
 add_wide = _weighted_rows(WIDE)
 add_narrow = _weighted_rows(NARROW)
 add_tile: Any = intrinsic(_typed_tile)
+
+
+def aligned_zeros(rows: int, width: int) -> Array:
+    """Starts on a cache line, since a vector load across two lines costs double."""
+    room = np.zeros(rows * width + NARROW, np.float32)
+    skip = -room.ctypes.data % 64 // 4
+    return room[skip : skip + rows * width].reshape(rows, width)

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl.data.batch import Array
-from marl.policies.kernels import inline, kernel
-from marl.policies.simd import NARROW, WIDE, add_narrow, add_wide
+from marl.kernels import Array, inline, kernel
+from marl.kernels.simd import NARROW, WIDE, add_narrow, add_wide
 
-NARROWEST = 96
+_NARROWEST = 96
 _DENSEST = 0.25
 
 
@@ -37,7 +36,7 @@ class SparseRows(NamedTuple):
 
 def sparse_rows(inputs: Tensor, first_width: int) -> SparseRows | None:
     """The inputs in sparse form, if a first layer of this width is faster that way."""
-    fitting = inputs.shape[1] >= NARROWEST and first_width % NARROW == 0
+    fitting = inputs.shape[1] >= _NARROWEST and first_width % NARROW == 0
     if not fitting or inputs.requires_grad or not inputs.is_cpu or inputs.dtype != torch.float32:
         return None
     starts, columns, values = _compress(inputs.contiguous().numpy())
