@@ -2,8 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, TypedDict
 
@@ -47,6 +47,8 @@ class Episode:
     """Ended by `max_ticks`, and not by the env."""
     _problem: str = ""
     """Why the env's `outcome()` gave no scores that can be read."""
+    _team_of: Mapping[str, str] = field(default_factory=dict)
+    """By agent id. Empty where a native env names the teams."""
     _fingerprint: int = 0
     """Equal for episodes with the same first observations of lives, and the same actions."""
 
@@ -75,7 +77,8 @@ def scores_of(episode: Episode, outcome: Outcome | None) -> Mapping[str, float]:
 class Episodes:
     """Arrays by world. `first_world` and `total_worlds` place these worlds among all ranks'."""
 
-    _SAVED = ("number", "ticks", "running", "returns", "present", "totals")
+    _SAVED = ("number", "ticks", "running", "returns", "present", "totals", "lives")
+    _OPTIONAL = ("fingerprints", "team_of")
 
     def __init__(self, count: int, first_world: int, total_worlds: int, seed: int) -> None:
         self.first_world, self.total_worlds, self.seed = first_world, total_worlds, seed
@@ -86,6 +89,7 @@ class Episodes:
         """[worlds, teams]"""
         self.present = np.zeros((count, 1), np.bool_)
         self.fingerprints = np.zeros(count, np.int64)
+        self.team_of: dict[int, dict[str, str]] = {}
         self.lives: dict[int, list[LifeRecord]] = {}
         self.totals = np.zeros(3)
         """Finished episodes, and their summed returns and ticks, since this was last cleared."""
@@ -114,6 +118,11 @@ class Episodes:
         mixed = slots * _SLOT_FACTOR + self.ticks[worlds] * _TICK_FACTOR + _row_hashes(rows)
         np.add.at(self.fingerprints, worlds, mixed ^ (mixed >> 32))
 
+    def note_teams(self, worlds: Array, agents: Sequence[Hashable], teams: Sequence[str]) -> None:
+        """An env's outcome may name agents, or teams by other names than the user's."""
+        for world, agent, team in zip(worlds.tolist(), agents, teams, strict=True):
+            self.team_of.setdefault(world, {})[str(agent)] = team
+
     def make_room(self, teams: int) -> None:
         if (extra := teams - self.returns.shape[1]) > 0:
             self.returns = np.pad(self.returns, ((0, 0), (0, extra)))
@@ -122,8 +131,9 @@ class Episodes:
     def finish(self, worlds: Array) -> None:
         self.running[worlds] = False
         self.totals += len(worlds), self.returns[worlds].sum(), self.ticks[worlds].sum()
-        for world in worlds.tolist() if self.lives else ():
+        for world in worlds.tolist() if self.lives or self.team_of else ():
             self.lives.pop(world, None)
+            self.team_of.pop(world, None)
 
     def describe(self, world: int, teams: Teams, tick: Tick, *, cut: bool) -> Episode:
         answer = tick.outcomes.get(world)
@@ -138,16 +148,18 @@ class Episodes:
             broken=world in tick.broken,
             cut=cut,
             _problem=answer if isinstance(answer, str) else "",
+            _team_of=self.team_of.get(world, {}),
             _fingerprint=int(self.fingerprints[world]),
         )
 
     def save(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*self._SAVED, "lives", "fingerprints")}
+        return {name: getattr(self, name) for name in (*self._SAVED, *self._OPTIONAL)}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        for name in (*self._SAVED, "lives"):
+        for name in self._SAVED:
             setattr(self, name, saved[name])
-        self.fingerprints = saved.get("fingerprints", self.fingerprints)
+        for name in saved.keys() & self._OPTIONAL:
+            setattr(self, name, saved[name])
 
 
 _SLOT_FACTOR, _TICK_FACTOR = np.int64(0x2545F4914F6CDD1D), np.int64(0x5851F42D4C957F2D)

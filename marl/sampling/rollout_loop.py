@@ -239,6 +239,8 @@ class RolloutLoop:
             lives.team[seats] = team
             self.episodes.make_room(len(teams.names))
             self.episodes.present[worlds, team] = True
+            if self.assigner.reads_results and not teams.from_env:
+                self.episodes.note_teams(worlds, agents, [teams.names[t] for t in team.tolist()])
         for binding in self.actors.exploring:
             if binding.explorer and (own := bindings == binding.number).any():
                 lives.epsilon[seats[own]] = binding.explorer.at_birth(worlds[own], self.episodes)
