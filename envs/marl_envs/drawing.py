@@ -39,6 +39,13 @@ class Canvas:
         """Draw a shape in the middle of a cell."""
         self._stamp(*self._corner(x, y), shape, colour, self.cell, scale)
 
+    def label(self, x: int, y: int, text: str) -> None:
+        """Write in the middle of a cell, if cells are large enough to read it."""
+        if self.cell >= 12:
+            left, top = self._corner(x, y)
+            middle = left + self.cell / 2, top + self.cell / 2
+            self._pen.text(middle, text, INK, _font(self.cell // 2), "mm")
+
     def gauge(self, x: int, y: int, share: float, colour: Colour) -> None:
         """Draw a bar along the foot of a cell, if cells are large enough to show one."""
         if self.cell < 12:

@@ -5,6 +5,7 @@ from .findings import CheckReport as CheckReport
 from .findings import Finding as Finding
 from .recording import assert_same_episode as assert_same_episode
 from .recording import record_episode as record_episode
+from .same_env import assert_same_env as assert_same_env
 from .scenarios import BROKEN_SCENARIOS as BROKEN_SCENARIOS
 from .scenarios import SCENARIOS as SCENARIOS
 from .strategies import timelines as timelines

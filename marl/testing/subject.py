@@ -46,7 +46,7 @@ class Run:
     """One copy of the env. Its own errors pass through; a Fault means that it broke its API."""
 
     def __init__(self, env: Any, choose_driver: Callable[[Any], type[drivers.Driver]]) -> None:
-        self._env, self._choose_driver = env, choose_driver
+        self.env, self._choose_driver = env, choose_driver
         self._living: dict[Hashable, None] = {}
         self.spaces: dict[Hashable, SpacePair] = {}
         """Those of each id's latest life in this episode."""
@@ -54,8 +54,8 @@ class Run:
 
     def reset(self, seed: int) -> Frame:
         self._living, self.spaces, self.frame = {}, {}, Frame()
-        result = self._env.reset(seed=seed)
-        self._driver = self._choose_driver(self._env)(self._env, self._living, lambda *_: None)
+        result = self.env.reset(seed=seed)
+        self._driver = self._choose_driver(self.env)(self.env, self._living, lambda *_: None)
         if not self._read(self._driver.begin(result)).running:
             raise Fault("there are no agents after reset()")
         return self.frame
@@ -95,8 +95,8 @@ class Run:
     def _lingering(self, report: drivers.Report) -> list[Hashable]:
         listed = [] if self._driver.keeps_dead else report.agents
         if isinstance(self._driver, TurnDriver):  # Its report leaves them out.
-            flagged = drivers.endings(self._env.terminations, self._env.truncations)
-            listed = [agent for agent in self._env.agents if agent in flagged]
+            flagged = drivers.endings(self.env.terminations, self.env.truncations)
+            listed = [agent for agent in self.env.agents if agent in flagged]
         return [agent for agent in listed if agent in report.ended]
 
 

@@ -1,0 +1,5 @@
+"""A compiled twin of level-based foraging."""
+
+from marl_envs.foraging.env import Foraging
+
+__all__ = ["Foraging"]
