@@ -19,6 +19,7 @@ import numba
 from numba.core.bytecode import FunctionIdentity
 from numba.core.caching import CompileResultCacheImpl, NullCache
 from numba.core.serialize import dumps
+from numba.extending import register_jitable
 
 from marl_envs.fingerprint import Opaque, fingerprint
 
@@ -53,6 +54,16 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
     dispatcher: Any = numba.njit(**options)(function)
     dispatcher._cache = _Cache(dispatcher)
     return dispatcher
+
+
+def helper(function: F) -> F:
+    """For a function that kernels call, and that makes no arrays. From Python it runs as Python.
+
+    It compiles faster than a kernel, and spares the reference counting of its arrays, which
+    costs more than the work of a small function. Division by zero does not raise.
+    """
+    registered: F = register_jitable(_nrt=False, forceinline=True, error_model="numpy")(function)
+    return registered
 
 
 class _Cache(NullCache):

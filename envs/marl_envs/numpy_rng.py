@@ -7,7 +7,7 @@ here is five uint64 words: PCG64's state and increment, and a spare half of the 
 import numpy as np
 from numpy.typing import NDArray
 
-from marl_envs.compiled import kernel
+from marl_envs.compiled import helper, kernel
 
 Generator = NDArray[np.uint64]
 u64 = np.uint64
@@ -78,20 +78,20 @@ def permutation(rng: Generator, count: int) -> NDArray[np.int64]:
     return order
 
 
-@kernel
+@helper
 def _hash(word: np.uint64, key: np.uint64, factor: np.uint64) -> tuple[np.uint64, np.uint64]:
     next_key = key * factor & _LOW_HALF
     word = (word ^ key) * next_key & _LOW_HALF
     return word ^ (word >> u64(16)), next_key
 
 
-@kernel
+@helper
 def _increment(rng: Generator) -> None:
     rng[_LOW] += rng[_INCREMENT_LOW]
     rng[_HIGH] += rng[_INCREMENT_HIGH] + u64(rng[_LOW] < rng[_INCREMENT_LOW])
 
 
-@kernel
+@helper
 def _next64(rng: Generator) -> np.uint64:
     # A 128-bit product, whose carry out of the low words is worked out from their halves.
     low = rng[_LOW]
@@ -106,7 +106,7 @@ def _next64(rng: Generator) -> np.uint64:
     return u64((folded >> turn) | (folded << (u64(64) - turn & u64(63))))
 
 
-@kernel
+@helper
 def _next32(rng: Generator) -> np.uint64:
     spare = rng[_SPARE]
     if spare:

@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from marl_envs.compiled import kernel
+from marl_envs.compiled import helper, kernel
 from marl_envs.fixed_agents import PLAYING, STARTING, Outputs
 from marl_envs.native import Indices
 from marl_envs.numpy_rng import Generator, default_rng, integers, permutation
@@ -84,7 +84,7 @@ def advance(rules: Rules, fields: Fields, out: Outputs, chosen: Indices) -> None
         _look(rules, players, foods, out.obs[world])
 
 
-@kernel
+@helper
 def _occupied(things: Ints, row: int, column: int) -> bool:
     for thing in range(len(things)):
         if things[thing, LEVEL] and things[thing, ROW] == row and things[thing, COLUMN] == column:
@@ -107,7 +107,7 @@ def _place_players(rules: Rules, players: Ints, rng: Generator) -> None:
         players[player, LEVEL] = integers(rng, least, most + 1)
 
 
-@kernel
+@helper
 def _three_weakest(players: Ints) -> int:
     total = 0
     for player in range(len(players)):
@@ -151,7 +151,7 @@ def _place_food(rules: Rules, players: Ints, foods: Ints, rng: Generator) -> int
     return total
 
 
-@kernel
+@helper
 def _walk(rules: Rules, players: Ints, foods: Ints, action: Ints, targets: Ints) -> None:
     """Players that want one cell all stay. One may still walk onto a player that had to stay."""
     for player in range(len(players)):
@@ -169,12 +169,12 @@ def _walk(rules: Rules, players: Ints, foods: Ints, action: Ints, targets: Ints)
             players[player, ROW], players[player, COLUMN] = row, column
 
 
-@kernel
+@helper
 def _beside(players: Ints, player: int, row: int, column: int) -> bool:
     return bool(abs(players[player, ROW] - row) + abs(players[player, COLUMN] - column) == 1)
 
 
-@kernel(error_model="numpy")
+@helper
 def _load(
     rules: Rules, players: Ints, foods: Ints, action: Ints, total: int, reward: NDArray[np.float64]
 ) -> int:
@@ -202,7 +202,7 @@ def _load(
     return left
 
 
-@kernel
+@helper
 def _look(rules: Rules, players: Ints, foods: Ints, obs: NDArray[np.float32]) -> None:
     """Each player sees the food, itself and the others, from the corner of its field of view."""
     sight, width = rules.sight, 3 if rules.shows_levels else 2

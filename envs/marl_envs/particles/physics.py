@@ -7,7 +7,7 @@ product here is in the order that gives mpe2's rounding, and nothing uses fastma
 import math
 from typing import Final
 
-from marl_envs.compiled import kernel
+from marl_envs.compiled import helper
 from marl_envs.particles.arrays import (
     MOVES,
     RADIUS,
@@ -28,14 +28,14 @@ _UNDERFLOW: Final = -746.0
 """Below this, exp gives exactly 0."""
 
 
-@kernel(inline="always")
+@helper
 def squared_distance(position: Floats, world: int, a: int, b: int) -> float:
     dx: float = position[world, a, 0] - position[world, b, 0]
     dy: float = position[world, a, 1] - position[world, b, 1]
     return dx * dx + dy * dy
 
 
-@kernel(error_model="numpy")
+@helper
 def move(rules: Rules, worlds: Worlds, world: int, force: Floats) -> None:
     """Carry out the agents' actions for one tick. `force` is room for [bodies, 2]."""
     bodies, position, velocity = rules.bodies, worlds.position, worlds.velocity

@@ -3,7 +3,7 @@
 import math
 from typing import Final
 
-from marl_envs.compiled import kernel
+from marl_envs.compiled import helper
 from marl_envs.particles.arrays import (
     ADVERSARY,
     RADIUS,
@@ -20,7 +20,7 @@ COVERED_WITHIN: Final = 0.1
 CATCH_REWARD: Final = 10.0
 
 
-@kernel
+@helper
 def pay(rules: Rules, worlds: Worlds, world: int, reward: Floats) -> bool:
     """Fill the world's row of rewards. True if all landmarks are covered, or all prey caught."""
     position, agents, local = worlds.position, rules.agents, rules.local_ratio
@@ -45,7 +45,7 @@ def pay(rules: Rules, worlds: Worlds, world: int, reward: Floats) -> bool:
     return False
 
 
-@kernel
+@helper
 def _pay_spread(rules: Rules, position: Floats, world: int, reward: Floats) -> bool:
     shared, covered = 0.0, True
     for landmark in range(rules.agents, len(rules.bodies)):
@@ -58,7 +58,7 @@ def _pay_spread(rules: Rules, position: Floats, world: int, reward: Floats) -> b
     return covered
 
 
-@kernel
+@helper
 def _pay_tag(rules: Rules, position: Floats, world: int, reward: Floats) -> bool:
     catches, all_caught = 0, True
     for prey in range(rules.adversaries, rules.agents):
@@ -77,12 +77,12 @@ def _pay_tag(rules: Rules, position: Floats, world: int, reward: Floats) -> bool
     return all_caught
 
 
-@kernel
+@helper
 def _distance(position: Floats, world: int, a: int, b: int) -> float:
     return math.sqrt(squared_distance(position, world, a, b))
 
 
-@kernel
+@helper
 def _nearest(position: Floats, world: int, first: int, stop: int, body: int) -> float:
     least = math.inf
     for agent in range(first, stop):
@@ -90,7 +90,7 @@ def _nearest(position: Floats, world: int, first: int, stop: int, body: int) -> 
     return math.sqrt(least)
 
 
-@kernel
+@helper
 def _touches(bodies: Floats, position: Floats, world: int, first: int, stop: int, body: int) -> int:
     count = 0
     for other in range(first, stop):

@@ -4,10 +4,9 @@ import math
 from typing import Final
 
 import numpy as np
-from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from marl_envs.compiled import kernel
+from marl_envs.compiled import helper
 from marl_envs.native import Indices
 from marl_envs.particles.arrays import (
     ADVERSARY,
@@ -42,7 +41,7 @@ def observation_size(rules: Rules, agent: int) -> int:
     return 4 + offsets + 2 * (rules.agents - rules.adversaries - (agent >= rules.adversaries))
 
 
-@kernel
+@helper
 def look(rules: Rules, worlds: Worlds, world: int, obs: NDArray[np.float32], seen: Indices) -> None:
     """Write the agents' observations end to end. `seen` is room for a list of bodies."""
     position, velocity = worlds.position, worlds.velocity
@@ -91,12 +90,12 @@ def look(rules: Rules, worlds: Worlds, world: int, obs: NDArray[np.float32], see
                     at = _put(obs, world, at, 0.0, 0.0)
 
 
-@register_jitable
+@helper
 def _nearest_first(sight: Sight, limit: int) -> bool:
     return not sight.masked and (limit > 0 or sight.radius < math.inf)
 
 
-@kernel
+@helper
 def _see(
     sight: Sight,
     limit: int,
@@ -132,13 +131,13 @@ def _see(
     return count
 
 
-@kernel
+@helper
 def _put(obs: NDArray[np.float32], world: int, at: int, x: float, y: float) -> int:
     obs[world, at], obs[world, at + 1] = x, y
     return at + 2
 
 
-@kernel
+@helper
 def _put_offsets(
     obs: NDArray[np.float32],
     world: int,
