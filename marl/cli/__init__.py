@@ -15,11 +15,12 @@ __all__ = ["main"]
 _COMMANDS = {
     "train": ("ENV", "Train policies on an env."),
     "league": ("ENV", "Train by self-play against a pool of past snapshots."),
+    "sweep": ("ENV...", "Train over seeds and a grid of settings, on all cores."),
     "resume": ("DIR", "Carry on from a run's newest checkpoint."),
     "eval": ("DIR", "Play a run's policies, and print returns and win rates."),
     "tournament": ("DIR...", "Rate runs, their snapshots and bots against each other."),
     "render": ("DIR", "Write a GIF of a run's policies at play."),
-    "report": ("DIR...", "Write one HTML page of curves and ratings."),
+    "report": ("DIR...", "Compare runs: one HTML page, figures and tables."),
     "check": ("ENV", "Test that an env keeps the lifecycle rules."),
     "envs": ("", "List the registered env ids."),
 }

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from marl.cli.flags import flags_of, parse, spelled
 from marl.cli.plan import LeagueOptions, Plan, TrainOptions, make_plan, training_flags
+from marl.cli.sweep.grid import Grid, SweepOptions, read_grid
 from marl.errors import SettingsError
 from marl.settings.base import Bounds, Count, Settings, Whole
 from marl.settings.run import Few, RunSettings, Some, WorldCount
@@ -121,13 +122,21 @@ class Render(Play):
 
 @dataclass(frozen=True)
 class Report(Settings):
-    """Write one self-contained HTML page about a run, or comparing several."""
+    """Write one self-contained HTML page about a run, or comparing many over their seeds."""
 
     runs: tuple[str, ...]
-    """The runs' folders."""
+    """The runs' folders, or folders with runs inside, such as a sweep's."""
     _: KW_ONLY
     out: str | None = None
-    """The page to write. By default report.html in the first run's folder."""
+    """The page to write. By default report.html in the first folder."""
+    save: str | None = None
+    """Also write each figure as SVG and PDF, and each table as CSV, in this folder."""
+    metric: str | None = None
+    """What to compare. By default eval/return if the runs have it, or else return."""
+    minimise: bool = False
+    """Count a lower value of the metric as better."""
+    x: Literal["decisions", "ticks", "seconds"] = "decisions"
+    """The x-axis of the curves. Ticks are env steps, summed over worlds."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +170,7 @@ class Envs(Settings):
 OPTIONS: dict[str, type[Settings]] = {
     "train": TrainOptions,
     "league": LeagueOptions,
+    "sweep": SweepOptions,
     "resume": Resume,
     "eval": Eval,
     "tournament": Tournament,
@@ -171,7 +181,7 @@ OPTIONS: dict[str, type[Settings]] = {
 }
 
 
-def read(command: str, argv: Sequence[str]) -> Settings | Plan:
+def read(command: str, argv: Sequence[str]) -> Settings | Plan | Grid:
     """The checked request that the command's `run` takes."""
     kind = OPTIONS[command]
     about = inspect.getdoc(kind) or ""
@@ -179,6 +189,8 @@ def read(command: str, argv: Sequence[str]) -> Settings | Plan:
         league = kind is LeagueOptions
         _refuse_league_flags(argv if not league else ())
         return make_plan(parse(command, about, training_flags(league), argv), league)
+    if kind is SweepOptions:
+        return read_grid(argv, read)
     flags = flags_of(kind)
     given = parse(command, about, {"": flags}, argv)
     for name, flag in flags.items():

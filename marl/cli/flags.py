@@ -16,12 +16,19 @@ from marl.errors import SettingsError
 from marl.settings.base import hints, suggestion
 from marl.settings.per_world import parse_per_world
 
-_REPEATED = {"env_arg": "KEY=VALUE", "assign": "PATTERN=NAME", "teams": "PATTERN=NAME"}
+_REPEATED = {
+    "env_arg": "KEY=VALUE",
+    "assign": "PATTERN=NAME",
+    "teams": "PATTERN=NAME",
+    "vary": "KEY=A,B,...",
+}
 _METAVARS = {
     "env": "ENV",
     "run": "DIR",
     "runs": "DIR [DIR ...]",
+    "envs": "ENV [ENV ...]",
     "out": "PATH",
+    "save": "DIR",
     "config": "FILE.toml",
     "checkpoint_every": "SECONDS",
     "timeout": "SECONDS",

@@ -1,23 +1,37 @@
-"""Line charts. Legends are HTML, so no user's text reaches matplotlib, which would interpret it."""
+"""Drawing with matplotlib. Its mathematics is off, so that a user's text stays text."""
 
-import base64
+import colorsys
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
+from numpy.lib.stride_tricks import sliding_window_view
 
-from marl.report.markup import Markup, note, tag
-from marl.report.runs import Curve
+from marl.report.logs import Curve
+from marl.report.markup import printable
+from marl.report.statistics import Estimate
+
+Drawing = Callable[[], Figure]
+"""A figure is made when it is needed, inside our style, and none is kept."""
 
 _COLOURS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"),
     *("#56b4e9", "#332288", "#882255", "#999933", "#555555"),
 )
+_DASHES = ("solid", "dashed", "dotted")
+_SPIKE_SPANS, _LOG_RATIO = 3, 1000
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "marl",
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
+    "text.parse_math": False,
     "font.size": 8,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -28,26 +42,137 @@ _STYLE = {
 }
 
 
-def chart(title: str, curves: Mapping[str, Curve]) -> Markup:
-    """Curves by label, against decisions. There are only as many as there are colours."""
-    shown = list(zip(curves, _COLOURS, strict=False))
+class Line(NamedTuple):
+    label: str
+    curve: Curve
+    colour: str
+    dash: str = "solid"
+
+
+class Palette:
+    """Gives a name its colour or its dash when it is first met, for a whole report."""
+
+    def __init__(self) -> None:
+        self._colours: dict[str, int] = {}
+        self._dashes: dict[str, int] = {}
+
+    def colour(self, name: str) -> str:
+        place = self._colours.setdefault(name, len(self._colours))
+        if place < len(_COLOURS):
+            return _COLOURS[place]
+        return to_hex(colorsys.hls_to_rgb(place * 0.618034 % 1, 0.3 + 0.1 * (place % 4), 0.6))
+
+    def dash(self, name: str) -> str:
+        return _DASHES[self._dashes.setdefault(name, len(self._dashes)) % len(_DASHES)]
+
+
+def rendered(drawing: Drawing, kind: str) -> bytes:
+    """As "svg" or "pdf". With no date inside, the same runs give the same file."""
     picture = io.BytesIO()
+    date = "Date" if kind == "svg" else "CreationDate"
     with matplotlib.style.context(["default", _STYLE]):
-        figure = Figure(figsize=(4.2, 2.3))
-        axes = figure.add_axes((0.14, 0.17, 0.83, 0.77))
-        for label, colour in shown:
-            curve = curves[label]
-            marker = "." if len(curve.steps) < 20 else ""
-            axes.plot(curve.steps, curve.values, color=colour, linewidth=1.2, marker=marker)
-            if curve.band is not None:
-                axes.fill_between(curve.steps, *curve.band, color=colour, alpha=0.18, linewidth=0)
-        axes.locator_params(nbins=5)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.set_xlabel("decisions")
-        figure.savefig(picture, format="svg", metadata={"Date": None, "Creator": None})
-    source = Markup(f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}")
-    legend = [tag("li", label, style=f"border-color:{colour}") for label, colour in shown if label]
-    parts = [tag("figcaption", title), tag("img", src=source, alt=title), tag("ul", *legend)]
-    if len(curves) > len(shown):
-        parts.append(note(f"{len(curves) - len(shown):,} more are not drawn."))
-    return tag("figure", *parts)
+        drawing().savefig(picture, format=kind, metadata={date: None, "Creator": None})
+    return picture.getvalue()
+
+
+def bare_chart(lines: Sequence[Line], x_label: str) -> Figure:
+    """For the page, which has the title and the legend."""
+    figure = Figure(figsize=(4.2, 2.3))
+    _plot(figure.add_axes((0.14, 0.17, 0.83, 0.75)), lines, x_label)
+    return figure
+
+
+def panels(charts: Mapping[str, tuple[str, Sequence[Line]]], x_label: str) -> Figure:
+    """For a paper: (y label, lines) by title, side by side over one legend."""
+    named = {line.label: line for _, lines in charts.values() for line in lines if line.label}
+    columns = min(len(charts), 3)
+    rows = -(-len(charts) // columns)
+    longest = max((len(printable(label)) for label in named), default=0)
+    width = max(3.4 * columns, 0.07 * longest + 1)
+    across = max(1, min(len(named), int(width / (0.07 * longest + 0.6))))
+    height = 2.4 * rows + 0.17 * -(-len(named) // across)
+    figure = Figure(figsize=(width, height), layout="constrained")
+    for place, (title, (y_label, lines)) in enumerate(charts.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        _plot(axes, lines, x_label)
+        axes.set_title(printable(title), fontsize=9, wrap="$" not in title)
+        axes.set_ylabel(printable(y_label))
+    if named:
+        keys = [Line2D([], [], color=line.colour, linestyle=line.dash) for line in named.values()]
+        legend = figure.legend(
+            keys, ["name"] * len(keys), loc="outside lower center", ncols=across, frameon=False
+        )
+        # Set afterwards, because a legend leaves out a label that starts with an underscore.
+        for text, label in zip(legend.get_texts(), named, strict=True):
+            text.set_text(printable(label))
+    return figure
+
+
+def interval_chart(rows: Sequence[tuple[str, Estimate, str]], x_label: str) -> Figure:
+    """A point and its interval for each (label, estimate, colour)."""
+    longest = max(len(printable(label)) for label, *_ in rows)
+    figure = Figure(figsize=(3.6 + 0.07 * longest, 0.6 + 0.25 * len(rows)), layout="constrained")
+    axes = figure.add_subplot()
+    for place, (_, (value, low, high), colour) in enumerate(rows):
+        if low is not None and high is not None:
+            axes.barh(place, high - low, 0.6, low, color=colour, alpha=0.35, zorder=2)
+        axes.plot(value, place, "o", color=colour, markersize=4, zorder=3)
+    axes.set_yticks(range(len(rows)), [printable(label) for label, *_ in rows])
+    axes.set(xlim=(-0.03, 1.03), ylim=(len(rows) - 0.5, -0.5), xlabel=x_label)
+    return figure
+
+
+def _plot(axes: Axes, lines: Sequence[Line], x_label: str) -> None:
+    for _, curve, colour, dash in lines:
+        marker = "." if len(curve.x) < 20 else ""
+        axes.plot(curve.x, curve.values, color=colour, linestyle=dash, linewidth=1.2, marker=marker)
+        if curve.band is not None:
+            axes.fill_between(curve.x, *curve.band, color=colour, alpha=0.18, linewidth=0)
+    axes.locator_params(nbins=5)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set_xlabel(x_label)
+    _fit_y_axis(axes, lines)
+
+
+def _fit_y_axis(axes: Axes, lines: Sequence[Line]) -> None:
+    """A spike is marked at the edge, and a curve that stays far out makes the axis logarithmic."""
+    series = [part for line in lines for part in (line.curve.values, *(line.curve.band or ()))]
+    every = np.concatenate(series)
+    low, high = y_limits(series)
+    notes = []
+    typical = np.median(np.abs(every))
+    if 0 < _LOG_RATIO * typical < max(-low, high):
+        axes.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(typical)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.locator_params(axis="y", numticks=6)
+        notes.append("logarithmic axis")
+    if low > every.min() or high < every.max():
+        margin = 0.0 if notes else 0.05 * (high - low)
+        axes.set_ylim(low - margin, high + margin)
+        for _, curve, colour, _ in lines:
+            under, over = curve.band or (curve.values, curve.values)
+            for x, edge, marker in (
+                (curve.x[under < low], low - margin, "v"),
+                (curve.x[over > high], high + margin, "^"),
+            ):
+                axes.plot(x, [edge] * len(x), marker, color=colour, markersize=4, clip_on=False)
+        farthest = max(every.min(), every.max(), key=lambda value: max(low - value, value - high))
+        notes.append(f"off the chart: {farthest:.3g}")
+    axes.text(1, 0.01, ", ".join(notes), transform=axes.transAxes, ha="right", color="#666666")
+
+
+def y_limits(series: Iterable[np.ndarray]) -> tuple[float, float]:
+    """The range of all values but spikes: those far outside the range of the running medians."""
+    parts = list(series)
+    every = np.concatenate(parts)
+    steady = np.concatenate([_running_median(part) for part in parts])
+    if reach := _SPIKE_SPANS * np.ptp(steady):
+        every = every[(every >= steady.min() - reach) & (every <= steady.max() + reach)]
+    return float(every.min()), float(every.max())
+
+
+def _running_median(values: np.ndarray) -> np.ndarray:
+    half = 4 if len(values) >= 100 else 2
+    if len(values) <= 2 * half:
+        return values
+    return np.median(sliding_window_view(np.pad(values, half, "reflect"), 2 * half + 1), axis=1)

@@ -12,13 +12,15 @@ class Markup(str):
     __slots__ = ()
 
 
+def printable(text: str, longest: int = _LONGEST_TEXT) -> str:
+    """Cut short, with control characters, direction marks and lone surrogates spelled out."""
+    if len(text) > longest:
+        text = f"{text[: longest // 2]}…{text[-longest // 2 :]}"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def escaped(text: str) -> str:
-    if isinstance(text, Markup):
-        return text
-    if len(text) > _LONGEST_TEXT:
-        text = f"{text[: _LONGEST_TEXT // 2]}…{text[-_LONGEST_TEXT // 2 :]}"
-    # Control characters, direction marks and lone surrogates are spelled out.
-    return html.escape("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text))
+    return text if isinstance(text, Markup) else html.escape(printable(text))
 
 
 def tag(name: str, /, *children: str, **attributes: str) -> Markup:
@@ -36,3 +38,7 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> Markup:
 
 def note(text: str) -> Markup:
     return tag("p", text, class_="note")
+
+
+def caveat(text: str) -> Markup:
+    return tag("p", Markup(html.escape(printable(text, 10 * _LONGEST_TEXT))), class_="caveat")

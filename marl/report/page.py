@@ -1,41 +1,17 @@
-"""One self-contained HTML page about one run or several."""
+"""One self-contained HTML page about one run or many."""
 
-import os
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
-from marl.data.archive import write_atomically, writing
-from marl.errors import SettingsError, StorageError
-from marl.report.charts import chart
-from marl.report.markup import Markup, note, table, tag
-from marl.report.runs import Curve, Run, over_seeds, read_runs, seed_groups
-from marl.report.standings import standings
+from marl.report.comparison import Comparison
+from marl.report.curves import curve_sections
+from marl.report.exhibits import Exhibits
+from marl.report.groups import Groups
+from marl.report.markup import Markup, caveat, note, table, tag
+from marl.report.runs import Run
+from marl.report.verdict import verdict
+from marl.training.checkpoint_files import read_checkpoint
 
-_AnyPath = str | os.PathLike[str]
-_MAX_LISTED_RUNS, _MAX_LEAGUES, _MAX_SETTINGS = 50, 6, 12
-
-# Heading -> a chart's title -> its metrics. A chart is left out if no run has any of them.
-_CHARTS = {
-    "Learning": {
-        "Return per life": ["return"],
-        "Recent win rate against others": ["win_rate"],
-        "Entropy": ["entropy"],
-        "Explained variance": ["explained_variance"],
-        "Episode length, in ticks": ["episode_length"],
-        "Decisions per second": ["decisions_per_second"],
-    },
-    "Population": {
-        "Living agents per world": ["population"],
-        "Lifetime, in decisions": ["life_length"],
-        "Births and deaths per update": ["births", "deaths"],
-    },
-    "Store": {
-        "Snapshots in the pool": ["league/pool"],
-        "Snapshots in play": ["league/in_play"],
-        "Store traffic so far": ["store/loads", "store/hits", "store/writes"],
-    },
-}
+_MAX_LISTED_RUNS, _MAX_LEAGUES, _MAX_TASKS, _MAX_SETTINGS = 50, 6, 6, 12
 _ALLOWED = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = Markup("""
 body { font: 14px/1.4 system-ui, sans-serif; color: #222; background: #fff; max-width: 1200px;
@@ -44,9 +20,13 @@ h2 { border-bottom: 1px solid #ddd; margin: 24px 0 12px }
 .grid, .pair { display: grid; gap: 16px }
 .grid { grid-template-columns: repeat(auto-fill, minmax(min(330px, 100%), 1fr)) }
 .pair { grid-template-columns: repeat(auto-fill, minmax(min(480px, 100%), 1fr)) }
+.pair { align-items: start } .pair > img { width: auto; max-width: 100% }
 figure { margin: 0 } figcaption { font-weight: 600 } img { width: 100% }
 ul { margin: 0; padding: 0; font-size: 12px }
-li { display: inline-block; border-left: 12px solid; padding: 0 12px 0 5px; line-height: 1.1 }
+li { display: inline-block; padding-right: 12px }
+li::before { content: ""; display: inline-block; width: 20px; margin-right: 5px;
+  vertical-align: middle; border-top: 3px var(--dash) var(--colour) }
+.caveat { background: #fff6dd; border-left: 4px solid #e69f00; margin: 6px 0; padding: 4px 10px }
 .note { color: #666; font-size: 12px } .wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: 2px 16px 2px 0; text-align: left; border-bottom: 1px solid #eee }
@@ -58,43 +38,29 @@ th, td { padding: 2px 16px 2px 0; text-align: left; border-bottom: 1px solid #ee
 """)
 
 
-def write_report(runs: Sequence[_AnyPath] | _AnyPath, out: _AnyPath | None = None) -> Path:
-    """Write the page, by default as report.html in the first run's folder. Returns its path.
-
-    Runs that differ only in their seed are drawn as one curve: their mean, and their range.
-    """
-    paths = [runs] if isinstance(runs, str | os.PathLike) else runs
-    if not isinstance(paths, Sequence) or not all(isinstance(p, str | os.PathLike) for p in paths):
-        raise SettingsError(f"runs must be a run's folder or a list of them, not {runs!r}")
-    if not paths:
-        raise SettingsError("a report needs at least one run")
-    page = Path(paths[0], "report.html") if out is None else Path(out)
-    if page.is_dir() or (page.exists() and page.suffix.lower() not in (".html", ".htm")):
-        raise StorageError(
-            f"{page} exists and is not an HTML page; give out a name like report.html"
-        )
-    text = _page(read_runs([Path(path) for path in paths]))
-    with writing(page):
-        page.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(page, text.encode())
-    return page
-
-
-def _page(runs: Sequence[Run]) -> str:
+def page(
+    runs: Sequence[Run],
+    groups: Groups,
+    comparison: Comparison,
+    faults: Sequence[str],
+    exhibits: Exhibits,
+    x: str,
+) -> str:
     title = runs[0].label if len(runs) == 1 else f"{len(runs):,} runs"
-    body, groups = [tag("h1", title), *_summary(runs)], seed_groups(runs)
-    if len(groups) < len(runs):
-        body.append(note("Over seeds, a line is the mean and its band is the range."))
-    leagues = [(run.label, run.pool) for run in runs if run.pool is not None]
-    for label, pool in leagues[:_MAX_LEAGUES]:
-        body += [tag("h2", "League" if len(runs) == 1 else f"League: {label}"), *standings(pool)]
-    if len(leagues) > _MAX_LEAGUES:
-        body.append(note(f"The ratings of {len(leagues) - _MAX_LEAGUES:,} more are not shown."))
-    for heading, charts in _CHARTS.items():
-        found = {name: _curves(groups, metrics) for name, metrics in charts.items()}
-        if figures := [chart(name, curves) for name, curves in found.items() if curves]:
-            body += [tag("h2", heading), tag("div", *figures, class_="grid")]
-    if not any(run.last for run in runs):
+    body = [tag("h1", title), *map(caveat, faults)]
+    scores = verdict(comparison, exhibits, x)
+    if len(runs) > 1:
+        body += [tag("h2", "Which is better?"), *scores, tag("h2", "Runs")]
+    body += _summary(runs, exhibits)
+    body += _leagues([run for run in runs if run.is_league], exhibits, alone=len(runs) == 1)
+    if any(len(seeds) > 1 for methods in groups.values() for seeds in methods.values()):
+        body.append(note("Below, a line is the mean over seeds and its band is their range."))
+    by_method = len({method for methods in groups.values() for method in methods}) > 1
+    for task, methods in list(groups.items())[:_MAX_TASKS]:
+        body += curve_sections(methods, exhibits, x, task if len(groups) > 1 else "", by_method)
+    if len(groups) > _MAX_TASKS:
+        body.append(note(f"The curves of {len(groups) - _MAX_TASKS:,} more envs are not shown."))
+    if not any(run.log.last for run in runs):
         body.append(note("There are no curves yet: no update has been logged."))
     head = tag(
         "head",
@@ -107,18 +73,42 @@ def _page(runs: Sequence[Run]) -> str:
     return f"<!doctype html>\n{tag('html', head, tag('body', *body), lang='en')}\n"
 
 
-def _summary(runs: Sequence[Run]) -> list[Markup]:
+def _leagues(runs: Sequence[Run], exhibits: Exhibits, alone: bool) -> list[Markup]:
+    parts = []
+    for run in runs[:_MAX_LEAGUES]:
+        # Imported here, so that a report on plain runs needs none of the league's memory.
+        from marl.league.stored_pool import pool_from_tree
+        from marl.report.standings import standings
+
+        pool = pool_from_tree(read_checkpoint(run.folder, with_state=True).state["pool"])
+        parts.append(tag("h2", "League" if alone else f"League: {run.label}"))
+        parts += standings(pool, exhibits, "" if alone else run.label)
+    if len(runs) > _MAX_LEAGUES:
+        parts.append(note(f"The ratings of {len(runs) - _MAX_LEAGUES:,} more are not shown."))
+    return parts
+
+
+def _summary(runs: Sequence[Run], exhibits: Exhibits) -> list[Markup]:
     """A row per run, with the settings in which the runs differ."""
     names = dict.fromkeys(name for run in runs for name in run.settings)
     differing = [
         n for n in names if len({run.settings[n] for run in runs if n in run.settings}) > 1
     ]
-    shown = list(dict.fromkeys(["env", "algo", "run.seed", *differing]))[:_MAX_SETTINGS]
+    every = list(dict.fromkeys(["env", "algo", "run.seed", *differing]))
+    exhibits.keep_table(
+        "runs",
+        ["run", "decisions", *every],
+        [
+            (run.label, run.log.last.get("steps", 0), *(run.settings.get(n) for n in every))
+            for run in runs
+        ],
+    )
+    shown = every[:_MAX_SETTINGS]
     rows = [
         (
             run.label,
-            f"{run.last.get('steps', 0):,.0f}",
-            f"{run.last.get('seconds', 0):,.0f}",
+            f"{run.log.last.get('steps', 0):,.0f}",
+            f"{run.log.last.get('seconds', 0):,.0f}",
             *(run.settings.get(name, "") for name in shown),
         )
         for run in runs[:_MAX_LISTED_RUNS]
@@ -126,16 +116,3 @@ def _summary(runs: Sequence[Run]) -> list[Markup]:
     head = ("run", "decisions", "seconds", *(name.removeprefix("run.") for name in shown))
     unlisted = len(runs) - len(rows)
     return [table(head, rows), *([note(f"{unlisted:,} more are not listed.")] if unlisted else [])]
-
-
-def _curves(groups: Mapping[str, Sequence[Run]], metrics: Sequence[str]) -> dict[str, Curve]:
-    """By label, which names only what tells the curves apart."""
-    seeds: dict[str, list[Curve]] = defaultdict(list)
-    for group, runs in groups.items():
-        for run in runs:
-            for metric in metrics:
-                for policy, curve in run.curves.get(metric, {}).items():
-                    kind = metric.rpartition("/")[2] if len(metrics) > 1 else ""
-                    words = group if len(groups) > 1 else "", policy, kind
-                    seeds[" · ".join(filter(None, words))].append(curve)
-    return {label: over_seeds(curves) for label, curves in seeds.items()}

@@ -10,22 +10,28 @@ from matplotlib.colors import to_hex
 from marl.league.payoff import PayoffTable
 from marl.league.pool import Pool
 from marl.league.ratings import Rating
-from marl.report.charts import chart
+from marl.report.exhibits import Exhibits
+from marl.report.logs import Curve, thinned
 from marl.report.markup import Markup, note, table, tag
-from marl.report.runs import Curve, thinned
 
 _LEADERS = 10
 _MAP_SIDE = 24
 
 
-def standings(pool: Pool) -> list[Markup]:
+def standings(pool: Pool, exhibits: Exhibits, scope: str = "") -> list[Markup]:
     ratings = pool.ratings()
     rated = [name for name in pool.entrants if ratings[name].games]
     if not rated:
         return [note("No rated games yet. Games of a learner against itself are not rated.")]
+    exhibits.keep_table(
+        f"{scope} ratings",
+        ("player", "elo", "elo_low", "elo_high", "games"),
+        [(name, float(r := ratings[name]), r.low, r.high, r.games) for name in rated],
+    )
     parts = [_leaders(pool, ratings, rated)]
     if curves := _rating_curves(pool, ratings):
-        parts.insert(0, chart("Elo of snapshots, with 95% intervals", curves))
+        title = "Elo of snapshots, with 95% intervals"
+        parts.insert(0, exhibits.chart(title, exhibits.lines(curves), "decisions", scope))
     return [tag("div", *parts, class_="pair"), *_heat_map(pool)]
 
 

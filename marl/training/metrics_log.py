@@ -14,7 +14,8 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from marl.data.archive import FORMAT_VERSION, check_version, refuse_link, writing
+from marl.data.archive import FORMAT_VERSION, refuse_link, writing
+from marl.training.metric_lines import updates_with_ends
 
 
 class MetricsLog:
@@ -69,30 +70,8 @@ def _append(file: io.FileIO, data: bytes) -> None:
         data = data[file.write(data) :]
 
 
-def read_metrics(run: Path) -> list[dict[str, float]]:
-    """Every whole line of a run's metrics.jsonl."""
-    return [metrics for metrics, _ in _lines(run / "metrics.jsonl") if metrics]
-
-
-def _lines(path: Path) -> Iterator[tuple[dict[str, float] | None, int]]:
-    """Each complete line's metrics, or None if it is damaged, and where the line ends."""
-    refuse_link(path)
-    end = 0
-    with path.open("rb") as file:
-        for line in (line for line in file if line.endswith(b"\n")):
-            end += len(line)
-            try:
-                metrics = json.loads(line)
-                version, metrics["steps"] = metrics.pop("version"), int(metrics["steps"])
-            except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
-                yield None, end
-                continue
-            check_version(version, path)
-            yield metrics, end
-
-
 def _line_ends(path: Path) -> Iterator[tuple[float, int]]:
-    return ((metrics["steps"], end) for metrics, end in _lines(path) if metrics)
+    return ((metrics["steps"], end) for metrics, end in updates_with_ends(path))
 
 
 def _event_ends(path: Path) -> Iterator[tuple[float, int]]:

@@ -13,7 +13,10 @@ from marl.league.layout import Layout
 from marl.league.members import Member
 from marl.league.pool import Entrant, Pool
 from marl.report import write_report
-from marl.report.runs import Curve, over_seeds, read_runs
+from marl.report.comparison import over_seeds
+from marl.report.exhibits import Exhibits
+from marl.report.logs import Curve
+from marl.report.runs import read_runs
 from marl.report.standings import standings
 from tests.league.bids import Bids
 from tests.league.players import NET, bot, league, still
@@ -33,7 +36,7 @@ class Page(HTMLParser):
         self.tags.append((tag, dict(attributes)))
 
     def handle_data(self, data):
-        if self.tags:
+        if self.tags and data.strip():
             self.texts.setdefault(self.tags[-1][0], []).append(data)
 
     def values(self, attribute):
@@ -57,7 +60,7 @@ def test_a_leagues_page_is_self_contained_and_keeps_names_as_text(tmp_path, monk
 
     page = Page((folder / "report.html").read_text())
     assert page.texts["h1"] == ["<b>run"]
-    assert page.texts["h2"] == ["League", "Learning", "Population", "Store"]
+    assert page.texts["h2"] == ["League", "Learning", "Population", "Store", "Other metrics"]
     assert {*ODD} <= {*page.texts["td"]} & {*page.texts["th"]}
     assert not {"script", "b", "link"} & {tag for tag, _ in page.tags}
     for source in page.values("src"):
@@ -70,30 +73,30 @@ def test_a_leagues_page_is_self_contained_and_keeps_names_as_text(tmp_path, monk
 def test_plain_runs_are_compared_and_seeds_share_a_curve(tmp_path):
     assign = {"red*": ODD[2], "blue*": ODD[4]}
     runs = [trained(tmp_path / f"s{seed}", seed, assign=assign) for seed in (0, 1)]
-    runs.append(trained(tmp_path / "_capped", assign=assign, max_ticks=7))
+    runs.append(trained(tmp_path / "_unfused", assign=assign, fused=False))
     page = Page(write_report(runs, tmp_path / "new/page.html").read_text())
-    assert page.texts["h2"] == ["Learning", "Population"]
-    assert page.texts["th"][-2:] == ["seed", "max_ticks"]
-    groups = ("s0 … s1 (2 seeds)", "_capped")
-    assert page.texts["li"][:4] == [f"{g} · {name}" for g in groups for name in assign.values()]
+    assert page.texts["h2"][:4] == ["Which is better?", "Runs", "Learning", "Population"]
+    assert page.texts["th"][-2:] == ["seed", "fused"]
+    groups = ("A2C fused=True", "A2C fused=False")
+    assert page.texts["li"][2:6] == [f"{g} · {name}" for g in groups for name in assign.values()]
 
 
 def test_the_mean_and_range_over_seeds():
     short = Curve(np.array([0.0, 2.0]), np.array([0.0, 4.0]))
-    long = Curve(np.array([0.0, 1.0, 3.0]), np.array([2.0, 0.0, 2.0]))
+    long = Curve(np.array([0.0, 1.0, 5.0]), np.array([2.0, 0.0, 4.0]))
     curve = over_seeds([short, long])
-    assert curve.values.tolist() == [1, 1, 2.5, 2]
-    assert [edge.tolist() for edge in curve.band] == [[0, 0, 1, 2], [2, 2, 4, 2]]
+    assert curve.values.tolist() == [1, 1, 4]
+    assert [edge.tolist() for edge in curve.band] == [[0, 0, 4], [2, 2, 4]]
 
 
 def test_a_long_log_is_thinned_and_its_damage_skipped(tmp_path):
     run = trained(tmp_path / "run", steps=0)
     assert "no update has been logged" in write_report([run]).read_text()
-    lines = [{"version": 1, "steps": step, "policy/a/b/return": 2 * step} for step in range(4000)]
+    lines = [{"version": 1, "steps": step, "policy/a/b/return": 2 * step} for step in range(3998)]
     lines += [{"version": 1, "steps": 4000, "policy/a/b/return": bad} for bad in (np.nan, "x")]
     (run / "metrics.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines) + "{torn")
-    curve = read_runs([run])[0].curves["return"]["a/b"]
-    assert curve.values.tolist() == [19 + 40 * stretch for stretch in range(200)]
+    curve = read_runs([run])[0][0].log.curves["return"]["a/b"]
+    assert curve.values.tolist() == [19 + 40 * stretch for stretch in range(199)] + [7977]
 
 
 def test_a_pool_of_thousands_makes_a_small_section():
@@ -104,7 +107,7 @@ def test_a_pool_of_thousands_makes_a_small_section():
         if number:
             pool.payoff.record("main", f"main@{number // 2}", 1.0)
         pool.add_snapshot("main", Member(f"main@{number}"))
-    text = "".join(standings(pool))
+    text = "".join(standings(pool, Exhibits()))
     assert len(text) < 100_000
     cells = re.findall(r'title="main@(\d+) [^"]*against main@(\d+)[^"]*">(\d+)<', text)
     assert len(cells) > 24

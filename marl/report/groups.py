@@ -1,0 +1,101 @@
+"""Sort runs by what they played (a task) and how they learned (a method). The rest is the seed."""
+
+import functools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from marl.report.runs import Run
+
+Groups = dict[str, dict[str, list[Run]]]
+"""By task, then by method: a run for each seed."""
+
+BESIDE_THE_RESULT = (
+    *("workers", "threads", "device", "timeout", "worker_restarts"),
+    *("checkpoint_every", "keep_checkpoints"),
+)
+"""Run settings that say where and how a run is carried out, and not what it learns."""
+
+_Key = TypeVar("_Key", bound=Hashable)
+_IGNORED = {f"run.{name}" for name in (*BESIDE_THE_RESULT, "seed")}
+
+
+def group_runs(runs: Sequence[Run]) -> Groups:
+    tasks = _task_names(runs)
+    methods = _method_names(runs, tasks)
+    return {
+        task: _split(same, lambda run: methods[run.label])
+        for task, same in _split(runs, lambda run: tasks[run.label]).items()
+    }
+
+
+def _split(runs: Iterable[Run], key: Callable[[Run], _Key]) -> dict[_Key, list[Run]]:
+    parts = defaultdict(list)
+    for run in runs:
+        parts[key(run)].append(run)
+    return dict(parts)
+
+
+def _is_of_task(name: str) -> bool:
+    return name in ("env", "run.max_ticks") or name.startswith("env_args")
+
+
+def _task_names(runs: Sequence[Run]) -> dict[str, str]:
+    names = {}
+    by_env = _split(runs, lambda run: run.settings["env"])
+    short = {env: re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", env) for env in by_env}
+    for env, same in by_env.items():
+        shown = short[env] if Counter(short.values())[short[env]] == 1 else env
+        keys = _telling_apart([same], _is_of_task)
+        names |= {run.label: _named(shown, run, keys) for run in same}
+    return names
+
+
+def _method_names(runs: Sequence[Run], tasks: dict[str, str]) -> dict[str, str]:
+    """A setting that differs only between tasks was tuned for each, and makes no new method."""
+    names = {}
+    for kind, same in _split(runs, _kind).items():
+        rivals = _split(same, lambda run: tasks[run.label]).values()
+        keys = _telling_apart(rivals, lambda name: not _is_of_task(name) and name not in _IGNORED)
+        names |= {run.label: _named(kind, run, keys) for run in same}
+    # Runs that share a seed too differ in something that is not stored, such as the user's code.
+    alike = _split(runs, lambda run: (tasks[run.label], names[run.label]))
+    for seeds in alike.values():
+        if len({run.settings["run.seed"] for run in seeds}) < len(seeds):
+            names |= {run.label: f"{names[run.label]} ({_without_seed(run)})" for run in seeds}
+    return names
+
+
+def _kind(run: Run) -> str:
+    algorithm = run.settings.get("algo", "several algorithms").rpartition(":")[2]
+    return f"{algorithm} league" if run.is_league else algorithm
+
+
+def _without_seed(run: Run) -> str:
+    return re.sub(rf"(.*)(?<!\d)0*{run.settings['run.seed']}(?!\d)", r"\1*", run.label, count=1)
+
+
+def _telling_apart(groups: Iterable[Sequence[Run]], counts: Callable[[str], bool]) -> list[str]:
+    """Enough settings to tell apart any two runs of a group that differ at all."""
+    parts: Sequence[Sequence[Run]] = list(groups)
+    chosen = []
+    names = dict.fromkeys(name for part in parts for run in part for name in run.settings)
+    for name in filter(counts, names):
+        value = functools.partial(_value, name=name)
+        finer = [each for part in parts for each in _split(part, value).values()]
+        if len(finer) > len(parts):
+            parts = finer
+            chosen.append(name)
+    return chosen
+
+
+def _value(run: Run, name: str) -> str:
+    """A setting that is absent is the same as one that is unset, which is how old runs lack it."""
+    text = run.settings.get(name, "None")
+    return "None" if text == "[]" else text
+
+
+def _named(stem: str, run: Run, keys: Sequence[str]) -> str:
+    words = (f"{key.split('.', 1)[-1]}={_value(run, key)}" for key in keys)
+    return " ".join([stem, *words])

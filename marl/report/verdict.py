@@ -1,0 +1,106 @@
+"""A comparison as a report shows it: in words, tables and figures."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from marl.report.charts import interval_chart, panels
+from marl.report.comparison import Comparison
+from marl.report.exhibits import Exhibits, picture
+from marl.report.markup import Markup, caveat, note, table, tag
+from marl.report.statistics import Estimate
+
+TextTable = tuple[Sequence[str], list[Sequence[str]]]
+
+_IQM = "Interquartile mean of normalised final scores"
+_CHANCE = "Probability of improvement"
+_MAX_ROWS, _MAX_PANELS = 200, 30
+
+
+def text_tables(comparison: Comparison) -> dict[str, TextTable]:
+    """By title. Those with no rows are left out."""
+    tables: dict[str, TextTable] = {
+        "Scores: means over seeds, with 95% intervals": (
+            ("env", "method", "metric", "seeds", "final", "best"),
+            [
+                (row.task, row.method, row.metric, str(row.seeds), *map(_text, row[-2:]))
+                for row in comparison.results[:_MAX_ROWS]
+            ],
+        ),
+        _IQM: (
+            ("method", "IQM"),
+            [(method, _text(value, ".2f")) for method, value in comparison.aggregates.items()],
+        ),
+        _CHANCE: (
+            ("method", "over", "verdict", "envs", "probability"),
+            [
+                (p.first, p.second, p.verdict, str(p.tasks), _text(p.probability, ".0%"))
+                for p in comparison.pairs
+            ],
+        ),
+    }
+    return {title: found for title, found in tables.items() if found[1]}
+
+
+def _text(estimate: Estimate, form: str = "") -> str:
+    value, *ends = (
+        format(number, form or (",.0f" if abs(number) >= 1000 else "#.4g"))
+        for number in estimate
+        if number is not None
+    )
+    return f"{value} ({' to '.join(ends)})" if ends else value
+
+
+def verdict(comparison: Comparison, exhibits: Exhibits, x_label: str) -> list[Markup]:
+    _keep_tables(comparison, exhibits)
+    metrics = {row.task: row.metric for row in comparison.results}
+    charts = {
+        task: (metrics[task], exhibits.lines(curves))
+        for task, curves in list(comparison.curves.items())[:_MAX_PANELS]
+    }
+    if charts:
+        exhibits.figures["scores"] = lambda: panels(charts, x_label)
+    curves = [
+        exhibits.chart(f"{task}: {metric}", lines, x_label, "score")
+        for task, (metric, lines) in charts.items()
+    ]
+    parts = [caveat(text) for text in comparison.caveats]
+    parts.append(tag("div", *curves, class_="pair" if len(curves) < 3 else "grid"))
+    parts.append(note("A line is the mean over seeds, and its band the 95% bootstrap interval."))
+    if len(comparison.curves) > _MAX_PANELS or len(comparison.results) > _MAX_ROWS:
+        parts.append(note("Not all are shown here. The saved tables have every score."))
+    pictures = _interval_charts(comparison, exhibits)
+    for title, (head, rows) in text_tables(comparison).items():
+        parts.append(tag("h3", title))
+        beside = [pictures[title]] if title in pictures else []
+        parts.append(tag("div", table(head, rows), *beside, class_="pair" if beside else ""))
+    return parts
+
+
+def _interval_charts(comparison: Comparison, exhibits: Exhibits) -> dict[str, Markup]:
+    colour = exhibits.palette.colour
+    methods = [(name, value, colour(name)) for name, value in comparison.aggregates.items()]
+    pairs = [(f"{p.first} > {p.second}", p.probability, colour(p.first)) for p in comparison.pairs]
+    pictures = {}
+    for name, title, rows in (("iqm", _IQM, methods), ("improvement", _CHANCE, pairs)):
+        if rows:
+            exhibits.figures[name] = partial(interval_chart, rows[:_MAX_ROWS], title)
+            pictures[title] = picture(exhibits.figures[name], title)
+    return pictures
+
+
+def _keep_tables(comparison: Comparison, exhibits: Exhibits) -> None:
+    def columns(name: str) -> list[str]:
+        return [name, f"{name}_low", f"{name}_high"]
+
+    exhibits.tables["scores"] = (
+        ["env", "method", "metric", "seeds", *columns("final"), *columns("best")],
+        [(r.task, r.method, r.metric, r.seeds, *r.final, *r.best) for r in comparison.results],
+    )
+    if comparison.aggregates:
+        rows = [(method, *value) for method, value in comparison.aggregates.items()]
+        exhibits.tables["iqm"] = ["method", *columns("iqm")], rows
+    if comparison.pairs:
+        exhibits.tables["improvement"] = (
+            ["method", "over", "envs", *columns("probability"), "verdict"],
+            [(p.first, p.second, p.tasks, *p.probability, p.verdict) for p in comparison.pairs],
+        )
