@@ -26,7 +26,7 @@ from marl.settings.per_world import for_world
 from marl.worlds import locate
 from marl.worlds.faults import explain
 from marl.worlds.styles import Style, is_env
-from marl_envs.registry import NATIVE_ENVS, make_native
+from marl_envs.registry import NATIVE_ENVS, is_native, make_native
 
 _REGISTERED_BY = {"mpe": "mpe2", "churn": "marl_envs"}
 _CLOSE = 0.6
@@ -173,6 +173,8 @@ def _from_module(module: ModuleType, name: str | None, text: str) -> _Found:
 
 
 def _from_registries(text: str) -> _Found | None:
+    if is_native(text):  # Not every foraging task is in PettingZoo's registry.
+        return _Found(text, partial(make_native, text), text)
     namespace = text.partition("/")[0]
     if "/" in text and namespace in _REGISTERED_BY:
         locate.find_module(_REGISTERED_BY[namespace], text)
