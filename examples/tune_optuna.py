@@ -9,22 +9,19 @@ import optuna
 
 import marl
 
-ENV = "churn/skirmish-v0"
+ENV = "fast/simple_spread-v4"
 CHECKS = 4
 TRIALS = int(sys.argv[1]) if len(sys.argv) > 1 else 30
 STEPS = int(sys.argv[2]) if len(sys.argv) > 2 else 200_000
-# Red learns against a fixed opponent, so that its return measures its strength.
-ASSIGN = {"red_*": "learner", "blue_*": "opponent"}
 
 
 def scores(settings, seed):
-    """Train, and yield the learner's return at each check."""
-    options = {"policies": {"opponent": marl.Random()}, "assign": ASSIGN, "seed": seed}
-    with marl.Trainer(ENV, marl.PPO(**settings), **options) as trainer:
+    """Train, and yield the return at each check."""
+    with marl.Trainer(ENV, marl.PPO(**settings), seed=seed) as trainer:
         for _ in range(CHECKS):
             trainer.train(STEPS // CHECKS)
-            result = marl.evaluate(ENV, trainer.policies, ASSIGN, episodes=16, seed=10_000 + seed)
-            yield result.mean_return["learner"]
+            result = marl.evaluate(ENV, trainer.policies, episodes=32, seed=10_000 + seed)
+            yield result.mean_return["agent"]
 
 
 def objective(trial):

@@ -34,14 +34,8 @@ class Pair(NamedTuple):
     first: str
     second: str
     tasks: int
-    fewest_seeds: int
     probability: Estimate
-
-    @property
-    def verdict(self) -> str:
-        if self.fewest_seeds < ENOUGH_SEEDS or self.probability.low is None:
-            return "too few seeds"
-        return "better" if self.probability.low > 0.5 else "no clear difference"
+    verdict: str
 
 
 @dataclass(frozen=True)
@@ -146,8 +140,15 @@ def _pairs(finals: _Finals) -> list[Pair]:
                 one, other = other, one
             seeds = [task[method] for method in (one, other) for task in shared]
             chance = estimate(statistics.probability_of_improvement, seeds)
-            pairs.append(Pair(one, other, len(shared), min(map(len, seeds)), chance))
+            counts = [(len(task[one]), len(task[other])) for task in shared]
+            pairs.append(Pair(one, other, len(shared), chance, _verdict(chance, counts)))
     return pairs
+
+
+def _verdict(chance: Estimate, seeds: Sequence[tuple[int, int]]) -> str:
+    if min(map(min, seeds)) < ENOUGH_SEEDS:
+        return "too few seeds"
+    return "better" if statistics.beyond_chance(chance.value, seeds) else "no clear difference"
 
 
 def _caveats_of_scores(finals: _Finals) -> Iterable[str]:

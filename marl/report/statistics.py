@@ -77,3 +77,14 @@ def probability_of_improvement(*samples: Array) -> Array:
         for x, y in zip(samples[:half], samples[half:], strict=True)
     ]
     return np.asarray(np.mean(by_task, axis=0))
+
+
+def beyond_chance(probability: float, seeds: Sequence[tuple[int, int]]) -> bool:
+    """Whether equal methods, with these seeds on each task, differ as much under 1 time in 20.
+
+    This is a Mann-Whitney test over tasks, in its normal approximation. The bootstrap interval
+    would not do: with 5 seeds it leaves out 1/2 for equal methods about 1 time in 10.
+    """
+    deviation = np.sqrt(sum((n + m + 1) / (12 * n * m) for n, m in seeds)) / len(seeds)
+    continuity = min(1 / (2 * n * m) for n, m in seeds) / len(seeds)
+    return bool(abs(probability - 0.5) - continuity > 1.96 * deviation)

@@ -25,6 +25,7 @@ SCRIPTS = {
     "native_env.py": ([], r"\d+ cells lived"),
     "own_encoder.py": (["1"], r"wins \d+% against random play"),
     "recurrent_info.py": (["1"], r"recurrent=gru: \d+% delivered\nrecurrent=None: \d+% delivered"),
+    "tune_optuna.py": (["1", "4"], r"best: \{'lr': .*on a fresh seed"),
 }
 
 

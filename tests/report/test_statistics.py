@@ -7,7 +7,13 @@ import numpy as np
 import pytest
 from scipy.stats import mannwhitneyu, trim_mean
 
-from marl.report.statistics import estimate, interquartile_mean, mean, probability_of_improvement
+from marl.report.statistics import (
+    beyond_chance,
+    estimate,
+    interquartile_mean,
+    mean,
+    probability_of_improvement,
+)
 
 
 def plain_iqm(*tasks):
@@ -47,6 +53,16 @@ def test_the_point_estimates_are_scipys():
         assert interquartile_mean(*x) == pytest.approx(trim_mean(x, 0.25, axis=None))
         chance = mannwhitneyu(x, y, axis=1).statistic.mean() / seeds**2
         assert probability_of_improvement(*x, *y) == pytest.approx(chance)
+
+
+def test_a_difference_is_beyond_chance_when_scipys_test_says_so():
+    rng, seen = np.random.default_rng(0), set()
+    for _ in range(200):
+        x, y = rng.normal(1, size=5), rng.normal(size=7)
+        significant = mannwhitneyu(x, y, method="asymptotic").pvalue < 0.05
+        assert beyond_chance(probability_of_improvement(x, y), [(5, 7)]) == significant
+        seen.add(significant)
+    assert len(seen) == 2
 
 
 def test_a_task_with_more_seeds_weighs_no_more():
