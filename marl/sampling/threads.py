@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import torch
 
-from marl.limits import visible_cores
+from marl.limits import usable_cores
 
 
 @contextlib.contextmanager
 def torch_threads(count: int) -> Iterator[None]:
     """Small networks gain nothing from more threads, and on busy cores run ten times slower."""
     before = torch.get_num_threads()
-    torch.set_num_threads(min(count, visible_cores()))
+    torch.set_num_threads(min(count, usable_cores()) if count > 1 else 1)
     try:
         yield
     finally:
