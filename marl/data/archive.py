@@ -35,19 +35,33 @@ def check_version(version: object, path: Path) -> None:
 
 def refuse_link(path: Path) -> None:
     """A run folder from someone else must not lead us to read or write other files."""
-    if path.is_symlink():
-        raise StorageError(f"{path} is a symbolic link; marl does not follow links in a run folder")
+    with reading(path):
+        if path.is_symlink():
+            raise StorageError(
+                f"{path} is a symbolic link; marl does not follow links in a run folder"
+            )
+
+
+def reading(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Name the file and the cause. Even `exists()` raises, for a name that is too long."""
+    return _naming_faults("read", path)
+
+
+def writing(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Name the file and the cause, such as a full disk, when a write fails."""
+    return _naming_faults("write", path)
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Name the file and the cause, such as a full disk, when a write fails."""
+def _naming_faults(verb: str, path: Path) -> Iterator[None]:
+    if "\0" in str(path):
+        raise StorageError(f"cannot {verb} {str(path)!r}: a path cannot hold a null character")
     try:
         yield
     except StorageError:
         raise
     except OSError as error:
-        raise StorageError(f"cannot write {path}: {error.strerror or error}") from error
+        raise StorageError(f"cannot {verb} {path}: {error.strerror or error}") from error
 
 
 def write_atomically(path: Path, *chunks: bytes) -> None:
@@ -78,7 +92,8 @@ def sync_folder(path: Path) -> None:
 def remove_drafts(folder: Path) -> None:
     """Delete what a kill during `write_atomically` leaves. Nobody may be writing there."""
     for draft in folder.glob(f".{'[0-9a-f]' * 32}.tmp"):
-        draft.unlink()
+        with writing(draft):
+            draft.unlink()
 
 
 def write_archive(path: Path, tree: Any) -> None:
@@ -95,6 +110,8 @@ def read_archive(path: Path) -> Any:
     refuse_link(path)
     if not path.is_file():
         raise StorageError(f"{path} is missing")
+    with reading(path):  # safetensors calls any file that it may not open "not found".
+        path.open("rb").close()
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}

@@ -6,8 +6,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from marl.data.archive import read_archive, write_archive, writing
+from marl.data.archive import NewerFormatError, read_archive, reading, write_archive, writing
 from marl.errors import SettingsError, StorageError
 from marl.policies.policy import Policy
 from marl.policies.serialization import policy_from_tree, policy_to_tree
@@ -52,10 +53,11 @@ class PolicyStore:
         """By file, not by name: a name may be deleted and used again, by another process too."""
         self._pins: Counter[str] = Counter()
         self._pinned_files: dict[str, str] = {}
-        if self.path.is_file():
-            raise StorageError(f"{self.path} is a file, but a store needs a folder")
-        if not self._index.exists() and any(self.path.glob("*.safetensors")):
-            raise StorageError(f"{self.path} holds snapshots, but its index.jsonl is missing")
+        with reading(self.path):
+            if self.path.is_file():
+                raise StorageError(f"{self.path} is a file, but a store needs a folder")
+            if not self._index.exists() and any(self.path.glob("*.safetensors")):
+                raise StorageError(f"{self.path} holds snapshots, but its index.jsonl is missing")
         self._index.entries()
 
     def __len__(self) -> int:
@@ -80,6 +82,7 @@ class PolicyStore:
         taken = SettingsError(f"the store already has {name!r}, and snapshots never change")
         if name in self:
             raise taken
+        self._index.check_in_place()
         entry = Entry(uuid.uuid4().hex, policy.spaces.key, bool(policy.net.info_keys))
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -106,10 +109,7 @@ class PolicyStore:
             self._cache.move_to_end(entry.file)
             return self._cache[entry.file]
         net = self._added_nets.get(entry.file) or for_policy(self._net, name)
-        tree = read_archive(self._file(entry))
-        if not isinstance(tree, dict) or tree.get("name") != name:
-            raise StorageError(f"{self._file(entry)} is damaged: it is not the snapshot {name!r}")
-        policy = policy_from_tree(tree, name, net)
+        policy = policy_from_tree(self._read(name, entry), name, net)
         self.stats.loads += 1
         self._cache[entry.file] = policy
         if len(self._cache) > self.capacity:
@@ -124,7 +124,8 @@ class PolicyStore:
         self._index.change(name, None)
         self._cache.pop(entry.file, None)
         self._added_nets.pop(entry.file, None)
-        self._file(entry).unlink(missing_ok=True)
+        with writing(self._file(entry)):
+            self._file(entry).unlink(missing_ok=True)
 
     def pin(self, name: str) -> Policy:
         """The snapshot, kept in memory until `unpin` has been called as often."""
@@ -141,6 +142,21 @@ class PolicyStore:
         self._pins[name] -= 1
         if not self._pins[name]:
             del self._pins[name], self._pinned_files[name]
+
+    def _read(self, name: str, entry: Entry) -> dict[str, Any]:
+        try:
+            tree = read_archive(self._file(entry))
+            if not isinstance(tree, dict) or tree.get("name") != name:
+                raise StorageError(f"{self._file(entry)} is damaged: it is not the snapshot")
+        except NewerFormatError:
+            raise
+        except StorageError as error:
+            self._index.check_in_place()
+            raise StorageError(
+                f"the snapshot {name!r} cannot be loaded: {error}; restore that file, or go on "
+                f"without it after `del marl.PolicyStore({str(self.path)!r})[{name!r}]`"
+            ) from error
+        return tree
 
     def _entry(self, name: str) -> Entry:
         entries = self._index.entries()

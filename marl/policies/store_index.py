@@ -33,16 +33,34 @@ class StoreIndex:
         self._last = b""
         """The last line read. If it is no longer in its place, the file was replaced."""
         self._seen: tuple[int, int, int] | None = None
+        self._held = self._lost = False
+
+    def hold(self) -> None:
+        """Stop following a folder that is moved, deleted or replaced.
+
+        A league must not take that for the deletion of every snapshot. It keeps the last entries,
+        so that it can still be saved, and `check_in_place` raises.
+        """
+        self._held = True
+
+    def check_in_place(self) -> None:
+        self.entries()
+        if self._lost:
+            raise StorageError(
+                f"the pool {self._path.parent} was moved, deleted or replaced while a league was "
+                "using it; put it back, and resume the run"
+            )
 
     def entries(self) -> dict[str, Entry]:
         refuse_link(self._path)
+        self._lost = False
         try:
             stat = self._path.stat()
             state = stat.st_ino, stat.st_size, stat.st_mtime_ns
             if state != self._seen or stat.st_size != self._read:
                 with self._path.open("rb") as file:
                     self._catch_up(file)
-                self._seen = state
+                self._seen = None if self._lost else state
         except (FileNotFoundError, NotADirectoryError):
             self._forget()
         except StorageError:
@@ -55,6 +73,8 @@ class StoreIndex:
         file.seek(self._read - len(self._last))
         if file.read(len(self._last)) != self._last:
             self._forget()
+            if self._lost:
+                return
             file.seek(0)
         # A last line with no newline is being written, or was torn by a crash.
         for line in takewhile(lambda line: line.endswith(b"\n"), file):
@@ -64,6 +84,9 @@ class StoreIndex:
             self._revision += 1
 
     def _forget(self) -> None:
+        if self._held and self._read:
+            self._lost, self._seen = True, None
+            return
         self._revision += bool(self._read)
         self._entries, self._read, self._lines, self._last, self._seen = {}, 0, 0, b"", None
 
@@ -113,6 +136,7 @@ class StoreIndex:
         lock = self._path.with_name("index.lock")
         refuse_link(self._path)
         refuse_link(lock)
+        self.check_in_place()
         with writing(self._path), FileLock(lock):
             if (name in self.entries()) == (entry is not None):
                 return False
