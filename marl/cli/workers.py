@@ -2,11 +2,12 @@
 
 import contextlib
 import math
+import os
 import time
 import warnings
 from statistics import median
 
-from marl.errors import MarlError
+from marl.errors import MarlError, SettingsError
 from marl.limits import usable_cores
 from marl.policies.scripted import Random
 from marl.sampling.actor_table import ActorTable
@@ -25,6 +26,10 @@ _TIMED_TICKS, _TIMED_SECONDS = 50, 0.3
 
 
 def choose_workers(source: EnvSource, run: RunSettings) -> int:
+    if os.name != "posix":
+        if run.worker_restarts:
+            raise SettingsError("--worker-restarts needs workers, which need Linux or macOS")
+        return 0
     cores = min(usable_cores(), run.num_envs)
     if run.worker_restarts:
         # Only a worker can be restarted, and timing this env here could crash us.

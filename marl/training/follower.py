@@ -1,5 +1,6 @@
 """The main function of a rank that another rank started."""
 
+import contextlib
 import os
 import pickle
 import queue
@@ -7,40 +8,56 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from multiprocessing.connection import Connection
 
 from marl.errors import EnvError, MarlError
 from marl.training.local_ranks import SocketCommunicator
-from marl.training.ranks import RankLost
+from marl.training.ranks import CallbackFailed, RankLost
+from marl.training.signals import STOP_SIGNALS
 
 
-def main() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    link, rank, size, payload = pickle.load(sys.stdin.buffer)
-    targets: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(targets,), daemon=True).start()
-    kind, launch = pickle.loads(payload)
-    os.set_inheritable(link, False)
-    comm = SocketCommunicator([Connection(link)], rank, size)
-    comm.gather(None)
+def main(commands: int, link: int) -> None:
+    # A signal during training reaches the leader, which saves the run and then ends this process.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    status = 1
     try:
-        with kind._follow(launch, comm) as trainer:
-            while (target := targets.get()) is not None:
-                trainer.train(max(target - trainer.steps, 0))
+        for file in (commands, link):
+            os.set_inheritable(file, False)
+        _follow(Connection(commands), Connection(link))
+        status = 0
+    except (EnvError, RankLost):
+        pass  # The leader reports an env's error, which has reached it, and its own end.
     except MarlError as error:
-        # The leader reports an env's error, which has reached it, and its own end.
-        if not isinstance(error, EnvError | RankLost):
-            print(f"rank {rank}: {error}", file=sys.stderr, flush=True)
-        os._exit(1)
-    sys.stdout.flush()
-    os._exit(0)
+        print(f"another rank: {error}", file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
 
 
-def _listen(targets: "queue.SimpleQueue[int | None]") -> None:
+def _follow(commands: Connection, link: Connection) -> None:
+    rank, size, payload = commands.recv()
+    targets: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(commands, targets), daemon=True).start()
+    kind, launch = pickle.loads(payload)
+    comm = SocketCommunicator([link], rank, size)
+    comm.gather(None)
+    with kind._follow(launch, comm) as trainer:
+        while (target := targets.get()) is not None:
+            with contextlib.suppress(CallbackFailed):  # The leader's caller decides what is next.
+                trainer.train(max(target - trainer.steps, 0))
+
+
+def _listen(commands: Connection, targets: "queue.SimpleQueue[int | None]") -> None:
     try:
         while True:
-            targets.put(pickle.load(sys.stdin.buffer))
-    except EOFError:
+            targets.put(commands.recv())
+    except (EOFError, OSError):
         targets.put(None)
     # The leader is done or dead. Leave even if the main thread is stuck in an env.
     time.sleep(3)

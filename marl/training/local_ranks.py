@@ -11,20 +11,20 @@ import select
 import socket
 import struct
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from marl.data.batch import Array
+from marl.errors import SettingsError
 from marl.learners.communicator import Communicator, T
 from marl.training.ranks import lost_rank
 from marl.worlds.workers.serialization import dumps
 
-_FOLLOW = "import sys; sys.path[:] = sys.argv[1:]; from marl.training.follower import main; main()"
 _START_SECONDS = 300.0
 _SPIN_SECONDS = 0.005
 
@@ -73,24 +73,32 @@ class SocketCommunicator(Communicator):
 class Leader(SocketCommunicator):
     """Rank 0. It starts the others, and tells them what the user calls.
 
-    Commands go through their standard input, so they wait for any time, and end with this process.
+    Commands have a line of their own, so they wait for any time, and end with this process.
     """
 
-    def __init__(self, size: int, timeout: float, launch: Any) -> None:
+    def __init__(self, size: int, timeout: float, launch: Any, out: Path | None) -> None:
         links: list[Connection] = []
         super().__init__(links, 0, size)
-        self._followers: list[subprocess.Popen[bytes]] = []
+        if os.name != "posix":
+            raise SettingsError(
+                "ranks need Linux or macOS, unless torchrun starts them; use ranks=1"
+            )
+        from marl.training import rank_process  # It needs fcntl.
+
+        self._followers: list[rank_process.Forked | subprocess.Popen[bytes]] = []
+        self._commands: list[Connection] = []
         payload = dumps(launch, "the run cannot be sent to other ranks", "Use ranks=1")
         try:
-            far_ends = []
+            fork = rank_process.can_fork(out)
             for _ in range(1, size):
-                near, far = socket.socketpair()
-                links.append(Connection(near.detach()))
-                with far:
-                    far_ends.append(far.fileno())
-                    self._followers.append(_start(far))
-            for rank, (follower, end) in enumerate(zip(self._followers, far_ends, strict=True), 1):
-                _send(follower, (end, rank, size, payload))
+                (near, far), (commands, far_commands) = Pipe(), Pipe()
+                links.append(near)
+                self._commands.append(commands)
+                with far, far_commands:
+                    started = rank_process.start(far_commands.fileno(), far.fileno(), fork=fork)
+                    self._followers.append(started)
+            for rank, commands in enumerate(self._commands, 1):
+                _send(commands, (rank, size, payload))
             self._set_timeout(max(timeout, _START_SECONDS))
             self.gather(None)
             self._set_timeout(timeout)
@@ -114,15 +122,13 @@ class Leader(SocketCommunicator):
         return ", ".join(ended)
 
     def command(self, target: int) -> None:
-        for follower in self._followers:
-            _send(follower, target)
+        for commands in self._commands:
+            _send(commands, target)
 
     def close(self) -> None:
         super().close()
-        for follower in self._followers:
-            assert follower.stdin is not None
-            with contextlib.suppress(BrokenPipeError):
-                follower.stdin.close()
+        for commands in self._commands:
+            commands.close()
         for follower in self._followers:
             try:
                 follower.wait(5)
@@ -141,19 +147,7 @@ def _receive(link: Connection) -> bytes:
     return link.recv_bytes()
 
 
-def _start(link: socket.socket) -> "subprocess.Popen[bytes]":
-    # A session of its own keeps Ctrl-C from it; the leader decides when to stop.
-    return subprocess.Popen(
-        [sys.executable, "-c", _FOLLOW, *sys.path],
-        stdin=subprocess.PIPE,
-        pass_fds=[link.fileno()],
-        start_new_session=True,
-    )
-
-
-def _send(follower: "subprocess.Popen[bytes]", message: Any) -> None:
-    assert follower.stdin is not None
+def _send(commands: Connection, message: Any) -> None:
     # A follower that is gone shows in the next exchange, with its exit code.
-    with contextlib.suppress(BrokenPipeError):
-        follower.stdin.write(pickle.dumps(message))
-        follower.stdin.flush()
+    with contextlib.suppress(ConnectionError):
+        commands.send(message)

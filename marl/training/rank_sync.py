@@ -1,12 +1,15 @@
 """What ranks must agree on between updates. With one rank, each agreement is immediate."""
 
 import dataclasses
+import signal
+import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from marl.errors import EnvError, TrainingError
+from marl.errors import EnvError, MarlError, TrainingError
 from marl.learners.communicator import Communicator
 from marl.policies.serialization import set_weights, weights_of
 from marl.sampling import saving
@@ -15,6 +18,11 @@ from marl.training import ranks
 from marl.training.launch import Launch
 from marl.training.learner_group import LearnerGroup
 from marl.training.local_ranks import Leader
+from marl.training.signals import StopSignals
+from marl.worlds.workers.worker import WHILE_WAITING
+
+# Why a rank stops, if not for a signal, whose number is positive.
+_WISH, _CALLBACK_FAILED = -1, -2
 
 
 def join_ranks(launch: Launch, kind: type) -> Communicator:
@@ -31,13 +39,23 @@ def join_ranks(launch: Launch, kind: type) -> Communicator:
         if checkpoint:
             launch.go_on_from(checkpoint)
         return comm
-    return Leader(run.ranks, run.timeout, (kind, launch)) if run.ranks > 1 else Communicator()
+    if run.ranks == 1:
+        return Communicator()
+    return Leader(run.ranks, run.timeout, (kind, launch), launch.out)
 
 
 class RankSync:
-    def __init__(self, comm: Communicator, learner_group: LearnerGroup, loop: RolloutLoop) -> None:
+    def __init__(
+        self,
+        comm: Communicator,
+        learner_group: LearnerGroup,
+        loop: RolloutLoop,
+        timeout: float = 300.0,
+    ) -> None:
         self._comm, self._learner_group, self._loop = comm, learner_group, loop
         self._counters: list[dict[str, int]] = []
+        self._timeout, self._heard_at = timeout, 0.0
+        self._failed_rank: int | None = None
 
     def share_weights(self) -> None:
         """Start from rank 0's weights, which the user may have changed since the last call."""
@@ -52,18 +70,66 @@ class RankSync:
     def anyone(self, wish: bool) -> bool:
         return bool(self._comm.all_reduce_sum(np.array([wish], np.float64))[0])
 
+    def should_stop(self, wish: bool, signals: StopSignals) -> bool:
+        """Whether any rank wants to. One rank's signal becomes every rank's."""
+        reasons = self._share_reason(signals.received or _WISH * wish)
+        for rank, reason in enumerate(reasons):
+            if reason == _CALLBACK_FAILED:
+                self._failed_rank = rank
+            elif reason > 0 and signals.received is None:
+                signals.received = reason
+                if self._comm.writes:
+                    name = signal.Signals(reason).name
+                    warnings.warn(f"rank {rank} received {name}, so all stop", stacklevel=2)
+        return any(reasons)
+
+    def report_failed_callback(self) -> None:
+        """In place of the next `should_stop`."""
+        self._share_reason(_CALLBACK_FAILED)
+
+    def check_callbacks(self) -> None:
+        """A job that another rank's error cut short must not look finished."""
+        rank, self._failed_rank = self._failed_rank, None
+        if rank is not None:
+            raise ranks.CallbackFailed(f"the callback of rank {rank} raised, so training stopped")
+
+    def _share_reason(self, reason: int) -> list[int]:
+        reasons = np.zeros(self._comm.size, np.int64)
+        reasons[self._comm.rank] = reason
+        shared: list[int] = self._comm.all_reduce_sum(reasons).tolist()
+        return shared
+
+    def keep_alive(self) -> bool:
+        """Within `sample`, tell waiting ranks now and then that this one still works.
+
+        A long rollout, or the wait for a worker that hangs, must not count as silence. Returns
+        False, so that it can stand in for a check on interruptions.
+        """
+        if time.monotonic() - self._heard_at > self._timeout / 4:
+            self._comm.gather(None)
+            self._heard_at = time.monotonic()
+        return False
+
     def sample(self, work: Callable[[], Any]) -> Any:
-        """Run the engine, then agree with the other ranks on errors and on new policies."""
+        """Run the loop, then agree with the other ranks on errors and on new policies."""
         if self._comm.size == 1:
             return work()
         result, failure = None, None
+        self._heard_at, token = time.monotonic(), WHILE_WAITING.set(self.keep_alive)
         try:
             result = work()
+        except ranks.RankLost:
+            raise
         except Exception as error:
             failure = error
-        report = None if failure is None else (isinstance(failure, EnvError), str(failure))
+        finally:
+            WHILE_WAITING.reset(token)
+        report = None if failure is None else (isinstance(failure, EnvError), _described(failure))
         news = report, self._learner_group.take_newcomers(), saving.save_counters(self._loop)
-        reports, newcomers, counters = zip(*self._comm.gather(news), strict=True)
+        everyones: list[Any] = [None]
+        while any(part is None for part in everyones):  # None is from `keep_alive`.
+            everyones = self._comm.gather(news)
+        reports, newcomers, counters = zip(*everyones, strict=True)
         self._counters = list(counters)
         if failure is not None:
             raise failure
@@ -79,3 +145,7 @@ class RankSync:
         """The highest on any rank, since another rank's worlds may have used more seeds."""
         own = saving.save_counters(self._loop)
         return {name: max(part[name] for part in (own, *self._counters)) for name in own}
+
+
+def _described(error: Exception) -> str:
+    return str(error) if isinstance(error, MarlError) else f"{type(error).__name__}: {error}"

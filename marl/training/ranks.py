@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import warnings
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +17,10 @@ from marl.learners.communicator import Communicator, T
 
 class RankLost(TrainingError):
     """Another rank died, or fell silent."""
+
+
+class CallbackFailed(TrainingError):
+    """Another rank's callback raised. The ranks are still in step, and may train again."""
 
 
 def lost_rank(cause: str) -> RankLost:
@@ -39,7 +44,8 @@ class GroupCommunicator(Communicator):
             try:
                 self._group.allreduce([torch.from_numpy(values)]).wait()
             except RuntimeError as error:
-                raise lost_rank(f"rank {self.rank} saw: {error}") from error
+                cause = "no answer in time" if "Timed out" in str(error) else "its link closed"
+                raise lost_rank(cause) from error
         return values
 
     def gather(self, value: T) -> list[T]:
@@ -71,26 +77,44 @@ def first_on_machine() -> bool:
 def join_torchrun(timeout: float) -> Communicator:
     """The first rank of each machine keeps that machine's copy of the run folder."""
     wait = timedelta(seconds=timeout)
-    if dist.is_initialized():
-        group = dist.new_group(backend="gloo", timeout=wait)
-    else:
-        dist.init_process_group("gloo", timeout=wait)
-        group = dist.group.WORLD
+    try:
+        if dist.is_initialized():
+            group = dist.new_group(backend="gloo", timeout=wait)
+        else:
+            dist.init_process_group("gloo", timeout=wait)
+            group = dist.group.WORLD
+    except RuntimeError as error:
+        raise TrainingError(
+            f"torchrun's ranks could not reach each other ({error}); check that all have started, "
+            "and name the network interface between them in GLOO_SOCKET_IFNAME"
+        ) from error
     local_rank = int(os.environ["LOCAL_RANK"])
     return GroupCommunicator(group, writes=local_rank == 0, local_rank=local_rank)
 
 
 def choose_device(setting: str, comm: Communicator) -> torch.device:
-    """One GPU per rank of a machine. "auto" takes the CPU if there are too few."""
+    """One GPU per rank of a machine. "auto" takes the CPU unless every rank's GPU works."""
     if setting == "cpu":
         return torch.device("cpu")
-    gpus = torch.cuda.device_count()
     index = int(setting.partition(":")[2] or 0) + comm.local_rank
-    if setting == "auto" and not all(comm.gather(index < gpus)):
-        return torch.device("cpu")
-    if index >= gpus:
-        raise SettingsError(
-            f"device={setting!r} needs GPU {index}, but torch finds {gpus} CUDA GPUs here; "
-            "use device='cpu'"
-        )
+    fault = _gpu_fault(index)
+    if setting == "auto":
+        faults, counts = zip(*comm.gather((fault, torch.cuda.device_count())), strict=True)
+        if cause := next(filter(None, faults), None):
+            if any(counts) and comm.writes:
+                warnings.warn(f"training on the CPU, since a rank needs {cause}", stacklevel=2)
+            return torch.device("cpu")
+    elif fault:
+        raise SettingsError(f"device={setting!r} needs {fault}; use device='cpu'")
     return torch.device("cuda", index)
+
+
+def _gpu_fault(index: int) -> str | None:
+    if index >= (count := torch.cuda.device_count()):
+        return f"GPU {index}, but torch finds {count} CUDA GPUs here"
+    # Torch also counts a GPU whose driver is too old, that it has no kernels for, or that is full.
+    try:
+        torch.ones(1, device=torch.device("cuda", index)).sum().item()
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+        return f"GPU {index}, which torch cannot use: {' '.join(str(error).split())}"
+    return None

@@ -7,8 +7,9 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from numpy.typing import NDArray
@@ -29,6 +30,8 @@ _ONE_THREAD = {
 }
 _CHECK_EVERY_MS = 250
 _STACK_BYTES = 8192
+WHILE_WAITING: ContextVar[Callable[[], object]] = ContextVar("while_waiting", default=bool)
+"""Called a few times a second while a worker is awaited, so that a rank can say it is not lost."""
 
 
 class Worker:
@@ -85,6 +88,7 @@ class Worker:
                 raise self._death()
             if time.monotonic() - self._asked_at > timeout:
                 raise self._hang(timeout)
+            WHILE_WAITING.get()()
         try:
             (error, message, kinds, warnings), arrays = self._channel.read()
         except ConnectionError:
