@@ -147,7 +147,9 @@ class PolicyStore:
         try:
             tree = read_archive(self._file(entry))
             if not isinstance(tree, dict) or tree.get("name") != name:
-                raise StorageError(f"{self._file(entry)} is damaged: it is not the snapshot")
+                raise StorageError(
+                    f"{self._file(entry)} is damaged: it is not the snapshot {name!r}"
+                )
         except NewerFormatError:
             raise
         except StorageError as error:
