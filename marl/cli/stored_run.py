@@ -11,6 +11,7 @@ import numpy as np
 
 from marl.cli.commands import Play
 from marl.cli.flags import env_args
+from marl.cli.shared_state import refusal, shared_state
 from marl.errors import SettingsError
 from marl.league.layout import Layout
 from marl.sampling.assigners import family
@@ -57,6 +58,9 @@ class StoredRun:
         self.teams: Naming | None = fields["teams"]
         self.max_ticks: int | None = options.max_ticks or fields["run"].max_ticks
         self._assign: Naming | None = fields["assign"]
+        self._worlds_were_apart = fields["run"].num_envs <= max(
+            fields["run"].workers, fields["run"].ranks
+        )
         self.layout: Layout | None = None
         if fields["league"] is not None:
             with warnings.catch_warnings(action="ignore"):
@@ -68,6 +72,12 @@ class StoredRun:
                 if family(name) in self.layout.sides
             }
         self.policies = restored_policies(checkpoint, None)
+
+    def require_separate_worlds(self, worlds: int, workers: int) -> None:
+        """If the run's worlds shared a process, its training has tried that already."""
+        source = EnvSource(self.env, self.env_args)
+        if self._worlds_were_apart and (found := shared_state(source, worlds, workers)):
+            raise refusal(source, found, worlds)
 
     @property
     def assign(self) -> Naming | None:

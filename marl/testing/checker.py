@@ -1,26 +1,26 @@
 """Plays an env with random legal actions and reports where it breaks the lifecycle rules."""
 
 import traceback
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from marl.errors import SettingsError
-from marl.testing.findings import KINDS, CheckReport, Finding
-from marl.testing.ledger import Ledger, Oddity
+from marl.testing.course import SEEDS, Trace, play
+from marl.testing.findings import KINDS, CheckReport, Finding, Oddity, Place
+from marl.testing.ledger import Ledger
 from marl.testing.random_play import RandomPlay
-from marl.testing.subject import Frame, Run, Subject
-from marl.testing.values import fingerprint
+from marl.testing.sharing import find_sharing
+from marl.testing.subject import Run, Subject
 from marl.worlds.adapters.drivers import plain_id
 from marl.worlds.faults import Fault
 
 _PACKAGE = Path(__file__).parents[1]
-_SEEDS = 2**31
 _MAX_CRASHES = 5
-_COMPARED = ("observation", "reward", "flag")
+_SHARING_TICKS = 100
 
 
 def check_env(
@@ -29,7 +29,8 @@ def check_env(
     """Play `ticks` ticks, over as many episodes as that takes, and report faults and notes.
 
     `env` is anything that a Trainer takes, or an env object. Episode n is reset with `seed + n`.
-    The episodes are then played twice more, to see whether a seed fixes their course.
+    The episodes are then played twice more, to see whether a seed fixes their course, and
+    a few beside a second copy, to see whether the two share state.
     """
     require_run_settings(ticks, seed)
     return _Check(Subject(env, env_args), env_args, int(ticks), int(seed)).report()
@@ -49,29 +50,15 @@ def assert_env_ok(
 def require_run_settings(ticks: Any, seed: Any) -> None:
     if not isinstance(ticks, Integral) or int(ticks) < 1:
         raise SettingsError(f"ticks must be a whole number of at least 1, not {ticks!r}")
-    if not isinstance(seed, Integral) or not 0 <= int(seed) < _SEEDS:
+    if not isinstance(seed, Integral) or not 0 <= int(seed) < SEEDS:
         raise SettingsError(f"seed must be a whole number from 0 to 2**31 - 1, not {seed!r}")
-
-
-class _Trace(NamedTuple):
-    """What one tick must repeat: for each agent, fingerprints of what `_COMPARED` names."""
-
-    agents: list[Hashable]
-    values: list[tuple[str, str, str | None]]
-
-    @classmethod
-    def of(cls, frame: Frame) -> "_Trace":
-        agents = [*frame.living, *frame.flagged]
-        parts = (frame.obs, frame.rewards)
-        prints = ([fingerprint(part.get(agent)) for agent in agents] for part in parts)
-        return cls(agents, list(zip(*prints, map(frame.flagged.get, agents), strict=True)))
 
 
 @dataclass
 class _Episode:
     seed: int
     ticks_before: int
-    traces: list[_Trace] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)
 
 
 class _Difference(NamedTuple):
@@ -79,27 +66,6 @@ class _Difference(NamedTuple):
     tick: int
     agent: Hashable
     what: str
-
-
-def _play(run: Run, seed: int, ticks: int) -> Iterator[list[Oddity]]:
-    """Stops after the reset and each step, with the masks that could not be used."""
-    random_play = RandomPlay(seed)
-    run.reset(seed)
-    for tick in range(ticks + 1):
-        frame, actions = run.frame, {}
-        bad_masks: list[Oddity] = []
-        for agent in frame.wanted if frame.running else ():
-            space = run.spaces[agent][1]
-            mask = frame.mask(agent)
-            try:
-                actions[agent] = random_play.action(agent, space, mask)
-            except ValueError as error:
-                bad_masks.append(("bad-mask", agent, f"The action mask {error}."))
-                actions[agent] = random_play.action(agent, space)
-        yield bad_masks
-        if not frame.running or tick == ticks:
-            return
-        run.step(actions)
 
 
 class _Check:
@@ -118,8 +84,12 @@ class _Check:
                 self._inspect_episode(run)
             # In reverse, each episode follows another history than it did the first time.
             after_others = None if self._crashes else self._repeat(run, self._episodes[::-1])
+        for oddity, place, count in self._ledger.patterns.conclusions():
+            self._add(oddity, self._episodes[place.episode].seed, place.tick, count=count)
         if not self._crashes:
             self._judge_repeats(after_others)
+            self._judge_sharing()
+            self._judge_coverage()
         return CheckReport(
             env=self._subject.name,
             seed=self._seed,
@@ -130,78 +100,57 @@ class _Check:
         )
 
     def _inspect_episode(self, run: Run) -> None:
-        episode = _Episode((self._seed + len(self._episodes)) % _SEEDS, self._played)
+        number = len(self._episodes)
+        episode = _Episode((self._seed + number) % SEEDS, self._played)
         self._episodes.append(episode)
-        course = _play(run, episode.seed, self._ticks - self._played)
+        course = play(run, episode.seed, self._ticks - self._played)
         while True:
             tick = len(episode.traces)
+            ticks = episode.ticks_before + max(tick, 1)
             try:
                 bad_masks = next(course, None)
             except Exception as error:
                 self._crashes += 1
-                self._add_crash(error, run, episode, tick)
+                self._add(_crash(error, run, episode.seed, tick), episode.seed, tick, ticks)
                 return
             if bad_masks is None:
                 return
             self._played += tick > 0
-            for oddity in (*self._ledger.review(run, tick), *bad_masks):
-                self._add(oddity, episode, tick)
-            episode.traces.append(_Trace.of(run.frame))
+            for oddity in (*self._ledger.review(run, Place(number, tick)), *bad_masks):
+                self._add(oddity, episode.seed, tick, ticks)
+            episode.traces.append(Trace.of(run.frame))
 
-    def _add_crash(self, error: Exception, run: Run, episode: _Episode, tick: int) -> None:
-        actors = run.frame.actors
-        agent = actors[0] if len(actors) == 1 else None
-        if isinstance(error, Fault):
-            agent = agent if error.agent is None else error.agent
-            self._add(("broken-api", agent, f"The env broke its API: {error}."), episode, tick)
-            return
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = list(dropwhile(lambda frame: _PACKAGE in Path(frame.filename).parents, frames))
-        lines = [
-            *traceback.format_list(theirs or frames[-1:]),
-            *traceback.format_exception_only(error),
-        ]
-        message = "The env raised:\n" + "".join(lines).rstrip()
-        self._add(("raised", agent, message), episode, tick, f"{frames[-1]}")
-
-    def _add(self, oddity: Oddity, episode: _Episode, tick: int, variant: str = "") -> None:
-        kind, agent, message = oddity
-        # Observations and rewards share a kind, but not a cause.
-        key = kind, variant or ("reward" if message.startswith("The reward") else "")
-        if key in self._findings:
-            self._findings[key].count += 1
+    def _add(
+        self, oddity: Oddity, seed: int, tick: int, ticks: int | None = None, count: int = 1
+    ) -> None:
+        """`ticks` is how much of the check shows it again, if not all."""
+        kind, agent, message, cause = oddity
+        if (kind, cause) in self._findings:
+            self._findings[kind, cause].count += count
             return
         severity, fix = KINDS[kind]
-        repeated = kind in ("ignored-seed", "state-leak", "unrepeatable-ids")
-        ticks = self._ticks if repeated else episode.ticks_before + max(tick, 1)
         env = "env" if self._subject.reference is None else repr(self._subject.reference)
         env_args = f", {dict(self._env_args)!r}" if self._env_args else ""
-        replay = f"marl.testing.check_env({env}{env_args}, ticks={ticks}, seed={self._seed})"
-        self._findings[key] = Finding(
-            severity, kind, message, plain_id(agent), tick, episode.seed, replay, fix
+        settings = f"ticks={ticks or self._ticks}, seed={self._seed}"
+        replay = f"marl.testing.check_env({env}{env_args}, {settings})"
+        self._findings[kind, cause] = Finding(
+            severity, kind, message, plain_id(agent), tick, seed, replay, fix, count
         )
 
     def _repeat(self, run: Run, episodes: list[_Episode]) -> _Difference | None:
         """Play the episodes again, up to the first difference in more than the ids."""
         renamed = None
         for episode in episodes:
-            course = _play(run, episode.seed, len(episode.traces) - 1)
+            course = play(run, episode.seed, len(episode.traces) - 1)
             for tick, first in enumerate(episode.traces):
                 try:
                     next(course)
                 except Exception as error:
                     return _Difference(episode, tick, None, f"outcome (it raised {error!r})")
-                again = _Trace.of(run.frame)
-                if len(again.agents) != len(first.agents):
-                    return _Difference(episode, tick, None, "number of agents")
-                for agent, new_id, old, new in zip(
-                    first.agents, again.agents, first.values, again.values, strict=True
-                ):
-                    for what, before, after in zip(_COMPARED, old, new, strict=True):
-                        if before != after:
-                            return _Difference(episode, tick, agent, what)
-                    if agent != new_id:
-                        renamed = renamed or _Difference(episode, tick, agent, "id")
+                if found := first.difference(Trace.of(run.frame)):
+                    if found[1] != "id":
+                        return _Difference(episode, tick, *found)
+                    renamed = renamed or _Difference(episode, tick, *found)
         return renamed
 
     def _judge_repeats(self, after_others: _Difference | None) -> None:
@@ -223,4 +172,71 @@ class _Check:
         if what == "id":
             kind, cause = "unrepeatable-ids", "Episodes repeat, but their ids do not"
         message = f"{cause}: with the same seed and actions, the {what} differs."
-        self._add((kind, agent, message), episode, tick)
+        self._add(Oddity(kind, agent, message), episode.seed, tick)
+
+    def _judge_sharing(self) -> None:
+        ticks = min(self._ticks, _SHARING_TICKS)
+        if not self._subject.made and (found := find_sharing(self._subject, ticks, self._seed)):
+            self._add(*found)
+
+    def _judge_coverage(self) -> None:
+        population = self._ledger.population()
+        counts = {"birth": population.births, "death": population.deaths}
+        if unseen := " and no ".join(event for event, count in counts.items() if not count):
+            message = (
+                f"These {self._played:,} ticks had no {unseen} during an episode, so the check "
+                "says nothing about those."
+            )
+            self._add(Oddity("no-churn", None, message), self._seed, 0)
+
+
+def _crash(error: Exception, run: Run, seed: int, tick: int) -> Oddity:
+    actors = run.frame.actors
+    agent = actors[0] if len(actors) == 1 else None
+    if isinstance(error, Fault):
+        agent = agent if error.agent is None else error.agent
+        return Oddity("broken-api", agent, f"The env broke its API: {error}.")
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = list(dropwhile(lambda frame: _PACKAGE in Path(frame.filename).parents, frames))
+    lines = [*traceback.format_list(theirs or frames[-1:]), *traceback.format_exception_only(error)]
+    trace = "".join(lines).rstrip()
+    if wanting := _left_without_action(error, run, seed, tick):
+        message = f"At tick {tick - 1} it {wanting[1]}, so it got no action. Then the env raised:\n"
+        return Oddity("missing-action", wanting[0], message + trace)
+    return Oddity("raised", agent, f"The env raised:\n{trace}", f"{frames[-1]}")
+
+
+def _left_without_action(
+    error: Exception, run: Run, seed: int, tick: int
+) -> tuple[Hashable, str] | None:
+    """The agent for want of whose action a step raised, and why it had none."""
+    frame = run.frame
+    if frame.style == "aec":
+        return None
+    actors = set(frame.actors)
+    passed_over = {
+        agent: "was in env.agents but had no observation"
+        for agent in frame.living
+        if agent not in actors
+    } | {
+        agent: "had an observation but was not in env.agents"
+        for agent in frame.unlisted
+        if agent not in frame.flagged
+    }
+    if not passed_over:
+        return None
+    # The error may have another cause, so see whether the same step works with those actions.
+    try:
+        course = play(run, seed, tick)
+        list(islice(course, tick))
+        random_play = RandomPlay(seed)
+        run.extra_actions = {
+            agent: random_play.action(agent, run.action_space(agent)) for agent in passed_over
+        }
+        next(course)
+    except Exception:
+        return None
+    finally:
+        run.extra_actions = {}
+    named = [item for item in passed_over.items() if repr(item[0]) in str(error)]
+    return next(iter(named or passed_over.items()))

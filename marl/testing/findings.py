@@ -1,8 +1,9 @@
 """What the env checker reports."""
 
 import textwrap
+from collections.abc import Hashable
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Severity = Literal["fault", "note"]
 
@@ -14,7 +15,27 @@ KINDS: dict[str, tuple[Severity, str]] = {
     "lingering": (
         "fault",
         "Remove the agent from env.agents in the step that flags it (in an AECEnv, in its "
-        "step(None)).",
+        "step(None)). Clear an id's flags before it returns, a tick later at the earliest.",
+    ),
+    "duplicate-id": (
+        "fault",
+        "Take each newborn's id from a counter that only goes up, and list it once.",
+    ),
+    "unlisted": ("fault", "Add a newborn to env.agents in the step that first observes it."),
+    "never-observed": (
+        "fault",
+        "Build the observations after the births, for everyone in env.agents. In an AECEnv, add "
+        "newborns to the order of turns.",
+    ),
+    "missing-action": (
+        "fault",
+        "Only an agent that is in env.agents and has an observation gets an action. Give a newborn "
+        "both in the step of its birth. If it is meant to wait, do not look up its action.",
+    ),
+    "bad-parent": (
+        "fault",
+        'In the step that first lists a newborn, set its info["parent"] to the id of an agent '
+        "that was alive when the step began, or to None.",
     ),
     "not-finite": ("fault", "Find the division or overflow that makes this value."),
     "wrong-shape": ("fault", "Return what observation_space declares, or change the space."),
@@ -31,6 +52,59 @@ KINDS: dict[str, tuple[Severity, str]] = {
     "state-leak": (
         "fault",
         "Have reset() set every counter and buffer, and reseed every random generator.",
+    ),
+    "shared-state": (
+        "fault",
+        "Keep all state on the env object, not in a module or on the class. If a simulator allows "
+        "one copy per process, set workers to num_envs (as in --num-envs 8 --workers 8). If each "
+        "copy needs its own port or index, pass it in env_args as marl.PerWorld(start=...).",
+    ),
+    "no-churn": (
+        "note",
+        "If the env has them, check more ticks, or pass env_args under which random play meets "
+        "them.",
+    ),
+    "late-observation": (
+        "note",
+        "It waits until then. Unless that is meant, build the observations after the births.",
+    ),
+    "placeholder-observation": (
+        "note",
+        "A newborn takes its first action from it. Unless that is meant, observe it like others.",
+    ),
+    "surplus-observation": (
+        "note",
+        "marl ignores it. If the agent should act, list it and clear its flags; if it is dead, "
+        "remove it from the world.",
+    ),
+    "stillborn": ("note", "Set a newborn's health or energy, and clear its flags, before the end."),
+    "missing-entry": (
+        "note",
+        "marl reads a reward of 0 and no flag, but PettingZoo wants the entry. Fill each dict for "
+        "those who acted and those just born.",
+    ),
+    "impossible-id": (
+        "note",
+        "marl does not mind, but wrappers size their tables by it. List every id there, or delete "
+        "the attribute.",
+    ),
+    "unlike-parent": (
+        "note",
+        "Check that the right agent is named. With inherit=True a child plays its parent's policy.",
+    ),
+    "early-truncation": (
+        "note",
+        "marl bootstraps its value, as if it could have lived on. If it died, terminate it.",
+    ),
+    "terminated-on-time": (
+        "note",
+        "If that is a time limit which agents cannot see, truncate them, or they learn that the "
+        "world ends at random.",
+    ),
+    "global-generator": (
+        "note",
+        "Worlds in one process then share it, so a run changes with the number of workers. Make "
+        "a generator in reset(seed=...), and draw from that.",
     ),
     "reused-buffer": (
         "note",
@@ -54,6 +128,21 @@ KINDS: dict[str, tuple[Severity, str]] = {
     ),
 }
 """Each kind's severity and fix."""
+
+
+class Oddity(NamedTuple):
+    """One case of a finding."""
+
+    kind: str
+    agent: Hashable
+    message: str
+    cause: str = ""
+    """Cases of one kind with different causes are listed apart."""
+
+
+class Place(NamedTuple):
+    episode: int
+    tick: int
 
 
 @dataclass

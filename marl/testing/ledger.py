@@ -1,33 +1,29 @@
 """Follows the lives of an env that is being checked, and says what is odd in each tick."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from marl.errors import SettingsError
-from marl.testing.findings import Population
+from marl.testing.findings import Oddity, Place, Population
+from marl.testing.patterns import Life, Patterns
 from marl.testing.subject import Frame, Run, SpacePair
 from marl.testing.values import fingerprint, observation_problem, reward_problem
 from marl.worlds.spaces import Spaces
 
-Oddity = tuple[str, Hashable, str]
-"""A kind of finding, the agent, and the message."""
-
-
-@dataclass
-class _Life:
-    born: int
-    acted: bool = False
-
 
 class Ledger:
     def __init__(self) -> None:
+        self.patterns = Patterns()
         self._counts = Population()
         self._lifetimes: list[int] = []
-        self._lives: dict[Hashable, _Life] = {}
-        self._past: set[Hashable] = set()
+        self._lives: dict[Hashable, Life] = {}
+        self._past: dict[Hashable, int] = {}
+        """The tick in which each id's last life ended."""
+        self._observed: set[Hashable] = set()
+        self._unlisted: set[Hashable] = set()
         self._held: list[tuple[Hashable, str, Any, str]] = []
         self._vetted: SpacePair | None = None
 
@@ -39,30 +35,37 @@ class Ledger:
             self._counts, shortest_life=min(spans), mean_life=mean, longest_life=max(spans)
         )
 
-    def review(self, run: Run, tick: int) -> Iterator[Oddity]:
-        frame = run.frame
+    def review(self, run: Run, place: Place) -> Iterator[Oddity]:
+        frame, tick = run.frame, place.tick
         if tick == 0:
-            self._lives, self._past, self._held = {}, set(), []
+            self._lives, self._past, self._held, self._unlisted = {}, {}, [], set()
+            self._observed = set(frame.observed)
         yield from self._review_rewards(frame)
         yield from self._review_observations(run)
-        yield from self._review_endings(frame, tick)
+        yield from self._review_listing(frame)
         yield from self._review_births(run, tick)
+        yield from self._review_parents(run, tick)
+        self.patterns.add(frame, self._lives, place)
+        yield from self._review_endings(frame, tick)
+        self._counts.peak = max(self._counts.peak, len(self._lives))
+        self._observed = set(frame.observed)
         for agent in frame.actors:
-            self._lives[agent].acted = True
+            self._lives[agent].last_turn = tick
 
     def _review_rewards(self, frame: Frame) -> Iterator[Oddity]:
         for agent, reward in frame.rewards.items():
+            life = self._lives.get(agent)
             if problem := reward_problem(reward):
-                yield problem[0], agent, f"The reward {problem[1]}."
-            elif not (agent in self._lives and self._lives[agent].acted) and np.any(reward):
-                waiting = agent in frame.living or agent in self._lives
-                state = "has not acted yet" if waiting else "is not alive"
-                yield "stray-reward", agent, f"It was paid {reward}, but it {state}."
+                yield Oddity(problem[0], agent, f"The reward {problem[1]}.", "reward")
+            elif (life is None or life.last_turn is None) and np.any(reward):
+                state = "has not acted yet" if life or agent in frame.living else "is not alive"
+                yield Oddity("stray-reward", agent, f"It was paid {reward}, but it {state}.")
 
     def _review_observations(self, run: Run) -> Iterator[Oddity]:
         for agent, what, value, before in self._held:
             if fingerprint(value) != before:
-                yield "reused-buffer", agent, f"step() overwrote the {what} of the tick before."
+                message = f"step() overwrote the {what} of the tick before."
+                yield Oddity("reused-buffer", agent, message)
         frame = run.frame
         self._held = [
             (agent, what, values[agent], fingerprint(values[agent]))
@@ -73,38 +76,118 @@ class Ledger:
         for agent in (*frame.actors, *(agent for agent in frame.flagged if agent in self._lives)):
             obs = frame.obs.get(agent)
             if obs is not None and (problem := observation_problem(obs, run.spaces[agent][0])):
-                yield problem[0], agent, f"The observation {problem[1]}."
+                yield Oddity(problem[0], agent, f"The observation {problem[1]}.")
 
-    def _review_endings(self, frame: Frame, tick: int) -> Iterator[Oddity]:
-        for agent in frame.flagged:
-            if agent not in self._lives and agent not in self._past:
-                self._begin(agent, tick)
-        staying = set(frame.living).difference(frame.flagged)
-        for agent in [agent for agent in self._lives if agent not in staying]:
-            if agent not in frame.flagged:
-                yield "silent-removal", agent, "It left env.agents with neither flag set."
-            elif frame.running and agent in frame.lingering:
-                yield "lingering", agent, f"It is {frame.flagged[agent]}, but still in env.agents."
-            self._lifetimes.append(tick - self._lives.pop(agent).born)
-            self._past.add(agent)
-            self._counts.deaths += frame.running
+    def _review_listing(self, frame: Frame) -> Iterator[Oddity]:
+        for agent in frame.repeated:
+            yield Oddity("duplicate-id", agent, "It is in env.agents more than once.")
+        for agent in frame.lingering if frame.running else ():
+            if agent in self._lives:
+                message = f"It is {frame.flagged[agent]}, but still in env.agents."
+                yield Oddity("lingering", agent, message)
+            elif agent not in self._past or agent not in frame.were_listed:
+                message = f"It joins env.agents, but is already {frame.flagged[agent]}."
+                yield Oddity("lingering", agent, message)
+        for agent in frame.unlisted:
+            if agent in self._lives or agent in self._unlisted:
+                continue
+            if agent in self._past and (agent in frame.flagged or agent in self._observed):
+                message = f"It ended at tick {self._past[agent]}, but is still observed."
+                yield Oddity("surplus-observation", agent, message)
+            elif agent in frame.flagged:
+                continue  # Born and ended in one tick.
+            elif agent in self._observed:
+                message = "It is observed from the reset on, but is not in env.agents."
+                yield Oddity("surplus-observation", agent, message)
+            else:
+                self._unlisted.add(agent)
+                message = "It has an observation and neither flag, but is not in env.agents."
+                yield Oddity("unlisted", agent, message)
 
     def _review_births(self, run: Run, tick: int) -> Iterator[Oddity]:
-        for agent in run.frame.living:
-            if agent in self._lives:
-                continue
-            self._begin(agent, tick)
+        frame = run.frame
+        for agent in frame.flagged:
+            if agent not in self._lives and agent not in self._past:
+                self._begin(frame, agent, tick)
+        for agent in [agent for agent in frame.living if agent not in self._lives]:
+            self._begin(frame, agent, tick)
+            self._unlisted.discard(agent)
             if agent in self._past:
-                yield "returning-id", agent, "This id ended earlier in the episode."
+                yield Oddity("returning-id", agent, "This id ended earlier in the episode.")
+            if lacking := run.dicts_without(agent):
+                message = f"In the tick of its birth, it is not in {' or '.join(lacking)}."
+                yield Oddity("missing-entry", agent, message)
+            if not run.may_exist(agent):
+                yield Oddity("impossible-id", agent, "It is not in env.possible_agents.")
             if run.spaces[agent] != self._vetted:
                 try:
                     Spaces(*run.spaces[agent])
                     self._vetted = run.spaces[agent]
                 except SettingsError as error:
-                    yield "unsupported-space", agent, f"marl cannot train it: {error}."
-        self._counts.peak = max(self._counts.peak, len(self._lives))
+                    yield Oddity("unsupported-space", agent, f"marl cannot train it: {error}.")
 
-    def _begin(self, agent: Hashable, tick: int) -> None:
-        self._lives[agent] = _Life(tick)
+    def _begin(self, frame: Frame, agent: Hashable, tick: int) -> None:
+        self._lives[agent] = Life(tick, frame.parent(agent))
         self._counts.lives += 1
         self._counts.births += tick > 0
+
+    def _review_parents(self, run: Run, tick: int) -> Iterator[Oddity]:
+        for agent in run.frame.infos:
+            parent, life = run.frame.parent(agent), self._lives.get(agent)
+            if parent is None:
+                continue
+            if life is None:
+                if agent not in self._past and agent not in self._unlisted:
+                    self._unlisted.add(agent)
+                    message = "Its info names a parent, but it is not in env.agents."
+                    yield Oddity("unlisted", agent, message)
+            elif life.born == tick:
+                yield from self._review_parent(run, agent, parent)
+            elif parent != life.parent:
+                first, life.parent = life.parent, parent
+                if life.last_turn is None:
+                    message = f"It was listed at tick {life.born}, but names its parent only now."
+                    yield Oddity("bad-parent", agent, message, "late")
+                else:
+                    message = (
+                        f"It has lived since tick {life.born}, with the parent {first!r}, and "
+                        f"now names {parent!r}. A newborn seems to have taken its id."
+                    )
+                    yield Oddity("duplicate-id", agent, message)
+
+    def _review_parent(self, run: Run, agent: Hashable, parent: Hashable) -> Iterator[Oddity]:
+        if parent == agent:
+            yield Oddity("bad-parent", agent, "It names itself as its parent.")
+        elif parent not in self._lives:
+            ended = self._past.get(parent)
+            why = "is no agent of this episode" if ended is None else f"ended at tick {ended}"
+            yield Oddity("bad-parent", agent, f"Its parent {parent!r} {why}.")
+        elif _stem(parent) != _stem(agent) or (
+            {agent, parent} <= run.spaces.keys() and run.spaces[agent] != run.spaces[parent]
+        ):
+            message = f"Its parent {parent!r} has another id prefix or other spaces."
+            yield Oddity("unlike-parent", agent, message)
+
+    def _review_endings(self, frame: Frame, tick: int) -> Iterator[Oddity]:
+        staying = set(frame.living)
+        for agent in [agent for agent in self._lives if agent not in staying]:
+            life, flag = self._lives.pop(agent), frame.flagged.get(agent)
+            if flag is None:
+                yield Oddity("silent-removal", agent, "It left env.agents with neither flag set.")
+            elif flag == "truncated" and frame.running and frame.style != "aec":
+                message = "It is truncated while the episode goes on."
+                yield Oddity("early-truncation", agent, message)
+            # An env that writes out zeros does not leave a reward out for being zero.
+            unpaid = flag and life.born < tick and agent not in frame.rewards
+            if unpaid and not all(map(np.any, frame.rewards.values())):
+                message = "In the tick of its end, it is not in the rewards."
+                yield Oddity("missing-entry", agent, message, "reward")
+            self._lifetimes.append(tick - life.born)
+            self._past[agent] = tick
+            self._counts.deaths += frame.running
+
+
+def _stem(agent: Hashable) -> str:
+    """The leading word of an id such as "prey_3". Ids of other forms say nothing of their kind."""
+    word, underscore, _ = agent.partition("_") if isinstance(agent, str) else ("", "", "")
+    return word if underscore and word.isalpha() else ""

@@ -1,8 +1,9 @@
-"""Records one seeded episode as JSON, so that a test fails when the env changes."""
+"""Records seeded episodes as JSON, so that a test fails when the env changes."""
 
+import enum
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,17 @@ import numpy as np
 
 from marl.data.archive import write_atomically, writing
 from marl.errors import SettingsError, StorageError
+from marl.settings.base import suggestion
 from marl.testing.checker import require_run_settings
+from marl.testing.course import SEEDS
 from marl.testing.random_play import RandomPlay
 from marl.testing.subject import Frame, Run, Subject
 from marl.testing.values import as_numbers, fingerprint
 from marl.worlds.adapters.drivers import plain_id
 from marl.worlds.codecs import ActionCodec
 
-_FORMAT, _VERSION = "marl-episode", 1
+_FORMAT, _VERSION = "marl-episode", 2
+"""Version 1 holds one episode, with no infos and only the agents that are listed or paid."""
 _MAX_LISTED_VALUES = 256
 
 Json = dict[str, Any]
@@ -31,15 +35,33 @@ def record_episode(
     ticks: int = 200,
     seed: int = 0,
     overwrite: bool = False,
+    infos: Iterable[str] = (),
 ) -> None:
-    """Play one episode of at most `ticks` ticks with random legal actions, and write it down."""
+    """Play `ticks` ticks with random legal actions, and write them down.
+
+    That takes as many episodes as it needs; episode n is reset with `seed + n`. `infos` are the
+    info keys to record besides the mask and "parent".
+    """
     require_run_settings(ticks, seed)
+    keys = [infos] if isinstance(infos, str) else list(infos)
+    if not all(isinstance(key, str) for key in keys):
+        raise SettingsError(f"infos must be keys such as ('energy',), not {infos!r}")
     path = Path(path)
     if path.exists() and not overwrite:
         raise StorageError(f"{path} exists; pass overwrite=True to record it anew")
+    seen: set[str] = set()
     with Subject(env, env_args).open() as run:
-        lines = [json.dumps(tick) for tick in _record(run, int(ticks), int(seed))]
-    header = json.dumps({"format": _FORMAT, "version": _VERSION, "seed": int(seed)})
+        lines = []
+        for tick in _record(run, int(ticks), int(seed), ["parent", *keys]):
+            lines.append(json.dumps(tick))
+            for info in run.frame.infos.values():
+                seen.update(map(str, info) if isinstance(info, Mapping) else ())
+    if absent := [key for key in keys if key not in seen]:
+        hint = suggestion(absent[0], seen) or f"; the keys were {sorted(seen)}"
+        raise SettingsError(f"no info of these {ticks:,} ticks had the key {absent[0]!r}{hint}")
+    header = json.dumps(
+        {"format": _FORMAT, "version": _VERSION, "seed": int(seed), "infos": ["parent", *keys]}
+    )
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     text = "\n".join([header, *lines, json.dumps({"ticks": len(lines)}), ""])
@@ -55,18 +77,25 @@ def assert_same_episode(
 ) -> None:
     """Replay a recording's seed and actions, and assert that the env answers as it did.
 
-    Agents, observations, masks, rewards and flags are compared; other infos are not. `tolerance`
-    is both relative and absolute. An array of over 256 values is kept as a hash and must be exact.
+    Agents, observations, masks, rewards, flags and the recorded info keys are compared.
+    `tolerance` is both relative and absolute. An array of over 256 values is kept as a hash and
+    must be exact.
     """
     __tracebackhide__ = True
     if not tolerance >= 0:
         raise SettingsError(f"tolerance must be at least 0, not {tolerance!r}")
-    seed, ticks = _read(Path(path))
+    header, ticks = _read(Path(path))
     subject = Subject(env, env_args)
     with subject.open() as run:
+        seed, tick = header["seed"], -1
         run.reset(seed)
-        for tick, recorded in enumerate(ticks):
-            difference = _difference(recorded["agents"], _describe(run.frame), tolerance, "")
+        for recorded in ticks:
+            tick += 1
+            if "reset" in recorded:
+                seed, tick = recorded["reset"], 0
+                run.reset(seed)
+            now = _describe(run.frame, header.get("infos"))
+            difference = _difference(recorded["agents"], now, tolerance, "")
             if difference is None and "actions" in recorded:
                 difference = _replay(run, recorded["actions"])
             if difference is not None:
@@ -76,22 +105,25 @@ def assert_same_episode(
                 )
 
 
-def _record(run: Run, ticks: int, seed: int) -> Iterator[Json]:
+def _record(run: Run, ticks: int, seed: int, keys: Sequence[str]) -> Iterator[Json]:
+    """Each line is given while its tick is the run's frame."""
     random_play = RandomPlay(seed)
     frame = run.reset(seed)
+    opening: Json = {}
     for _ in range(ticks):
-        actions, stored = {}, {}
-        for agent in run.frame.wanted:
-            space = run.spaces[agent][1]
-            mask = frame.mask(agent)
-            actions[agent] = random_play.action(agent, space, mask)
-            stored[_key(agent)] = ActionCodec(space).from_env([actions[agent]])[0].tolist()
-        # The env gets the stored form, so that rounding cannot differ in the replay.
-        yield {"agents": _describe(frame), "actions": stored}
-        frame = run.step(_decode(run, stored))
         if not frame.running:
-            break
-    yield {"agents": _describe(frame)}
+            yield {"agents": _describe(frame, keys)}
+            seed = (seed + 1) % SEEDS
+            frame, opening = run.reset(seed), {"reset": seed}
+        stored = {}
+        for agent in frame.wanted:
+            space = run.spaces[agent][1]
+            action = random_play.action(agent, space, frame.mask(agent))
+            stored[_key(agent)] = ActionCodec(space).from_env([action])[0].tolist()
+        yield opening | {"agents": _describe(frame, keys), "actions": stored}
+        # The env gets the stored form, so that rounding cannot differ in the replay.
+        frame, opening = run.step(_decode(run, stored)), {}
+    yield {"agents": _describe(frame, keys)}
 
 
 def _decode(run: Run, stored: Json) -> dict[Any, Any]:
@@ -117,21 +149,34 @@ def _key(agent: Any) -> str:
     return repr(plain_id(agent))
 
 
-def _describe(frame: Frame) -> Json:
+def _describe(frame: Frame, keys: Sequence[str] | None) -> Json:
+    """With no `keys`, as version 1 did."""
     states = dict.fromkeys(frame.rewards, "absent") | dict.fromkeys(frame.living, "waits")
     states |= dict.fromkeys(frame.actors, "acts") | frame.flagged
-    return {
-        _key(agent): {
+    if keys is not None:
+        states = dict.fromkeys(frame.unlisted, "absent") | states
+        states |= {agent: f"{states[agent]}, listed twice" for agent in frame.repeated}
+        for agent in frame.lingering:
+            states[agent] = f"{frame.flagged.get(agent)}, still listed"
+    described = {}
+    for agent, state in states.items():
+        info = frame.infos.get(agent)
+        described[_key(agent)] = {
             "state": state,
             "reward": _plain(frame.rewards.get(agent, 0)),
             "observation": _plain(frame.obs.get(agent)),
             "mask": _plain(frame.mask(agent)),
+        } | {
+            f"info {key!r}": _plain(info[key])
+            for key in keys or ()
+            if isinstance(info, Mapping) and info.get(key) is not None
         }
-        for agent, state in states.items()
-    }
+    return described
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return str(value)
     if isinstance(value, Mapping):
         return {str(key): _plain(part) for key, part in value.items()}
     array = None if isinstance(value, tuple) else as_numbers(value)
@@ -163,7 +208,7 @@ def _difference(old: Any, new: Any, tolerance: float, where: str) -> str | None:
     return f"{where} was {old!r} and is now {new!r}"
 
 
-def _read(path: Path) -> tuple[int, list[Json]]:
+def _read(path: Path) -> tuple[Json, list[Json]]:
     try:
         header, *ticks, footer = (json.loads(line) for line in path.read_text().splitlines())
         known, version = header["format"] == _FORMAT, header["version"]
@@ -171,12 +216,12 @@ def _read(path: Path) -> tuple[int, list[Json]]:
         raise StorageError(f"there is no recording {path}; make it with record_episode") from None
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise StorageError(f"{path} is not a readable recording: {error}") from error
-    if not known or version != _VERSION:
+    if not known or version not in (1, _VERSION):
         raise StorageError(
             f"{path} is {header['format']!r} version {version!r}, but this marl reads "
-            f"{_FORMAT!r} version {_VERSION}"
+            f"{_FORMAT!r} versions 1 to {_VERSION}"
         )
     whole = ticks and footer == {"ticks": len(ticks)} and isinstance(header.get("seed"), int)
     if not whole or not all(isinstance(tick, dict) and "agents" in tick for tick in ticks):
         raise StorageError(f"the recording {path} is damaged or cut short")
-    return header["seed"], ticks
+    return header, ticks

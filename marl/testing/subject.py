@@ -1,6 +1,7 @@
 """One raw env under test, read as the sampler reads it, but with nothing copied or mended."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -20,11 +21,14 @@ from marl_envs import TERMINATED, as_pettingzoo
 
 SpacePair = tuple[Space[Any], Space[Any]]
 
+_STYLES: dict[type[drivers.Driver], str] = {drivers.ParallelDriver: "parallel", TurnDriver: "aec"}
+
 
 @dataclass(kw_only=True)
 class Frame:
     """One tick. Observations and infos are the env's own objects."""
 
+    style: str = ""
     running: bool = False
     living: list[Hashable] = field(default_factory=list)
     actors: list[Hashable] = field(default_factory=list)
@@ -37,9 +41,41 @@ class Frame:
     """Agent -> "terminated" or "truncated"."""
     lingering: list[Hashable] = field(default_factory=list)
     """Flagged agents that the env should have stopped listing."""
+    were_listed: Collection[Hashable] = ()
+    """Who needed an action in the tick before."""
+    repeated: list[Hashable] = field(default_factory=list)
+    """Listed more than once."""
+    observed: list[Hashable] = field(default_factory=list)
+    unlisted: list[Hashable] = field(default_factory=list)
+    """Observed, but not listed."""
+
+    def parent(self, agent: Hashable) -> Hashable:
+        """The parent in the agent's info. One that cannot be an id is given as text."""
+        info = self.infos.get(agent)
+        parent = info.get("parent") if isinstance(info, Mapping) else None
+        try:
+            hash(parent)
+        except TypeError:
+            return repr(parent)
+        return drivers.plain_id(parent)
 
     def mask(self, agent: Hashable) -> Any:
         return find_mask(self.obs.get(agent), self.infos.get(agent))
+
+
+class _Watched:
+    """A parallel env that keeps what its last step returned. Drivers pass on only part of that."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self.returned: Any = ()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def step(self, actions: Any) -> Any:
+        self.returned = self._env.step(actions)
+        return self.returned
 
 
 class Run:
@@ -51,17 +87,42 @@ class Run:
         self.spaces: dict[Hashable, SpacePair] = {}
         """Those of each id's latest life in this episode."""
         self.frame = Frame()
+        self.extra_actions: dict[Hashable, Any] = {}
+        """Added to each step's, to try whether the env wants them."""
 
     def reset(self, seed: int) -> Frame:
         self._living, self.spaces, self.frame = {}, {}, Frame()
         result = self.env.reset(seed=seed)
-        self._driver = self._choose_driver(self.env)(self.env, self._living, lambda *_: None)
+        driver = self._choose_driver(self.env)
+        self._style = _STYLES.get(driver, "other")
+        driven = _Watched(self.env) if self._style == "parallel" else self.env
+        self._driver = driver(driven, self._living, lambda *_: None)
+        self._possible = set(getattr(self.env, "possible_agents", None) or ())
         if not self._read(self._driver.begin(result)).running:
             raise Fault("there are no agents after reset()")
         return self.frame
 
     def step(self, actions: dict[Hashable, Any]) -> Frame:
-        return self._read(self._driver.step(actions))
+        return self._read(self._driver.step(actions | self.extra_actions))
+
+    def action_space(self, agent: Hashable) -> Space[Any]:
+        return self._driver.spaces(agent)[1]
+
+    def may_exist(self, agent: Hashable) -> bool:
+        """Whether `possible_agents` has the agent, if there is such a list. It may grow."""
+        if self._possible and agent not in self._possible:
+            self._possible = set(self.env.possible_agents)
+        return not self._possible or agent in self._possible
+
+    def dicts_without(self, agent: Hashable) -> list[str]:
+        """Those that lack the agent in this tick, though PettingZoo's tools look it up there."""
+        if self._style == "aec":
+            names = ("rewards", "_cumulative_rewards", "terminations", "truncations", "infos")
+            dicts = {f"env.{name}": getattr(self.env, name, None) for name in names}
+        else:
+            returned = self._driver.env.returned[2:4] if self._style == "parallel" else ()
+            dicts = dict(zip(("the terminations", "the truncations"), returned, strict=False))
+        return [name for name, values in dicts.items() if values and agent not in values]
 
     def _read(self, report: drivers.Report) -> Frame:
         ended, obs = report.ended, report.observations
@@ -71,16 +132,17 @@ class Run:
                 pair = self.spaces[agent] = self._driver.spaces(agent)
                 if not all(isinstance(space, Space) for space in pair):
                     raise Fault(f"its spaces must be Gymnasium spaces, not {pair!r:.100}", agent)
-        living = [agent for agent in report.agents if agent not in ended]
+        listed = Counter(report.agents)
+        living = [agent for agent in listed if agent not in ended]
+        observed = [agent for agent, value in _of_agents(obs).items() if value is not None]
         self._living.clear()
         self._living.update(dict.fromkeys(living))
         self.frame = Frame(
+            style=self._style,
             running=bool(living) or report.goes_on,
             living=living,
             actors=[agent for agent in living if obs.get(agent) is not None],
-            wanted=[
-                agent for agent in report.agents if agent in ended or obs.get(agent) is not None
-            ],
+            wanted=[agent for agent in listed if agent in ended or obs.get(agent) is not None],
             obs=obs,
             infos=report.infos,
             rewards=_of_agents(report.rewards),
@@ -89,6 +151,10 @@ class Run:
                 for agent, flag in _of_agents(ended).items()
             },
             lingering=self._lingering(report) if ended else [],
+            were_listed=asked,
+            repeated=[agent for agent, times in listed.items() if times > 1],
+            observed=observed,
+            unlisted=[agent for agent in observed if agent not in listed],
         )
         return self.frame
 
@@ -114,11 +180,13 @@ class Subject:
         self._source = EnvSource((lambda: env) if self.made else env, env_args)
         self.name = type(env).__name__ if self.made else self._source.name
         self.reference = None if self.made else self._source.reference
+        self.native = False
+        """Known once a copy was made."""
         self._gymnasium_driver = cache(self._try_gymnasium_env)
 
     @contextmanager
-    def open(self) -> Iterator[Run]:
-        with self._copy() as env:
+    def open(self, world: int = 0) -> Iterator[Run]:
+        with self._copy(world) as env:
             if styles.env_style(env) == "gymnasium":
                 # Now, because it may play this very env. If it raises, it will again in a reset.
                 with suppress(Exception):
@@ -131,9 +199,10 @@ class Subject:
         return find_driver(env, None, self._copy)
 
     @contextmanager
-    def _copy(self) -> Iterator[Any]:
-        env = self._source.make()
-        if styles.env_style(env) == "native":
+    def _copy(self, world: int = 0) -> Iterator[Any]:
+        env = self._source.make(world)
+        self.native = styles.env_style(env) == "native"
+        if self.native:
             env = as_pettingzoo(env)
         try:
             yield env
@@ -143,5 +212,5 @@ class Subject:
 
     def _try_gymnasium_env(self) -> type[drivers.Driver]:
         """Only observations and rewards tell whether such an env has one agent or several."""
-        with self._copy() as env:
+        with self._copy(1) as env:  # World 0 is open too.
             return find_driver(env, env.reset(seed=0), lambda: nullcontext(env))

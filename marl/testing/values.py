@@ -23,6 +23,16 @@ def as_numbers(value: Any) -> np.ndarray[Any, Any] | None:
     return array if array.dtype.kind in "biuf" else None
 
 
+def is_blank(obs: Any) -> bool:
+    """Whether an observation holds nothing but zeros, its mask aside."""
+    if isinstance(obs, Mapping):
+        return all(is_blank(part) for key, part in obs.items() if key != "action_mask")
+    if isinstance(obs, tuple):
+        return all(map(is_blank, obs))
+    array = as_numbers(obs)
+    return array is not None and not array.any()
+
+
 def reward_problem(reward: Any) -> Problem | None:
     array = as_numbers(reward)
     if array is None or array.size != 1:

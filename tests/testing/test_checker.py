@@ -32,6 +32,24 @@ PLANTED = {
     "nobody": ("fault", "broken-api", None, 0),
     "ignored seed": ("fault", "ignored-seed", "fish_0", 0),
     "leak": ("fault", "state-leak", "fish_0", 5),
+    "shared": ("fault", "shared-state", None, 2),
+    "duplicate": ("fault", "duplicate-id", "fish_0", 4),
+    "id taken": ("fault", "duplicate-id", "fish_0", 6),
+    "unlisted": ("fault", "unlisted", "fish_2", 4),
+    "never": ("fault", "never-observed", "fish_2", 8),
+    "unseen": ("fault", "missing-action", "fish_2", 5),
+    "dead parent": ("fault", "bad-parent", "fish_2", 4),
+    "own parent": ("fault", "bad-parent", "fish_2", 4),
+    "two parents": ("fault", "bad-parent", "fish_2", 4),
+    "late": ("note", "late-observation", "fish_2", 5),
+    "blank": ("note", "placeholder-observation", "fish_2", 4),
+    "ghost": ("note", "surplus-observation", "fish_1", 4),
+    "stillborn": ("note", "stillborn", "fish_2", 4),
+    "no flag": ("note", "missing-entry", "fish_2", 4),
+    "possible": ("note", "impossible-id", "fish_2", 4),
+    "frog": ("note", "unlike-parent", "frog_0", 4),
+    "cut": ("note", "early-truncation", "fish_1", 3),
+    "global": ("note", "global-generator", None, 0),
     "reused buffer": ("note", "reused-buffer", "fish_0", 1),
     "return": ("note", "returning-id", "fish_1", 4),
     "stray": ("note", "stray-reward", "fish_1", 5),
@@ -40,22 +58,25 @@ PLANTED = {
 }
 
 
+TESTED_APART = {"no-churn", "terminated-on-time"}
+
+
 def summary(finding):
     return finding.severity, finding.kind, finding.agent, finding.tick
 
 
 def kinds(report):
-    return {finding.kind for finding in report.findings}
+    return {finding.kind for finding in report.findings} - {"no-churn"}
 
 
 def test_every_kind_is_planted():
-    assert {kind for _, kind, _, _ in PLANTED.values()} == set(KINDS)
+    assert {kind for _, kind, _, _ in PLANTED.values()} == set(KINDS) - TESTED_APART
 
 
 @pytest.mark.parametrize("plant", PLANTED)
 def test_a_planted_fault_is_found_and_can_be_replayed(plant):
     report = check_env(Pond, {"plant": plant}, ticks=40, seed=10)
-    finding, *others = report.findings
+    finding, *others = (finding for finding in report.findings if finding.kind != "no-churn")
     assert summary(finding) == PLANTED[plant]
     assert [other.kind for other in others] == (["state-leak"] if plant == "late nan" else [])
     assert report.ok == (finding.severity == "note")
@@ -84,6 +105,43 @@ def test_a_clean_env_passes_and_its_population_is_counted(plant):
         },
         "findings": [],
     }
+
+
+@pytest.mark.parametrize(
+    ("story", "unseen"),
+    [
+        ("a starts", "no birth and no death"),
+        ("a starts, b dies at 1", "no birth during"),
+        ("a starts, b is born at 1", "no death during"),
+    ],
+)
+def test_a_check_says_which_churn_it_never_met(story, unseen):
+    (note,) = assert_env_ok(Timeline(story), ticks=10).findings
+    assert note.kind == "no-churn" and unseen in note.message
+
+
+@pytest.mark.parametrize(
+    ("ending", "noted"), [("ends at 20", True), ("is truncated at 20", False), ("ends at 9", False)]
+)
+def test_a_time_limit_that_terminates_is_noted(ending, noted):
+    report = check_env(Timeline(f"a starts, the episode {ending}"), ticks=60)
+    assert kinds(report) == ({"terminated-on-time"} if noted else set())
+
+
+def test_a_crash_is_blamed_on_a_missing_observation_only_if_that_caused_it():
+    (finding,) = check_env(Pond, {"plant": "unseen"}).findings
+    assert "At tick 4 it was in env.agents but had no observation" in finding.message
+    waits = Timeline("a starts, b is born at 1, b waits at 1, the env raises at 2")
+    assert kinds(check_env(waits)) == {"raised"}
+
+
+@pytest.mark.parametrize("style", ["parallel", "aec"])
+def test_newborns_may_wait_and_even_die_unobserved_if_others_hatch(style):
+    egg = "rewards are 0, a starts, b is born at 1, b waits from 1 to 4, b dies at 5"
+    hatched = "c is born at 1, c waits from 1 to 2"
+    barren, fertile = (getattr(Timeline(s), f"{style}_env") for s in (egg, f"{egg}, {hatched}"))
+    assert kinds(check_env(barren, ticks=12)) == {"never-observed"}
+    assert check_env(fertile, ticks=12).ok
 
 
 def test_the_default_is_1000_ticks_and_repeats_are_counted():

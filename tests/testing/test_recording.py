@@ -1,8 +1,9 @@
+import json
 from pathlib import Path
 
 import pytest
 
-from marl.errors import StorageError
+from marl.errors import SettingsError, StorageError
 from marl.testing import Timeline, assert_same_episode, record_episode
 from tests.testing.planted import Pond
 
@@ -42,6 +43,10 @@ def test_a_file_of_version_1_is_still_read():
         ({"plant": "shape"}, "tick 5 .*had 2 entries and now has 1"),
         ({"plant": "silent"}, "tick 3 .*'fish_1' state was 'terminated'"),
         ({"plant": "return"}, "tick 4 .*'fish_2' is gone"),
+        ({"plant": "own parent"}, "tick 4 .*'fish_2' info 'parent' was 'fish_0'"),
+        ({"plant": "lingers"}, "tick 3 .*is now 'terminated, still listed'"),
+        ({"plant": "ghost"}, "tick 4 .*'fish_1' is new"),
+        ({"plant": "leak"}, r"tick 5 \(seed 4\)"),
         ({"plant": "mask"}, "tick 5 .*mask was None"),
         ({"plant": "text actions"}, "actions no longer fit"),
     ],
@@ -49,6 +54,28 @@ def test_a_file_of_version_1_is_still_read():
 def test_a_changed_env_fails_at_its_first_difference(pond, env_args, words):
     with pytest.raises(AssertionError, match=words):
         assert_same_episode(Pond, pond, env_args)
+
+
+def test_a_recording_has_all_the_ticks_asked_for(tmp_path):
+    record_episode(Pond, tmp_path / "pond.jsonl", ticks=20, seed=3)
+    lines = [json.loads(line) for line in (tmp_path / "pond.jsonl").read_text().splitlines()]
+    assert sum("actions" in line for line in lines) == 20
+    assert [line["reset"] for line in lines if "reset" in line] == [4, 5]
+
+
+def test_chosen_info_keys_are_compared(tmp_path):
+    class Heavy(Pond):
+        def step(self, actions):
+            *rest, infos = super().step(actions)
+            return *rest, infos | {"fish_0": {"weight": len(self.plant), "colour": self.plant}}
+
+    path = tmp_path / "pond.jsonl"
+    record_episode(Heavy, path, {"plant": "red"}, ticks=3, infos=["weight"])
+    assert_same_episode(Heavy, path, {"plant": "tan"})
+    with pytest.raises(AssertionError, match=r"tick 1 .*info 'weight' was 3 and is now 4"):
+        assert_same_episode(Heavy, path, {"plant": "blue"})
+    with pytest.raises(SettingsError, match=r"'wieght'.*weight"):
+        record_episode(Heavy, path, {"plant": "red"}, infos=["wieght"], overwrite=True)
 
 
 def test_tolerance_forgives_rounding(pond):
@@ -76,7 +103,7 @@ def test_a_recording_is_not_lost_by_accident(pond):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2, but"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3, but"),
         (lambda text: "\n".join(text.splitlines()[:4]), "cut short"),
         (lambda text: text[:200], "not a readable recording"),
         (lambda text: "", "not a readable recording"),

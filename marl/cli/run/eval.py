@@ -20,6 +20,7 @@ _RESULTS = ("episodes", "mean_return", "return_interval", "win_rate", "draw_rate
 def run(options: Eval) -> int:
     with stdout_kept_clean():
         stored = StoredRun(options.run, options)
+        stored.require_separate_worlds(options.num_envs, options.workers)
         if options.against:
             results = _against_random(stored, options)
         else:

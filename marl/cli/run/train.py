@@ -4,9 +4,12 @@ import contextlib
 import dataclasses
 import io
 import itertools
+import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,19 +30,37 @@ def run(plan: Plan) -> int:
     if plan.out is not None:
         check_unused(plan.out)
 
+    from marl.cli.shared_state import refusal, shared_state
     from marl.worlds import EnvSource
 
     # A mistyped env is refused before the wait for torch.
     run_config, source = plan.run_config, EnvSource(plan.run_config.env, plan.run_config.env_args)
 
-    from marl.cli.session import drive
-    from marl.cli.workers import choose_workers
-    from marl.training.ranks import first_on_machine, torchrun_size
+    with ThreadPoolExecutor(1) as meanwhile:
+        # Under torchrun, one rank of each machine asks for all.
+        asked = run_config.run.num_envs if os.environ.get("LOCAL_RANK", "0") == "0" else 1
+        ranks = max(run_config.run.ranks, int(os.environ.get("WORLD_SIZE", 1)))
+        trial = meanwhile.submit(shared_state, source, asked, max(run_config.run.workers, ranks))
+        from marl.cli.session import drive
+        from marl.cli.workers import choose_workers
+        from marl.training.ranks import first_on_machine, torchrun_size
 
     if torchrun_size() > 1 and plan.out is None:
         raise SettingsError("under torchrun, give --out, so that the ranks agree on a folder")
-    if plan.choose_workers and torchrun_size() == 1:
-        chosen = dataclasses.replace(run_config.run, workers=choose_workers(source, run_config.run))
+    worlds, shared = run_config.run.num_envs, trial.result()
+    may_choose = plan.choose_workers and torchrun_size() == 1
+    # A copy that fails beside another may want its own port, which no worker gives it.
+    if shared and (shared.cause == "raised" or not may_choose):
+        raise refusal(source, shared, worlds)
+    if shared:
+        warnings.warn(
+            f"the worlds of {source.name} share state, so each gets a process of its own "
+            f"(--workers {worlds}). {shared.message}",
+            stacklevel=1,
+        )
+    if may_choose:
+        workers = worlds if shared else choose_workers(source, run_config.run)
+        chosen = dataclasses.replace(run_config.run, workers=workers)
         run_config = dataclasses.replace(run_config, run=chosen)
     with (
         contextlib.nullcontext(plan.out) if plan.out else _fresh_folder(source.name) as out,
