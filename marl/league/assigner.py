@@ -1,22 +1,28 @@
-"""Line-ups in which some members are learning, and others may leave the pool at any time."""
+"""Line-ups in which some players are learning, and others may leave the pool at any time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from marl.errors import MarlError
 from marl.league.learners import part_name
 from marl.league.lineups import LineupAssigner
-from marl.league.members import Game, Member
 from marl.league.payoff import PayoffTable
+from marl.league.players import Game, Player
 from marl.league.scheduler import GameScheduler
 from marl.league.store_sync import StoreSync
+from marl.learners.communicator import Communicator
 from marl.policies.policy import Policy
 from marl.sampling.actor_table import ActorTable, PolicyBinding
 from marl.sampling.assigners import Births
-from marl.sampling.episodes import Outcome
+from marl.sampling.episodes import Episode
 from marl.sampling.naming import Teams
+from marl.sampling.results import Referee, game_key
 from marl.training.learner_group import LearnerGroup
 from marl.worlds import Spaces
+
+_SAMPLE = 100
+"""Games of each update among which the distinct ones are counted."""
+_AS_OPPONENT = " (as an opponent)"
 
 
 class LeagueAssigner(LineupAssigner):
@@ -24,48 +30,65 @@ class LeagueAssigner(LineupAssigner):
         self,
         actors: ActorTable,
         teams: Teams,
-        outcome: Outcome | None,
+        referee: Referee,
         learner_group: LearnerGroup,
         sync: StoreSync,
         scheduler: GameScheduler,
     ) -> None:
-        super().__init__(actors, sync.pool.layout, teams, sync.store.capacity, scheduler, outcome)
+        super().__init__(actors, sync.pool.layout, teams, sync.store.capacity, scheduler, referee)
         self._learner_group, self._sync, self._pool, self._scheduler = (
             learner_group,
             sync,
             sync.pool,
             scheduler,
         )
+        self._void: set[int] = set()
+        """Worlds whose running game will have no result."""
+        self._sample: list[int] = []
+        self._as_opponents: dict[str, PolicyBinding] = {}
 
     def follow_store(self) -> None:
         if self._sync.follow():
             self._scheduler.refresh()
 
-    def fetch(self, member: Member) -> bool:
+    def fetch(self, player: Player) -> bool:
         self.follow_store()
         try:
-            return self._pool.plays(member) and super().fetch(member)
+            return self._pool.plays(player) and super().fetch(player)
         except (KeyError, MarlError) as error:
             # Another process may have deleted it just now.
             self._sync.follow()
-            if self._pool.plays(member):
-                if not self._pool.entrants[member.name].external:
+            if self._pool.plays(player):
+                if not self._pool.entrants[player.name].external:
                     raise
-                self._sync.exclude(member.name, str(error))
+                self._sync.exclude(player.name, str(error))
             self._scheduler.refresh()
             return False
 
-    def binding_for(self, member: Member, team: str, births: Births) -> PolicyBinding | None:
-        if not member.live:
-            return super().binding_for(member, team, births)
-        name = part_name(self._learner_group, member.name, births.spaces)
+    def binding_for(
+        self, player: Player, team: str, learns: bool, births: Births
+    ) -> PolicyBinding | None:
+        if not player.live:
+            return super().binding_for(player, team, learns, births)
+        name = part_name(self._learner_group, player.name, births.spaces)
         if name not in self._learner_group.bindings and not self._learner_group.full:
             self._learner_group.create(
                 name, births.spaces, {} if births.infos is None else births.infos[0]
             )
-        return self._learner_group.bindings.get(name)
+        own = self._learner_group.bindings.get(name)
+        return own if learns or own is None else self._as_opponent(name)
+
+    def _as_opponent(self, name: str) -> PolicyBinding:
+        """The learner's own network, with no rows kept."""
+        if name not in self._as_opponents:
+            own = self._learner_group.bindings[name]
+            self._as_opponents[name] = self.actors.add(name + _AS_OPPONENT, own.policy, own.spaces)
+        return self._as_opponents[name]
 
     def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
+        learner = name.removesuffix(_AS_OPPONENT)
+        if learner != name and learner in self._learner_group.bindings:
+            return self._as_opponent(learner)
         return self._learner_group.bindings.get(name) or super().binding_of(name, spaces)
 
     def prepare(self, policy: Policy) -> Policy:
@@ -73,23 +96,39 @@ class LeagueAssigner(LineupAssigner):
 
     def void_games(self, learner: str) -> None:
         """It was reset, and its running games would credit it with its predecessor's play."""
-        member = self._pool.entrants[learner].member
-        self.unrated.update(w for w, game in self.games.items() if member in game.members.values())
+        player = self._pool.entrants[learner]
+        self._void.update(w for w, game in self.games.items() if player in game.players.values())
 
-    def take_results(self) -> PayoffTable:
-        results, self.results = self.results, PayoffTable()
-        return results
+    def record(self, world: int, game: Game, episode_of: Callable[[int], Episode]) -> None:
+        if len(self._sample) < _SAMPLE:
+            self._sample.append(game_key(episode_of(world)))
+        if world not in self._void:
+            super().record(world, game, episode_of)
+        else:
+            self._void.remove(world)
+            self.scorer.unrated["reset"] += bool(game.rivals)
+
+    def take_results(self, comm: Communicator) -> tuple[PayoffTable, dict[str, float]]:
+        """Every rank's games since the last call, and metrics of them."""
+        results, unrated = self.scorer.take(comm)
+        self._pool.unrated += unrated
+        metrics: dict[str, float] = {"league/unrated": self._pool.unrated}
+        if keys := [key for own in comm.gather(self._sample) for key in own][:_SAMPLE]:
+            metrics["league/distinct_games"] = len(set(keys)) / len(keys)
+        self._sample = []
+        return results, metrics
 
     def save(self) -> dict[str, Any] | None:
-        """None if a running game has a member that is no longer in the pool."""
+        """None if a running game has a player that is no longer in the pool."""
         if not all(map(self._pool.plays, self.in_play)):
             return None
         waits = self.waiting is not None and all(map(self._pool.plays, self.waiting.stored))
         return {
             "games": {world: _saved(game) for world, game in self.games.items()},
             "waiting": _saved(self.waiting) if self.waiting and waits else None,
-            "unrated": sorted(self.unrated),
-            "results": self.results.to_json(),
+            "unrated": sorted(self._void),
+            "results": self.scorer.results.to_json(),
+            "counts": {"unrated": dict(self.scorer.unrated), "sample": self._sample},
             "draws": self._scheduler.save(),
         }
 
@@ -97,15 +136,18 @@ class LeagueAssigner(LineupAssigner):
         entrants = self._pool.entrants
 
         def game(home: str, names: Mapping[str, str]) -> Game:
-            return Game(home, {team: entrants[name].member for team, name in names.items()})
+            return Game(home, {team: entrants[name] for team, name in names.items()})
 
         for world, stored in saved["games"].items():
             self.seat(world, game(*stored))
         self.waiting = saved["waiting"] and game(*saved["waiting"])
-        self.unrated = set(saved["unrated"])
-        self.results = PayoffTable.from_json(saved["results"])
+        self._void = set(saved["unrated"])
+        self.scorer.results = PayoffTable.from_json(saved["results"])
+        if counts := saved.get("counts"):
+            self.scorer.unrated.update(counts["unrated"])
+            self._sample = counts["sample"]
         self._scheduler.restore(saved["draws"])
 
 
 def _saved(game: Game) -> tuple[str, dict[str, str]]:
-    return game.home, {team: member.name for team, member in game.members.items()}
+    return game.home, {team: player.name for team, player in game.players.items()}

@@ -11,7 +11,6 @@ from marl.errors import MarlError, SettingsError
 from marl.league.assigner import LeagueAssigner
 from marl.league.layout import find_layout
 from marl.league.learners import LeagueLearners
-from marl.league.matches import check_outcome
 from marl.league.matchmaking import Matchmaker, format_matchmaker, parse_matchmaker
 from marl.league.opponents import (
     Opponents,
@@ -21,7 +20,7 @@ from marl.league.opponents import (
     opponents_read_infos,
 )
 from marl.league.payoff import PayoffTable
-from marl.league.payoff_games import PayoffGames, all_results
+from marl.league.payoff_games import PayoffGames
 from marl.league.pool import Pool
 from marl.league.ratings import Rating
 from marl.league.roles import MAIN_MATCHMAKING, LeagueLearner
@@ -32,8 +31,9 @@ from marl.policies.policy import Policy
 from marl.policies.store import PolicyStore, index_of
 from marl.sampling.actor_table import ActorTable
 from marl.sampling.assigners import PolicyAssigner
-from marl.sampling.episodes import Episodes, Outcome
+from marl.sampling.episodes import Episodes
 from marl.sampling.naming import Teams
+from marl.sampling.results import Outcome, Referee, check_outcome
 from marl.settings.algorithms import Algorithm
 from marl.settings.net import Net
 from marl.settings.run_config import Naming, RunConfig, each
@@ -156,13 +156,13 @@ class League(Trainer):
         self._opponents = fixed_entrants(launch.opponents, pool.layout)
         self._check_names()
 
-        matchmakers = {(c.name, c.side): c.matchmaker(self._matchmaking) for c in self._learners}
+        matchmakers = {each.player: each.matchmaker(self._matchmaking) for each in self._learners}
         stream = [seed, comm.rank, pool.steps, 4]
         self._scheduler = GameScheduler(pool, matchmakers, settings, len(episodes.number), stream)
         self._assigner = LeagueAssigner(
             actors,
             teams,
-            launch.run_config.outcome,
+            Referee(worlds.name, launch.run_config.outcome),
             self._learner_group,
             self._sync,
             self._scheduler,
@@ -173,13 +173,14 @@ class League(Trainer):
             self._payoff_games = PayoffGames(pool, launch.run_config, comm, self._open_more_worlds)
         return self._assigner
 
-    def _open_more_worlds(self, count: int) -> Worlds:
-        worlds = open_worlds(self._source, count, infos=self._gives_infos)
+    def _open_more_worlds(self, numbers: range) -> Worlds:
+        first = self._run.num_envs + numbers.start
+        worlds = open_worlds(self._source, len(numbers), infos=self._gives_infos, first_world=first)
         return self._cleanup.enter_context(closing(worlds))
 
     def _check_names(self) -> None:
         learners, entrants = {learner.name for learner in self._learners}, self._pool.entrants
-        for name in (opponent.member.name for opponent in self._opponents):
+        for name in (opponent.name for opponent in self._opponents):
             learner, at, number = name.rpartition("@")
             if name in learners or (at and learner in learners and number.isdecimal()):
                 raise SettingsError(
@@ -206,11 +207,13 @@ class League(Trainer):
         pool.games += int(metrics["episodes"])
         self._warn_if_no_game_ends()
         fade = 0.5 ** (fresh / (_RESULTS_HALF_LIFE * self._settings.snapshot_every))
-        pool.take_results(all_results(self._assigner.take_results(), self._comm), fade)
+        results, of_games = self._assigner.take_results(self._comm)
+        pool.take_results(results, fade)
         self._sync.follow()
         win_rates = self._learners.win_rates()
-        self._take_snapshots(self._learners.advance(metrics, fresh))
+        self._take_snapshots(self._learners.advance(metrics, fresh, results))
         return win_rates | {
+            **of_games,
             "league/pool": len(self._store),
             "league/in_play": self._assigner.places_in_play,
             "league/games": pool.games,
@@ -251,9 +254,9 @@ class League(Trainer):
             "league": {
                 "careers": self._learners.save(),
                 "infos": self._gives_infos,
-                "in_play": [member.name for member in self._assigner.in_play],
+                "in_play": [player.name for player in self._assigner.in_play],
             },
-            "bots": [name for name, entrant in entrants.items() if needs_code(entrant.member)],
+            "bots": [name for name, entrant in entrants.items() if needs_code(entrant)],
         }
 
     def _restore_league(self, saved: Mapping[str, Any]) -> bool:
@@ -270,7 +273,7 @@ class League(Trainer):
         self._sync.assign_sides([name for name, e in before.items() if e.external and not e.sides])
         try:
             for name in saved["in_play"]:
-                for part in entrants[name].member.parts:
+                for part in entrants[name].parts:
                     self._store[part.name]
         except (KeyError, MarlError):
             return False

@@ -3,14 +3,15 @@
 import itertools
 import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from marl.errors import SettingsError
-from marl.league.members import Member, Part
-from marl.league.pool import Entrant
-from marl.league.roles import LeagueLearner, learners_for
+from marl.league.payoff import PayoffTable
+from marl.league.players import Part, Player
+from marl.league.roles import LeagueLearner, live_players
 from marl.league.store_sync import StoreSync
 from marl.learners.communicator import Communicator
 from marl.policies.policy import Policy
@@ -39,7 +40,10 @@ class LeagueLearners:
     ) -> None:
         self._sync, self._pool, self._learner_group = sync, sync.pool, learner_group
         self._comm, self._settings, self._seed = comm, settings, seed
-        self._learners = learners_for(sync.pool.layout, settings)
+        self._learners = [
+            LeagueLearner(self._pool.entrants.get(player.name, player))
+            for player in live_players(self._pool.layout, settings)
+        ]
 
     def __iter__(self) -> Iterator[LeagueLearner]:
         return iter(self._learners)
@@ -55,7 +59,7 @@ class LeagueLearners:
                 )
         for learner in self:
             wanted, given = (
-                self._pool.layout.spaces_of(learner.side),
+                self._pool.layout.spaces_of(learner.player.sides[0]),
                 learner_group.bindings.get(learner.name),
             )
             if given is not None and given.spaces not in wanted:
@@ -72,12 +76,14 @@ class LeagueLearners:
         """Enter the learners that are new. Returns those that are due a first snapshot."""
         new = [learner for learner in self if learner.name not in self._pool.entrants]
         for learner in new:
-            member = Member(learner.name, live=True)
-            self._pool.add(Entrant(member, "live", (learner.side,), learner.line, self._pool.steps))
+            learner.player.steps = self._pool.steps
+            self._pool.add(learner.player)
             self._note_first_weights(learner)
-        return [learner for learner in new if learner.role == "main"]
+        return [learner for learner in new if learner.player.main]
 
-    def advance(self, metrics: Mapping[str, float], fresh: int) -> list[LeagueLearner]:
+    def advance(
+        self, metrics: Mapping[str, float], fresh: int, results: PayoffTable
+    ) -> list[LeagueLearner]:
         """Count an update of `fresh` decisions. Returns the learners that are due a snapshot."""
         steps, every = self._pool.steps, self._settings.snapshot_every
         new_period = steps // every > (steps - fresh) // every
@@ -86,19 +92,22 @@ class LeagueLearners:
                 int(metrics[policy_key(n, "rows")]) for n in self._networks(learner)
             )
             self._note_first_weights(learner)
-        due = [new_period if c.role == "main" else self._exploiter_is_due(c) for c in self]
-        if any(learner.role != "main" for learner in self):
+            if not learner.player.main:
+                learner.note_games(results)
+        due = [new_period if each.player.main else self._exploiter_is_due(each) for each in self]
+        if not all(learner.player.main for learner in self):
             # Ranks may see a user's change to the store at different times, but must agree.
             due = self._comm.gather(due)[0]
         return list(itertools.compress(self, due))
 
     def _exploiter_is_due(self, learner: LeagueLearner) -> bool:
         pool, settings = self._pool, self._settings
-        fields = [pool.field(learner.name, side) for side in pool.layout.rivals_of(learner.side)]
+        rivals = pool.layout.rivals_of(learner.player.sides[0])
+        fields = [pool.field(learner.name, side) for side in rivals]
         timed_out = learner.rows >= settings.exploiter_timeout
         return timed_out or learner.has_succeeded(fields, settings.exploiter_win_rate)
 
-    def snapshot(self, learner: LeagueLearner) -> Entrant:
+    def snapshot(self, learner: LeagueLearner) -> Player:
         """Put the learner in the pool as it is now."""
         pool = self._pool
         while (name := f"{learner.name}@{learner.snapshots}") in pool.entrants:
@@ -107,11 +116,18 @@ class LeagueLearners:
             Part(f"{part}@{learner.snapshots}", policy.spaces.key, policy=policy)
             for part, policy in self._networks(learner).items()
         ]
-        pool.add_snapshot(learner.name, self._sync.write(name, parts))
-        learner.snapshots, learner.rows = learner.snapshots + 1, 0
-        if learner.role != "main":
-            pool.recent_results(learner.name)[:] = 0
-        return pool.entrants[name]
+        snapshot = replace(
+            learner.player, name=name, kind="snapshot", parts=parts, steps=pool.steps
+        )
+        self._sync.write(snapshot)
+        if not learner.player.main:
+            # Its earlier games were those of a beginner, and would hide the snapshot from PFSP.
+            pool.keep_only(learner.name, learner.last_games)
+        pool.add_snapshot(snapshot)
+        if not learner.player.main:
+            pool.keep_only(learner.name, [])
+        learner.snapshots, learner.rows, learner.last_games = learner.snapshots + 1, 0, []
+        return snapshot
 
     def maybe_reset(self, learner: LeagueLearner) -> bool:
         """After a snapshot, go back to the first weights if the role says so."""
@@ -137,24 +153,25 @@ class LeagueLearners:
         return {name: trained[name].policy for name in trained if family(name) == learner.name}
 
     def _note_first_weights(self, learner: LeagueLearner) -> None:
-        for name, policy in self._networks(learner).items() if learner.role != "main" else ():
+        for name, policy in () if learner.player.main else self._networks(learner).items():
             if name not in learner.first_weights:
                 learner.first_weights[name] = weights_of(policy.frozen())
 
     def save(self) -> dict[str, Any]:
         return {
-            c.name: {"snapshots": c.snapshots, "rows": c.rows, "first_weights": c.first_weights}
-            for c in self
+            learner.name: {
+                "snapshots": learner.snapshots,
+                "rows": learner.rows,
+                "first_weights": learner.first_weights,
+                "last_games": [table.to_json() for table in learner.last_games],
+            }
+            for learner in self
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        """Snapshots taken after the checkpoint are deleted: that past is about to be replayed."""
-        later = []
         for learner in (learner for learner in self if learner.name in saved):
             own = saved[learner.name]
             learner.snapshots, learner.rows = own["snapshots"], own["rows"]
             learner.first_weights = own["first_weights"]
-            names = (f"{learner.name}@{number}" for number in itertools.count(learner.snapshots))
-            written = itertools.takewhile(self._sync.store.__contains__, names)
-            later += [name for name in written if name not in self._pool.entrants]
-        self._sync.discard(later)
+            learner.last_games = [*map(PayoffTable.from_json, own.get("last_games", ()))]
+        self._sync.discard_later_snapshots()

@@ -7,13 +7,14 @@ import numpy as np
 from marl.data.batch import Array
 from marl.errors import SettingsError
 from marl.league.layout import Layout
-from marl.league.members import Game, Member, Part
-from marl.league.payoff import PayoffTable
+from marl.league.players import Game, Part, Player
+from marl.league.scorer import Scorer
 from marl.policies.policy import Policy
 from marl.sampling.actor_table import ActorTable, PolicyBinding
 from marl.sampling.assigners import Births, PolicyAssigner
-from marl.sampling.episodes import Episode, Outcome, scores_of
+from marl.sampling.episodes import Episode
 from marl.sampling.naming import Teams
+from marl.sampling.results import Referee
 from marl.worlds import Spaces
 
 
@@ -33,26 +34,24 @@ class LineupAssigner(PolicyAssigner):
         teams: Teams,
         capacity: int,
         draw: Callable[[], Game | None],
-        outcome: Outcome | None,
+        referee: Referee,
     ) -> None:
         super().__init__(actors)
         teams.close(list(layout.teams), solo=layout.solo)
-        self.results = PayoffTable()
+        self.scorer = Scorer(referee)
         self.games: dict[int, Game] = {}
         """By world."""
         self.waiting: Game | None = None
-        self.in_play: dict[Member, int] = {}
-        """The stored members of running games, and how many games each is in."""
-        self.unrated: set[int] = set()
-        """Worlds whose running game will have no result."""
+        self.in_play: dict[Player, int] = {}
+        """The stored players of running games, and how many games each is in."""
         self._teams, self._capacity = teams, capacity
-        self._draw, self._outcome = draw, outcome
-        self._numbers: dict[Spaces, dict[tuple[Member, str], int]] = {}
-        """Binding numbers: by spaces, then by member and team."""
-        self._bindings: dict[Member, dict[tuple[str, Spaces], PolicyBinding]] = {}
-        """The bindings made here: by member, then by part and spaces."""
-        self._loaded: dict[Member, dict[str, Policy]] = {}
-        self._pinned: dict[Member, list[str]] = {}
+        self._draw = draw
+        self._numbers: dict[Spaces, dict[tuple[Player, str, bool], int]] = {}
+        """Binding numbers: by spaces, then by player, team and whether it learns."""
+        self._bindings: dict[Player, dict[tuple[str, Spaces], PolicyBinding]] = {}
+        """The bindings made here: by player, then by part and spaces."""
+        self._loaded: dict[Player, dict[str, Policy]] = {}
+        self._pinned: dict[Player, list[str]] = {}
 
     # Seating
 
@@ -73,9 +72,9 @@ class LineupAssigner(PolicyAssigner):
 
     def _has_room(self, game: Game) -> bool:
         needed = 0
-        for member in game.stored:
-            if member not in self.in_play:
-                needed += member.places
+        for player in game.stored:
+            if player not in self.in_play:
+                needed += player.places
         if needed > self._capacity:
             raise SettingsError(
                 f"one game needs {needed} snapshots in memory, but capacity is {self._capacity}; "
@@ -85,26 +84,26 @@ class LineupAssigner(PolicyAssigner):
 
     @property
     def places_in_play(self) -> int:
-        return sum(member.places for member in self.in_play)
+        return sum(player.places for player in self.in_play)
 
     def seat(self, world: int, game: Game) -> bool:
-        """False if one of its members has left."""
-        for member in game.stored:
-            if member not in self.in_play and not self.fetch(member):
-                for seated in game.stored[: game.stored.index(member)]:
+        """False if one of its players has left."""
+        for player in game.stored:
+            if player not in self.in_play and not self.fetch(player):
+                for seated in game.stored[: game.stored.index(player)]:
                     self._leave(seated)
                 return False
-            self.in_play[member] = self.in_play.get(member, 0) + 1
+            self.in_play[player] = self.in_play.get(player, 0) + 1
         self.games[world] = game
         return True
 
-    def fetch(self, member: Member) -> bool:
-        """Bring a stored member into memory, for as long as it is in play."""
-        store = member.store
+    def fetch(self, player: Player) -> bool:
+        """Bring a stored player into memory, for as long as it is in play."""
+        store = player.store
         assert store is not None
-        loaded, pinned = self._loaded.setdefault(member, {}), self._pinned.setdefault(member, [])
+        loaded, pinned = self._loaded.setdefault(player, {}), self._pinned.setdefault(player, [])
         try:
-            for part in member.parts:
+            for part in player.parts:
                 loads = store.stats.loads
                 try:
                     loaded[part.name] = store.pin(part.name)
@@ -115,55 +114,48 @@ class LineupAssigner(PolicyAssigner):
                 if store.stats.loads > loads:
                     self._unbind_idle()
         except BaseException:
-            self._release(member)
+            self._release(player)
             raise
         return True
 
     def _unbind_idle(self) -> None:
         """Idle bindings would keep alive what the cache has evicted."""
-        for member in [m for m in self._bindings if m.store is not None and m not in self.in_play]:
-            for binding in self._bindings.pop(member).values():
+        for player in [m for m in self._bindings if m.store is not None and m not in self.in_play]:
+            for binding in self._bindings.pop(player).values():
                 self.actors.remove(binding)
             for numbers in self._numbers.values():
                 for team in self._teams.names:
-                    numbers.pop((member, team), None)
+                    numbers.pop((player, team, False), None)
 
     # Finishing
 
     def finish(self, worlds: Array, episode_of: Callable[[int], Episode]) -> None:
         for world in worlds.tolist():
             game = self.games.pop(world)
-            if world in self.unrated:
-                self.unrated.remove(world)
-            elif game.rivals:
-                self._record(game, episode_of(world))
-            for member in game.stored:
-                self._leave(member)
+            self.record(world, game, episode_of)
+            for player in game.stored:
+                self._leave(player)
 
-    def _record(self, game: Game, episode: Episode) -> None:
-        if episode.broken or game.home not in episode.returns:
-            return
-        scores, home = scores_of(episode, self._outcome), game.members[game.home].name
-        for team, rival in game.rivals:
-            if team in episode.returns:
-                self.results.record(home, rival, scores[game.home] - scores[team])
+    def record(self, world: int, game: Game, episode_of: Callable[[int], Episode]) -> None:
+        if game.rivals:
+            self.scorer.record(game, episode_of(world))
 
-    def _leave(self, member: Member) -> None:
-        self.in_play[member] -= 1
-        if not self.in_play[member]:
-            del self.in_play[member]
-            self._release(member)
+    def _leave(self, player: Player) -> None:
+        self.in_play[player] -= 1
+        if not self.in_play[player]:
+            del self.in_play[player]
+            self._release(player)
 
-    def _release(self, member: Member) -> None:
-        assert member.store is not None
-        del self._loaded[member]
-        for name in self._pinned.pop(member):
-            member.store.unpin(name)
+    def _release(self, player: Player) -> None:
+        assert player.store is not None
+        del self._loaded[player]
+        for name in self._pinned.pop(player):
+            player.store.unpin(name)
 
     def close(self) -> None:
         """Abandon the running games, and give their places back to the stores."""
-        for member in self.in_play:
-            self._release(member)
+        for player in self.in_play:
+            self._release(player)
         self.in_play.clear()
         self.games.clear()
         self._unbind_idle()
@@ -178,32 +170,37 @@ class LineupAssigner(PolicyAssigner):
         numbers = dict.fromkeys(places, 0)
         for place in numbers:
             game, team = games[place // count], names[place % count]
-            key = game.members.get(team) or _outsiders_member(game), team
+            player = game.players.get(team) or _outsiders_player(game)
+            key = player, team, game.trains(player)
             if key not in known:
                 known[key] = self._bind(*key, births, places.index(place)).number
             numbers[place] = known[key]
         return np.array([numbers[place] for place in places])
 
-    def _bind(self, member: Member, team: str, births: Births, birth: int) -> PolicyBinding:
-        self._bindings.setdefault(member, {})
-        if binding := self.binding_for(member, team, births):
+    def _bind(
+        self, player: Player, team: str, learns: bool, births: Births, birth: int
+    ) -> PolicyBinding:
+        self._bindings.setdefault(player, {})
+        if binding := self.binding_for(player, team, learns, births):
             return binding
-        reason = f"{member.name!r} has no policy for its spaces"
+        reason = f"{player.name!r} has no policy for its spaces"
         return self.stand_in(births.agents[births.who[birth]], births.spaces, reason)
 
-    def binding_for(self, member: Member, team: str, births: Births) -> PolicyBinding | None:
-        part = member.part_for(team, births.spaces)
-        return None if part is None else self._part_binding(member, part, births.spaces)
+    def binding_for(
+        self, player: Player, team: str, learns: bool, births: Births
+    ) -> PolicyBinding | None:
+        part = player.part_for(team, births.spaces)
+        return None if part is None else self._part_binding(player, part, births.spaces)
 
     def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
-        playing = (member for game in self.games.values() for member in game.members.values())
-        member, part = next((m, p) for m in playing for p in m.parts if p.name == name)
-        return self._part_binding(member, part, spaces)
+        playing = (player for game in self.games.values() for player in game.players.values())
+        player, part = next((m, p) for m in playing for p in m.parts if p.name == name)
+        return self._part_binding(player, part, spaces)
 
-    def _part_binding(self, member: Member, part: Part, spaces: Spaces) -> PolicyBinding:
-        bindings = self._bindings.setdefault(member, {})
+    def _part_binding(self, player: Player, part: Part, spaces: Spaces) -> PolicyBinding:
+        bindings = self._bindings.setdefault(player, {})
         if (part.name, spaces) not in bindings:
-            policy = self._loaded[member][part.name] if part.policy is None else part.policy
+            policy = self._loaded[player][part.name] if part.policy is None else part.policy
             ready = self.prepare(policy) if isinstance(policy, Policy) else policy
             bindings[part.name, spaces] = self.actors.add(part.name, ready, spaces)
         return bindings[part.name, spaces]
@@ -213,6 +210,6 @@ class LineupAssigner(PolicyAssigner):
         return policy
 
 
-def _outsiders_member(game: Game) -> Member:
+def _outsiders_player(game: Game) -> Player:
     """Agents of no known team go with the opponent."""
-    return next(member for team, member in game.members.items() if team != game.home)
+    return next(player for team, player in game.players.items() if team != game.home)

@@ -5,8 +5,7 @@ from typing import Any
 
 from marl.errors import SettingsError
 from marl.league.layout import SHARED_SIDE, Layout
-from marl.league.members import Member, member_of
-from marl.league.pool import Entrant
+from marl.league.players import Part, Player, fixed_player
 from marl.league.store_sync import StoreSync
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random
@@ -35,11 +34,11 @@ def check_opponents(opponents: Opponents) -> None:
 
 
 def opponents_read_infos(opponents: Opponents) -> bool:
-    members = (member_of(*entry) for team in opponents.values() for entry in team.items())
-    return any(p.policy and reads_infos(p.policy) for member in members for p in member.parts)
+    players = (fixed_player(*entry) for team in opponents.values() for entry in team.items())
+    return any(p.policy and reads_infos(p.policy) for player in players for p in player.parts)
 
 
-def fixed_entrants(opponents: Opponents, layout: Layout) -> list[Entrant]:
+def fixed_entrants(opponents: Opponents, layout: Layout) -> list[Player]:
     """Each opponent, with the sides that it was given for and the policies that these need."""
     # An agent that is its own team may be named by its int id.
     opponents = {str(team): named for team, named in opponents.items()}
@@ -52,38 +51,38 @@ def fixed_entrants(opponents: Opponents, layout: Layout) -> list[Entrant]:
     for name, player in players.items():
         sides = dict.fromkeys(layout.side_of(team) for team in opponents if name in opponents[team])
         teams = [team for side in sides for team in layout.sides[side]]
-        member = _for_teams(member_of(name, player), teams, layout)
-        entrants.append(Entrant(member, "fixed", tuple(sides)))
+        parts = _parts_for(fixed_player(name, player), teams, layout)
+        entrants.append(Player(name, "fixed", parts, sides=tuple(sides)))
     return entrants
 
 
-def _for_teams(member: Member, teams: list[str], layout: Layout) -> Member:
+def _parts_for(player: Player, teams: list[str], layout: Layout) -> list[Part]:
     """Parts take the opponent's name, since another run's "main" is not this league's."""
     used = set()
     for team in teams:
         for spaces in layout.teams[team]:
-            if (part := member.part_for(team, spaces)) is None:
+            if (part := player.part_for(team, spaces)) is None:
                 raise SettingsError(
-                    f"the opponent {member.name!r} cannot play {team!r}, which has {spaces}"
+                    f"the opponent {player.name!r} cannot play {team!r}, which has {spaces}"
                 )
             used.add(part.team)
-    parts = [
+    return [
         part._replace(
-            name=f"{member.name}/{part.name}" if place else member.name,
+            name=f"{player.name}/{part.name}" if place else player.name,
             policy=part.policy.frozen() if isinstance(part.policy, Policy) else part.policy,
         )
-        for place, part in enumerate(part for part in member.parts if part.team in used)
+        for place, part in enumerate(part for part in player.parts if part.team in used)
     ]
-    return Member(member.name, parts)
 
 
-def enter(opponent: Entrant, sync: StoreSync) -> None:
+def enter(player: Player, sync: StoreSync) -> None:
     """Networks go into the store, and load only to play. Code cannot, so it stays in memory."""
-    pool, member = sync.pool, opponent.member
-    if (known := pool.entrants.get(member.name)) is not None:  # The run is being resumed.
-        if known.member.store is None:
-            known.member.parts = member.parts
+    pool = sync.pool
+    if (known := pool.entrants.get(player.name)) is not None:  # The run is being resumed.
+        if known.store is None:
+            known.parts = player.parts
         return
-    if all(isinstance(p.policy, Policy) and p.policy.net.encoder is None for p in member.parts):
-        member = sync.write(member.name, member.parts)
-    pool.add(Entrant(member, "fixed", opponent.sides, steps=pool.steps))
+    if all(isinstance(p.policy, Policy) and p.policy.net.encoder is None for p in player.parts):
+        sync.write(player)
+    player.steps = pool.steps
+    pool.add(player)

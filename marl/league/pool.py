@@ -1,8 +1,7 @@
 """Everyone in a league, and how they have done. Nothing here touches the disk."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -10,33 +9,11 @@ from marl.data.batch import Array
 from marl.league.equilibrium import equilibrium
 from marl.league.layout import Layout
 from marl.league.matchmaking import Field
-from marl.league.members import Member
 from marl.league.payoff import PayoffTable
+from marl.league.players import Player
 from marl.league.ratings import Rating, fit_ratings
 
-Kind = Literal["live", "fixed", "snapshot"]
 _KINDS = ("live", "fixed", "snapshot")
-
-
-@dataclass(slots=True)
-class Entrant:
-    member: Member
-    kind: Kind
-    sides: tuple[str, ...]
-    """Empty for an external snapshot that cannot play."""
-    line: str = ""
-    """The role that it has, or was snapshotted from, such as "main" or "league_exploiter2"."""
-    steps: int = 0
-    """When it joined."""
-
-    @property
-    def main(self) -> bool:
-        return self.line.rstrip("0123456789") == "main"
-
-    @property
-    def external(self) -> bool:
-        """Whether it is a snapshot that someone else put in the store."""
-        return self.kind == "snapshot" and not self.line
 
 
 class Side:
@@ -46,7 +23,7 @@ class Side:
     """
 
     def __init__(self) -> None:
-        self.members: tuple[Member, ...] = ()
+        self.players: tuple[Player, ...] = ()
         self.names: tuple[str, ...] = ()
         self.snapshots: tuple[str, ...] = ()
         self.numbers = np.zeros(0, np.int64)
@@ -54,20 +31,19 @@ class Side:
         self.live = self.snapshot = self.main = self.stored = np.zeros(0, np.bool_)
         self._own: dict[str, Array] = {}
 
-    def extend(self, entrants: Sequence[Entrant], numbers: Mapping[str, int]) -> None:
+    def extend(self, players: Sequence[Player], numbers: Mapping[str, int]) -> None:
         def longer(column: Array, values: list[Any]) -> Array:
             return _read_only(np.append(column, np.array(values, column.dtype.type)))
 
-        members = tuple(entrant.member for entrant in entrants)
-        self.members += members
-        self.names += tuple(member.name for member in members)
-        self.snapshots += tuple(e.member.name for e in entrants if e.kind == "snapshot")
-        self.numbers = longer(self.numbers, [numbers[member.name] for member in members])
-        self.lines = longer(self.lines, [entrant.line for entrant in entrants])
-        self.live = longer(self.live, [entrant.kind == "live" for entrant in entrants])
-        self.snapshot = longer(self.snapshot, [entrant.kind == "snapshot" for entrant in entrants])
-        self.main = longer(self.main, [entrant.main for entrant in entrants])
-        self.stored = longer(self.stored, [member.store is not None for member in members])
+        self.players += tuple(players)
+        self.names += tuple(player.name for player in players)
+        self.snapshots += tuple(p.name for p in players if p.kind == "snapshot")
+        self.numbers = longer(self.numbers, [numbers[player.name] for player in players])
+        self.lines = longer(self.lines, [player.line for player in players])
+        self.live = longer(self.live, [player.kind == "live" for player in players])
+        self.snapshot = longer(self.snapshot, [player.kind == "snapshot" for player in players])
+        self.main = longer(self.main, [player.main for player in players])
+        self.stored = longer(self.stored, [player.store is not None for player in players])
         self._own.clear()
 
     def own(self, line: str) -> Array:
@@ -90,9 +66,9 @@ def _read_only(array: Array) -> Array:
 class Pool:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.entrants: dict[str, Entrant] = {}
+        self.entrants: dict[str, Player] = {}
         self.payoff = PayoffTable()
-        self.steps = self.games = 0
+        self.steps = self.games = self.unrated = 0
         """The league's totals, as of its last update."""
         self._recent: dict[str, Array] = {}
         """By learner: [(score, games), the number of an entrant], both fading."""
@@ -102,8 +78,8 @@ class Pool:
 
     # Joining and leaving
 
-    def add(self, entrant: Entrant) -> None:
-        name = entrant.member.name
+    def add(self, entrant: Player) -> None:
+        name = entrant.name
         for opponent in self.payoff.opponents(name):  # Of a deleted snapshot with this name.
             self.payoff.forget(name, opponent)
         self.entrants[name], self._numbers[name] = entrant, self._joined
@@ -113,13 +89,12 @@ class Pool:
         for side in self._sides.keys() & entrant.sides:
             self._sides[side].extend([entrant], self._numbers)
 
-    def add_snapshot(self, learner: str, member: Member) -> None:
-        """It takes over the learner's games, and how the other learners have been doing."""
-        live = self.entrants[learner]
-        self.add(Entrant(member, "snapshot", live.sides, live.line, self.steps))
-        self.payoff.rename(learner, member.name)
+    def add_snapshot(self, snapshot: Player) -> None:
+        """It takes over its learner's games, and how the other learners have been doing."""
+        self.add(snapshot)
+        self.payoff.rename(snapshot.learner, snapshot.name)
         for recent in map(self.recent_results, self._recent):
-            recent[:, self._numbers[member.name]] = recent[:, self._numbers[learner]]
+            recent[:, self._numbers[snapshot.name]] = recent[:, self._numbers[snapshot.learner]]
 
     def remove(self, name: str) -> None:
         """Its games stay in the table, since they link the ratings of others."""
@@ -130,9 +105,8 @@ class Pool:
         self.entrants[name].sides = sides
         self._sides.clear()
 
-    def plays(self, member: Member) -> bool:
-        entrant = self.entrants.get(member.name)
-        return entrant is not None and entrant.member is member and bool(entrant.sides)
+    def plays(self, player: Player) -> bool:
+        return self.entrants.get(player.name) is player and bool(player.sides)
 
     def side(self, side: str) -> Side:
         if side not in self._sides:
@@ -159,6 +133,19 @@ class Pool:
         """Add games to the table, and to the learners' recent results after fading those."""
         for recent in self._recent.values():
             recent *= fade
+        self._add_results(results)
+
+    def keep_only(self, learner: str, games: Sequence[PayoffTable]) -> None:
+        """Forget a learner's games, and everyone's recent results in them, all but these."""
+        for opponent in self.payoff.opponents(learner):
+            self.payoff.forget(learner, opponent)
+        self.recent_results(learner)[:] = 0
+        for recent in map(self.recent_results, self._recent):
+            recent[:, self._numbers[learner]] = 0
+        for results in games:
+            self._add_results(results)
+
+    def _add_results(self, results: PayoffTable) -> None:
         self.payoff.merge(results)
         for a, b, result in results.pairs():
             if a in self.entrants and b in self.entrants:
@@ -193,15 +180,15 @@ class Pool:
         names = sorted(entrants, key=lambda name: entrants[name].kind != "snapshot")
         anchor = next((name for name in names if self.payoff.opponents(name)), None)
         fitted = fit_ratings(self.payoff, names, anchor)
-        newest: dict[tuple[str, tuple[str, ...]], Rating] = {}
-        for name in (name for name in names if entrants[name].line):
-            own, learner = fitted[name], (entrants[name].line, entrants[name].sides)
+        newest: dict[str, Rating] = {}
+        for name in (name for name in names if entrants[name].learner):
+            own, learner = fitted[name], entrants[name].learner
             if not own.games and (before := newest.get(learner)) is not None:
                 # With no games it stands where its learner last stood; a snapshot, give or take.
                 guess = Rating(before, before + own.low, before + own.high, 0)
-                fitted[name] = before if entrants[name].member.live else guess
+                fitted[name] = before if entrants[name].live else guess
             newest[learner] = fitted[name]
-        parts = {part.name: fitted[name] for name in names for part in entrants[name].member.parts}
+        parts = {part.name: fitted[name] for name in names for part in entrants[name].parts}
         return fitted | parts
 
     def equilibrium(self) -> dict[str, float]:

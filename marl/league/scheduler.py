@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from marl.league.matchmaking import Matchmaker, probabilities
-from marl.league.members import Game, Member
+from marl.league.players import Game, Player
 from marl.league.pool import Pool
 from marl.settings.run import LeagueSettings
 
@@ -22,74 +22,82 @@ class _Slot:
     """One learner's opponents on one side."""
 
     side: str
-    members: Sequence[Member] = ()
+    players: Sequence[Player] = ()
     odds: Any = ()
     """Their cumulative chances, as a memoryview, which bisects faster than an array."""
-    held: int = 0
-    """The place in `members` of the snapshot that has the slot."""
-    left: int = 0
-    """The games left of its quota."""
+    owed: dict[int, int] = field(default_factory=dict)
+    """The snapshots that are held, by place in `players`, and the games that each is still owed."""
 
 
 @dataclass(slots=True)
-class _Learner:
-    name: str
+class _Schedule:
+    """The games that one learner starts."""
+
+    learner: Player
     matchmaker: Matchmaker
     teams: list[str]
     slots: list[_Slot]
     drawn: int = 0
-    games: dict[tuple[str, tuple[Member, ...]], Game] = field(default_factory=dict)
+    games: dict[tuple[str, tuple[Player, ...]], Game] = field(default_factory=dict)
     """Line-ups built since the last refresh, by home team and opponents."""
 
 
 class GameScheduler:
     """Learners take turns, and each swaps teams from game to game.
 
-    When the matchmakers want more snapshots than the cache holds, one that is drawn takes a slot
-    and gets that learner's next games against stored opponents, up to a quota. The quota does not
-    depend on who was drawn, so long-run shares are the matchmaker's.
+    When the matchmakers want more snapshots than the cache holds, each slot holds as many as fit,
+    and they share its games against stored opponents. While a slot has room, the snapshot that is
+    drawn is owed a quota of games. Neither the quota nor the room depends on who was drawn, so
+    long-run shares are the matchmaker's.
     """
 
     def __init__(
         self,
         pool: Pool,
-        matchmakers: Mapping[tuple[str, str], Matchmaker],
+        matchmakers: Mapping[Player, Matchmaker],
         settings: LeagueSettings,
         worlds: int,
         seed: Sequence[int],
     ) -> None:
-        """`matchmakers` are by learner and its side."""
         layout = pool.layout
         self._pool, self._settings, self._worlds = pool, settings, worlds
         self._sides = layout.sides
-        self._learners = [
-            _Learner(name, matchmaker, self._sides[side], [*map(_Slot, layout.rivals_of(side))])
-            for (name, side), matchmaker in matchmakers.items()
+        self._schedules = [
+            _Schedule(learner, matchmaker, self._sides[side], [*map(_Slot, layout.rivals_of(side))])
+            for learner, matchmaker in matchmakers.items()
+            for side in learner.sides
         ]
         self._places = layout.places_per_game
         self._rng = np.random.default_rng(seed)
-        self._quota = self._games_per_turn = 1
+        self._quota = self._room = self._games_per_turn = 1
         self._turn = self._turn_drawn = 0
 
     def refresh(self) -> None:
         """Ask the matchmakers again."""
-        capacity, wanted = self._settings.capacity, set[Member]()
-        for learner in self._learners:
-            learner.games.clear()
-            for slot in learner.slots:
+        capacity, wanted, places = self._settings.capacity, set[Player](), 0
+        for schedule in self._schedules:
+            schedule.games.clear()
+            for slot in schedule.slots:
                 side = self._pool.side(slot.side)
-                found = self._pool.field(learner.name, slot.side)
-                chances = probabilities(learner.matchmaker, found)
-                stays = slot.left and slot.held < len(chances) and chances[slot.held] > 0
-                if not stays or side.members[slot.held] is not slot.members[slot.held]:
-                    slot.left = 0
-                slot.members, slot.odds = side.members, np.cumsum(chances).data
+                found = self._pool.field(schedule.learner.name, slot.side)
+                chances = probabilities(schedule.matchmaker, found)
+                slot.owed = {
+                    place: games
+                    for place, games in slot.owed.items()
+                    if place < len(chances) and chances[place] > 0
+                    if side.players[place] is slot.players[place]
+                }
+                slot.players, slot.odds = side.players, np.cumsum(chances).data
                 stored = np.flatnonzero(side.stored & (chances > 0))[: capacity + 1]
-                wanted.update(side.members[place] for place in stored)
-        all_fit = sum(member.places for member in wanted) <= capacity
+                wanted.update(side.players[place] for place in stored)
+                places += len(self._pool.layout.spaces_of(slot.side)) if len(stored) else 0
+        all_fit = sum(player.places for player in wanted) <= capacity
         self._quota = 1 if all_fit else self._quota_to_spare_the_disk()
+        # Snapshots that are owed no more games keep their places until their last games end.
+        leaving = math.ceil(self._worlds * self._places / self._quota)
+        self._room = max((capacity - leaving) // max(places, 1), 1)
         # Learners whose slots do not fit side by side take the cache in turn.
-        self._games_per_turn = self._quota if len(self._learners) * self._places > capacity else 1
+        self._games_per_turn = self._quota if len(self._schedules) * self._places > capacity else 1
 
     def _quota_to_spare_the_disk(self) -> int:
         """Enough games that those under way fit the cache, and that they pay for a load."""
@@ -99,45 +107,52 @@ class GameScheduler:
         return math.ceil(max(1.25 * self._worlds * self._places / settings.capacity, worth_a_load))
 
     def __call__(self) -> Game:
-        learner = self._learners[self._turn]
+        schedule = self._schedules[self._turn]
         self._turn_drawn += 1
         if self._turn_drawn >= self._games_per_turn:
-            self._turn, self._turn_drawn = (self._turn + 1) % len(self._learners), 0
-        home = learner.teams[learner.drawn % len(learner.teams)]
-        learner.drawn += 1
-        opponents = tuple(map(self._opponent, learner.slots))
-        game = learner.games.get((home, opponents))
+            self._turn, self._turn_drawn = (self._turn + 1) % len(self._schedules), 0
+        home = schedule.teams[schedule.drawn % len(schedule.teams)]
+        schedule.drawn += 1
+        opponents = tuple(map(self._opponent, schedule.slots))
+        game = schedule.games.get((home, opponents))
         if game is None:
-            members = {
+            players = {
                 team: opponent
-                for slot, opponent in zip(learner.slots, opponents, strict=True)
+                for slot, opponent in zip(schedule.slots, opponents, strict=True)
                 for team in self._sides[slot.side]
             }
-            members[home] = self._pool.entrants[learner.name].member
-            game = learner.games[home, opponents] = Game(home, members)
+            players[home] = schedule.learner
+            game = schedule.games[home, opponents] = Game(home, players)
         return game
 
-    def _opponent(self, slot: _Slot) -> Member:
+    def _opponent(self, slot: _Slot) -> Player:
         place = bisect_right(slot.odds, self._rng.random() * slot.odds[-1])
-        if slot.members[place].store is None or self._quota == 1:
-            return slot.members[place]
-        if not slot.left:
-            slot.held, slot.left = place, self._quota
-        slot.left -= 1
-        return slot.members[slot.held]
+        if slot.players[place].store is None or self._quota == 1:
+            return slot.players[place]
+        owed = slot.owed
+        # Without the second limit, a favourite's games would pile up faster than they are played.
+        if len(owed) < self._room and sum(owed.values()) < self._room * self._quota:
+            owed[place] = owed.get(place, 0) + self._quota
+        # At random: in turn, each would keep meeting the learner in the same team.
+        place = [*owed][int(self._rng.random() * len(owed)) if len(owed) > 1 else 0]
+        owed[place] -= 1
+        if not owed[place]:
+            del owed[place]
+        return slot.players[place]
 
     def save(self) -> dict[str, Any]:
         # The odds are kept too, since a matchmaker need not give the same weights twice.
         slots = [
-            {"odds": np.array(slot.odds), "held": slot.held, "left": slot.left}
-            for learner in self._learners
-            for slot in learner.slots
+            {"odds": np.array(slot.odds), "owed": list(slot.owed.items())}
+            for schedule in self._schedules
+            for slot in schedule.slots
         ]
         return {
             "rng": self._rng.bit_generator.state,
             "turn": (self._turn, self._turn_drawn),
             "pace": (self._quota, self._games_per_turn),
-            "drawn": [learner.drawn for learner in self._learners],
+            "room": self._room,
+            "drawn": [schedule.drawn for schedule in self._schedules],
             "slots": slots,
         }
 
@@ -146,13 +161,12 @@ class GameScheduler:
         self._rng.bit_generator.state = saved["rng"]
         self._turn, self._turn_drawn = saved["turn"]
         self._quota, self._games_per_turn = saved["pace"]
-        for learner, drawn in zip(self._learners, saved["drawn"], strict=True):
-            learner.drawn = drawn
-        slots = (slot for learner in self._learners for slot in learner.slots)
+        self._room = saved.get("room", self._room)
+        for schedule, drawn in zip(self._schedules, saved["drawn"], strict=True):
+            schedule.drawn = drawn
+        slots = (slot for schedule in self._schedules for slot in schedule.slots)
         for slot, stored in zip(slots, saved["slots"], strict=True):
-            if len(stored["odds"]) == len(slot.members):
-                slot.odds, slot.held, slot.left = (
-                    stored["odds"].data,
-                    stored["held"],
-                    stored["left"],
-                )
+            if len(stored["odds"]) == len(slot.players):
+                slot.odds = stored["odds"].data
+                owed = stored["owed"] if "owed" in stored else [(stored["held"], stored["left"])]
+                slot.owed = {place: games for place, games in owed if games}

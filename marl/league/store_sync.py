@@ -6,11 +6,11 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 
-from marl.league.members import Member, Part, stored_players
-from marl.league.pool import Entrant, Pool
+from marl.league.players import Part, Player, stored_players
+from marl.league.pool import Pool
 from marl.learners.communicator import Communicator
 from marl.policies.policy import Policy
-from marl.policies.store import PolicyStore, index_of
+from marl.policies.store import PolicyStore, add_marked, index_of
 from marl.policies.store_index import Entry
 from marl.sampling.assigners import family
 from marl.settings.net import Net
@@ -36,30 +36,28 @@ class StoreSync:
         """The store as last seen. None for what a restored pool has and the store lacks."""
         entries = self._index.entries()
         for entrant in pool.entrants.values():
-            for part in entrant.member.parts if entrant.member.store is not None else ():
+            for part in entrant.parts if entrant.store is not None else ():
                 self._seen[part.name] = entries.get(part.name)
 
-    def write(self, name: str, parts: Iterable[Part]) -> Member:
-        """Ranks hold equal weights, so each machine writes its own copy, and the rest wait."""
-        stored = []
+    def write(self, player: Player) -> None:
+        """Move its policies to the store. Each machine writes its own copy, and the rest wait."""
         self._comm.gather(None)
-        for part in parts:
+        for part in player.parts if self._writes else ():
             assert isinstance(part.policy, Policy)
-            if self._writes:
-                self.store.add(part.name, part.policy)
-            stored.append(part._replace(policy=None))
+            add_marked(
+                self.store, part.name, part.policy, player.sides[0] if player.learner else ""
+            )
         self._comm.gather(None)
         entries = self._index.entries()
-        self._seen |= {part.name: entries[part.name] for part in stored}
-        return Member(name, stored, self.store)
+        self._seen |= {part.name: entries[part.name] for part in player.parts}
+        player.parts = [part._replace(policy=None) for part in player.parts]
+        player.store = self.store
 
-    def discard(self, players: Iterable[str]) -> None:
-        """Delete these players from the store, with all their parts."""
-        if self._writes and (names := list(players)):
-            parts = stored_players(self._index.entries())
-            for name in names:
-                for part in parts[name]:
-                    del self.store[part.name]
+    def discard_later_snapshots(self) -> None:
+        """On resuming, delete what the league took after its checkpoint. That is played again."""
+        for name, entry in list(self._index.entries().items()) if self._writes else ():
+            if entry.side and name not in self._seen:
+                del self.store[name]
         self._comm.gather(None)
 
     def follow(self) -> bool:
@@ -73,23 +71,23 @@ class StoreSync:
         new = {name: e for name, e in entries.items() if name in gone or name not in self._seen}
         self._seen = dict(entries)
         for name, entrant in list(self.pool.entrants.items()) if gone else ():
-            if any(part.name in gone for part in entrant.member.parts):
+            if any(part.name in gone for part in entrant.parts):
                 self.pool.remove(name)
         self._add_externals(stored_players(new))
         return True
 
     def _add_externals(self, players: Mapping[str, list[Part]]) -> None:
         pool, externals = self.pool, []
-        learners = {name for name, entrant in pool.entrants.items() if entrant.member.live}
+        learners = {name for name, entrant in pool.entrants.items() if entrant.live}
         for name, parts in players.items():
             earlier = pool.entrants.get(name)
             if family(name) in learners or (earlier and not earlier.external):
                 _warn([parts[0].name], f"the league already has a player called {name!r}")
                 continue
             if earlier:
-                parts = earlier.member.parts + parts
+                parts = earlier.parts + parts
                 pool.remove(name)
-            pool.add(Entrant(Member(name, parts, self.store), "snapshot", (), steps=pool.steps))
+            pool.add(Player(name, "snapshot", parts, self.store, steps=pool.steps))
             externals.append(name)
         self.assign_sides(externals)
 
@@ -97,11 +95,11 @@ class StoreSync:
         """Give each the sides that it can play whole, or say why there are none."""
         entries, refused = self._index.entries(), dict[str, list[str]]()
         for name in externals:
-            member, reason = self.pool.entrants[name].member, ""
-            sides = tuple(side for side, spaces in self._needs.items() if member.can_play(spaces))
+            player, reason = self.pool.entrants[name], ""
+            sides = tuple(side for side in self._needs if player.can_play(side, self._needs))
             if not sides:
                 reason = "it lacks a policy for some of the spaces of every team"
-            elif not self._infos and any(entries[part.name].infos for part in member.parts):
+            elif not self._infos and any(entries[part.name].infos for part in player.parts):
                 reason = "it reads infos, which the worlds give only once the run is resumed"
             self.pool.set_sides(name, () if reason else sides)
             if reason:

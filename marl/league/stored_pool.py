@@ -1,26 +1,28 @@
 """A pool in a checkpoint. Tables are columns, so that 10,000 snapshots are quick to write."""
 
+import string
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from marl.league.layout import Layout
-from marl.league.members import Member, Part
 from marl.league.payoff import PayoffTable
-from marl.league.pool import Entrant, Pool
+from marl.league.players import Part, Player
+from marl.league.pool import Pool
 from marl.policies.scripted import Random
 from marl.policies.store import PolicyStore
 
 
 def pool_to_tree(pool: Pool) -> dict[str, Any]:
     entrants = list(pool.entrants.values())
-    parts = [(row, part) for row, entrant in enumerate(entrants) for part in entrant.member.parts]
+    parts = [(row, part) for row, entrant in enumerate(entrants) for part in entrant.parts]
     sides = list(pool.layout.sides)
     return {
         "layout": pool.layout.save(),
         "steps": pool.steps,
         "games": pool.games,
+        "unrated": pool.unrated,
         "entrants": {
             "name": list(pool.entrants),
             "kind": [entrant.kind for entrant in entrants],
@@ -37,9 +39,7 @@ def pool_to_tree(pool: Pool) -> dict[str, Any]:
         },
         "payoff": _payoff_to_tree(pool.payoff),
         "form": {
-            name: pool.recent_results_in_order(name)
-            for name, e in pool.entrants.items()
-            if e.member.live
+            name: pool.recent_results_in_order(name) for name, e in pool.entrants.items() if e.live
         },
     }
 
@@ -50,28 +50,31 @@ def pool_from_tree(tree: Mapping[str, Any], store: PolicyStore | None = None) ->
     Parts that are the user's code come back with no policy, for the league to supply.
     """
     pool = Pool(Layout.restore(tree["layout"]))
-    pool.steps, pool.games = tree["steps"], tree["games"]
+    pool.steps, pool.games, pool.unrated = tree["steps"], tree["games"], tree.get("unrated", 0)
     sides = list(pool.layout.sides)
+    learners: dict[tuple[str, tuple[str, ...]], str] = {}
     for name, kind, line, steps, flags in _rows(tree["entrants"], "name kind line steps sides"):
         own = tuple(side for side, plays in zip(sides, flags, strict=True) if plays)
-        pool.add(Entrant(Member(name, live=kind == "live"), kind, own, line, steps))
-    members = [entrant.member for entrant in pool.entrants.values()]
+        # A learner joins before its snapshots, which have its line and its side.
+        learner, role = line and learners.setdefault((line, own), name), line.rstrip(string.digits)
+        pool.add(Player(name, kind, sides=own, learner=learner, role=role, line=line, steps=steps))
+    players = list(pool.entrants.values())
     for row, name, spaces, team, source in _rows(tree["parts"], "entrant name spaces team source"):
-        members[row].parts.append(
+        players[row].parts.append(
             Part(name, spaces, team, Random() if source == "random" else None)
         )
-        members[row].store = store if source == "store" else None
+        players[row].store = store if source == "store" else None
     names = tree["payoff"]["names"]
     pairs = _rows(tree["payoff"], "first second wins draws losses margin")
     pool.payoff = PayoffTable.from_json([(names[a], names[b], *rest) for a, b, *rest in pairs])
     for learner, recent in tree["form"].items():
-        pool.recent_results(learner)[:, : len(members)] = recent
+        pool.recent_results(learner)[:, : len(players)] = recent
     return pool
 
 
-def needs_code(member: Member) -> bool:
+def needs_code(player: Player) -> bool:
     """Whether the user must give it again to resume."""
-    return any(_source(part) == "code" for part in member.parts)
+    return any(_source(part) == "code" for part in player.parts)
 
 
 def _source(part: Part) -> str:

@@ -75,6 +75,9 @@ class PolicyStore:
 
     def add(self, name: str, policy: Policy) -> None:
         """Write a snapshot of the policy as it is now."""
+        self._add(name, policy, "")
+
+    def _add(self, name: str, policy: Policy, side: str) -> None:
         if not isinstance(name, str) or not name:
             raise SettingsError(f"a snapshot's name must be text, and not empty: {name!r}")
         if not isinstance(policy, Policy):
@@ -83,7 +86,7 @@ class PolicyStore:
         if name in self:
             raise taken
         self._index.check_in_place()
-        entry = Entry(uuid.uuid4().hex, policy.spaces.key, bool(policy.net.info_keys))
+        entry = Entry(uuid.uuid4().hex, policy.spaces.key, bool(policy.net.info_keys), side)
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             self._index.create()
@@ -173,3 +176,8 @@ class PolicyStore:
 def index_of(store: PolicyStore) -> StoreIndex:
     """For the league's bookkeeping, which must never load a policy."""
     return store._index
+
+
+def add_marked(store: PolicyStore, name: str, policy: Policy, side: str) -> None:
+    """For a league, which must tell its learners' snapshots from those that others add."""
+    store._add(name, policy, side)

@@ -21,6 +21,8 @@ class Entry:
     spaces: str
     infos: bool = False
     """Whether it reads infos. Worlds must be told before they are opened."""
+    side: str = ""
+    """Of the league's learner that it was taken from. Empty if anyone else added it."""
 
 
 class StoreIndex:
@@ -111,8 +113,8 @@ class StoreIndex:
             if "delete" in change:
                 self._entries.pop(change["delete"], None)
             elif re.fullmatch(r"[0-9a-f]{32}", change["file"]):
-                entry = Entry(change["file"], change["spaces"], bool(change.get("infos")))
-                self._entries[change["add"]] = entry
+                infos, side = bool(change.get("infos")), str(change.get("side", ""))
+                self._entries[change["add"]] = Entry(change["file"], change["spaces"], infos, side)
             else:
                 raise ValueError("a snapshot's file is not a token")
         except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -132,6 +134,7 @@ class StoreIndex:
                 "file": entry.file,
                 "spaces": entry.spaces,
                 "infos": entry.infos,
+                "side": entry.side,
             }
         lock = self._path.with_name("index.lock")
         refuse_link(self._path)

@@ -18,10 +18,10 @@ from marl.errors import EnvError, SettingsError
 from marl.sampling.actor_table import ActorTable, AnyPolicy, reads_infos
 from marl.sampling.assigners import NamedAssigner
 from marl.sampling.episodes import Episodes
+from marl.sampling.results import DEFAULT_MAX_TICKS
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
 from marl.settings.run_config import Naming
-from marl.training.evaluation import DEFAULT_MAX_TICKS
 from marl.worlds import EnvSource, env_style, open_worlds
 from marl.worlds.styles import close_env
 

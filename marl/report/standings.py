@@ -39,7 +39,7 @@ def _rating_curves(pool: Pool, ratings: Mapping[str, Rating]) -> dict[str, Curve
     points = defaultdict(list)
     for name, entrant in pool.entrants.items():
         if entrant.kind == "snapshot" and not entrant.external and (rating := ratings[name]).games:
-            points[name.rpartition("@")[0]].append((entrant.steps, rating, rating.low, rating.high))
+            points[entrant.learner].append((entrant.steps, rating, rating.low, rating.high))
     curves = {}
     for learner, rows in points.items():
         steps, elo, low, high = map(thinned, np.array(rows, np.float64).T)
@@ -97,9 +97,7 @@ def _in_order(pool: Pool, sides: Sequence[str]) -> list[list[str]]:
         for name in sorted(played, key=lambda name: not pool.entrants[name].main):
             entrant = pool.entrants[name]
             families[side, entrant.line, name if entrant.kind == "fixed" else ""].append(name)
-    ordered = [
-        sorted(names, key=lambda n: pool.entrants[n].member.live) for names in families.values()
-    ]
+    ordered = [sorted(names, key=lambda n: pool.entrants[n].live) for names in families.values()]
     return ordered if len(ordered) <= _MAP_SIDE else [[n for names in ordered for n in names]]
 
 

@@ -1,8 +1,6 @@
 """What is known per world: its episode's number, seed, length and returns."""
 
-import math
-import numbers
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, TypedDict
@@ -10,7 +8,6 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 
 from marl.data.batch import Array
-from marl.errors import SettingsError
 from marl.sampling.naming import Teams
 from marl_envs.ticks import Tick
 
@@ -51,27 +48,6 @@ class Episode:
     """By agent id. Empty where a native env names the teams."""
     _fingerprint: int = 0
     """Equal for episodes with the same first observations of lives, and the same actions."""
-
-
-Outcome = Callable[[Episode], Mapping[str, float]]
-
-
-def scores_of(episode: Episode, outcome: Outcome | None) -> Mapping[str, float]:
-    """By the user's function; else the env's scores, if they cover the teams; else the returns."""
-    if outcome is None:
-        covered = episode.scores and episode.returns.keys() <= episode.scores.keys()
-        return episode.scores if episode.scores and covered else episode.returns
-    scores = outcome(episode)
-    if isinstance(scores, Mapping):  # An agent that is its own team may be named by its int id.
-        scores = {str(team): score for team, score in scores.items()}
-    if not isinstance(scores, Mapping) or not all(
-        isinstance(scores.get(team), numbers.Real | np.bool_) and math.isfinite(scores[team])
-        for team in episode.returns
-    ):
-        raise SettingsError(
-            f"outcome must give a finite score for each of {list(episode.returns)}, not {scores!r}"
-        )
-    return {team: float(scores[team]) for team in episode.returns}
 
 
 class Episodes:

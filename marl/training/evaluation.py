@@ -14,16 +14,15 @@ import numpy as np
 from marl.data.batch import Array
 from marl.sampling.actor_table import ActorTable, AnyPolicy, check_policies, reads_infos
 from marl.sampling.assigners import NamedAssigner
-from marl.sampling.episodes import Episode, Episodes, LifeRecord, Outcome, scores_of
+from marl.sampling.episodes import Episode, Episodes, LifeRecord
 from marl.sampling.naming import Teams
+from marl.sampling.results import DEFAULT_MAX_TICKS, Outcome, Referee, game_key
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Count, convert
 from marl.settings.run import RunSettings
 from marl.settings.run_config import Naming
 from marl.worlds import EnvSource, open_worlds
-
-DEFAULT_MAX_TICKS = 1000
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,11 +39,16 @@ class Evaluation:
     win_interval: dict[str, tuple[float, float]]
     lives: list[LifeRecord]
     """A dict per life: world, episode, agent, policy, team, return, length and ended."""
+    distinct_games: int
+    """Episodes that were no repeat of another. If all are one game, intervals count it once."""
+    decided_by: dict[str, int]
+    """Episodes by what named the winner: "function" (your `outcome`), "env" or "rewards"."""
 
     def __repr__(self) -> str:
         return (
             f"Evaluation(episodes={self.episodes}, mean_return={self.mean_return}, "
-            f"win_rate={self.win_rate})"
+            f"win_rate={self.win_rate}, distinct_games={self.distinct_games}, "
+            f"decided_by={self.decided_by})"
         )
 
 
@@ -101,18 +105,12 @@ def evaluate(
         )
         while len(assigner.finished) < episodes:
             loop.tick()
-    if max_ticks is None and loop.capped:
-        warnings.warn(
-            f"{loop.capped} episodes were cut at {DEFAULT_MAX_TICKS} ticks; set max_ticks",
-            stacklevel=2,
-        )
+    referee = Referee(worlds.name, outcome, None if run.max_ticks else DEFAULT_MAX_TICKS)
     finished = sorted(assigner.finished, key=lambda episode: (episode.world, episode.number))
-    return _summarise(finished, outcome, split_one_team=teams is None)
+    return _summarise(finished, referee, split_one_team=teams is None)
 
 
-def _summarise(
-    episodes: list[Episode], outcome: Outcome | None, split_one_team: bool
-) -> Evaluation:
+def _summarise(episodes: list[Episode], referee: Referee, split_one_team: bool) -> Evaluation:
     returns: dict[str, list[list[float]]] = defaultdict(list)
     results: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for episode in episodes:
@@ -124,9 +122,18 @@ def _summarise(
             returns[name].append(values)
         if split_one_team and len(episode.returns) == 1:
             episode = _each_on_its_own(episode)
-        for name, result in _results(episode, outcome).items():
+        for name, result in _results(episode, referee.scores(episode)).items():
             results[name].append(result)
-    means = {name: _mean_over_lives(values) for name, values in returns.items()}
+    referee.warn()
+    distinct = len(set(map(game_key, episodes)))
+    if distinct == 1 < len(episodes):
+        warnings.warn(
+            f"the {len(episodes)} episodes were only 1 distinct game, since nothing in it is left "
+            "to chance; the intervals count it once",
+            stacklevel=3,
+        )
+    evidence = slice(1 if distinct == 1 else None)
+    means = {name: _mean_over_lives(values[evidence]) for name, values in returns.items()}
     wins = {name: fmean(won for won, _ in games) for name, games in results.items()}
     return Evaluation(
         episodes=len(episodes),
@@ -134,8 +141,12 @@ def _summarise(
         return_interval={name: (mean - half, mean + half) for name, (mean, half) in means.items()},
         win_rate=wins,
         draw_rate={name: fmean(drawn for _, drawn in games) for name, games in results.items()},
-        win_interval={name: _wilson(rate, len(results[name])) for name, rate in wins.items()},
+        win_interval={
+            name: _wilson(rate, len(results[name][evidence])) for name, rate in wins.items()
+        },
         lives=[life for episode in episodes for life in episode.lives],
+        distinct_games=distinct,
+        decided_by=dict(referee.decided_by),
     )
 
 
@@ -146,17 +157,16 @@ def _each_on_its_own(episode: Episode) -> Episode:
         for life in episode.lives:
             life["team"] = str(life["agent"])
             episode.returns[life["team"]] += life["return"]
+        episode._team_of = {team: team for team in episode.returns}
     return episode
 
 
-def _results(episode: Episode, outcome: Outcome | None) -> dict[str, tuple[float, float]]:
+def _results(episode: Episode, scores: Mapping[str, float]) -> dict[str, tuple[float, float]]:
     """For each policy: the share of its teams that won, and the share that drew for first."""
-    if len(episode.returns) < 2:
+    if not scores:
         return {}
-    scores = scores_of(episode, outcome)
-    best = {
-        team for team in episode.returns if scores[team] == max(scores[t] for t in episode.returns)
-    }
+    top = max(scores.values())
+    best = {team for team, score in scores.items() if score == top}
     teams_of: dict[str, set[str]] = defaultdict(set)
     for life in episode.lives:
         if life["policy"] is not None:

@@ -68,9 +68,8 @@ def test_a_main_exploiter_is_snapshotted_when_it_wins_and_then_reset():
         set_bid(run.policies["main_exploiter"], 6)
         run.train(1000, lambda run, _: len(run.store) == 1)
         assert list(run.store) == ["main@0", "main_exploiter@0"]
-        assert run.payoff.result("main_exploiter@0", "main").win_rate == pytest.approx(
-            0.7, abs=0.06
-        )
+        rated = run.payoff.result("main_exploiter@0", "main")
+        assert rated.wins == rated.games >= 20  # Not the draws of its first 200 decisions.
         assert bid_of(run.store["main_exploiter@0"]) == 6
         assert bid_of(run.policies["main_exploiter"]) == 3
         run.train(200)

@@ -10,8 +10,8 @@ import pytest
 import marl
 from marl.league import Uniform
 from marl.league.layout import Layout
-from marl.league.members import Member
-from marl.league.pool import Entrant, Pool
+from marl.league.players import Player
+from marl.league.pool import Pool
 from marl.report import write_report
 from marl.report.comparison import over_seeds
 from marl.report.exhibits import Exhibits
@@ -101,12 +101,13 @@ def test_a_long_log_is_thinned_and_its_damage_skipped(tmp_path):
 
 def test_a_pool_of_thousands_makes_a_small_section():
     pool = Pool(Layout({"red": [], "blue": []}, solo=False, symmetric=True))
-    pool.add(Entrant(Member("main", live=True), "live", ("main",), "main"))
+    main = {"sides": ("main",), "learner": "main", "role": "main", "line": "main"}
+    pool.add(Player("main", "live", **main))
     for number in range(2000):
         pool.steps = number
         if number:
             pool.payoff.record("main", f"main@{number // 2}", 1.0)
-        pool.add_snapshot("main", Member(f"main@{number}"))
+        pool.add_snapshot(Player(f"main@{number}", "snapshot", steps=number, **main))
     text = "".join(standings(pool, Exhibits()))
     assert len(text) < 100_000
     cells = re.findall(r'title="main@(\d+) [^"]*against main@(\d+)[^"]*">(\d+)<', text)

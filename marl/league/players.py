@@ -1,0 +1,111 @@
+"""Players, and the games that they are seated in."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from marl.policies.policy import Policy
+from marl.policies.store import PolicyStore
+from marl.policies.store_index import Entry
+from marl.sampling.actor_table import AnyPolicy
+from marl.sampling.assigners import family
+from marl.worlds import Spaces
+
+
+class Part(NamedTuple):
+    """One policy of a player. Teams whose members differ in spaces need several."""
+
+    name: str
+    spaces: str | None
+    """The key of its spaces. None for a bot, which fits any."""
+    team: str = ""
+    """The team that it is meant for, where several parts fit."""
+    policy: AnyPolicy | None = None
+    """None while it is in a store."""
+
+
+@dataclass(eq=False, slots=True)
+class Player:
+    """A live learner, a fixed opponent or a snapshot."""
+
+    name: str
+    kind: Literal["live", "fixed", "snapshot"]
+    parts: list[Part] = field(default_factory=list)
+    store: PolicyStore | None = None
+    sides: tuple[str, ...] = ()
+    """The sides that it plays in a league. Empty for an external snapshot that cannot play."""
+    learner: str = ""
+    """The learner that it is, or was taken from. This and the next two are empty for others."""
+    role: str = ""
+    line: str = ""
+    """Its role and number, such as "main2". Counterparts on different sides share it."""
+    steps: int = 0
+    """When it joined the league."""
+
+    @property
+    def live(self) -> bool:
+        return self.kind == "live"
+
+    @property
+    def main(self) -> bool:
+        return self.role == "main"
+
+    @property
+    def external(self) -> bool:
+        """Whether it is a snapshot that someone else put in the store."""
+        return self.kind == "snapshot" and not self.learner
+
+    @property
+    def places(self) -> int:
+        """The room that it takes in the cache."""
+        return len(self.parts) if self.store is not None else 0
+
+    def part_for(self, team: str, spaces: Spaces) -> Part | None:
+        fitting = [part for part in self.parts if part.spaces in (None, spaces.key)]
+        return next((part for part in fitting if part.team == team), next(iter(fitting), None))
+
+    def can_play(self, team: str, teams: Mapping[str, Iterable[Spaces]]) -> bool:
+        """A snapshot of one team's learner plays only that team, though others' spaces may fit."""
+        if self.external and (own := self.parts[0].team) in teams and own != team:
+            return False
+        return all(self.part_for(team, spaces) is not None for spaces in teams[team])
+
+
+def fixed_player(name: str, player: AnyPolicy | Mapping[str, AnyPolicy]) -> Player:
+    named = player if isinstance(player, Mapping) else {name: player}
+    parts = [
+        Part(key, policy.spaces.key if isinstance(policy, Policy) else None, family(key), policy)
+        for key, policy in named.items()
+    ]
+    return Player(name, "fixed", parts)
+
+
+def stored_players(entries: Mapping[str, Entry]) -> dict[str, list[Part]]:
+    """Group a store's snapshots: `main-<key of its spaces>@3` is a part of the player `main@3`."""
+    players: dict[str, list[Part]] = {}
+    for name, entry in entries.items():
+        player = name.replace(f"-{entry.spaces}", "")
+        part = Part(name, entry.spaces, entry.side or _side_in_name(player))
+        players.setdefault(player, []).append(part)
+    return players
+
+
+def _side_in_name(name: str) -> str:
+    """For older stores, and copies made with `add`: red is in `red@3` and in `red.main2@0`."""
+    return name.rpartition("@")[0].partition(".")[0]
+
+
+class Game:
+    """A line-up. One player has the team `home`, and results are from its side."""
+
+    __slots__ = ("home", "players", "rivals", "stored")
+
+    def __init__(self, home: str, players: dict[str, Player]) -> None:
+        self.home, self.players = home, players
+        self.rivals = [(team, p.name) for team, p in players.items() if p is not players[home]]
+        """(team, player) for each result. Empty when a learner plays itself."""
+        self.stored = [p for p in dict.fromkeys(players.values()) if p.store is not None]
+
+    def trains(self, player: Player) -> bool:
+        """A main does not learn from an exploiter's game, which its matchmaker did not choose."""
+        return player.live and player.role == self.players[self.home].role
