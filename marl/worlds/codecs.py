@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from operator import attrgetter, countOf
+from operator import attrgetter, countOf, itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,9 @@ Path = tuple[Any, ...]
 
 _NOT_FINITE = "holds NaN or infinity"
 _FEW = 4
+RULED_OUT = -1e6
+"""A mask with values this low is one to add to logits, in which 0 stands for a legal action."""
+_INNER_KEYS = ("observation", "observations", "obs")
 _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 _BIT: Space[Any] = spaces.Discrete(2)
 
@@ -62,6 +65,15 @@ def _pick(value: Any, path: Path) -> Any:
     except (KeyError, IndexError, TypeError):
         raise ValueError(f"lacks the part {list(path)}") from None
     return value
+
+
+def _pick_all(values: Sequence[Any] | Array, path: Path) -> Sequence[Any] | Array:
+    try:
+        for key in path:
+            values = list(map(itemgetter(key), values))
+    except (KeyError, IndexError, TypeError):
+        raise ValueError(f"lacks the part {list(path)}") from None
+    return values
 
 
 def _dtype(space: Space[Any]) -> np.dtype[Any]:
@@ -137,6 +149,8 @@ class ObsCodec:
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) and np.any(leaf.start)
         ]
         self._nested = isinstance(space, spaces.Dict | spaces.Tuple | spaces.Sequence)
+        shallow = isinstance(space, spaces.Dict) and all(len(path) == 1 for path, _ in self.leaves)
+        self._plain_keys = [path[0] for path, _ in self.leaves if shallow and not self.items]
 
     def blank(self, count: int) -> Array:
         """Rows that stand for no observation: zeros, or the option nearest to zero."""
@@ -146,6 +160,17 @@ class ObsCodec:
         for path, option in self._nearest_zero:
             field(rows, path)[...] = option
         return rows
+
+    def spread(self, rows: Array, places: Array, count: int) -> Array:
+        """`count` blank rows, with `rows` at these places."""
+        target = self.blank(count)
+        if self.dtype.names and self.dtype.itemsize and not self.dtype.hasobject:
+            # As bytes, since numpy copies records field by field, which is several times slower.
+            raw = np.dtype((np.void, self.dtype.itemsize))
+            target.view(raw)[places] = rows.view(raw)
+        else:
+            target[places] = rows
+        return target
 
     def pack(self, values: Sequence[Any] | Array) -> Array:
         """Copy observations into rows. A ValueError's text completes "the observation ..."."""
@@ -166,20 +191,43 @@ class ObsCodec:
         if not len(values):
             return self.blank(0)
         if isinstance(values[0], dict) and not isinstance(self.space, spaces.Dict):
-            # Some envs declare only the space of the "observation" that they pair with a mask.
-            values = [v.get("observation", v) if isinstance(v, dict) else v for v in values]
+            values = [self._declared_part(value) for value in values]
         if not self._nested:
             many = len(values) > _FEW and not isinstance(values, np.ndarray)
             return self._join(values) if many else _stack(values, self.space)
         rows = np.zeros(len(values), self.dtype)
         for path, leaf in self.leaves:
-            parts, target = [_pick(value, path) for value in values], field(rows, path)
+            parts, target = _pick_all(values, path), field(rows, path)
             if isinstance(leaf, spaces.Sequence):
                 for index, part in enumerate(parts):
                     target[index] = self.items[path].pack(_sequence_items(leaf, part))
             else:
                 target[...] = _stack(parts, leaf)
         return rows
+
+    def _declared_part(self, value: Any) -> Any:
+        """Some envs declare only the space of the "observation" that they pair with a mask."""
+        if isinstance(value, dict) and not self._stacks_dicts(value):
+            return next((value[key] for key in _INNER_KEYS if key in value), value)
+        return value
+
+    def _stacks_dicts(self, value: dict[Any, Any]) -> bool:
+        items = getattr(self.space, "feature_space", None)
+        return isinstance(items, spaces.Dict) and value.keys() == items.spaces.keys()
+
+    def snapshot(self, value: Any) -> Any | None:
+        """A quick copy for a later `copy_rows`, or None if the observation must be packed now."""
+        try:
+            if not self._nested:
+                return np.array(self._declared_part(value) if type(value) is dict else value)
+            if self._plain_keys:
+                copied = {}
+                for key in self._plain_keys:
+                    copied[key] = np.array(value[key])
+                return copied
+        except (ValueError, LookupError, TypeError):  # Packing says what is wrong.
+            pass
+        return None
 
     def _join(self, values: Sequence[Any] | Array) -> Array:
         """Twice as fast as `_stack`, for arrays that are already just as their space says."""
@@ -397,8 +445,11 @@ def _flat_values(mask: Any) -> Array:
 def _flat_mask(mask: Any, width: int) -> Array:
     values = _flat_values(mask)
     if len(values) != width:
-        raise ValueError(f"has {len(values)} entries, but the action space needs {width}")
-    return values
+        raise ValueError(
+            f"has {len(values)} entries, but the action space needs {width} (for a list of the "
+            "legal actions, pass mask='<its key>:indices')"
+        )
+    return values > RULED_OUT if values.dtype.kind == "f" and values.min() <= RULED_OUT else values
 
 
 def _binary_mask(mask: Any, width: int) -> Array:

@@ -1,5 +1,6 @@
 """Worlds in this process."""
 
+from marl.errors import SettingsError
 from marl.worlds.adapters.dict_worlds import DictWorlds
 from marl.worlds.adapters.native_worlds import NativeWorlds
 from marl.worlds.base import Worlds
@@ -19,6 +20,11 @@ def open_local(
 ) -> Worlds:
     env = source.make(first_world)
     if env_style(env) == "native":
+        if source.mask is not None:
+            raise SettingsError(
+                f"env {source.name} is a native env, which gives its action masks in the column "
+                f"`mask`; leave out {source.mask}"
+            )
         return NativeWorlds(
             source.name, env, num_worlds, infos=infos, states=states, first_world=first_world
         )

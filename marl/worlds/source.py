@@ -25,6 +25,7 @@ from marl.settings.base import suggestion
 from marl.settings.per_world import for_world
 from marl.worlds import locate
 from marl.worlds.faults import explain
+from marl.worlds.mask_choice import MaskChoice
 from marl.worlds.styles import Style, is_env
 from marl_envs.registry import NATIVE_ENVS, is_native, make_native
 
@@ -47,20 +48,24 @@ class EnvSource:
     name: str
     """For messages."""
     args: dict[str, Any]
+    mask: MaskChoice | None
+    """Where the action masks are, if the user has said so."""
     reference: str | None
     """An `env` that gives this source again in any later process, if there is such a text."""
 
-    def __init__(self, env: Any, env_args: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, env: Any, env_args: Mapping[str, Any] | None = None, mask: Any = None
+    ) -> None:
         if env_args is None:
             env_args = {}
         if not isinstance(env_args, Mapping) or not all(isinstance(key, str) for key in env_args):
             raise SettingsError(f"env_args must be a dict with string keys, not {env_args!r:.100}")
-        self.args = dict(env_args)
+        self.args, self.mask = dict(env_args), MaskChoice.of(mask)
         if isinstance(env, partial) and not env.args and _is_plain(env.keywords):
             env, self.args = env.func, env.keywords | self.args
         if isinstance(env, EnvSource):
             self._found: _Found = env._found
-            self.args = env.args | self.args
+            self.args, self.mask = env.args | self.args, self.mask or env.mask
         else:
             self._found = _resolve(env)
         self.name, self.reference = self._found.name, self._found.reference
@@ -77,7 +82,7 @@ class EnvSource:
         """A new env object for this world. `extra_args` add to `args`, or override them."""
         args, factory = for_world(self.args | extra_args, world), self._found.factory
         try:
-            env = factory(args) if _takes_config(factory, args) else factory(**args)
+            env = _construct(factory, args)
         except MarlError:
             raise
         except Exception as error:
@@ -262,16 +267,34 @@ def _is_plain(settings: dict[str, Any]) -> bool:
         return False
 
 
-def _takes_config(factory: Callable[..., Any], args: dict[str, Any]) -> bool:
-    """Whether the env takes its settings as one dict, as RLlib's do."""
+def _construct(factory: Callable[..., Any], args: dict[str, Any]) -> Any:
+    """Call with keywords, or with one dict where the env takes its settings as RLlib's do."""
+    config = None
+    with suppress(TypeError, ValueError):  # It has no signature, or no parameters.
+        config, *others = inspect.signature(factory).parameters.values()
+    if config is None or config.name not in ("config", "env_config") or config.name in args:
+        return factory(**args)
+    open_ended = any(other.kind is other.VAR_KEYWORD for other in others)
+    named = {other.name for other in others}
+    keywords = {key: value for key, value in args.items() if open_ended or key in named}
+    settings = {key: value for key, value in args.items() if key not in named}
+    optional = config.default is not config.empty and keywords.keys() == args.keys()
+    if optional and (config.default is not None or not _may_be_dict(config.annotation)):
+        return factory(**args)
     try:
-        names = list(inspect.signature(factory).parameters)
-    except (TypeError, ValueError):
-        return False
-    if names not in (["config"], ["env_config"]) or names[0] in args:
-        return False
-    default = inspect.signature(factory).parameters[names[0]].default
-    return bool(args) or default is inspect.Parameter.empty
+        if config.kind is config.KEYWORD_ONLY:
+            return factory(**{config.name: settings}, **keywords)
+        return factory(settings, **keywords)
+    except (AttributeError, KeyError, TypeError):
+        if not optional:
+            raise
+    # It makes its own settings when it gets None, and cannot use a dict in their place.
+    return factory(**args)
+
+
+def _may_be_dict(annotation: Any) -> bool:
+    words = ("dict", "mapping", "envcontext", "any")
+    return annotation is inspect.Parameter.empty or any(w in str(annotation).lower() for w in words)
 
 
 def _parameters(error: Exception, factory: Callable[..., Any]) -> list[str]:

@@ -12,6 +12,7 @@ from gymnasium import Space, spaces
 from marl.errors import SettingsError
 from marl.limits import MAX_OBSERVATION_VALUES, MAX_SPACE_DEPTH
 from marl.worlds.codecs import ActionCodec, ObsCodec, children
+from marl.worlds.faults import OLD_API
 
 
 class Spaces:
@@ -74,6 +75,10 @@ def describe(space: Space[Any], depth: int = 0) -> dict[str, Any]:
         case spaces.Sequence():
             item = describe(space.feature_space, depth + 1)
             return {"type": "Sequence", "item": item, "stack": bool(space.stack)}
+    if type(space).__module__.startswith("gym."):
+        raise SettingsError(
+            f"the space {space!r} is from the package `gym`; use those of `gymnasium`. {OLD_API}"
+        )
     raise SettingsError(
         f"the space {space!r} is not supported; use Box, Discrete, MultiDiscrete, MultiBinary, "
         "Dict, Tuple or (for observations) Sequence"

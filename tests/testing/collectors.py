@@ -90,7 +90,7 @@ def play_rllib(env, seed=0):
         obs, rewards, ends, cuts, infos = env.step(actions)
         book.pay(rewards)
         for agent in list(book.open):
-            terminated = ends.get(agent) or ends["__all__"]
+            terminated = ends.get(agent) or (ends["__all__"] and not cuts.get(agent))
             if terminated or cuts.get(agent) or cuts["__all__"]:
                 book.close(agent, obs.get(agent), infos.get(agent, {}), terminated, True)
     return book.rows

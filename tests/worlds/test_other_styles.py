@@ -2,14 +2,22 @@
 
 import gymnasium
 import numpy as np
+import pettingzoo
 import pytest
 from gymnasium import spaces
 from pettingzoo import AECEnv
+from pettingzoo.test.example_envs import generated_agents_env_v0
+from pettingzoo.utils import parallel_to_aec
 
+from marl import PerWorld
 from marl.errors import EnvError
 from marl.worlds import env_style
+from marl.worlds.adapters import turn_driver
+from marl.worlds.adapters.turn_world import TurnWorld
+from marl.worlds.adapters.world import World
+from marl.worlds.codecs import ObsCodec
 from tests.worlds.envs import BOX, THREE, Counter, Script, frame, vec
-from tests.worlds.play import column, play, show
+from tests.worlds.play import column, plain, play, show
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -206,6 +214,107 @@ def test_rllib_style(make, terminated):
     assert show(ticks[2]) == {1: ("O" + end, 0), 2: ("X", 0), 10: (end, 0), 3: (end, 0)}
     assert [tick.strays for tick in ticks] == [[], [(0, 4, 7)], [(0, 5, 2)]]
     assert ticks[2].done.tolist() == [0]
+
+
+@pytest.mark.parametrize("for_all", [0, 1])
+def test_an_agents_own_flag_outranks_all(for_all):
+    flags = [{"dies": True}, {"leaves": True}]
+    flags[for_all]["__all__"] = True
+    everyone = seen("dies", "leaves", "stays")
+    ticks = play(lambda: Rllib(None, None, everyone, (everyone, {}, *flags, {})), 2)
+    endings = {agent: letters for agent, (letters, _) in show(ticks[1]).items()}
+    assert endings == {"dies": "OX", "leaves": "OC", "stays": "O" + "XC"[for_all]}
+
+
+def old(base, *args, reset=None):
+    class Old(base):
+        def step(self, action):
+            return vec(0), 0.0, False, {}
+
+    if reset:
+        Old.reset, reset.__qualname__ = reset, "Old.reset"
+    return lambda: Old(*args)
+
+
+class Dones(Turns):
+    def reset(self, seed=None, options=None):
+        super().reset()
+        self.dones = vars(self).pop("terminations")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        old(Gym, BOX, THREE, vec(0)),
+        old(Gym, BOX, THREE, None, reset=lambda self: vec(0)),
+        old(Gym, BOX, THREE, None, reset=lambda self, seed: vec(0)),
+        old(Gym, BOX, THREE, None, reset=lambda self, seed: [0.0, 1.0]),
+        old(Gym, *PAIR, reset=lambda self, seed: PAIR[2]),
+        old(Gym, *PAIR),
+        old(Rllib, None, None, seen("a")),
+        old(Rllib, None, None, None, reset=lambda self, seed: seen("a", "b")),
+        old(Script, frame("a")),
+        lambda: gymnasium.wrappers.TimeLimit(old(Gym, BOX, THREE, vec(0))(), 5),
+        lambda: gymnasium.wrappers.TransformObservation(
+            old(Gym, BOX, THREE, None, reset=lambda self, **_: np.zeros(3))(), abs, BOX
+        ),
+        lambda: Dones("ab", log=[]),
+    ],
+)
+def test_the_old_api_is_named_with_its_remedy(make):
+    with pytest.raises(EnvError, match=r"old Gym API.*terminations, truncations"):
+        play(make, 2)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pettingzoo.make("aec", "classic/tictactoe-v3"),
+        lambda: parallel_to_aec(Wanderers()),
+        lambda: generated_agents_env_v0.env(),
+    ],
+)
+def test_the_short_cut_for_plain_moves_changes_no_tick(make, monkeypatch):
+    quick = play(make, 120, count=3, infos=True)
+    monkeypatch.setattr(TurnWorld, "step", World.step)
+    monkeypatch.setattr(turn_driver, "_bookkeeper", lambda env: env)
+    monkeypatch.setattr(ObsCodec, "snapshot", lambda self, value: None)
+    assert plain(quick) == plain(play(make, 120, count=3, infos=True))
+
+
+class Wanderers(Script):
+    """Two kinds of agent, with infos, masks and rewards in every round."""
+
+    metadata, possible_agents, render_mode = {}, "abc", None
+
+    def __init__(self):
+        infos = {"a": {"action_mask": np.array([0, 1, 1])}, "b": {"n": [1]}, "c": {}}
+        paid = {"a": 1.5, "b": np.float32(2), "c": 0}
+        on = frame("abc", paid=paid, dead=dict.fromkeys("abc", False), infos=infos)
+        off = frame("", "abc", paid=paid, dead="abc", infos=infos)
+        for _, (*_, cut, _) in (on, off):
+            cut.update(dict.fromkeys("abc", False))
+        super().__init__(on, on, on, off, pairs={"b": (BOX, BOX)})
+
+    def reset(self, seed=None, options=None):
+        observations, infos = super().reset(seed=seed)
+        self.agents = list(self.agents)
+        return observations, dict(infos)
+
+
+def test_a_bad_move_is_blamed_on_its_own_world():
+    class Spoilt(Turns):
+        def observe(self, agent):
+            return np.zeros(3) if self.number == 1 and agent == "b" else vec(0)
+
+    def make(number):
+        env = Spoilt("ab", {"next": "b"}, log=[])
+        env.number = number
+        return env
+
+    with pytest.raises(EnvError, match=r"agent 'b', world 1, tick 1.*has shape \(3,\)"):
+        play(make, 2, count=3, args={"number": PerWorld()})
 
 
 def test_env_style():

@@ -275,3 +275,36 @@ def test_memory_does_not_grow_with_ids_or_space_objects():
         tracemalloc.stop()
     assert sum(trace.size for trace in kept.traces) < 30_000  # 3,000 ids would take far more.
     assert tick.groups[0].slot.max() < 40
+
+
+class Census(Script):
+    """Its state() works for `lasts` ticks. After that it gives `then()`."""
+
+    def __init__(self, *frames, lasts, then):
+        super().__init__(*frames)
+        self.lasts, self.then = lasts, then
+
+    def state(self):
+        return [self.now] if self.now < self.lasts else self.then()
+
+
+def states(*frames, lasts, then=lambda: 1 / 0):
+    ticks = play(lambda: Census(*frames, lasts=lasts, then=then), len(frames), states=True)
+    return [tick.states[0].item() for tick in ticks]
+
+
+def test_state_is_not_asked_for_once_everyone_is_terminated():
+    frames = frame("ab"), frame("ab"), frame("", dead="ab")
+    assert states(*frames, lasts=2, then=pytest.fail) == [0, 1, 1]
+    assert states(frame("ab"), frame("", dead="a", cut="b"), lasts=2) == [0, 1]
+
+
+def test_a_state_that_fails_after_deaths_is_replaced_by_the_last_with_a_warning():
+    with pytest.warns(UserWarning, match="tick 1.*the last state is reused"):
+        assert states(frame("ab"), frame("a", dead="b"), frame("a"), lasts=1) == [0, 0, 0]
+    with pytest.warns(UserWarning, match="from 1 values to 0"):
+        assert states(frame("a"), frame("", cut="a"), lasts=1, then=list) == [0, 0]
+    with pytest.raises(EnvError, match="ZeroDivisionError"):
+        states(frame("a"), frame("a"), lasts=1)
+    with pytest.raises(EnvError, match="from 1 values to 0"):
+        states(frame("ab"), frame("a", dead="b"), lasts=1, then=list)

@@ -77,6 +77,33 @@ def test_an_id_registered_by_the_user_has_no_reference(monkeypatch):
     assert EnvSource("Mine-v0").reference is None
 
 
+class Own:
+    births = 5
+
+
+def needs_its_own(config=None):
+    return Colony((Own() if config is None else config).births)
+
+
+@pytest.mark.parametrize(
+    ("make", "args", "expected"),
+    [
+        (lambda config=None: Colony(config.get("births", 3)), {}, (3, 12)),
+        (lambda env_config=None: Colony(**env_config), {"births": 7}, (7, 12)),
+        (lambda config=None, length=1: Colony(**config, length=length), {"births": 7}, (7, 1)),
+        (lambda config, length=1: Colony(**config, length=length), {"length": 4}, (2, 4)),
+        (lambda config=None, **rest: Colony(config["births"]), {"births": 7}, (7, 12)),
+        (lambda config=None, **rest: Colony(**rest), {"births": 7}, (7, 12)),
+        (lambda config=None: Colony(**config), {"config": {"births": 7}}, (7, 12)),
+        (lambda config=Own: Colony(config.births), {}, (5, 12)),
+        (needs_its_own, {}, (5, 12)),
+    ],
+)
+def test_an_optional_config_gets_a_dict(make, args, expected):
+    env = EnvSource(make, args).make()
+    assert (env.births, env.length) == expected
+
+
 def test_a_config_dict_is_passed_as_rllib_does():
     assert EnvSource(lambda config: Colony(**config), {"births": 7}).make().births == 7
 

@@ -10,13 +10,14 @@ from marl.errors import EnvError, SettingsError
 from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import styles
 from marl.worlds.adapters import drivers
-from marl.worlds.adapters.entries import Entries, as_state, first_bad_observation, first_bad_reward
-from marl.worlds.adapters.methods import call_method
+from marl.worlds.adapters.entries import Entries, first_bad_observation, first_bad_reward
 from marl.worlds.adapters.recognise import find_driver
+from marl.worlds.adapters.turn_world import TurnWorld
 from marl.worlds.adapters.world import Shared, World
 from marl.worlds.base import NO_WORLDS, Picture, Worlds
 from marl.worlds.faults import Fault, Warner
 from marl.worlds.kinds import KindTable
+from marl.worlds.methods import call_method
 from marl.worlds.outcomes import dict_outcome
 from marl.worlds.source import EnvSource
 from marl_envs.native import Indices
@@ -40,8 +41,11 @@ class DictWorlds(Worlds):
         self._source, self._states, self._warner = source, states, warner
         self._first_world = first_world
         self._driver: type[drivers.Driver] | None = None
-        shared = Shared(self.name, first_world, infos, table, warner, self._choose_driver)
+        shared = Shared(
+            self.name, first_world, infos, table, warner, source.mask, self._choose_driver
+        )
         self._worlds: list[World] = []
+        make_world = TurnWorld if styles.env_style(first_env) == "aec" else World
         with ExitStack() as closers:
             for number in range(num_worlds):
                 env = source.make(first_world + number) if number else first_env
@@ -51,7 +55,7 @@ class DictWorlds(Worlds):
                         "needs its own: make the env inside the function"
                     )
                 closers.callback(styles.close_env, env)
-                self._worlds.append(World(env, number, shared))
+                self._worlds.append(make_world(env, number, shared))
             if source.differs_by_world and styles.env_style(first_env) == "gymnasium":
                 # A spare env would need a port of its own, so the first world stands in for it.
                 with suppress(Exception):  # It raises again in its first reset, and is explained.
@@ -76,20 +80,25 @@ class DictWorlds(Worlds):
         for number in sorted(plan):
             world, seed = self._worlds[number], plan[number]
             try:
-                report = world.step(actions) if seed is None else world.reset(seed)
-                world.record(report, entries, tick.strays)
+                if seed is None:
+                    world.step(actions, entries, tick.strays)
+                else:
+                    world.record(world.reset(seed), entries, tick.strays)
                 if self._states:
-                    tick.states[number] = _state(world.env)
+                    tick.states[number] = world.state()
                 if not world.running:
                     done.append(number)
                 ends = not world.running or number in cut
                 if ends and (outcome := dict_outcome(world.env, cut=world.running)) is not None:
                     tick.outcomes[number] = outcome
             except Exception as error:
-                raise world.explain(error) from error
+                at_fault = error.world if isinstance(error, Fault) else None
+                raise self._worlds[number if at_fault is None else at_fault].explain(
+                    error
+                ) from error
         if sum(len(part.ids) for part in entries.values()) > MAX_LIVING_AGENTS:
             raise EnvError(f"env {self.name} has over {MAX_LIVING_AGENTS:,} living agents")
-        tick.groups = [self._checked(entries[kind].group()) for kind in sorted(entries)]
+        tick.groups = [self._checked(entries[kind]) for kind in sorted(entries)]
         tick.done = np.array(done, np.int64)
         self._warner.flush()
         return tick
@@ -106,7 +115,12 @@ class DictWorlds(Worlds):
             raise ValueError(f"the orders do not match the numbers of agents that act, {needed}")
         return {kind: iter(self.kinds[kind].action.to_env(rows)) for kind, rows in given.items()}
 
-    def _checked(self, group: Group) -> Group:
+    def _checked(self, entries: Entries) -> Group:
+        try:
+            group = entries.group()
+        except Fault as fault:
+            assert fault.world is not None
+            raise self._worlds[fault.world].explain(fault) from fault
         if bad := first_bad_reward(group) or first_bad_observation(group, self.kinds[group.kind]):
             entry, problem = bad
             assert group.ids is not None
@@ -143,10 +157,3 @@ class DictWorlds(Worlds):
 
     def close(self) -> None:
         self._closers.close()
-
-
-def _state(env: Any) -> np.ndarray[Any, Any]:
-    method = getattr(env, "state", None)
-    if not callable(method):
-        raise Fault("the env has no state() method")
-    return as_state(method())

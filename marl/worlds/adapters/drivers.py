@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from marl.worlds.faults import Fault
+from marl.worlds.faults import OLD_API, Fault
 from marl_envs.ticks import TERMINATED, TRUNCATED
 
 ByAgent = dict[Any, Any]
@@ -90,8 +90,23 @@ _STEP = ("observations", "rewards", "terminations", "truncations", "infos")
 def _unpack(result: Any, method: str, names: tuple[str, ...]) -> tuple[Any, ...]:
     if not isinstance(result, tuple | list) or len(result) != len(names):
         got = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
-        raise Fault(f"{method}() must return ({', '.join(names)}), but it returned {got}")
+        sized = isinstance(result, tuple | list)
+        is_old = result is not None if method == "reset" else sized and len(result) == 4
+        hint = f". {OLD_API}" if is_old else ""
+        raise Fault(f"{method}() must return ({', '.join(names)}), but it returned {got}{hint}")
+    if method == "reset" and _is_numeric(result[1]):  # An observation that happens to be a pair.
+        raise Fault(f"reset() must return ({', '.join(names)}), but it gave no infos. {OLD_API}")
     return tuple(result)
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return bool(value) and _is_numeric(value[0])
+    return isinstance(value, int | float | np.ndarray | np.number)
+
+
+def unpack_reset(result: Any) -> tuple[Any, ...]:
+    return _unpack(result, "reset", _RESET)
 
 
 def _unpack_dicts(result: Any, method: str, names: tuple[str, ...]) -> tuple[ByAgent, ...]:
@@ -137,8 +152,7 @@ class RllibDriver(Driver):
         agents = [*self.living, *self._newcomers(observations)]
         if for_all := ended.get("__all__"):
             for agent in agents:
-                if ended.get(agent) != TERMINATED:
-                    ended[agent] = for_all
+                ended.setdefault(agent, for_all)
         agents = [agent for agent in agents if agent not in ended]
         return Report(agents, observations, rewards, ended, infos)
 

@@ -3,7 +3,7 @@
 import math
 import struct
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import repeat
 from types import NoneType
 from typing import Any
@@ -12,16 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from marl.worlds.adapters.agent_list import AgentList
-from marl.worlds.adapters.copies import copy_info
 from marl.worlds.adapters.drivers import ByAgent, Report
-from marl.worlds.codecs import find_mask
+from marl.worlds.adapters.observed_rows import ObservedRows
+from marl.worlds.copies import copy_info
 from marl.worlds.faults import Fault
+from marl.worlds.masks import MaskReader
 from marl.worlds.spaces import Spaces
 from marl_envs.ticks import ACTS, BORN, NO_PARENT, OBSERVED, Group
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 _PLAYING = ACTS | OBSERVED
 _PLAYING_BYTE = bytearray([_PLAYING])
+_NO_REWARD = array("d", [0.0])
 
 
 class Entries:
@@ -40,15 +42,17 @@ class Entries:
         self.flags = bytearray()
         self.rewards = array("d")
         self.infos: list[dict[str, Any]] | None = [] if keep_infos else None
-        self.observed = 0
-        self.observations: list[NDArray[Any]] = []
-        self.masks: list[tuple[int, NDArray[np.bool_]]] = []
-        """Each with its offset among the observed entries."""
+        self.seen = ObservedRows(pair)
         self.parents: dict[int, int] = {}
         """Entry -> its parent's slot."""
 
     def add(
-        self, world: int, members: AgentList, events: dict[Hashable, int], report: Report
+        self,
+        world: int,
+        members: AgentList,
+        events: dict[Hashable, int],
+        report: Report,
+        masks: MaskReader,
     ) -> list[Hashable] | None:
         """Add one world's agents, given BORN or an ending for some.
 
@@ -67,53 +71,64 @@ class Entries:
         if events:
             for index, event in members.positions(events):
                 flags[index] = event | flags[index] & (_PLAYING if event == BORN else OBSERVED)
+        self.add_lives(world, members, flags, report.rewards, report.infos)
+        if values:
+            self.seen.add(world, seen, values, self._masks(seen, values, report, masks))
+        return acting
+
+    def add_lives(
+        self,
+        world: int,
+        members: AgentList,
+        flags: bytes | bytearray,
+        rewards: ByAgent | None,
+        infos: ByAgent,
+    ) -> None:
+        """Every column but observations and masks."""
+        ids = members.ids
         self.flags += flags
         self.worlds.append(world)
         self.counts.append(len(ids))
         self.ids += ids
         self.slots += members.slots
-        rewards = members.values(report.rewards, 0.0)
-        try:
-            self.rewards.frombytes(struct.pack(f"{len(ids)}d", *rewards))
-        except (struct.error, OverflowError):
-            self.rewards.extend(map(as_reward, rewards, ids))
+        if not rewards:
+            self.rewards += _NO_REWARD * len(ids)
+        else:
+            paid = members.values(rewards, 0.0)
+            try:
+                self.rewards.frombytes(struct.pack(f"{len(ids)}d", *paid))
+            except (struct.error, OverflowError):
+                self.rewards.extend(map(as_reward, paid, ids))
         if self.infos is not None:
-            self.infos += map(copy_info, members.values(report.infos))
-        if values:
-            self._add_observations(seen, values, report.infos)
-        return acting
+            self.infos += map(copy_info, members.values(infos))
 
     def add_parents(self, members: AgentList, parents: dict[Hashable, int]) -> None:
         """For the world that was added last."""
         first = len(self.ids) - len(members.ids)
         self.parents.update((first + index, slot) for index, slot in members.positions(parents))
 
-    def _add_observations(
-        self, agents: list[Hashable], values: Sequence[Any], infos: ByAgent
-    ) -> None:
-        codec, nested = self.pair.obs, isinstance(values[0], dict)
-        if self.pair.action.mask_width and (nested or _any_info(infos)):
-            masks = list(map(find_mask, values, map(infos.get, agents)))
-            if any(mask is not None for mask in masks):
-                packed = _pack(self.pair.action.pack_masks, masks, agents, "action mask")
-                self.masks.append((self.observed, packed))
-        self.observations.append(_pack(codec.copy_rows, values, agents, "observation"))
-        self.observed += len(values)
+    def _masks(
+        self, agents: list[Hashable], values: Sequence[Any], report: Report, reader: MaskReader
+    ) -> list[Any] | None:
+        codec, infos, ended = self.pair.action, report.infos, report.ended
+        if not codec.mask_width:
+            return None
+        if not (reader.always or isinstance(values[0], dict) or _any_info(infos)):
+            return None
+        return [
+            (reader.read_final if agent in ended else reader.read)(codec, agent, value, infos)
+            for agent, value in zip(agents, values, strict=True)
+        ]
 
     def group(self) -> Group:
         flags = np.frombuffer(self.flags, np.uint8)
-        chunks, count = self.observations or [self.pair.obs.blank(0)], len(flags)
-        obs = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
-        mask = None
-        if self.masks:
-            mask = np.ones((self.observed, self.pair.action.mask_width), np.bool_)
-            for offset, rows in self.masks:
-                mask[offset : offset + len(rows)] = rows
-        if self.observed < count:
-            seen = np.flatnonzero(flags & OBSERVED)
-            obs = _spread(obs, seen, self.pair.obs.blank(count))
+        (obs, mask), count = self.seen.arrays(), len(flags)
+        if len(obs) < count:
+            seen = (flags & OBSERVED).nonzero()[0]
+            obs = self.pair.obs.spread(obs, seen, count)
             if mask is not None:
-                mask = _spread(mask, seen, np.ones((count, mask.shape[1]), np.bool_))
+                given, mask = mask, np.ones((count, mask.shape[1]), np.bool_)
+                mask[seen] = given
         parent = None
         if self.parents:
             parent = np.full(count, NO_PARENT)
@@ -132,35 +147,11 @@ class Entries:
         )
 
 
-def _spread(rows: NDArray[Any], places: NDArray[np.intp], target: NDArray[Any]) -> NDArray[Any]:
-    target[places] = rows
-    return target
-
-
 def _any_info(infos: ByAgent) -> bool:
     try:
         return any(infos.values())
     except ValueError:  # An array under an extra key.
         return True
-
-
-def _pack(
-    pack: Callable[[Sequence[Any]], NDArray[Any]],
-    values: Sequence[Any],
-    agents: Iterable[Hashable],
-    what: str,
-) -> NDArray[Any]:
-    """Pack all values at once, or else one by one, to find the agent at fault."""
-    try:
-        return pack(values)
-    except ValueError:
-        rows = []
-        for agent, value in zip(agents, values, strict=True):
-            try:
-                rows.append(pack([value]))
-            except ValueError as error:
-                raise Fault(f"the {what} {error}", agent) from None
-        return np.concatenate(rows)
 
 
 def as_reward(value: Any, agent: Hashable) -> float:

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from marl.errors import MarlError, SettingsError
 from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
-from marl.worlds.adapters.copies import copy_info
 from marl.worlds.adapters.entries import as_state, first_bad_observation, first_bad_reward
-from marl.worlds.adapters.methods import call_method
 from marl.worlds.adapters.parents import first_unknown_parent
 from marl.worlds.base import NO_WORLDS, Picture, Worlds
+from marl.worlds.copies import copy_info
 from marl.worlds.faults import Fault
 from marl.worlds.groups import ARRAYS, select
+from marl.worlds.methods import call_method
 from marl.worlds.outcomes import native_outcomes
 from marl.worlds.spaces import Spaces
 from marl_envs.masks import space_mask

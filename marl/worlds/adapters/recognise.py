@@ -24,7 +24,7 @@ def find_driver(env: Any, first: Any, spare: Spare) -> type[drivers.Driver]:
         return drivers.ParallelDriver
     if style != "gymnasium":
         return drivers.RllibDriver
-    observation = first[0] if isinstance(first, tuple) and first else None
+    observation = drivers.unpack_reset(first)[0]
     if _is_keyed_by_agent(observation, env.observation_space):
         return drivers.RllibDriver
     if _has_part_per_agent(env) and _pays_each_agent(env, spare):

@@ -4,10 +4,21 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
-from marl.worlds.adapters.copies import copy_info, copy_value
+from pettingzoo.utils import wrappers
+
 from marl.worlds.adapters.drivers import ByAgent, Driver, Report, endings, listed_agents, plain_id
+from marl.worlds.copies import copy_info, copy_value
 from marl.worlds.faults import LOST_TURN, Fault
 from marl_envs.ticks import TRUNCATED
+
+_FORWARDING = (
+    wrappers.OrderEnforcingWrapper,
+    wrappers.AssertOutOfBoundsWrapper,
+    wrappers.TerminateIllegalWrapper,
+    wrappers.ClipOutOfBoundsWrapper,
+    wrappers.CaptureStdoutWrapper,
+)
+_BOOKS = frozenset({"agents", "agent_selection", "rewards", "terminations", "truncations", "infos"})
 
 
 class TurnDriver(Driver):
@@ -16,20 +27,43 @@ class TurnDriver(Driver):
     _mover: Hashable = None
 
     def begin(self, result: Any) -> Report:
-        return self._settle({})
+        self._bookkeeper = _bookkeeper(self.env)
+        return self.settle({})
 
     def step(self, actions: dict[Hashable, Any]) -> Report:
-        if not actions:
-            return self._settle({})
-        self.env.step(actions[self._mover])
+        return self.settle(self.move(actions[self._mover]) if actions else {})
+
+    def move(self, action: Any) -> ByAgent:
+        """Make the live move, and return its rewards."""
+        self.env.step(action)
         # Dead steps clear the rewards in place, and some envs pay them out again.
-        return self._settle(dict(self.env.rewards))
+        return dict(self._bookkeeper.rewards)
+
+    def next_mover_among(self, agents: list[Hashable]) -> Hashable:
+        """Whose turn it is, if exactly these agents are listed and none is flagged. Else None."""
+        env = self._bookkeeper
+        try:
+            if any(env.terminations.values()) or any(env.truncations.values()):
+                return None
+            if type(listed := env.agents) is not list or listed != agents:
+                return None
+        except ValueError:  # Arrays among the flags or ids, which `settle` sorts out.
+            return None
+        mover: Hashable = env.agent_selection
+        return mover if type(mover) is str else plain_id(mover)
+
+    def observe(self, mover: Hashable) -> tuple[Any, ByAgent]:
+        """Give this agent the turn. Returns its observation, and the env's own infos."""
+        self._mover = mover
+        if (observation := self.env.observe(mover)) is None:
+            raise Fault("it is this agent's turn, but its observation is None", mover)
+        return observation, self._bookkeeper.infos
 
     def mover(self) -> Hashable:
         return self._mover
 
-    def _settle(self, rewards: ByAgent) -> Report:
-        env = self.env
+    def settle(self, rewards: ByAgent) -> Report:
+        """The report on a move that paid these rewards."""
         report = Report([], {}, rewards, {}, {})
         agents, flagged = self._retire_dead(report)
         # An id that came back within the dead steps is born in the next tick.
@@ -41,15 +75,13 @@ class TurnDriver(Driver):
         )
         observations = dict(report.observations)
         if report.agents and self._mover not in returned:
-            observations[self._mover] = env.observe(self._mover)
-            if observations[self._mover] is None:
-                raise Fault("it is this agent's turn, but its observation is None", self._mover)
-        infos = {**env.infos, **report.infos}
-        return report._replace(observations=observations, infos=infos, goes_on=bool(returned))
+            observations[self._mover], _ = self.observe(self._mover)
+        infos = {**self._bookkeeper.infos, **report.infos}
+        return Report(report.agents, observations, rewards, report.ended, infos, bool(returned))
 
     def _retire_dead(self, report: Report) -> tuple[list[Hashable], dict[Hashable, int]]:
         """Give the dead their turns. Returns who is listed and who is flagged after that."""
-        env = self.env
+        env = self._bookkeeper
         stepped: set[Hashable] = set()
         while True:
             agents, flagged = listed_agents(env), endings(env.terminations, env.truncations)
@@ -64,7 +96,7 @@ class TurnDriver(Driver):
             if mover in flagged and mover in agents and mover not in stepped:
                 self._end(mover, flagged[mover], report)
                 stepped.add(mover)
-                env.step(None)
+                self.env.step(None)
             elif mover not in agents or all(agent in flagged for agent in agents):
                 # PettingZoo's `_was_dead_step` can hand the turn to a mover that has since died.
                 if any(agent not in flagged for agent in agents):
@@ -82,5 +114,15 @@ class TurnDriver(Driver):
         if agent in self.living and agent not in report.ended:
             report.ended[agent] = flag
             # Copied now, because the next call may overwrite them.
-            report.infos[agent] = copy_info(self.env.infos.get(agent))
+            report.infos[agent] = copy_info(self._bookkeeper.infos.get(agent))
             report.observations[agent] = copy_value(self.env.observe(agent))
+
+
+def _bookkeeper(env: Any) -> Any:
+    """The object that holds `agents` and the rest, inside the wrappers that only forward them.
+
+    Each read through PettingZoo's usual three wrappers costs more than a light game's move.
+    """
+    while type(env) in _FORWARDING and _BOOKS.isdisjoint(vars(env)):
+        env = env.env
+    return env

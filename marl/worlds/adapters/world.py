@@ -6,17 +6,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from marl.errors import SettingsError
 from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
 from marl.worlds.adapters.agent_list import FEW, AgentList
 from marl.worlds.adapters.drivers import Driver, Report, in_fixed_order, is_extra_key, plain_id
-from marl.worlds.adapters.entries import Entries, as_reward
+from marl.worlds.adapters.entries import Entries, as_reward, as_state
 from marl.worlds.adapters.parents import named_parents, parent_slots
-from marl.worlds.codecs import find_mask
 from marl.worlds.faults import Fault, UnsupportedSpace, Warner
 from marl.worlds.kinds import KindTable
-from marl_envs.ticks import BORN, TRUNCATED
+from marl.worlds.mask_choice import MaskChoice
+from marl.worlds.masks import MaskReader
+from marl_envs.ticks import BORN, TERMINATED, TRUNCATED
+
+Orders = Mapping[int, Iterator[Any]]
+Strays = list[tuple[int, Hashable, float]]
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Shared:
     keep_infos: bool
     table: KindTable
     warner: Warner
+    mask: MaskChoice | None
     choose_driver: Callable[[Any, Any], type[Driver]]
     """From the env and what its first reset returned."""
 
@@ -49,9 +57,13 @@ class World:
         self._lingering: dict[Hashable, int] = {}
         self.acting: dict[int, list[Hashable]] = {}
         """Kind -> the agents that must act in the next step."""
+        self._masks = MaskReader(shared.mask, self._warn, env)
+        self._endings = 0
+        """TRUNCATED if any of the latest lives to end was, else TERMINATED, or 0 if none has."""
+        self._state: NDArray[np.float32] | None = None
 
     def reset(self, seed: int) -> Report:
-        self.tick, self.seed, self.running = 0, seed, False
+        self.tick, self.seed, self.running, self._endings = 0, seed, False, 0
         self._kinds.clear()
         self._members, self._free, self._listed, self._lingering = {}, [], [], {}
         result = self.env.reset(seed=seed)
@@ -60,8 +72,8 @@ class World:
             self._driver = driver(self.env, self._kinds, self._warn)
         return self._driver.begin(result)
 
-    def step(self, orders: Mapping[int, Iterator[Any]]) -> Report:
-        """Take this world's share from the actions of each kind."""
+    def step(self, orders: Orders, entries: dict[int, Entries], strays: Strays) -> None:
+        """Take this world's share from the actions of each kind, and record what follows."""
         assert self._driver is not None
         actions = self._fillers
         for kind, agents in self.acting.items():
@@ -70,26 +82,21 @@ class World:
             # Some envs read `actions.values()`, and expect the order of `agents`.
             actions = {agent: actions[agent] for agent in self._listed if agent in actions}
         self.tick += 1
-        return self._driver.step(actions)
+        self.record(self._driver.step(actions), entries, strays)
 
-    def record(
-        self, report: Report, entries: dict[int, Entries], strays: list[tuple[int, Hashable, float]]
-    ) -> None:
+    def record(self, report: Report, entries: dict[int, Entries], strays: Strays) -> None:
         """Add an entry for each life, and bring the table of lives up to date."""
         changed = report.ended or self._lingering or report.agents != self._listed
         events = self._births_and_endings(report) if changed else {}
         acting = {}
         for kind, members in self._members.items():
-            if kind not in entries:
-                entries[kind] = Entries(kind, self.shared.table.kinds[kind], self.shared.keep_infos)
-            acting[kind] = entries[kind].add(self.number, members, events, report)
+            part = entries.get(kind) or self._new_entries(kind, entries)
+            acting[kind] = part.add(self.number, members, events, report, self._masks)
         if events and (parents := self._parents(report, events)):
             for kind, members in self._members.items():
                 entries[kind].add_parents(members, parents)
         if not report.rewards.keys() <= self._kinds.keys():
-            for agent in in_fixed_order(report.rewards.keys() - self._kinds.keys()):
-                if not is_extra_key(agent) and (paid := as_reward(report.rewards[agent], agent)):
-                    strays.append((self.number, plain_id(agent), paid))
+            self._add_strays(report.rewards, strays)
         self._fillers = {}
         if changed:
             self._release(report, events)
@@ -98,6 +105,15 @@ class World:
             if agents := members.ids if acting[kind] is None else acting[kind]:
                 self.acting[kind] = agents
         self.running = bool(self._kinds) or report.goes_on
+
+    def _new_entries(self, kind: int, entries: dict[int, Entries]) -> Entries:
+        entries[kind] = Entries(kind, self.shared.table.kinds[kind], self.shared.keep_infos)
+        return entries[kind]
+
+    def _add_strays(self, rewards: dict[Any, Any], strays: Strays) -> None:
+        for agent in in_fixed_order(rewards.keys() - self._kinds.keys()):
+            if not is_extra_key(agent) and (paid := as_reward(rewards[agent], agent)):
+                strays.append((self.number, plain_id(agent), paid))
 
     def _births_and_endings(self, report: Report) -> dict[Hashable, int]:
         kinds, ended = self._kinds, report.ended
@@ -162,6 +178,8 @@ class World:
             if event != BORN:
                 kind = dead[agent] = self._kinds.pop(agent)
                 endings.setdefault(kind, {})[agent] = event
+        if endings:
+            self._endings = TRUNCATED if TRUNCATED in events.values() else TERMINATED
         for kind, agents in endings.items():
             for slot in self._members[kind].remove(agents):
                 heapq.heappush(self._free, slot)
@@ -172,11 +190,34 @@ class World:
             return
         for agent in filter(report.ended.__contains__, report.agents):
             kind = self._lingering[agent] = dead[agent] if agent in dead else self._kind_of(agent)
-            mask = find_mask(report.observations.get(agent), report.infos.get(agent))
-            self._fillers[agent] = self.shared.table.kinds[kind].action.filler(mask)
+            codec = self.shared.table.kinds[kind].action
+            mask = self._masks.read_final(
+                codec, agent, report.observations.get(agent), report.infos
+            )
+            self._fillers[agent] = codec.filler(mask)
         if self._fillers and not self._driver.keeps_dead:
             problem = "has ended but stays in `agents`, so it gets filler actions"
             self._warn(faults.LINGERING_DEAD, problem, next(iter(self._fillers)))
+
+    def state(self) -> NDArray[np.float32]:
+        """The env's `state()`, or the one before where deaths have left it unable to give one."""
+        if not self.running and self._endings == TERMINATED and self._state is not None:
+            # Nothing bootstraps from it, and some envs crash the process once a side is empty.
+            return self._state
+        if not callable(method := getattr(self.env, "state", None)):
+            raise Fault("the env has no state() method")
+        try:
+            state = as_state(method())
+            if self._state is not None and len(state) != len(self._state):
+                raise Fault(f"state() went from {len(self._state)} values to {len(state)}")
+        except Exception as error:
+            if not self._endings or self._state is None or (self.running and type(error) is Fault):
+                raise
+            problem = f"state() failed after lives had ended ({error}), so the last state is reused"
+            self.shared.warner.once(faults.STALE_STATE, f"{self.place()}: {problem}")
+            return self._state
+        self._state = state
+        return state
 
     def place(self, agent: Hashable = None) -> str:
         number = self.shared.first_world + self.number

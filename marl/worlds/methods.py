@@ -5,7 +5,7 @@ from typing import Any
 
 from marl.errors import SettingsError
 from marl.settings.base import suggestion
-from marl.worlds.adapters.copies import copy_value
+from marl.worlds.copies import copy_value
 from marl.worlds.faults import explain
 from marl.worlds.styles import is_env, unwrapped
 

@@ -1,0 +1,116 @@
+"""Telling a flag for each action from a list of the legal ones."""
+
+from collections.abc import Hashable, KeysView
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium.spaces import Discrete
+from numpy.typing import NDArray
+
+from marl.worlds.codecs import RULED_OUT, ActionCodec
+from marl.worlds.faults import Fault
+
+Form = Literal["flags", "indices"]
+_BITS = frozenset({0, 1})
+
+
+class Unreadable(Exception):
+    """The value is no mask for this action space. The text completes "it ..."."""
+
+
+class MaskForms:
+    """Remembers the form that each name has shown, which settles the values that fit both."""
+
+    def __init__(self, given: Form | None) -> None:
+        self._given = given
+        self._shown: dict[tuple[str, int], Form] = {}
+
+    def flags(self, name: str, value: Any, codec: ActionCodec, agent: Hashable) -> Any:
+        """The mask as `pack_masks` takes it, or None if nothing is legal."""
+        space = codec.space
+        if not isinstance(space, Discrete):
+            if self._given == "indices":
+                raise Unreadable(f"lists indices, which needs a Discrete space, not {space}")
+            return _checked(value, codec)
+        only_flags = "mask" in name and name != "mask="
+        if self._given == "flags" or (self._given is None and only_flags):
+            return _checked(value, codec)
+        unordered = isinstance(value, set | frozenset | range | KeysView)
+        values = _numbers(list(value) if unordered else value)
+        if not len(values):
+            return None
+        if values.dtype.kind == "b":
+            return _checked(values, codec)
+        if not unordered and not self._given and self._form(name, values, space, agent) == "flags":
+            return values
+        if not _in_space(set(values.tolist()), space):
+            raise Unreadable(f"lists actions that are not in {space}: {value!r:.80}")
+        flags = np.zeros(codec.mask_width, np.bool_)
+        flags[values.astype(np.int64) - int(space.start)] = True
+        return flags
+
+    def _form(self, name: str, values: NDArray[Any], space: Discrete, agent: Hashable) -> Form:
+        listed = values.tolist()
+        distinct, count = set(listed), int(space.n)
+        is_flags = len(listed) == count and (
+            distinct <= _BITS
+            or (min(distinct) <= RULED_OUT and max(distinct) in (0, min(distinct)))
+        )
+        # A list may name an action twice, but zeros and ones that repeat are flags.
+        repeats = len(distinct) < len(listed) and (distinct <= _BITS or len(listed) == count)
+        is_indices = not repeats and _in_space(distinct, space)
+        shown = self._shown.get((name, count))
+        if is_flags and is_indices:
+            if count == 1:
+                return "indices"
+            if shown:
+                return shown
+            # Lists of indices are plain ints, and ascend. SMAC's name stands for flags.
+            narrow = values.dtype.kind == "f" or values.dtype.itemsize == 1
+            if not (narrow or listed[0] > listed[1] or "avail_" in name):
+                problem = f"is {listed}, which may be a flag for each action or the legal actions"
+                raise Fault(_ambiguous(name, problem), agent)
+        elif not is_flags and not is_indices:
+            raise Unreadable(
+                f"is neither {count} flags nor a list of actions in {space}: {listed!r:.80}"
+            )
+        form: Form = "flags" if is_flags else "indices"
+        if shown not in (None, form):
+            problem = f"was read as {shown} before, but {listed!r:.80} can only be {form}"
+            raise Fault(_ambiguous(name, problem), agent)
+        self._shown[name, count] = form
+        return form
+
+
+def _ambiguous(name: str, problem: str) -> str:
+    by_function = "return an array of bools for flags, or a set for indices"
+    by_key = f"pass mask='{name}:flags' or mask='{name}:indices'"
+    return (
+        f"the action mask from `{name}` {problem}. Flags and indices cannot be told apart here, "
+        f"so {by_function if name == 'mask=' else by_key}"
+    )
+
+
+def _numbers(value: Any) -> NDArray[Any]:
+    try:
+        values = np.asarray(value)
+    except ValueError:
+        raise Unreadable("is not one list of numbers") from None
+    if values.dtype.kind not in "biuf" or not values.ndim:
+        raise Unreadable(f"is not a list of numbers: {value!r:.80}")
+    return values.ravel()
+
+
+def _in_space(actions: set[Any], space: Discrete) -> bool:
+    first = int(space.start)
+    return all(first <= action < first + space.n and action % 1 == 0 for action in actions)
+
+
+def _checked(value: Any, codec: ActionCodec) -> Any:
+    plain = type(value) is np.ndarray and value.dtype.kind in "biu"
+    if not (plain and codec.discrete and value.size == codec.mask_width):
+        try:
+            codec.pack_masks([value])
+        except ValueError as error:
+            raise Unreadable(str(error)) from None
+    return value

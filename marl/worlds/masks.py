@@ -1,0 +1,262 @@
+"""Finding an agent's action mask, wherever its env keeps it."""
+
+import inspect
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Discrete
+from pettingzoo import AECEnv
+
+from marl.errors import SettingsError
+from marl.worlds.codecs import ActionCodec, find_mask
+from marl.worlds.faults import Fault, Warner
+from marl.worlds.mask_choice import MaskChoice
+from marl.worlds.mask_forms import MaskForms, Unreadable
+from marl.worlds.methods import layers
+from marl.worlds.styles import env_style
+
+MASK_NAMES = (
+    "action_mask",
+    "action_masks",
+    "valid_action_mask",
+    "legal_action_mask",
+    "legal_actions_mask",
+    "avail_actions",
+    "available_actions",
+    "legal_actions",
+    "legal_moves",
+    "valid_actions",
+    "valid_moves",
+)
+"""Keys of observations and infos, and methods, in order of precedence."""
+_NAMES = frozenset(MASK_NAMES)
+_METHODS = (
+    *MASK_NAMES,
+    # Level-based foraging's `get_valid_actions` lists joint actions.
+    *(f"get_{name}" for name in MASK_NAMES if name != "valid_actions"),
+    "get_avail_agent_actions",
+)
+_NAMES_AN_AGENT = re.compile(r"agent|player|unit|^_?(a|i|p|id|aid|pid|idx|index|name|who)$")
+
+Warn = Callable[[str, str, Hashable], None]
+"""Takes a topic, the end of a sentence that starts "the agent ...", and that agent."""
+
+
+class MaskReader:
+    """Reads the masks of one env object, or of plain observations and infos if `env` is None."""
+
+    def __init__(self, choice: MaskChoice | None, warn: Warn, env: Any = None) -> None:
+        self._choice, self._warn, self._env = choice, warn, env
+        self._forms = MaskForms(choice.form if choice else None)
+        self._key = choice.key if choice else None
+        self._turn_based = env is not None and env_style(env) == "aec"
+        self._method = None if choice else next(self._methods(), None)
+        self.always = choice is not None or self._method is not None
+        """Whether there may be a mask even where observations are arrays and infos are empty."""
+        self._found = False
+
+    def read(
+        self, codec: ActionCodec, agent: Hashable, obs: Any, infos: Mapping[Any, Any]
+    ) -> Any | None:
+        """The mask as `pack_masks` takes it, or None. `infos` is by agent.
+
+        The result may be the env's own array. A mask that cannot be understood is a Fault.
+        """
+        info = infos.get(agent)
+        if self._choice is not None:
+            return self._read_chosen(codec, agent, obs, info, infos)
+        if (mask := find_mask(obs, info)) is not None:
+            return mask
+        for holder in (obs, info, infos):
+            if isinstance(holder, dict) and not _NAMES.isdisjoint(holder):
+                for name in MASK_NAMES:
+                    if (value := holder.get(name)) is not None and (
+                        mask := self._guessed(name, value, codec, agent)
+                    ) is not None:
+                        return mask
+        if self._method is None:
+            return None
+        name, method = self._method
+        try:
+            value = method(agent)
+        except Exception as error:
+            return self._ignore(name, f"raised {type(error).__name__}: {error}", agent)
+        return self._guessed(name, value, codec, agent)
+
+    def read_final(
+        self, codec: ActionCodec, agent: Hashable, obs: Any, infos: Mapping[Any, Any]
+    ) -> Any | None:
+        """For a life that has ended, about which the env may no longer be able to answer."""
+        if self._choice is None and (mask := find_mask(obs, infos.get(agent))) is not None:
+            return mask
+        state = self._warn, self._env, self._method
+        self._warn = lambda *_: None
+        if self._turn_based:  # Its methods now speak of the next mover, or of nobody.
+            self._env = self._method = None
+        try:
+            return self.read(codec, agent, obs, infos)
+        except Exception:
+            return None
+        finally:
+            self._warn, self._env, self._method = state
+
+    def _read_chosen(
+        self, codec: ActionCodec, agent: Hashable, obs: Any, info: Any, infos: Mapping[Any, Any]
+    ) -> Any | None:
+        assert self._choice is not None
+        if self._key is None:
+            value = self._choice.call(obs=obs, info=info or {}, env=self._env, agent=agent)
+        elif (value := self._look_up(self._key, agent, (obs, info, infos))) is None:
+            if not self._found:
+                keys = [key for part in (obs, info) if isinstance(part, dict) for key in part]
+                problem = (
+                    f"has nothing under mask={self._key!r} in its observation, its info or the "
+                    f"env (the keys are {keys!r:.200}), so it may choose illegal actions"
+                )
+                self._warn("missing mask", problem, agent)
+            return find_mask(obs, info)
+        if value is None:
+            return None
+        self._found = True
+        try:
+            return self._flags(self._key or "mask=", value, codec, agent)
+        except Unreadable as error:
+            raise Fault(f"the action mask from {self._choice} {error}", agent) from None
+
+    def _look_up(self, key: str, agent: Hashable, holders: tuple[Any, ...]) -> Any:
+        for holder in holders:
+            if isinstance(holder, Mapping) and (value := holder.get(key)) is not None:
+                return value
+        if self._method is None:
+            for layer in layers(self._env):
+                if _has_method(layer, key):
+                    self._method = key, self._by_agent(key, getattr(layer, key))
+                    break
+                if key in getattr(layer, "__dict__", ()) or hasattr(type(layer), key):
+                    return getattr(layer, key)
+        return self._method[1](agent) if self._method else None
+
+    def _guessed(self, name: str, value: Any, codec: ActionCodec, agent: Hashable) -> Any | None:
+        """The user did not ask for this name, so it may hold something else, such as a count."""
+        try:
+            return None if value is None else self._flags(name, value, codec, agent)
+        except Unreadable as error:
+            return self._ignore(name, str(error), agent)
+
+    def _ignore(self, name: str, reason: str, agent: Hashable) -> Any:
+        problem = (
+            f"has a `{name}` that is not used as its action mask, because it {reason}. If some "
+            "actions are illegal, pass `mask=`, a function that gives the mask"
+        )
+        self._warn(f"unreadable {name}", problem, agent)
+
+    def _flags(self, name: str, value: Any, codec: ActionCodec, agent: Hashable) -> Any | None:
+        value = self._own_part(value, codec, agent)
+        return None if value is None else self._forms.flags(name, value, codec, agent)
+
+    def _own_part(self, value: Any, codec: ActionCodec, agent: Hashable) -> Any:
+        """One agent's mask, where the value holds everyone's: by id, or in their order."""
+        if isinstance(value, Mapping):
+            of_agents = agent in value or any(other in value for other in self._agents(None))
+            return value.get(agent) if of_agents else value
+        if not _is_nested(value) or agent not in (agents := self._agents(len(value))):
+            return value
+        with suppress(ValueError):  # A board, or the parts of a MultiDiscrete action.
+            codec.pack_masks([value])
+            if not isinstance(codec.space, Discrete) or np.isin(value, (0, 1)).all():
+                return value
+        return value[agents.index(agent)]
+
+    def _agents(self, count: int | None) -> list[Hashable]:
+        """The env's list of agents that is this long, or its longest."""
+        for name in ("possible_agents", "agents"):
+            agents: Any = getattr(self._env, name, None)
+            fits = isinstance(agents, list | tuple) and count in (None, len(agents))
+            if fits and all(isinstance(agent, str | int | tuple | np.generic) for agent in agents):
+                return list(agents)
+        return [f"agent_{n}" for n in range(count or 0)] if self._is_gymnasium() else []
+
+    def _is_gymnasium(self) -> bool:
+        return self._env is not None and env_style(self._env) == "gymnasium"
+
+    def _methods(self) -> Iterator[tuple[str, Callable[[Hashable], Any]]]:
+        for layer in layers(self._env):
+            for name in filter(partial(_has_method, layer), _METHODS):
+                method = getattr(layer, name)
+                names = [parameter.name for parameter in _required(method)]
+                # Without an agent, a turn-based env inside a parallel one speaks of its mover.
+                misleads = not names and isinstance(layer, AECEnv) and not self._turn_based
+                if len(names) <= 1 and all(map(_NAMES_AN_AGENT.search, names)) and not misleads:
+                    yield name, self._by_agent(name, method)
+
+    def _by_agent(self, name: str, method: Callable[..., Any]) -> Callable[[Hashable], Any]:
+        parameters = _required(method) or [
+            first for first in _parameters(method)[:1] if _NAMES_AN_AGENT.search(first.name)
+        ]
+        if not parameters:
+            return lambda _: method()
+        first = parameters[0]
+        by_position = first.annotation in (int, "int") or first.name.endswith(("idx", "index"))
+        if by_position or name == "get_avail_agent_actions":
+            return lambda agent: method(self._position(agent))
+        return method
+
+    def _position(self, agent: Hashable) -> Hashable:
+        if isinstance(agent, int):
+            return agent
+        if self._is_gymnasium():
+            return int(str(agent).rpartition("_")[2])
+        return self._agents(None).index(agent)
+
+
+def _has_method(layer: Any, name: str) -> bool:
+    """Judged without running a property, or a wrapper's forwarding."""
+    found = inspect.getattr_static(layer, name, None)
+    return callable(found) or isinstance(found, classmethod)
+
+
+def _parameters(method: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        parameters = inspect.signature(method).parameters.values()
+    except (TypeError, ValueError):  # Compiled functions may have no signature.
+        return []
+    return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _required(method: Callable[..., Any]) -> list[inspect.Parameter]:
+    return [parameter for parameter in _parameters(method) if parameter.default is parameter.empty]
+
+
+def _is_nested(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 1
+    return (
+        isinstance(value, list | tuple)
+        and len(value) > 0
+        and isinstance(value[0], list | tuple | set | np.ndarray)
+    )
+
+
+class LooseMaskReader(MaskReader):
+    """For the user's own loop, where there is no world or tick to name in a message."""
+
+    def __init__(self, mask: Any = None, env: Any = None) -> None:
+        super().__init__(MaskChoice.of(mask), self._warn_once, env)
+        self._warner = Warner()
+
+    def _warn_once(self, topic: str, problem: str, agent: Hashable) -> None:
+        self._warner.once(topic, f"the agent {'' if agent is None else f'{agent!r} '}{problem}")
+
+    def mask(self, codec: ActionCodec, agent: Hashable, obs: Any, info: Any) -> Any | None:
+        if not codec.mask_width:
+            return None
+        try:
+            return self.read(codec, agent, obs, {agent: info})
+        except Fault as fault:
+            raise SettingsError(f"agent {agent!r}: {fault}") from None
+        finally:
+            self._warner.flush()
