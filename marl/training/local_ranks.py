@@ -27,6 +27,9 @@ from marl.worlds.workers.serialization import dumps
 
 _START_SECONDS = 300.0
 _SPIN_SECONDS = 0.005
+_CORE_TAKEN_SECONDS = 0.001
+"""A yield that lasts this long has given the core to another process."""
+_NO_SPIN_SECONDS = 0.5
 
 
 class SocketCommunicator(Communicator):
@@ -36,19 +39,37 @@ class SocketCommunicator(Communicator):
         self._links = links
         self.rank = self.local_rank = rank
         self.size, self.writes = size, rank == 0
+        self._spin_from = 0.0
 
     def _exchange(self, own: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
         try:
             if self.rank:
                 self._links[0].send_bytes(own)
-                return _receive(self._links[0])
-            combined = combine([own, *map(_receive, self._links)])
+                return self._receive(self._links[0])
+            combined = combine([own, *map(self._receive, self._links)])
             for link in self._links:
                 link.send_bytes(combined)
             return combined
         except (EOFError, OSError) as error:
             cause = "no answer in time" if isinstance(error, BlockingIOError) else "its link closed"
             raise lost_rank(self._ended() or cause) from error
+
+    def _receive(self, link: Connection) -> bytes:
+        """On an idle core, watch the link for a moment: waking costs more than most waits.
+
+        On a shared core, sleep at once. Each yield there gives away a whole time slice, while the
+        scheduler favours a process that wakes.
+        """
+        if (now := time.perf_counter()) >= self._spin_from:
+            watcher, deadline = select.poll(), now + _SPIN_SECONDS
+            watcher.register(link, select.POLLIN)
+            while not watcher.poll(0) and now < deadline:
+                os.sched_yield()
+                before, now = now, time.perf_counter()
+                if now - before > _CORE_TAKEN_SECONDS:
+                    self._spin_from = now + _NO_SPIN_SECONDS
+                    break
+        return link.recv_bytes()
 
     def _ended(self) -> str:
         return ""
@@ -136,15 +157,6 @@ class Leader(SocketCommunicator):
                 follower.kill()
                 follower.wait()
         self._followers = []
-
-
-def _receive(link: Connection) -> bytes:
-    """Watch the link for a moment before sleeping: waking a core costs more than most waits."""
-    watcher, deadline = select.poll(), time.perf_counter() + _SPIN_SECONDS
-    watcher.register(link, select.POLLIN)
-    while not watcher.poll(0) and time.perf_counter() < deadline:
-        os.sched_yield()
-    return link.recv_bytes()
 
 
 def _send(commands: Connection, message: Any) -> None:
