@@ -6,7 +6,6 @@ import pettingzoo
 import pytest
 from gymnasium import spaces
 from pettingzoo import AECEnv
-from pettingzoo.test.example_envs import generated_agents_env_v0
 from pettingzoo.utils import parallel_to_aec
 
 from marl import PerWorld
@@ -272,7 +271,17 @@ def test_the_old_api_is_named_with_its_remedy(make):
     [
         lambda: pettingzoo.make("aec", "classic/tictactoe-v3"),
         lambda: parallel_to_aec(Wanderers()),
-        lambda: generated_agents_env_v0.env(),
+        lambda: Turns(
+            "ab",
+            {"next": "a", "paid": {"b": 1, "ghost": 2}},
+            {"next": "b", "born": "c"},
+            {"next": "c", "dead": "a", "late": True},
+            {"next": "b", "paid": {"a": 3}},
+            {"next": "c", "born": "d"},
+            {"next": "d"},
+            {"next": "b", "cut": "bcd"},
+            log=[],
+        ),
     ],
 )
 def test_the_short_cut_for_plain_moves_changes_no_tick(make, monkeypatch):
