@@ -44,6 +44,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             # As in `marl envs | head`. Python would complain again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
+        except OSError as error:
+            if error.filename is None:
+                raise
+            print(f"marl: error: cannot use {error.filename}: {error.strerror}", file=sys.stderr)
+            return 1
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -31,6 +31,7 @@ class StoreSync:
         self.pool, self.store = pool, store
         self._comm, self._writes, self._infos = comm, writes, infos
         self._index, self._revision = index_of(store), -1
+        self._index.hold()
         self._needs = {side: pool.layout.spaces_of(side) for side in pool.layout.sides}
         self._seen: dict[str, Entry | None] = {}
         """The store as last seen. None for what a restored pool has and the store lacks."""

@@ -5,6 +5,7 @@ import re
 import shutil
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -89,6 +90,30 @@ def test_the_live_display_keeps_names_as_text(cli, monkeypatch):
 )
 def test_workers_start_only_where_they_pay(env_seconds, steps, cores, expected):
     assert workers.best_count(env_seconds, 2, RunSettings(steps=steps), cores) == expected
+
+
+def test_no_workers_are_chosen_where_they_cannot_run(monkeypatch):
+    slow = EnvSource(BIDS, {"mischief": "slow"})
+    monkeypatch.setattr(workers, "usable_cores", lambda: 2)
+    monkeypatch.setattr(workers, "os", SimpleNamespace(name="nt"))
+    assert workers.choose_workers(slow, RunSettings()) == 0
+    with pytest.raises(marl.SettingsError, match="--worker-restarts needs workers"):
+        workers.choose_workers(slow, RunSettings(worker_restarts=1))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"train BIDS {SMALL} --steps 1 --out LONG",
+        f"league BIDS {SMALL} --steps 1 --out runs/LONG/run",
+        "train BIDS --config LONG.toml",
+        *(f"{command} LONG" for command in ("resume", "eval", "report", "render", "tournament")),
+    ],
+)
+def test_a_path_that_is_too_long_is_named(cli, line):
+    result = cli(line.replace("LONG", "x" * 300))
+    assert result.status in (1, 2) and result.err.startswith("marl: error:")
+    assert "x" * 50 in result.err and not list(Path().glob("runs/*"))
 
 
 def test_workers_are_chosen_by_timing_the_env(monkeypatch):
