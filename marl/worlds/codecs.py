@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from operator import attrgetter, countOf, itemgetter
 from typing import Any
 
@@ -21,6 +22,7 @@ _NOT_FINITE = "holds NaN or infinity"
 _FEW = 4
 RULED_OUT = -1e6
 """A mask with values this low is one to add to logits, in which 0 stands for a legal action."""
+_NON_ZERO = bytes([0] + [1] * 255)
 _INNER_KEYS = ("observation", "observations", "obs")
 _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 _BIT: Space[Any] = spaces.Discrete(2)
@@ -149,8 +151,8 @@ class ObsCodec:
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) and np.any(leaf.start)
         ]
         self._nested = isinstance(space, spaces.Dict | spaces.Tuple | spaces.Sequence)
-        shallow = isinstance(space, spaces.Dict) and all(len(path) == 1 for path, _ in self.leaves)
-        self._plain_keys = [path[0] for path, _ in self.leaves if shallow and not self.items]
+        self._is_dict = isinstance(space, spaces.Dict)
+        self._layout = [(path, leaf, leaf.dtype, leaf.shape) for path, leaf in self.leaves]
 
     def blank(self, count: int) -> Array:
         """Rows that stand for no observation: zeros, or the option nearest to zero."""
@@ -161,16 +163,9 @@ class ObsCodec:
             field(rows, path)[...] = option
         return rows
 
-    def spread(self, rows: Array, places: Array, count: int) -> Array:
-        """`count` blank rows, with `rows` at these places."""
-        target = self.blank(count)
-        if self.dtype.names and self.dtype.itemsize and not self.dtype.hasobject:
-            # As bytes, since numpy copies records field by field, which is several times slower.
-            raw = np.dtype((np.void, self.dtype.itemsize))
-            target.view(raw)[places] = rows.view(raw)
-        else:
-            target[places] = rows
-        return target
+    @cached_property
+    def blank_bytes(self) -> bytes:
+        return self.blank(1).tobytes()
 
     def pack(self, values: Sequence[Any] | Array) -> Array:
         """Copy observations into rows. A ValueError's text completes "the observation ..."."""
@@ -190,7 +185,7 @@ class ObsCodec:
         """`pack` for a caller that asks for the `problem` later, of many rows at once."""
         if not len(values):
             return self.blank(0)
-        if isinstance(values[0], dict) and not isinstance(self.space, spaces.Dict):
+        if isinstance(values[0], dict) and not self._is_dict:
             values = [self._declared_part(value) for value in values]
         if not self._nested:
             many = len(values) > _FEW and not isinstance(values, np.ndarray)
@@ -215,19 +210,18 @@ class ObsCodec:
         items = getattr(self.space, "feature_space", None)
         return isinstance(items, spaces.Dict) and value.keys() == items.spaces.keys()
 
-    def snapshot(self, value: Any) -> Any | None:
-        """A quick copy for a later `copy_rows`, or None if the observation must be packed now."""
-        try:
-            if not self._nested:
-                return np.array(self._declared_part(value) if type(value) is dict else value)
-            if self._plain_keys:
-                copied = {}
-                for key in self._plain_keys:
-                    copied[key] = np.array(value[key])
-                return copied
-        except (ValueError, LookupError, TypeError):  # Packing says what is wrong.
-            pass
-        return None
+    def row_bytes(self, value: Any) -> bytes:
+        """`copy_rows` for one observation with no Sequence, several times as fast."""
+        if isinstance(value, dict) and not self._is_dict:
+            value = self._declared_part(value)
+        row = b""
+        for path, leaf, dtype, shape in self._layout:
+            part = _pick(value, path) if path else value
+            if type(part) is np.ndarray and part.dtype == dtype and part.shape == shape:
+                row += part.tobytes()
+            else:
+                row += _stack([part], leaf).tobytes()
+        return row
 
     def _join(self, values: Sequence[Any] | Array) -> Array:
         """Twice as fast as `_stack`, for arrays that are already just as their space says."""
@@ -329,7 +323,7 @@ class ActionCodec:
     def to_arrays(self, actions: Array) -> list[Array]:
         """Members of the space, as one stacked array per leaf."""
         if isinstance(self.space, spaces.Discrete):
-            return [(actions + self.space.start).astype(self.space.dtype, copy=False)]
+            return [(actions + int(self.space.start)).astype(self.space.dtype, copy=False)]
         arrays = []
         for (_, leaf), columns in zip(self.leaves, self._columns, strict=True):
             part = actions[:, columns].reshape(len(actions), *(leaf.shape or ()))
@@ -343,8 +337,9 @@ class ActionCodec:
 
     def to_env(self, actions: Array) -> list[Any]:
         """One action per row, as a dict env takes it."""
-        if self.discrete:
-            return list(self.to_arrays(actions)[0].tolist())
+        if isinstance(self.space, spaces.Discrete):
+            first, options = int(self.space.start), actions.tolist()
+            return [first + option for option in options] if first else options
         parts = [
             array.tolist()
             if isinstance(leaf, spaces.Discrete)
@@ -408,6 +403,17 @@ class ActionCodec:
                     row[offset : offset + width] = flatten(part, width)
                 offset += width
         return self.open_empty_masks(packed)
+
+    def mask_bytes(self, mask: Any) -> bytes:
+        """`pack_masks` for one mask, several times as fast."""
+        if self.discrete and type(mask) is list and len(mask) and type(mask[0]) in (int, bool):
+            with suppress(ValueError):
+                mask = np.array(mask)
+        plain = self.discrete and type(mask) is np.ndarray and mask.dtype.kind in "biu"
+        if plain and mask.size == self.mask_width:
+            row: bytes = (mask if mask.itemsize == 1 else mask != 0).tobytes().translate(_NON_ZERO)
+            return row if 1 in row else b"\1" * len(row)
+        return self.pack_masks([mask]).tobytes()
 
     def open_empty_masks(self, masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Allow every option of a choice that has none. The argument is not changed."""

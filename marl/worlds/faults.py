@@ -30,11 +30,9 @@ _SIGNS_OF_OLD_API = re.compile(
 class Fault(Exception):
     """Bad data from an env, raised where the world, tick and seed are not at hand."""
 
-    def __init__(self, problem: str, agent: Hashable = None, world: int | None = None) -> None:
+    def __init__(self, problem: str, agent: Hashable = None) -> None:
         super().__init__(problem)
         self.agent = agent
-        self.world = world
-        """Given where the fault is found while another world is being read."""
 
 
 class UnsupportedSpace(Fault):

@@ -11,10 +11,9 @@ from pettingzoo.utils import parallel_to_aec
 from marl import PerWorld
 from marl.errors import EnvError
 from marl.worlds import env_style
-from marl.worlds.adapters import turn_driver
+from marl.worlds.adapters import observed_rows, turn_driver
 from marl.worlds.adapters.turn_world import TurnWorld
 from marl.worlds.adapters.world import World
-from marl.worlds.codecs import ObsCodec
 from tests.worlds.envs import BOX, THREE, Counter, Script, frame, vec
 from tests.worlds.play import column, plain, play, show
 
@@ -288,7 +287,7 @@ def test_the_short_cut_for_plain_moves_changes_no_tick(make, monkeypatch):
     quick = play(make, 120, count=3, infos=True)
     monkeypatch.setattr(TurnWorld, "step", World.step)
     monkeypatch.setattr(turn_driver, "_bookkeeper", lambda env: env)
-    monkeypatch.setattr(ObsCodec, "snapshot", lambda self, value: None)
+    monkeypatch.setattr(observed_rows, "_FEW", 0)
     assert plain(quick) == plain(play(make, 120, count=3, infos=True))
 
 

@@ -92,10 +92,7 @@ class DictWorlds(Worlds):
                 if ends and (outcome := dict_outcome(world.env, cut=world.running)) is not None:
                     tick.outcomes[number] = outcome
             except Exception as error:
-                at_fault = error.world if isinstance(error, Fault) else None
-                raise self._worlds[number if at_fault is None else at_fault].explain(
-                    error
-                ) from error
+                raise world.explain(error) from error
         if sum(len(part.ids) for part in entries.values()) > MAX_LIVING_AGENTS:
             raise EnvError(f"env {self.name} has over {MAX_LIVING_AGENTS:,} living agents")
         tick.groups = [self._checked(entries[kind]) for kind in sorted(entries)]
@@ -116,12 +113,9 @@ class DictWorlds(Worlds):
         return {kind: iter(self.kinds[kind].action.to_env(rows)) for kind, rows in given.items()}
 
     def _checked(self, entries: Entries) -> Group:
-        try:
-            group = entries.group()
-        except Fault as fault:
-            assert fault.world is not None
-            raise self._worlds[fault.world].explain(fault) from fault
-        if bad := first_bad_reward(group) or first_bad_observation(group, self.kinds[group.kind]):
+        group = entries.group()
+        bad_reward = first_bad_reward(group) if entries.paid else None
+        if bad := bad_reward or first_bad_observation(group, entries.pair):
             entry, problem = bad
             assert group.ids is not None
             raise self._worlds[group.world[entry]].explain(Fault(problem, group.ids[entry]))

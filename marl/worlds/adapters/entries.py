@@ -41,6 +41,8 @@ class Entries:
         self.slots = array("q")
         self.flags = bytearray()
         self.rewards = array("d")
+        self.paid = False
+        """Whether any reward may be other than zero."""
         self.infos: list[dict[str, Any]] | None = [] if keep_infos else None
         self.seen = ObservedRows(pair)
         self.parents: dict[int, int] = {}
@@ -73,7 +75,8 @@ class Entries:
                 flags[index] = event | flags[index] & (_PLAYING if event == BORN else OBSERVED)
         self.add_lives(world, members, flags, report.rewards, report.infos)
         if values:
-            self.seen.add(world, seen, values, self._masks(seen, values, report, masks))
+            first = len(self.ids) - len(ids)
+            self.seen.add(first, flags, seen, values, self._masks(seen, values, report, masks))
         return acting
 
     def add_lives(
@@ -94,6 +97,7 @@ class Entries:
         if not rewards:
             self.rewards += _NO_REWARD * len(ids)
         else:
+            self.paid = True
             paid = members.values(rewards, 0.0)
             try:
                 self.rewards.frombytes(struct.pack(f"{len(ids)}d", *paid))
@@ -122,13 +126,8 @@ class Entries:
 
     def group(self) -> Group:
         flags = np.frombuffer(self.flags, np.uint8)
-        (obs, mask), count = self.seen.arrays(), len(flags)
-        if len(obs) < count:
-            seen = (flags & OBSERVED).nonzero()[0]
-            obs = self.pair.obs.spread(obs, seen, count)
-            if mask is not None:
-                given, mask = mask, np.ones((count, mask.shape[1]), np.bool_)
-                mask[seen] = given
+        count = len(flags)
+        obs, mask = self.seen.arrays(count)
         parent = None
         if self.parents:
             parent = np.full(count, NO_PARENT)

@@ -1,7 +1,6 @@
 """One copy of a turn-based env, with a short cut for the moves that begin and end no life."""
 
 from collections.abc import Hashable
-from typing import Any
 
 from marl.worlds.adapters.agent_list import AgentList
 from marl.worlds.adapters.drivers import Report
@@ -10,8 +9,10 @@ from marl.worlds.adapters.turn_driver import TurnDriver
 from marl.worlds.adapters.world import Orders, Strays, World
 from marl_envs.ticks import ACTS, OBSERVED
 
-_Turn = tuple[Hashable, dict[int, list[Hashable]], list[tuple[int, AgentList, bytearray]]]
-"""The mover, `World.acting` for its turn, and each kind with its agents and their flags."""
+_Part = tuple[int, AgentList, bytearray, int | None]
+"""A kind, its agents, their flags, and the mover's place if it is among them."""
+_Turn = tuple[Hashable, dict[int, list[Hashable]], list[_Part]]
+"""The mover, `World.acting` for its turn, and a part for each kind."""
 _MOST_TURNS_KEPT = 16
 
 
@@ -42,30 +43,29 @@ class TurnWorld(World):
             return
         mover, self.acting, parts = self._turns.get(mover) or self._turn_of(mover)
         obs, infos = driver.observe(mover)
-        if not rewards.keys() <= self._kinds.keys():
-            self._add_strays(rewards, strays)
-        for kind, members, flags in parts:
+        paid = None
+        for reward in rewards.values():
+            if type(reward) not in (int, float) or reward:
+                paid = rewards
+                if not rewards.keys() <= self._kinds.keys():
+                    self._add_strays(rewards, strays)
+                break
+        for kind, members, flags, index in parts:
             part = entries.get(kind) or self._new_entries(kind, entries)
-            part.add_lives(self.number, members, flags, _unless_zero(rewards), infos)
-        part = entries[self._kinds[mover]]
-        codec = part.pair.action
-        mask = self._masks.read(codec, mover, obs, infos) if codec.mask_width else None
-        part.seen.add_one(self.number, mover, obs, mask)
+            if index is not None:
+                codec = part.pair.action
+                mask = self._masks.read(codec, mover, obs, infos) if codec.mask_width else None
+                part.seen.add_one(len(part.ids) + index, mover, obs, mask)
+            part.add_lives(self.number, members, flags, paid, infos)
 
     def _turn_of(self, mover: Hashable) -> _Turn:
         own, parts = self._kinds[mover], []
         for kind, members in self._members.items():
-            parts.append((kind, members, flags := bytearray(len(members.ids))))
+            flags, index = bytearray(len(members.ids)), None
             if kind == own:
-                flags[members.ids.index(mover)] = ACTS | OBSERVED
+                flags[index := members.ids.index(mover)] = ACTS | OBSERVED
+            parts.append((kind, members, flags, index))
         turn = mover, {own: [mover]}, parts
         if len(self._turns) < _MOST_TURNS_KEPT:
             self._turns[mover] = turn
         return turn
-
-
-def _unless_zero(rewards: dict[Any, Any]) -> dict[Any, Any] | None:
-    for reward in rewards.values():
-        if type(reward) not in (int, float) or reward:
-            return rewards
-    return None
