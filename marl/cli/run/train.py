@@ -31,6 +31,7 @@ def run(plan: Plan) -> int:
         check_unused(plan.out)
 
     from marl.cli.shared_state import refusal, shared_state
+    from marl.cli.twin_hint import twin_hint
     from marl.worlds import EnvSource
 
     # A mistyped env is refused before the wait for torch.
@@ -72,6 +73,8 @@ def run(plan: Plan) -> int:
                 f"{method} on {source.name}: {run_config.run.num_envs} worlds, "
                 f"{run_config.run.workers} workers, folder {out}"
             )
+            if hint := twin_hint(source):
+                show(hint)
         return drive(trainer, out)
 
 
