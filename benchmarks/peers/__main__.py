@@ -4,6 +4,9 @@ Run: python benchmarks/peers [--parts speed learning sweep] [--workloads spread]
 
 Linux only. The first run installs the peers in .venv-peers. Decisions and returns are counted
 inside the envs. Rates leave out everything up to the end of the first update.
+
+`--parts jaxmarl` is JaxMARL against marl, each on its own port of simple_spread. Only that part
+and `jaxmarl-sweep` install JaxMARL, in a venv of its own.
 """
 
 import os
@@ -11,6 +14,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from pathlib import Path
 from statistics import median
 from typing import Literal
@@ -20,8 +24,8 @@ import tyro
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 import trial
-from configs import CANDIDATES, CHOSEN
-from workloads import WORKLOADS
+from configs import CANDIDATES, CHOSEN, PORTED_CANDIDATES, PORTED_CHOSEN
+from workloads import PORTED_SPREAD, WORKLOADS
 
 VENV = trial.HERE.parents[1] / ".venv-peers"
 NAMES = {"marl": "marl", "sb3": "SB3 + SuperSuit", "rllib": "RLlib"}
@@ -35,29 +39,22 @@ LOOPBACK_ONLY = [
     'ip link set lo up && exec "$@"',
     "-",
 ]
+PORTED_NAMES = {"jaxmarl": "JaxMARL", "marl": "marl"}
+PORTED_LIVES = 6000
+"""A return on the ports is the mean of at least this many of the latest lives."""
 
 
-def install_peers():
-    requirements, installed = trial.HERE / "requirements.txt", VENV / "requirements.txt"
-    wanted = requirements.read_text()
+def install(requirements, venv):
+    wanted, installed = (trial.HERE / requirements).read_text(), venv / "requirements.txt"
     if installed.exists() and installed.read_text() == wanted:
         return
-    print(f"Installing the peers in {VENV}", file=sys.stderr)
-    subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
+    print(f"Installing {requirements} in {venv}", file=sys.stderr)
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     # Torch comes first and alone, so that nothing else can pull in another build of it.
-    torch = next(line for line in wanted.splitlines() if line.startswith("torch=="))
-    for packages in ([torch], ["--requirement", requirements]):
-        subprocess.run([VENV / "bin/pip", "install", "--quiet", *packages], check=True)
+    torch = [[line] for line in wanted.splitlines() if line.startswith("torch==")]
+    for packages in (*torch, ["--requirement", trial.HERE / requirements]):
+        subprocess.run([venv / "bin/pip", "install", "--quiet", *packages], check=True)
     installed.write_text(wanted)
-
-
-def command(library):
-    python = sys.executable if library in ("marl", "bare") else VENV / "bin/python"
-    return [
-        *(LOOPBACK_ONLY if library == "rllib" else ()),
-        python,
-        trial.HERE / f"run_{library}.py",
-    ]
 
 
 def row(*cells):
@@ -88,7 +85,10 @@ def failure(error):
 class Benchmark:
     """Prints a Markdown table for each part."""
 
-    parts: tuple[Literal["speed", "learning", "sweep"], ...] = ("speed", "learning")
+    parts: tuple[Literal["speed", "learning", "sweep", "jaxmarl", "jaxmarl-sweep"], ...] = (
+        "speed",
+        "learning",
+    )
     """`learning` is the time to a target return. `sweep` times every candidate in configs.py."""
     libraries: tuple[Literal["marl", "sb3", "rllib"], ...] = tuple(NAMES)
     """Who takes part."""
@@ -102,6 +102,18 @@ class Benchmark:
     """Runs per library and workload, for learning."""
     cap: float = 60.0
     """Seconds after its first update at which a run that has not reached the target is stopped."""
+    jaxmarl_decisions: int = 3_000_000
+    """How long JaxMARL trains. Its return at the end is marl's target."""
+    jaxmarl_venv: Path = Path("~/.cache/marl/venv-jaxmarl")
+    """Where JaxMARL is installed."""
+
+    def command(self, library):
+        venv = self.jaxmarl_venv.expanduser().absolute() if library == "jaxmarl" else VENV
+        return [
+            *(LOOPBACK_ONLY if library == "rllib" else ()),
+            sys.executable if library in ("marl", "bare") else venv / "bin/python",
+            trial.HERE / f"run_{library}.py",
+        ]
 
     def config(self, library, workload):
         return CANDIDATES[library][CHOSEN[workload][library]]
@@ -112,7 +124,7 @@ class Benchmark:
         def enough(updates):
             return len(updates) > 2 and updates[-1].seconds - updates[0].seconds >= seconds
 
-        return trial.run(command(library), workload, config, enough, seed=seed)
+        return trial.run(self.command(library), workload, config, enough, seed=seed)
 
     def in_turn(self, configs, repeats, measure):
         """Results by entrant, taking turns. One that fails has its error, and is not run again."""
@@ -183,7 +195,9 @@ class Benchmark:
         start, config = (workload, f"{target:g}", NAMES[library]), self.config(library, workload)
         try:
             runs = [
-                trial.run(command(library), workload, config, enough, seed=seed, learning=True)[0]
+                trial.run(
+                    self.command(library), workload, config, enough, seed=seed, learning=True
+                )[0]
                 for seed in range(self.seeds)
             ]
         except trial.TrialError as error:
@@ -215,17 +229,72 @@ class Benchmark:
                     else:
                         row(*start, f"{found:,.0f}")
 
+    def jaxmarl(self):
+        columns = "Decisions/s", "Start to first update", "Return", "At decisions", "From start"
+        heading("Against JaxMARL", "Seed", "Library", "Configuration", *columns)
+        ratios = [self.race_jaxmarl(seed) for seed in range(self.seeds)]
+        speeds, times, reached = zip(*ratios, strict=True)
+        share = ("" if all(reached) else "over ") + spread_of(times, "{:.2f}")
+        print(f"\nmarl's speed is {spread_of(speeds, '{:.2f}')} times JaxMARL's.")
+        print(f"It reaches JaxMARL's final return in {share} of the time.")
+
+    def race_jaxmarl(self, seed):
+        """Returns marl's ratios of speed and of time, and whether it reached the target."""
+        recent_return = partial(trial.recent_return, lives=PORTED_LIVES)
+
+        def train(library, enough):
+            command, config = self.command(library), PORTED_CHOSEN[library]
+            return trial.run(command, PORTED_SPREAD, config, enough, seed=seed).updates
+
+        def trained(updates):
+            return updates[-1].decisions >= self.jaxmarl_decisions and recent_return(updates)
+
+        def enough(updates):
+            nonlocal to_target
+            if to_target is None and (recent_return(updates) or -inf) >= target:
+                to_target = list(updates)
+            seconds = updates[-1].seconds - updates[0].seconds
+            return seconds >= (self.seconds if to_target else self.cap)
+
+        theirs = train("jaxmarl", trained)
+        target, to_target = recent_return(theirs), None
+        ours = train("marl", enough)
+        for library, run, end in (("jaxmarl", theirs, theirs), ("marl", ours, to_target or ours)):
+            row(
+                str(seed),
+                PORTED_NAMES[library],
+                label(PORTED_CHOSEN[library]),
+                f"{trial.rate(run):,.0f}",
+                f"{run[0].seconds:.1f} s",
+                f"{recent_return(end):.2f}",
+                f"{end[-1].decisions:,.0f}",
+                f"{end[-1].seconds:.1f} s",
+            )
+        share = (to_target or ours)[-1].seconds / theirs[-1].seconds
+        return trial.rate(ours) / trial.rate(theirs), share, to_target is not None
+
+    def jaxmarl_sweep(self):
+        heading("Candidates on the ports", "Library", "Configuration", "Decisions/s")
+        for library, configs in PORTED_CANDIDATES.items():
+            for config in configs:
+                chosen = " (chosen)" if config == PORTED_CHOSEN[library] else ""
+                found = trial.rate(self.timed(library, PORTED_SPREAD, config).updates)
+                row(PORTED_NAMES[library], label(config) + chosen, f"{found:,.0f}")
+
 
 def main():
     benchmark = tyro.cli(Benchmark)
     if min(benchmark.repeats, benchmark.seeds) < 1:
         sys.exit("repeats and seeds must be at least 1")
-    if set(benchmark.libraries) != {"marl"}:
-        install_peers()
+    ported = {part for part in benchmark.parts if part.startswith("jaxmarl")}
+    if ported:
+        install("requirements-jaxmarl.txt", benchmark.jaxmarl_venv.expanduser())
+    if set(benchmark.parts) != ported and set(benchmark.libraries) != {"marl"}:
+        install("requirements.txt", VENV)
     # The configurations are for two cores, so a larger machine lends only two.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     for part in benchmark.parts:
-        getattr(benchmark, part)()
+        getattr(benchmark, part.replace("-", "_"))()
 
 
 if __name__ == "__main__":

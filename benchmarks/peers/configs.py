@@ -32,3 +32,10 @@ CHOSEN = {
     "churn-fresh": {"marl": "ranks-wide", "sb3": "single", "rllib": "both"},
     "churn-reused": {"marl": "ranks-wide", "sb3": "threads", "rllib": "threads"},
 }
+
+# On each one's own port of simple_spread. JAX spreads its work over both cores by itself.
+PORTED_CANDIDATES = {
+    "jaxmarl": [{"num_envs": n} for n in (16, 64, 128, 256)],
+    "marl": [{"num_envs": n, "ranks": ranks} for ranks in (1, 2) for n in (64, 128, 256)],
+}
+PORTED_CHOSEN = {"jaxmarl": {"num_envs": 64}, "marl": {"num_envs": 256, "ranks": 2}}

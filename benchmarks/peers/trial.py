@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from workloads import WORKLOADS, Metered, read_meters
+from workloads import PORTED_SPREAD, WORKLOADS, Metered, read_meters
 
 HERE = Path(__file__).resolve().parent
 SILENCE_SECONDS = 300
@@ -36,6 +36,10 @@ class Trial:
         return cls(**json.loads(sys.argv[1]))
 
     def make_env(self):
+        if self.workload == PORTED_SPREAD:
+            from metered_twin import MeteredSpread  # the peers' venvs have no marl_envs
+
+            return MeteredSpread(self.folder)
         return Metered(self.workload, self.folder)
 
     @property

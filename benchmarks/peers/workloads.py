@@ -51,6 +51,8 @@ WORKLOADS = {
     "churn-fresh": Workload(ChurnEnv),
     "churn-reused": Workload(partial(ChurnEnv, fresh_ids=False)),
 }
+PORTED_SPREAD = "ported-spread"
+"""simple_spread as each library has compiled it: marl's twin, or JaxMARL's port."""
 
 
 def read_meters(folder):
