@@ -14,6 +14,8 @@ from marl.cli.flags import env_args
 from marl.cli.shared_state import refusal, shared_state
 from marl.errors import SettingsError
 from marl.league.layout import Layout
+from marl.league.pool import Pool
+from marl.league.stored_pool import pool_from_tree
 from marl.sampling.assigners import family
 from marl.sampling.episodes import Episodes
 from marl.sampling.naming import chosen_name, prefix
@@ -62,10 +64,12 @@ class StoredRun:
             fields["run"].workers, fields["run"].ranks
         )
         self.layout: Layout | None = None
+        self.pool: Pool | None = None
         if fields["league"] is not None:
             with warnings.catch_warnings(action="ignore"):
                 state = read_checkpoint(self.path, with_state=True).state
-            self.layout = Layout.restore(state["pool"]["layout"])
+            self.pool = pool_from_tree(state["pool"])
+            self.layout = self.pool.layout
             checkpoint.policies = {
                 name: tree
                 for name, tree in checkpoint.policies.items()

@@ -10,7 +10,6 @@ from marl.errors import SettingsError
 from marl.learners.communicator import Communicator
 from marl.sampling.episodes import Episodes
 from marl.sampling.naming import Teams
-from marl.sampling.rollout_loop import identify
 from marl.worlds import Spaces, Worlds
 
 SHARED_SIDE = "main"
@@ -67,6 +66,8 @@ def find_layout(
     info_keys: Sequence[str] = (),
 ) -> tuple[Layout, dict[Spaces, dict[str, Any]]]:
     """Reset every world once, just to look. Also returns an example of the infos, by spaces."""
+    from marl.sampling.rollout_loop import identify  # It imports torch, which reports do without.
+
     every = np.arange(len(episodes.number))
     tick = worlds.advance(every[:0], [], every, episodes.seeds(every, 0))
     seen: dict[tuple[str, str, int], dict[str, Any]] = {}

@@ -11,15 +11,23 @@ from marl.errors import SettingsError
 from marl.league.equilibrium import equilibrium
 from marl.league.layout import Layout, find_layout
 from marl.league.lineups import LineupAssigner
+from marl.league.opponents import fixed_player
 from marl.league.payoff import PayoffTable
-from marl.league.players import Game, Player, fixed_player, stored_players
+from marl.league.players import Game, Player, stored_players
 from marl.league.ratings import Rating, fit_ratings
 from marl.learners.communicator import Communicator
 from marl.policies.store import PolicyStore, index_of
 from marl.sampling.actor_table import ActorTable, check_policies, reads_infos
 from marl.sampling.episodes import Episode, Episodes
 from marl.sampling.naming import Teams
-from marl.sampling.results import DEFAULT_MAX_TICKS, Outcome, Referee, check_outcome, game_key
+from marl.sampling.results import (
+    DEFAULT_MAX_TICKS,
+    Outcome,
+    Referee,
+    ResultWarning,
+    check_outcome,
+    game_key,
+)
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Count, convert, suggestion
@@ -120,8 +128,9 @@ def _without_repeats(payoff: PayoffTable, played: dict[Game, set[int]], games: i
     if repeating:
         others = f" (as did {len(repeating) - 1:,} more pairs)" if len(repeating) > 1 else ""
         warnings.warn(
-            f"{repeating[0]} played only 1 distinct game in each seating{others}, since nothing "
-            "in it is left to chance; the ratings count that game once",
+            f"{repeating[0]} played only 1 distinct game in each seating{others}, so the "
+            "ratings count that game once",
+            ResultWarning,
             stacklevel=3,
         )
     return PayoffTable.from_json(rows)

@@ -5,11 +5,12 @@ from typing import Any
 
 from marl.errors import SettingsError
 from marl.league.layout import SHARED_SIDE, Layout
-from marl.league.players import Part, Player, fixed_player
+from marl.league.players import Part, Player
 from marl.league.store_sync import StoreSync
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random
-from marl.sampling.actor_table import check_policies, reads_infos
+from marl.sampling.actor_table import AnyPolicy, check_policies, reads_infos
+from marl.sampling.assigners import family
 from marl.settings.base import suggestion
 
 Opponents = Mapping[str, Mapping[str, Any]]
@@ -31,6 +32,15 @@ def check_opponents(opponents: Opponents) -> None:
         both_random = isinstance(earlier, Random) and isinstance(player, Random)
         if earlier != player and not both_random:
             raise SettingsError(f"two different opponents are both named {name!r}")
+
+
+def fixed_player(name: str, player: AnyPolicy | Mapping[str, AnyPolicy]) -> Player:
+    named = player if isinstance(player, Mapping) else {name: player}
+    parts = [
+        Part(key, policy.spaces.key if isinstance(policy, Policy) else None, family(key), policy)
+        for key, policy in named.items()
+    ]
+    return Player(name, "fixed", parts)
 
 
 def opponents_read_infos(opponents: Opponents) -> bool:

@@ -1,15 +1,16 @@
 """Players, and the games that they are seated in."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from marl.policies.policy import Policy
-from marl.policies.store import PolicyStore
-from marl.policies.store_index import Entry
-from marl.sampling.actor_table import AnyPolicy
-from marl.sampling.assigners import family
-from marl.worlds import Spaces
+if TYPE_CHECKING:  # A report reads a pool, and needs no torch.
+    from marl.policies.store import PolicyStore
+    from marl.policies.store_index import Entry
+    from marl.sampling.actor_table import AnyPolicy
+    from marl.worlds import Spaces
 
 
 class Part(NamedTuple):
@@ -69,15 +70,6 @@ class Player:
         if self.external and (own := self.parts[0].team) in teams and own != team:
             return False
         return all(self.part_for(team, spaces) is not None for spaces in teams[team])
-
-
-def fixed_player(name: str, player: AnyPolicy | Mapping[str, AnyPolicy]) -> Player:
-    named = player if isinstance(player, Mapping) else {name: player}
-    parts = [
-        Part(key, policy.spaces.key if isinstance(policy, Policy) else None, family(key), policy)
-        for key, policy in named.items()
-    ]
-    return Player(name, "fixed", parts)
 
 
 def stored_players(entries: Mapping[str, Entry]) -> dict[str, list[Part]]:

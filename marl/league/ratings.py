@@ -145,7 +145,7 @@ class _Model:
             for _ in range(_VARIANCE_SAMPLES)
         ]
         linked = own * (self.precision == 0)
-        solved = _solve(hessian, np.column_stack([linked, *noise]), 1e-3)
+        solved = _solve(hessian, np.column_stack([linked, *noise]), 1e-4)
         # Two parts are known exactly, and are taken out of the samples: how the whole pool
         # shifts against the anchor, and how a player varies when its opponents are held still.
         shift = solved[:, 0] / np.sqrt(linked @ solved[:, 0] or 1.0)
@@ -177,35 +177,19 @@ class _Model:
 
 
 def _solve(matrix: "csr_array[np.float64]", targets: _Floats, tolerance: float) -> _Floats:
-    """Conjugate gradients on all columns of `targets` at once; scipy's takes one at a time.
+    """Conjugate gradients, for each column of `targets`.
 
     A direct solver would fill in when opponents come from all over the pool. Plain iteration
-    would crawl when snapshots meet only their neighbours, so each step also solves a coarse
-    version directly, in which runs of neighbours move as one.
+    would crawl when snapshots meet only their neighbours, so the preconditioner also solves a
+    coarse version directly, in which runs of neighbours move as one.
     """
     from scipy.sparse import csr_array
+    from scipy.sparse.linalg import LinearOperator, cg
 
     size = len(targets)
     players = np.arange(size)
     runs = csr_array((np.ones(size), (players, players * min(size, _MAX_RUNS) // size)))
-    coarse = np.linalg.inv((runs.T @ matrix @ runs).toarray())
-    own = matrix.diagonal()[:, None]
-
-    def rough_solution(residual: _Floats) -> _Floats:
-        return np.asarray(residual / own + runs @ (coarse @ (runs.T @ residual)))
-
-    solution, residual = np.zeros_like(targets), targets.copy()
-    direction = rough_solution(residual)
-    error = np.einsum("ij,ij->j", residual, direction)
-    goal, tiny = tolerance**2 * error, np.finfo(float).tiny
-    for _ in range(10 * size):
-        if (error <= goal).all():
-            break
-        change = np.asarray(matrix @ direction)
-        length = error / (np.einsum("ij,ij->j", direction, change) + tiny)
-        solution += length * direction
-        residual -= length * change
-        guess = rough_solution(residual)
-        previous, error = error, np.einsum("ij,ij->j", residual, guess)
-        direction = guess + error / (previous + tiny) * direction
-    return solution
+    sums, own = csr_array(runs.T), matrix.diagonal()
+    coarse = np.linalg.inv((sums @ matrix @ runs).toarray())
+    rough = LinearOperator((size, size), lambda r: r / own + runs @ (coarse @ (sums @ r)))
+    return np.column_stack([cg(matrix, each, rtol=tolerance, M=rough)[0] for each in targets.T])

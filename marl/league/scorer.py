@@ -16,6 +16,7 @@ _CAUSES = {
     "neutral": "outcome() gave no score to one side's team",
 }
 """Why games go unrated. A lost worker has its own warning, and an exploiter's reset needs none."""
+_MANY = 1000
 
 
 class Scorer:
@@ -36,6 +37,8 @@ class Scorer:
         if not rated:
             met = game.home in episode.returns and any(t in episode.returns for t, _ in game.rivals)
             self.unrated["lost" if episode.broken else "neutral" if met else "absent"] += 1
+            if self.unrated["absent"] == _MANY:  # Its learner may never fill an update either.
+                self._warn_unrated(self.unrated)
 
     def take(self, comm: Communicator) -> tuple[PayoffTable, int]:
         """Every rank's results and unrated games since the last call, after any warnings."""
@@ -47,7 +50,10 @@ class Scorer:
             unrated = sum((Counter(counts) for _, counts in parts), Counter[str]())
         if comm.rank == 0:
             self.referee.warn()
-            for cause in filter(unrated.get, _CAUSES):
-                words = f"{unrated[cause]} games went unrated, because {_CAUSES[cause]}"
-                self.referee.warn_once(cause, words)
+            self._warn_unrated(unrated)
         return results, unrated.total()
+
+    def _warn_unrated(self, unrated: Counter[str]) -> None:
+        for cause in filter(unrated.get, _CAUSES):
+            words = f"{unrated[cause]} games went unrated, because {_CAUSES[cause]}"
+            self.referee.warn_once(cause, words)

@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from marl.league.payoff import PayoffTable
 from marl.league.players import Part, Player
 from marl.league.pool import Pool
 from marl.policies.scripted import Random
-from marl.policies.store import PolicyStore
+
+if TYPE_CHECKING:  # A report reads a pool, and needs no torch.
+    from marl.policies.store import PolicyStore
 
 
 def pool_to_tree(pool: Pool) -> dict[str, Any]:
@@ -44,7 +46,7 @@ def pool_to_tree(pool: Pool) -> dict[str, Any]:
     }
 
 
-def pool_from_tree(tree: Mapping[str, Any], store: PolicyStore | None = None) -> Pool:
+def pool_from_tree(tree: Mapping[str, Any], store: "PolicyStore | None" = None) -> Pool:
     """Loads nothing. Without a store the pool is for reading only.
 
     Parts that are the user's code come back with no policy, for the league to supply.

@@ -21,6 +21,10 @@ _DRAWS = {"draw", "tie"}
 _REMEDY = "make outcome() return {team: score}, or pass outcome="
 
 
+class ResultWarning(UserWarning):
+    """Wins or intervals may not mean what they seem to."""
+
+
 def check_outcome(outcome: object) -> None:
     if outcome is not None and not callable(outcome):
         raise SettingsError(f"outcome must be a function of an episode, not {outcome!r}")
@@ -133,7 +137,8 @@ class Referee:
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            warnings.warn(message, stacklevel=4)
+            kind = UserWarning if topic == "cut" else ResultWarning
+            warnings.warn(message, kind, stacklevel=4)
 
 
 def _checked(scores: object, episode: Episode) -> dict[str, float]:

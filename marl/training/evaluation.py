@@ -16,7 +16,7 @@ from marl.sampling.actor_table import ActorTable, AnyPolicy, check_policies, rea
 from marl.sampling.assigners import NamedAssigner
 from marl.sampling.episodes import Episode, Episodes, LifeRecord
 from marl.sampling.naming import Teams
-from marl.sampling.results import DEFAULT_MAX_TICKS, Outcome, Referee, game_key
+from marl.sampling.results import DEFAULT_MAX_TICKS, Outcome, Referee, ResultWarning, game_key
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Count, convert
@@ -128,8 +128,9 @@ def _summarise(episodes: list[Episode], referee: Referee, split_one_team: bool) 
     distinct = len(set(map(game_key, episodes)))
     if distinct == 1 < len(episodes):
         warnings.warn(
-            f"the {len(episodes)} episodes were only 1 distinct game, since nothing in it is left "
-            "to chance; the intervals count it once",
+            f"the {len(episodes)} episodes were only 1 distinct game, so the intervals count it "
+            "once; for more evidence, vary the start or sample the actions",
+            ResultWarning,
             stacklevel=3,
         )
     evidence = slice(1 if distinct == 1 else None)

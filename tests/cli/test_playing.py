@@ -119,3 +119,14 @@ def test_eval_of_an_asymmetric_league_lets_a_late_team_play_randomly(cli):
     result = cli("eval run --episodes 2 --json")
     assert "'green_0' plays randomly" in result.err
     assert list(result.json["mean_return"]) == ["red", "blue"]
+
+
+def test_eval_and_tournament_say_what_their_results_rest_on(cli, trained):
+    line = f"eval {trained['mixed']} --greedy --episodes 6"
+    found, shown = cli(f"{line} --json").json, cli(line)
+    assert (found["distinct_games"], found["decided_by"]) == (1, {"rewards": 6})
+    assert any("only 1 distinct game" in note for note in found["notes"])
+    assert "Distinct games: 1. Decided by summed rewards in 6." in shown.out
+    assert "only 1 distinct game" in shown.err
+    found = cli(f"tournament {trained['league']} --games 6 --json").json
+    assert found["decided_by"] == {"rewards": 6} and "wrong winner" in found["notes"][0]

@@ -129,3 +129,11 @@ def test_without_a_run_folder_the_store_outlives_the_league_and_then_goes():
     del store
     gc.collect()
     assert not folder.exists()
+
+
+def test_a_copy_of_one_teams_snapshot_joins_only_that_side():
+    options = {"symmetric": False, "policies": None, "matchmaking": Named(**{"red@9": 1})}
+    with league(**options) as run:
+        run.store.add("red@9", bidder(5))
+        run.train(128)
+    assert run.payoff.opponents("red@9") == ["blue"]

@@ -1,5 +1,7 @@
 """Snapshots, credit, fading results, and exploiters."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -161,3 +163,35 @@ def test_a_reset_exploiter_is_not_credited_with_games_that_it_had_half_won():
         assert run.train(8)["league/games"] == 0
         run.train(10**4, lambda _, metrics: metrics["league/games"] < 4)
     assert not list(run.payoff.pairs())
+
+
+def test_a_main_learns_only_from_the_games_that_its_matchmaker_chose():
+    games, policies = [], {"main": bidder(3), "main_exploiter": bidder(1)}
+    options = {"opponents": {"main": {"bot": bot(0)}}, "matchmaking": Named(bot=1)}
+    options |= {"main_exploiters": 1, "policies": policies}
+    with league(lambda: Bids(log=games.append), **options) as run:
+        set_bid(run.policies["main"], 4)
+        metrics = run.train(64)
+    pairs = Counter(frozenset(bids[0] for bids in game.values()) for game in games)
+    assert pairs.keys() == {frozenset({4, 0}), frozenset({4, 1})}  # It plays as it is now.
+    assert metrics["policy/main/rows"] == pairs[frozenset({4, 0})]
+    assert metrics["policy/main_exploiter/rows"] == pairs[frozenset({4, 1})]
+
+
+def test_a_main_turns_to_an_exploiter_that_lost_for_most_of_its_life():
+    class Watcher(Named):
+        def weights(self, field):
+            self.rates = dict(zip(field.names, field.win_rate, strict=True))
+            return super().weights(field)
+
+    watcher, policies = Watcher(main=1), {"main": bidder(3), "main_exploiter": bidder(1)}
+    options = {"main_exploiters": 1, "exploiter_timeout": 300, "matchmaking": watcher}
+    with league(policies=policies, **options) as run:
+        rows = []
+        run.train(
+            10**4, lambda _, m: rows.append(m["policy/main_exploiter/rows"]) or sum(rows) < 230
+        )
+        set_bid(run.policies["main_exploiter"], 6)
+        run.train(10**4, lambda run, _: len(run.store) == 1)
+    assert run.ratings()["main_exploiter@0"] > run.ratings()["main@0"] + 300
+    assert watcher.rates["main_exploiter@0"] <= 0.5

@@ -126,3 +126,22 @@ def test_a_game_lost_with_its_worker_is_not_rated(tmp_path):
     with league(CrashesOnce, 3, **options) as run, pytest.warns(UserWarning):
         games = run.train(30)["league/games"]
     assert run.payoff.result("main", "bot") == (games - 1, 0, 0, 6.0 * (games - 1))
+
+
+def test_a_pool_beyond_capacity_keeps_the_cache_in_play(tmp_path, monkeypatch):
+    monkeypatch.setattr("marl.league.scheduler._ROWS_PER_LOAD", 200)
+    stocked(tmp_path, {f"s{number}": 1 + number % 7 for number in range(40)})
+    met, before = [], Counter()
+
+    def count_opponents(run, metrics):
+        played = games_of(run.payoff, "main")
+        met.append(len(played - before))
+        before.update(played - before)
+
+    options = {"capacity": 6, "num_envs": 16, "matchmaking": Uniform(), "out": tmp_path}
+    with league(algo=still(64), **options) as run:
+        loads = run.train(128)["store/loads"]
+        before.update(games_of(run.payoff, "main"))
+        loads = run.train(4000, count_opponents)["store/loads"] - loads
+    assert sum(met) / len(met) > 4.5  # Five are held, and a place is kept for one that is leaving.
+    assert loads <= 4000 / 200 + 6

@@ -73,3 +73,19 @@ def test_resume_takes_assign_again_as_the_constructor_did(tmp_path):
     opponents = {"left": {"bot": bot(1)}}
     with marl.League.resume(tmp_path, assign=sides, opponents=opponents) as resumed:
         assert "bot" in resumed.ratings()
+
+
+def test_resume_deletes_the_leagues_later_snapshots_and_no_others(tmp_path):
+    with league(snapshot_every=64, out=tmp_path / "whole") as run:
+        run.train(64)
+        shutil.copytree(tmp_path / "whole", tmp_path / "cut")
+        run.train(192)
+    del run.store["main@2"], run.store["main@3"]
+    run.store.add("main@2", bidder(5))
+    assert list(run.store) == ["main@0", "main@1", "main@4", "main@2"]
+    shutil.rmtree(tmp_path / "cut/pool")
+    shutil.copytree(tmp_path / "whole/pool", tmp_path / "cut/pool")
+    with marl.League.resume(tmp_path / "cut") as resumed:
+        resumed.train(64)
+    assert list(resumed.store) == ["main@0", "main@1", "main@2", "main@3"]
+    assert resumed.store["main@2"].probabilities([1.0, 1.0]).argmax() == 5

@@ -64,3 +64,13 @@ def test_bad_input(players, options, message):
 def test_a_missing_snapshot_is_named(tmp_path):
     with pytest.raises(marl.SettingsError, match="no snapshot 'main@2'; did you mean 'main@1'"):
         tournament(Bids, {"run": (stocked(tmp_path, {"main@1": 1}), ["main@2"]), "bot": bot(1)})
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_snapshots_of_one_teams_learner_play_only_that_team(tmp_path, copied):
+    policies = {"red": bidder(2), "blue": bidder(6)}
+    with league(policies=policies, symmetric=False) as run:
+        store = stocked(tmp_path, {"red@0": 2, "blue@0": 6}) if copied else run.store
+    games = []
+    tournament(lambda: Bids(log=games.append), {"run": store, "bot": bot(4)}, games=2)
+    assert {(bids["red_0"][0], bids["blue_0"][0]) for bids in games} == {(2, 6), (2, 4), (4, 6)}

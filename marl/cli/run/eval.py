@@ -1,11 +1,13 @@
 """marl eval."""
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from statistics import fmean
 from typing import Any
 
 from marl.cli.commands import Eval
 from marl.cli.output import number, percent, show, show_json, stdout_kept_clean, table
+from marl.cli.run.evidence import caveats, evidence_line
 from marl.cli.stored_run import StoredRun
 from marl.errors import SettingsError
 from marl.policies.scripted import Random
@@ -15,10 +17,11 @@ from marl.training.evaluation import Evaluation, evaluate
 
 _RANDOM = "(random)"
 _RESULTS = ("episodes", "mean_return", "return_interval", "win_rate", "draw_rate", "win_interval")
+_EVIDENCE = ("distinct_games", "decided_by")
 
 
 def run(options: Eval) -> int:
-    with stdout_kept_clean():
+    with stdout_kept_clean(), caveats(keep=options.json) as notes:
         stored = StoredRun(options.run, options)
         stored.require_separate_worlds(options.num_envs, options.workers)
         if options.against:
@@ -26,7 +29,8 @@ def run(options: Eval) -> int:
         else:
             results = {"": _evaluate(stored, options, stored.policies, stored.assign, stored.teams)}
     if options.json:
-        show_json(_pooled(results) if options.against else _plain(results[""]))
+        plain = _pooled(results) if options.against else _plain(results[""])
+        show_json(plain | {"notes": notes})
     else:
         _show(results, stored, options)
     return 0
@@ -71,7 +75,7 @@ def _against_random(stored: StoredRun, options: Eval) -> dict[str, Evaluation]:
 
 
 def _plain(result: Evaluation) -> dict[str, Any]:
-    return {name: getattr(result, name) for name in _RESULTS}
+    return {name: getattr(result, name) for name in _RESULTS + _EVIDENCE}
 
 
 def _pooled(results: Mapping[str, Evaluation]) -> dict[str, Any]:
@@ -89,8 +93,14 @@ def _pooled(results: Mapping[str, Evaluation]) -> dict[str, Any]:
             key: {name: fmean(found) for name, found in named.items() if name != _RANDOM}
             for key, named in values.items()
         },
+        **dict(zip(_EVIDENCE, _evidence(results), strict=True)),
         "teams": {team: _plain(result) for team, result in results.items()},
     }
+
+
+def _evidence(results: Mapping[str, Evaluation]) -> tuple[int, Mapping[str, int]]:
+    decided_by = sum((Counter(result.decided_by) for result in results.values()), Counter[str]())
+    return sum(result.distinct_games for result in results.values()), decided_by
 
 
 def _show(results: Mapping[str, Evaluation], stored: StoredRun, options: Eval) -> None:
@@ -110,4 +120,6 @@ def _show(results: Mapping[str, Evaluation], stored: StoredRun, options: Eval) -
         f"{played} for each team, against random play" if options.against else played,
         "",
         table(headings[shown], (row[shown] for row in rows), names=2 if options.against else 1),
+        "",
+        evidence_line(*_evidence(results)),
     )

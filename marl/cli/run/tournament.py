@@ -10,9 +10,11 @@ import numpy as np
 
 from marl.cli.commands import Tournament
 from marl.cli.output import percent, ratings_table, show, show_json, stdout_kept_clean, table
+from marl.cli.run.evidence import caveats, evidence_line
 from marl.cli.stored_run import StoredRun
 from marl.errors import SettingsError
 from marl.league.matches import Standings, tournament
+from marl.league.pool import Pool
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random, Scripted
 from marl.policies.store import PolicyStore
@@ -22,7 +24,7 @@ from marl_envs.registry import NATIVE_ENVS
 
 
 def run(options: Tournament) -> int:
-    with stdout_kept_clean():
+    with stdout_kept_clean(), caveats(keep=options.json) as notes:
         runs = [StoredRun(path, options) for path in options.runs]
         first = runs[0]
         _check_comparable(runs)
@@ -39,7 +41,7 @@ def run(options: Tournament) -> int:
         )
     names = sorted(standings.ratings, key=lambda name: -standings.ratings[name])
     if options.json:
-        show_json(_plain(standings, names))
+        show_json(_plain(standings, names) | {"notes": notes})
     else:
         _show(standings, names)
     return 0
@@ -73,13 +75,11 @@ def _players(runs: Sequence[StoredRun], options: Tournament) -> dict[str, Any]:
         names = [str(stored.path.resolve()) for stored in runs]
     for name, stored in zip(names, runs, strict=True):
         players[name] = _final_player(stored)
-        if options.snapshots and stored.layout is None:
+        if options.snapshots and stored.pool is None:
             warnings.warn(f"{stored.path} is not a league, so it has no snapshots", stacklevel=2)
-        elif options.snapshots and stored.layout is not None:
+        elif options.snapshots and stored.pool is not None:
             store = PolicyStore(stored.path / "pool")
-            sides = stored.layout.sides
-            spread = [key for side in sides for key in _spread(store, side, options.snapshots)]
-            players[f"{name}/pool"] = store, spread
+            players[f"{name}/pool"] = store, _spread(stored.pool, store, options.snapshots)
     return players
 
 
@@ -114,10 +114,14 @@ def _final_player(stored: StoredRun) -> dict[str, AnyPolicy]:
     return parts | {name: p for name, p in stored.policies.items() if name not in parts}
 
 
-def _spread(store: PolicyStore, learner: str, count: int) -> list[str]:
-    own = [name for name in store if name.rpartition("@")[0] == learner]
-    places = np.linspace(0, len(own) - 1, min(count, len(own))).round().astype(int)
-    return [own[place] for place in places]
+def _spread(pool: Pool, store: PolicyStore, count: int) -> list[str]:
+    """Snapshots of each side's first main, from its first to its last."""
+    chosen = []
+    for side in pool.layout.sides:
+        own = [p.name for p in pool.side(side).players if p.line == "main" and p.name in store]
+        places = np.linspace(0, len(own) - 1, min(count, len(own))).round().astype(int)
+        chosen += [own[place] for place in places]
+    return chosen
 
 
 def _plain(standings: Standings, names: Sequence[str]) -> dict[str, Any]:
@@ -136,6 +140,9 @@ def _plain(standings: Standings, names: Sequence[str]) -> dict[str, Any]:
             for a in names
         },
         "equilibrium": standings.equilibrium,
+        "distinct_games": standings.distinct_games,
+        "decided_by": standings.decided_by,
+        "unrated": standings.unrated,
     }
 
 
@@ -156,4 +163,6 @@ def _show(standings: Standings, names: Sequence[str]) -> None:
         "",
         "Equilibrium, the mixture that is hardest to beat: "
         + ", ".join(f"{name} {percent(share)}" for name, share in shares if share >= 0.005),
+        evidence_line(standings.distinct_games, standings.decided_by)
+        + (f" Unrated: {standings.unrated:,}." if standings.unrated else ""),
     )
