@@ -14,7 +14,7 @@ Ints = NDArray[np.int32]
 HAS_PREY, HAS_PREDATOR, WALL, COVER, PLANT = 1, 2, 4, 8, 16
 BLOCKED: Final = HAS_PREY | HAS_PREDATOR | WALL
 
-# Columns of Habitats.animals. PARENT is the parent's number, or -1.
+# Columns of Habitats.animals. PARENT is the parent's slot in the tick of the birth, or -1.
 FLAGS, KIND, CELL, ENERGY, AGE, BREED_WAIT, DIGESTING, ACTION, DEATH, NUMBER, PARENT = range(11)
 # Columns of Habitats.totals. LISTED includes those who died in this tick.
 LIVING, LISTED, EVER_BORN, TICKS_LIVED = range(4)

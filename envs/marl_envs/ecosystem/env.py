@@ -15,10 +15,8 @@ from marl_envs.ecosystem.arrays import (
     FLAGS,
     HAS_PREDATOR,
     HAS_PREY,
-    KIND,
     LISTED,
     LIVING,
-    PARENT,
     PLANT,
     TICKS_LIVED,
     Laws,
@@ -31,7 +29,7 @@ from marl_envs.ecosystem.senses import look
 from marl_envs.grids import AROUND, MAX_CYCLES, Entries, copy_arrays, overwrite_arrays, unit_box
 from marl_envs.native import Indices, Kind, NativeEnv
 from marl_envs.settings import fraction, whole
-from marl_envs.ticks import BORN, Orders, Tick
+from marl_envs.ticks import BORN, Group, Orders, Tick
 
 MAX_SIZE = 2_000
 _CELLS_PER_FOUNDER = (5, 48)
@@ -130,9 +128,9 @@ class Ecosystem(NativeEnv):
         habitats, worlds = self._habitats, np.array(worlds, np.int64)
         groups = []
         for kind, count in enumerate(habitats.totals[worlds, :, LISTED].sum(axis=0).tolist()):
-            entries = Entries.blank(count, self.kinds[kind])
-            look(self._laws, habitats, worlds, kind, entries)
-            groups.append(entries.group(kind))
+            entries, parents = Entries.blank(count, self.kinds[kind]), np.empty(count, np.int64)
+            look(self._laws, habitats, worlds, kind, entries, parents)
+            groups.append(Group(kind=kind, parent=parents, **entries._asdict()))
         return Tick(groups=groups, done=worlds[habitats.over[worlds]])
 
     def outcome(self, worlds: Indices) -> NDArray[np.float64]:
@@ -145,8 +143,7 @@ class Ecosystem(NativeEnv):
     def info(self, world: int, slot: int) -> dict[str, Any]:
         animal = self._habitats.animals[world, slot].tolist()
         if animal[FLAGS] & BORN:
-            parent = f"{rules.SPECIES[animal[KIND]]}_{animal[PARENT]}"
-            return {"parent": parent if animal[PARENT] >= 0 else None}
+            return {"parent": None}  # The column `parent` replaces this for a child.
         return {"death": rules.DEATHS[animal[DEATH]]} if animal[DEATH] else {}
 
     def state(self, world: int) -> NDArray[np.uint8]:

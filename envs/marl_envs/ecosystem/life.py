@@ -221,7 +221,7 @@ def _breed(laws: Laws, habitats: Habitats, world: int, slot: int) -> None:
         if not grid[nest] & BLOCKED:
             child = _add(habitats, world, kind, nest)
             animals[child, ENERGY] = rules.BIRTH_ENERGY[kind]
-            animals[child, PARENT] = animals[slot, NUMBER]
+            animals[child, PARENT] = slot
             animals[slot, ENERGY] -= rules.BIRTH_ENERGY[kind]
             animals[slot, BREED_WAIT] = rules.MATURITY[kind] + 1
             habitats.reward[world, slot] = rules.BIRTH_REWARD[kind]

@@ -20,6 +20,7 @@ from marl_envs.ecosystem.arrays import (
     KIND,
     LISTED,
     NUMBER,
+    PARENT,
     PLANT,
     Habitats,
     Laws,
@@ -35,7 +36,9 @@ _BIT_BY_REMAINDER[2 ** np.arange(len(AROUND), dtype=np.int64) % 67] = np.arange(
 
 
 @kernel(error_model="numpy")
-def look(laws: Laws, habitats: Habitats, worlds: Indices, kind: int, entries: Entries) -> None:
+def look(
+    laws: Laws, habitats: Habitats, worlds: Indices, kind: int, entries: Entries, parents: Indices
+) -> None:
     """Fill blank entries, one for each listed animal of this kind in these worlds."""
     animals, grid, around = habitats.animals, habitats.grid, laws.around
     obs, mask = entries.obs, entries.mask
@@ -52,6 +55,7 @@ def look(laws: Laws, habitats: Habitats, worlds: Indices, kind: int, entries: En
             entries.slot[entry] = slot
             entries.number[entry] = animals[world, slot, NUMBER]
             entries.team[entry] = kind
+            parents[entry] = animals[world, slot, PARENT]
             entries.flags[entry] = animals[world, slot, FLAGS]
             entries.reward[entry] = habitats.reward[world, slot]
 
