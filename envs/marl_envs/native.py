@@ -64,7 +64,7 @@ class NativeEnv(ABC):
         return self.kinds[kind].name
 
     def outcome(self, worlds: Indices) -> NDArray[np.floating[Any]] | None:
-        """Scores [worlds, teams] of episodes that just ended. The higher score wins."""
+        """Scores [worlds, teams] of episodes that just ended or were cut. The higher one wins."""
         return None
 
     def info(self, world: int, slot: int) -> dict[str, Any]:
