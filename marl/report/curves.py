@@ -16,6 +16,7 @@ _TITLES = {
     "Learning": {
         "return": "Return per life",
         "win_rate": "Recent win rate against others",
+        "league/distinct_games": "Share of distinct games",
         "entropy": "Entropy",
         "explained_variance": "Explained variance",
         "episode_length": "Episode length, in ticks",
