@@ -9,7 +9,6 @@ import sys
 import gymnasium
 
 import marl
-from marl.settings.algorithms import ALGORITHMS
 
 GOAL, EVERY, MOST = 475, 10_000, 500_000
 
@@ -19,7 +18,7 @@ def cartpole():
 
 
 def solve(name, seed):
-    with marl.Trainer(cartpole, ALGORITHMS[name](), seed=seed) as trainer:
+    with marl.Trainer(cartpole, getattr(marl, name.upper())(), seed=seed) as trainer:
         score = 0.0
         while score < GOAL and trainer.steps < MOST:
             trainer.train(EVERY)

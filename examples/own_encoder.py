@@ -1,12 +1,13 @@
 """Train with a torch module of your own as the encoder, then load the result.
 
-Run with `python examples/own_encoder.py [STEPS]`.
+Run with `python examples/own_encoder.py [STEPS]`, or from the command line:
+
+    marl train churn/skirmish-v0 --net examples/own_encoder.py:Gated --hidden 64
 """
 
 import math
 import sys
 import tempfile
-from pathlib import Path
 
 from torch import nn
 
@@ -27,15 +28,13 @@ class Gated(nn.Module):
         return self.layers(obs)
 
 
-steps = int(sys.argv[1]) if len(sys.argv) > 1 else 200_000
-net = marl.Net(encoder=Gated, hidden=(64,))
-
-with tempfile.TemporaryDirectory() as folder:
-    run = Path(folder, "run")
-    with marl.Trainer(ENV, net=net, policies={"blue": marl.Random()}, out=run) as trainer:
-        trainer.train(steps)
-    # A run folder holds weights but never code, so the encoder is given again.
-    red = marl.load(run, net=net)["red"]
-
-result = marl.evaluate(ENV, {"red": red, "blue": marl.Random()}, episodes=32)
-print(f"wins {result.win_rate['red']:.0%} against random play")
+if __name__ == "__main__":
+    steps = int(sys.argv[1]) if len(sys.argv) > 1 else 200_000
+    net = marl.Net(encoder=Gated, hidden=(64,))
+    with tempfile.TemporaryDirectory() as run:
+        with marl.Trainer(ENV, net=net, policies={"blue": marl.Random()}, out=run) as trainer:
+            trainer.train(steps)
+        # A run folder holds weights but never code, and `load` imports none.
+        red = marl.load(run, net=net)["red"]
+    result = marl.evaluate(ENV, {"red": red, "blue": marl.Random()}, episodes=32)
+    print(f"wins {result.win_rate['red']:.0%} against random play")

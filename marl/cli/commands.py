@@ -6,7 +6,14 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
 from marl.cli.flags import flags_of, parse, spelled
-from marl.cli.plan import LeagueOptions, Plan, TrainOptions, make_plan, training_flags
+from marl.cli.plan import (
+    LeagueOptions,
+    Plan,
+    TrainOptions,
+    chosen_algorithm,
+    make_plan,
+    training_flags,
+)
 from marl.cli.sweep.grid import Grid, SweepOptions, read_grid
 from marl.errors import SettingsError
 from marl.settings.base import Bounds, Count, Settings, Whole
@@ -15,7 +22,7 @@ from marl.settings.run import Few, RunSettings, Some, WorldCount
 
 @dataclass(frozen=True)
 class Resume(Settings):
-    """Carry on from a run's newest whole checkpoint. This imports the env that the run names."""
+    """Carry on from a run's newest whole checkpoint. This imports the code that the run names."""
 
     run: str
     """The run's folder."""
@@ -28,6 +35,8 @@ class Resume(Settings):
     """Change the number of processes that step envs."""
     device: str | None = None
     """Change the device: "cpu", "cuda", "cuda:N" or "auto"."""
+    net: str | None = None
+    """Your own network or encoder again, as file.py:Name, if it has moved or has no path."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,6 +54,8 @@ class Play(Settings):
     """Play on this env instead of the run's."""
     env_arg: tuple[str, ...] = ()
     """Add to the run's env settings, or override one."""
+    net: str | None = None
+    """Your own network or encoder again, as file.py:Name, if it has moved or has no path."""
     max_ticks: Count | None = None
     """Truncate episodes after this many ticks. By default the run's limit, or else 1,000."""
 
@@ -63,7 +74,7 @@ class Measure(Play):
 
 @dataclass(frozen=True)
 class Eval(Measure):
-    """Play a run's newest policies, without learning. This imports the env that the run names."""
+    """Play a run's newest policies, without learning. This imports the code that the run names."""
 
     run: str
     """The run's folder."""
@@ -188,7 +199,8 @@ def read(command: str, argv: Sequence[str]) -> Settings | Plan | Grid:
     if issubclass(kind, TrainOptions):
         league = kind is LeagueOptions
         _refuse_league_flags(argv if not league else ())
-        return make_plan(parse(command, about, training_flags(league), argv), league)
+        algo = chosen_algorithm(argv)
+        return make_plan(parse(command, about, training_flags(league, algo), argv), league, algo)
     if kind is SweepOptions:
         return read_grid(argv, read)
     flags = flags_of(kind)

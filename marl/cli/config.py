@@ -1,14 +1,15 @@
 """A config file's settings, under the names of their flags."""
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from marl.algorithms import PATHS, find_algorithm, table_of
 from marl.cli.toml_file import read_toml
 from marl.errors import SettingsError
-from marl.settings.algorithms import ALGORITHMS
-from marl.settings.base import Count, convert, hints, refuse_unknown
+from marl.settings.base import Count, Settings, convert, hints, refuse_unknown
 from marl.settings.exploration import EpsilonGreedy
 from marl.settings.net import Net
 from marl.settings.run import LeagueSettings
@@ -16,41 +17,63 @@ from marl.settings.run import LeagueSettings
 EXPLORATION = {key: key if key == "epsilon" else f"epsilon_{key}" for key in hints(EpsilonGreedy)}
 """The flag for each field of EpsilonGreedy."""
 MAPPINGS = ("env_args", "assign", "teams")
-_TABLES = {"net": Net, "league": LeagueSettings, **ALGORITHMS}
+_TABLES: dict[str, type[Settings]] = {"net": Net, "league": LeagueSettings}
 
 
 @dataclass
 class Config:
     values: dict[str, Any] = field(default_factory=dict)
     algorithms: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The tables [ppo], [a2c] and [dqn]. Only the chosen algorithm's applies."""
+    """Tables such as [ppo] and [dqn]. Only the chosen algorithm's applies."""
     unstored: tuple[str, ...] = ()
 
 
-def read_config(path: Path, names: Collection[str]) -> Config:
+def algorithm_in(path: Path) -> str | None:
+    """The algorithm that a file names, or else the one whose table it has."""
+    with _naming_the_file(path):
+        table = _with_underscores(read_toml(path))
+        titles = [title for title in table if title in PATHS]
+        if "algo" in table and not isinstance(table["algo"], dict):
+            return str(table["algo"])
+        return titles[0] if len(titles) == 1 else None
+
+
+def read_config(path: Path, names: Collection[str], algo: str) -> Config:
     """`names` are the settings that may stand at the top level."""
+    with _naming_the_file(path):
+        return _gather(_with_underscores(read_toml(path)), names, path, algo)
+
+
+@contextlib.contextmanager
+def _naming_the_file(path: Path) -> Iterator[None]:
     try:
-        return _gather(_with_underscores(read_toml(path)), names, path)
+        yield
     except SettingsError as error:
         raise SettingsError(f"config file {path}: {error}") from None
 
 
-def _gather(table: dict[str, Any], names: Collection[str], path: Path) -> Config:
+def _gather(table: dict[str, Any], names: Collection[str], path: Path, algo: str) -> Config:
     if "version" in table:
         _check_version(convert("version", table.pop("version"), Count), path)
     config = Config(unstored=convert("unstored", table.pop("unstored", ()), tuple[str, ...]))
-    refuse_unknown(table, [*names, *MAPPINGS, *_TABLES])
+    in_file = table.get("algo") if isinstance(table.get("algo"), str) else algo
+    algorithms = {table_of(name): name for name in (*PATHS, str(in_file), algo)}
+    titles = [*_TABLES, *algorithms]
+    refuse_unknown(table, [*names, *MAPPINGS, *titles])
     for key, value in table.items():
-        if key in (*MAPPINGS, *_TABLES) and not isinstance(value, dict):
+        names_code = key == "net" and isinstance(value, str) and ":" in value
+        if key in (*MAPPINGS, *titles) and not (isinstance(value, dict) or names_code):
             raise SettingsError(f"{key} must be a table, [{key}], not {value!r}")
         if key == "algo" and isinstance(value, dict):
             raise SettingsError('name the algorithm with algo = "ppo", and call its table [ppo]')
-    config.values = {key: value for key, value in table.items() if key not in _TABLES}
-    for title in [title for title in _TABLES if title in table]:
-        section = _section(title, table[title], names)
+    tables = [title for title in titles if isinstance(table.get(title), dict)]
+    config.values = {key: value for key, value in table.items() if key not in tables}
+    for title in tables:
+        kind = _TABLES.get(title) or find_algorithm(algorithms[title])
+        section = _section(title, kind, table[title], names)
         if twice := [key for key in section if key in config.values]:
             raise SettingsError(f"{twice[0]} is set both at the top level and in [{title}]")
-        if title in ALGORITHMS:
+        if title in algorithms:
             config.algorithms[title] = section
         else:
             config.values |= section
@@ -66,13 +89,17 @@ def _check_version(version: int, path: Path) -> None:
         raise SettingsError(str(error)) from None
 
 
-def _section(title: str, table: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    section, known = _with_underscores(table), [*hints(_TABLES[title])]
+def _section(
+    title: str, kind: type[Settings], table: Mapping[str, Any], names: Collection[str]
+) -> dict[str, Any]:
+    section, known = _with_underscores(table), [*hints(kind)]
     if "exploration" in known:
         known += EXPLORATION.values()
         inner = section.pop("exploration", {})
         if not isinstance(inner, dict):
-            raise SettingsError(f"exploration must be a table, [dqn.exploration], not {inner!r}")
+            raise SettingsError(
+                f"exploration must be a table, [{title}.exploration], not {inner!r}"
+            )
         refuse_unknown(inner, EXPLORATION)
         section |= {EXPLORATION[key]: value for key, value in inner.items()}
     for key in section:

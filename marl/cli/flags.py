@@ -30,6 +30,8 @@ _METAVARS = {
     "out": "PATH",
     "save": "DIR",
     "config": "FILE.toml",
+    "algo": "NAME",
+    "net": "FILE.py:NAME",
     "checkpoint_every": "SECONDS",
     "timeout": "SECONDS",
 }
@@ -53,7 +55,7 @@ class Flag:
 
     @property
     def choices(self) -> list[Any]:
-        return _alternatives(self.hint)
+        return alternatives(self.hint)
 
     @property
     def is_switch(self) -> bool:
@@ -61,24 +63,28 @@ class Flag:
 
     @property
     def is_list(self) -> bool:
-        return any(typing.get_origin(choice) is tuple for choice in self.choices)
+        return any(typing.get_origin(choice) in (tuple, list, Sequence) for choice in self.choices)
 
 
 def spelled(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def flags_of(kind: type) -> dict[str, Flag]:
+def flags_of(kind: type, defaults: Any = None) -> dict[str, Flag]:
     """A flag for each field that text can spell. Fields that are not keyword-only have no --."""
     flags = {}
     docs = ChainMap(*map(_field_docs, filter(dataclasses.is_dataclass, kind.__mro__)))
     for field in dataclasses.fields(kind):
         hint = hints(kind)[field.name]
-        origins = {typing.get_origin(choice) or choice for choice in _alternatives(hint)}
+        origins = {typing.get_origin(choice) or choice for choice in alternatives(hint)}
         if origins - {Callable, type(None)} and not dataclasses.is_dataclass(hint):
             text = docs.get(field.name, "")
             flags[field.name] = Flag(
-                field.name, hint, _typed(field.default), text, not field.kw_only
+                field.name,
+                hint,
+                _typed(getattr(defaults, field.name, field.default)),
+                text,
+                not field.kw_only,
             )
     return flags
 
@@ -192,18 +198,18 @@ def _metavar(flag: Flag) -> str | None:
         return known
     first = flag.choices[0]
     if typing.get_origin(first) is Literal:
-        return "{" + ",".join(typing.get_args(first)) + "}"
-    item = _alternatives(typing.get_args(first)[0])[0] if flag.is_list else first
+        return "{" + ",".join(map(str, typing.get_args(first))) + "}"
+    item = alternatives(typing.get_args(first)[0])[0] if flag.is_list else first
     word = {int: "N", float: "X"}.get(item, "TEXT")
     return f"[{word} ...]" if flag.is_list else word
 
 
-def _alternatives(hint: Any) -> list[Any]:
+def alternatives(hint: Any) -> list[Any]:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
-        return _alternatives(arguments[0])
+        return alternatives(arguments[0])
     if origin in (typing.Union, types.UnionType):
-        return [choice for option in arguments for choice in _alternatives(option)]
+        return [choice for option in arguments for choice in alternatives(option)]
     return [hint]
 
 

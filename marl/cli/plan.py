@@ -1,22 +1,24 @@
-"""From flags and a config file to the checked recipe of a new run."""
+"""From flags and a config file to the checked settings of a new run."""
 
+import argparse
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from marl.cli.config import EXPLORATION, MAPPINGS, Config, read_config
+from marl.algorithms import PATHS, find_algorithm, table_of
+from marl.cli.algorithm_flags import algorithm_flags, make_algorithm
+from marl.cli.config import MAPPINGS, Config, algorithm_in, read_config
 from marl.cli.flags import Flag, env_args, flags_of, pairs, spelled
+from marl.cli.own_code import own_net, with_code
 from marl.errors import SettingsError
-from marl.settings.algorithms import ALGORITHMS, DQN, PPO, Algorithm
 from marl.settings.base import Settings, convert, hints
-from marl.settings.exploration import EpsilonGreedy
 from marl.settings.net import Net
 from marl.settings.per_world import parse_per_world
 from marl.settings.run import LeagueSettings, RunSettings
-from marl.settings.run_config import RunConfig
+from marl.training.run_config import RunConfig
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,11 @@ class TrainOptions(Settings):
     env: str = ""
     """A registry id, a module, "package.module:name" or "path/file.py:name"."""
     _: KW_ONLY
-    algo: Literal["ppo", "a2c", "dqn"] = "ppo"
-    """The learning algorithm."""
+    algo: str = "ppo"
+    """The learning algorithm: a built-in one, or your own as file.py:Name. With --help, its
+    settings are listed too."""
+    net: str | None = None
+    """Your own marl.Network class, encoder or marl.Net, as file.py:Name."""
     preset: Literal["regularised"] | None = None
     """PPO for self-play that converges, as in poker. Its schedules span --steps."""
     out: str | None = None
@@ -61,63 +66,57 @@ class Plan:
     print_only: bool
 
 
-def training_flags(league: bool) -> dict[str, dict[str, Flag]]:
+def chosen_algorithm(argv: Sequence[str]) -> str:
+    """Read before the other flags, since it adds to them."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ("--algo", "--config"):
+        parser.add_argument(name, nargs="?")
+    typed, _ = parser.parse_known_args(argv)
+    in_file = typed.config and not typed.algo and algorithm_in(Path(typed.config).expanduser())
+    return str(typed.algo or in_file or "ppo")
+
+
+def training_flags(league: bool, algo: str = "ppo") -> dict[str, dict[str, Flag]]:
     """By the heading that --help lists them under."""
     run = flags_of(RunSettings)
     run["workers"] = dataclasses.replace(run["workers"], default="chosen by timing the env")
-    return {
-        "": flags_of(LeagueOptions if league else TrainOptions),
+    options = flags_of(LeagueOptions if league else TrainOptions)
+    names = f"a built-in one ({', '.join(PATHS)})"
+    help_text = options["algo"].help.replace("a built-in one", names)
+    options["algo"] = dataclasses.replace(options["algo"], help=help_text)
+    groups = {
+        "": options,
         "run": run,
         **({"league": flags_of(LeagueSettings)} if league else {}),
-        "algorithm": _merged_algorithm_flags(),
         "net": flags_of(Net),
     }
+    taken = {name for group in groups.values() for name in group}
+    if clashes := [name for name in hints(find_algorithm(algo)) if name in taken]:
+        raise SettingsError(
+            f"{algo} has a field {clashes[0]}, but {spelled(clashes[0])} is a flag already; "
+            "rename the field"
+        )
+    net = groups.pop("net")
+    return groups | {"algorithm": algorithm_flags(algo), "net": net}
 
 
-def _algorithm_flags(algo: str) -> dict[str, Flag]:
-    flags = flags_of(ALGORITHMS[algo])
-    for key, flag in flags_of(EpsilonGreedy).items() if ALGORITHMS[algo] is DQN else ():
-        flags[EXPLORATION[key]] = dataclasses.replace(flag, name=EXPLORATION[key], positional=False)
-    return flags
-
-
-def _merged_algorithm_flags() -> dict[str, Flag]:
-    owners: dict[str, dict[str, Flag]] = {}
-    for algo in ALGORITHMS:
-        for name, flag in _algorithm_flags(algo).items():
-            owners.setdefault(name, {})[algo] = flag
-    merged = {}
-    for name, flags in owners.items():
-        first = next(iter(flags.values()))
-        only = "" if len(flags) == len(ALGORITHMS) else f"[{', '.join(flags)}] "
-        default = first.default
-        if any(flag.default != default for flag in flags.values()):
-            default = ", ".join(f"{algo} {f.default}" for algo, f in flags.items() if f.default)
-        merged[name] = dataclasses.replace(first, default=default, help=only + first.help)
-    return merged
-
-
-def make_plan(given: Mapping[str, Any], league: bool) -> Plan:
-    groups = training_flags(league=True)
+def make_plan(given: Mapping[str, Any], league: bool, algo: str) -> Plan:
+    groups = training_flags(True, algo)
     flags = {name: flag for group in groups.values() for name, flag in group.items()}
     config = Config()
     if "config" in given:
         names = flags.keys() - {"config", "print_config", "env_arg"}
-        config = read_config(Path(given["config"]).expanduser(), sorted(names))
+        config = read_config(Path(given["config"]).expanduser(), sorted(names), algo)
     for name in config.values:
         if not league and (name in groups["league"] or name == "matchmaking"):
             raise SettingsError(f"{given['config']} sets {name}, so give it to `marl league`")
     mappings = _mappings(config, given)
     _refuse_unstored(config, given, mappings)
 
-    sole_table = next(iter(config.algorithms)) if len(config.algorithms) == 1 else "ppo"
-    algo = convert(
-        "algo", (config.values | dict(given)).get("algo", sole_table), flags["algo"].hint
-    )
-    if config.algorithms and algo not in config.algorithms:
+    if config.algorithms and table_of(algo) not in config.algorithms:
         unused = ", ".join(f"[{name}]" for name in config.algorithms)
         warnings.warn(f"the config's {unused} is unused, as the algorithm is {algo}", stacklevel=2)
-    chosen = config.values | config.algorithms.get(algo, {}) | dict(given)
+    chosen = config.values | config.algorithms.get(table_of(algo), {}) | dict(given)
     values = {
         name: _as_meant(flags[name], value) if name in flags else value
         for name, value in chosen.items()
@@ -127,8 +126,8 @@ def make_plan(given: Mapping[str, Any], league: bool) -> Plan:
     run = RunSettings(**_pick(values, RunSettings))
     run_config = RunConfig(
         env=options.env,
-        algo=_algorithm(algo, options.preset, run.steps, values),
-        net=Net(**_pick(values, Net)),
+        algo=make_algorithm(algo, options.preset, run.steps, values),
+        net=_net(options, values),
         run=run,
         league=LeagueSettings(**_pick(values, LeagueSettings)) if league else None,
         matchmaking=options.matchmaking,
@@ -176,7 +175,9 @@ def _refuse_unstored(
     config: Config, given: Mapping[str, Any], mappings: Mapping[str, Mapping[str, Any]]
 ) -> None:
     supplied = {*given, *(f"env_args.{key}" for key in mappings["env_args"])}
-    supplied |= {"dqn.exploration.epsilon"} if "epsilon" in given else set()
+    supplied |= {"net.encoder", "net.network"} if "net" in given else set()
+    settings = (name for name in config.unstored if not name.startswith("env_args"))
+    supplied |= {name for name in settings if name.rpartition(".")[2] in given}
     if missing := [name for name in config.unstored if name not in supplied]:
         raise SettingsError(
             f"{given['config']} is from a run whose {', '.join(missing)} could not be stored as "
@@ -185,24 +186,10 @@ def _refuse_unstored(
         )
 
 
-def _algorithm(algo: str, preset: str | None, steps: int, values: Mapping[str, Any]) -> Algorithm:
-    own = _algorithm_flags(algo)
-    for name in [name for name in values if name not in own]:
-        if owners := [other for other in ALGORITHMS if name in _algorithm_flags(other)]:
-            raise SettingsError(
-                f"{spelled(name)} is a setting of {' and '.join(owners)}, but the algorithm is "
-                f"{algo}; leave it out, or use --algo {owners[0]}"
-            )
-    kind = ALGORITHMS[algo]
-    settings = _pick(values, kind)
-    if kind is DQN:
-        exploration = {key: values[name] for key, name in EXPLORATION.items() if name in values}
-        settings["exploration"] = EpsilonGreedy(**exploration)
-    if preset is None:
-        return kind(**settings)
-    if kind is not PPO:
-        raise SettingsError(f"--preset {preset} is for ppo, but the algorithm is {algo}")
-    return PPO.regularised(max(steps, 1), **settings)
+def _net(options: TrainOptions, values: Mapping[str, Any]) -> Net:
+    """Flags change a Net that --net names, as they do a config file."""
+    given = with_code(Net, _pick(values, Net))
+    return dataclasses.replace(own_net(options.net), **given) if options.net else Net(**given)
 
 
 def _folder(out: str | None) -> Path | None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from marl.cli.commands import Play
 from marl.cli.flags import env_args
+from marl.cli.own_code import own_net
 from marl.cli.shared_state import refusal, shared_state
 from marl.errors import SettingsError
 from marl.league.layout import Layout
@@ -20,7 +21,8 @@ from marl.sampling.assigners import family
 from marl.sampling.episodes import Episodes
 from marl.sampling.naming import chosen_name, prefix
 from marl.sampling.rollout_loop import identify
-from marl.settings.run_config import Naming, decode_fields
+from marl.settings.encoding import decode_fields, import_own_code
+from marl.settings.per_policy import Naming
 from marl.training.checkpoint_files import read_checkpoint
 from marl.training.checkpoints import restored_policies
 from marl.worlds import EnvSource, open_worlds
@@ -75,7 +77,9 @@ class StoredRun:
                 for name, tree in checkpoint.policies.items()
                 if family(name) in self.layout.sides
             }
-        self.policies = restored_policies(checkpoint, None)
+        self.net = own_net(options.net) if options.net else None
+        import_own_code(checkpoint.policies)
+        self.policies = restored_policies(checkpoint, self.net)
 
     def require_separate_worlds(self, worlds: int, workers: int) -> None:
         """If the run's worlds shared a process, its training has tried that already."""

@@ -10,12 +10,10 @@ from statistics import median
 from marl.errors import MarlError, SettingsError
 from marl.limits import usable_cores
 from marl.policies.scripted import Random
-from marl.sampling.actor_table import ActorTable
+from marl.sampling.assembly import open_loop
 from marl.sampling.assigners import NamedAssigner
-from marl.sampling.episodes import Episodes
-from marl.sampling.rollout_loop import RolloutLoop
 from marl.settings.run import RunSettings
-from marl.worlds import EnvSource, open_worlds
+from marl.worlds import EnvSource
 
 # Rough costs in seconds. A wrong guess loses some speed, and never changes a result.
 _LEARNING_A_DECISION = 15e-6
@@ -58,11 +56,11 @@ def best_count(env_seconds: float, decisions_per_tick: float, run: RunSettings, 
 
 def _time_env(source: EnvSource, run: RunSettings) -> tuple[float, float] | None:
     """Seconds and decisions per tick of one world in random play. None for a native env."""
-    with contextlib.closing(open_worlds(source, 1)) as worlds:
-        if worlds.prefixes:
+    one = RunSettings(num_envs=1, seed=run.seed, max_ticks=run.max_ticks)
+    loop = open_loop(source, one, lambda loop: NamedAssigner(loop.actors, {"*": Random()}, None))
+    with contextlib.closing(loop):
+        if loop.worlds.prefixes:
             return None
-        assigner = NamedAssigner(ActorTable(run.seed), {"random": Random()}, None)
-        loop = RolloutLoop(worlds, Episodes(1, 0, 1, run.seed), assigner, max_ticks=run.max_ticks)
         for _ in range(2):  # The first reset and step often load or compile something.
             loop.tick()
         seconds: list[float] = []

@@ -1,7 +1,7 @@
 """Rows of decisions, in flat columns."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -157,6 +157,15 @@ def as_index(key: Any) -> slice | Array:
 def table_of(batch: Batch) -> tuple[Table, NDArray[np.int64]]:
     """For learners, which follow links: the table, and where in it the batch's rows are."""
     return batch._table, batch._index
+
+
+def with_columns(batch: Batch, **added: Array) -> Batch:
+    """The same rows, with columns added or replaced. Records outside the batch get 0 in them."""
+    table, columns = batch._table, {}
+    for name, values in added.items():
+        columns[name] = np.zeros((len(table), *values.shape[1:]), values.dtype)
+        columns[name][batch._index] = values
+    return Batch(replace(table, columns=table.columns | columns), batch._index)
 
 
 def objects(values: Sequence[Any]) -> Array:

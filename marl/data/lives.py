@@ -22,13 +22,15 @@ class Lives:
 
     _SAVED = ("life", "binding", "row", "t", "team", "earned", "total", "epsilon", "agent")
 
-    def __init__(self) -> None:
+    def __init__(self, worlds: int, seed: int) -> None:
+        self.worlds, self.seed = worlds, seed
+        """A life's seat is `slot * worlds + world`. The seed is for the streams of scripts."""
         self.next_life = 0
         self.life = np.zeros(0, np.int64)
         self.binding = np.zeros(0, np.int64)
         """-1 in an empty seat."""
         self.row = np.zeros(0, np.int64)
-        """The open row in its role's table, or -1."""
+        """The open row in its binding's table, or -1."""
         self.t = np.zeros(0, np.int64)
         """Decisions made so far."""
         self.team = np.zeros(0, np.int64)

@@ -37,7 +37,7 @@ class SparseRows(NamedTuple):
 def sparse_rows(inputs: Tensor, first_width: int) -> SparseRows | None:
     """The inputs in sparse form, if a first layer of this width is faster that way."""
     fitting = inputs.shape[1] >= _NARROWEST and first_width % NARROW == 0
-    if not fitting or inputs.requires_grad or not inputs.is_cpu or inputs.dtype != torch.float32:
+    if not fitting or inputs.requires_grad:
         return None
     starts, columns, values = _compress(inputs.contiguous().numpy())
     return SparseRows(starts, columns, values, inputs.shape[1]) if starts[-1] >= 0 else None

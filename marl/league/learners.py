@@ -52,7 +52,7 @@ class LeagueLearners:
         """Give each learner a network for each of its team's spaces, where the user has not."""
         learner_group, names = self._learner_group, [learner.name for learner in self]
         for name in learner_group.policies:
-            if family(name) not in names or name not in learner_group.learners:
+            if family(name) not in names or name not in learner_group.trained:
                 raise SettingsError(
                     f"a league's `policies` must be trainable networks for its learners {names}, "
                     f"which {name!r} is not; give bots and frozen policies as opponents="
@@ -134,8 +134,8 @@ class LeagueLearners:
         # The same draw on every rank, and after a resume.
         stream = [self._seed, zlib.crc32(ascii(learner.name).encode()), learner.snapshots]
         reset = learner.is_reset(np.random.default_rng(stream))
-        for part, weights in learner.first_weights.items() if reset else ():
-            self._learner_group.learners[part].restart(weights)
+        if reset:
+            self._learner_group.reset(learner.first_weights)
         return reset
 
     def win_rates(self) -> dict[str, float]:
@@ -149,8 +149,8 @@ class LeagueLearners:
         return rates
 
     def _networks(self, learner: LeagueLearner) -> dict[str, Policy]:
-        trained = self._learner_group.learners
-        return {name: trained[name].policy for name in trained if family(name) == learner.name}
+        trained = self._learner_group.trained
+        return {name: trained[name] for name in trained if family(name) == learner.name}
 
     def _note_first_weights(self, learner: LeagueLearner) -> None:
         for name, policy in () if learner.player.main else self._networks(learner).items():

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from marl.errors import SettingsError
 from marl.league.equilibrium import equilibrium
@@ -17,7 +17,7 @@ from marl.league.players import Game, Player, stored_players
 from marl.league.ratings import Rating, fit_ratings
 from marl.learners.communicator import Communicator
 from marl.policies.store import PolicyStore, index_of
-from marl.sampling.actor_table import ActorTable, check_policies, reads_infos
+from marl.sampling.actor_table import check_policies, reads_infos
 from marl.sampling.episodes import Episode, Episodes
 from marl.sampling.naming import Teams
 from marl.sampling.results import (
@@ -31,8 +31,8 @@ from marl.sampling.results import (
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Count, convert, suggestion
+from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
-from marl.settings.run_config import Naming
 from marl.worlds import EnvSource, Worlds, open_worlds
 
 
@@ -160,18 +160,22 @@ def play(
     keep_lives: bool,
 ) -> _Matches:
     """Play each game to its end. The worlds are left ready for another call."""
-    naming, actors = Teams(teams, worlds.teams), ActorTable(episodes.seed)
-    assigner = _Matches(actors, layout, naming, capacity, lambda: next(games, None), referee)
-    assigner.played = {}
+    naming = Teams(teams, worlds.teams)
+
+    def make_assigner(loop: RolloutLoop) -> _Matches:
+        return _Matches(loop.actors, layout, naming, capacity, lambda: next(games, None), referee)
+
     loop = RolloutLoop(
         worlds,
         episodes,
-        assigner,
+        make_assigner,
         teams=naming,
         max_ticks=max_ticks,
         keep_ids=True,
         keep_lives=keep_lives,
     )
+    assigner = cast(_Matches, loop.assigner)
+    assigner.played = {}
     with closing(assigner):
         while assigner.games or assigner.has_next_game():
             loop.tick()

@@ -7,7 +7,7 @@ from marl.errors import SettingsError
 from marl.league.layout import SHARED_SIDE, Layout
 from marl.league.players import Part, Player
 from marl.league.store_sync import StoreSync
-from marl.policies.policy import Policy
+from marl.policies.policy import Policy, runs_own_code
 from marl.policies.scripted import Random
 from marl.sampling.actor_table import AnyPolicy, check_policies, reads_infos
 from marl.sampling.assigners import family
@@ -92,7 +92,7 @@ def enter(player: Player, sync: StoreSync) -> None:
         if known.store is None:
             known.parts = player.parts
         return
-    if all(isinstance(p.policy, Policy) and p.policy.net.encoder is None for p in player.parts):
+    if all(isinstance(p.policy, Policy) and not runs_own_code(p.policy) for p in player.parts):
         sync.write(player)
     player.steps = pool.steps
     pool.add(player)

@@ -8,7 +8,7 @@ from marl.league.pool import Pool
 from marl.learners.communicator import Communicator
 from marl.sampling.episodes import Episodes
 from marl.sampling.results import Referee
-from marl.settings.run_config import RunConfig
+from marl.training.run_config import RunConfig
 from marl.worlds import Worlds
 
 _RIVALS = 32

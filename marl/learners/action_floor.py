@@ -7,11 +7,14 @@ action's probability. A bonus for rarity does, and the policy earns it most chea
 action where it does the least harm, which is where it works.
 """
 
+import math
+
 import numpy as np
 
 from marl.data.batch import Array
 from marl.policies.normaliser import Total
 from marl.policies.policy import Policy
+from marl.policies.standard_network import StandardNetwork
 
 _FEWEST_ACTIONS = 12
 _FEWEST_INPUTS = 96
@@ -22,7 +25,10 @@ _STIFFNESS = 3.0
 def needs_floor(policy: Policy) -> bool:
     codec = policy.spaces.action
     many = codec.discrete and codec.mask_width >= _FEWEST_ACTIONS
-    return many and policy.encoder.width >= _FEWEST_INPUTS
+    if isinstance(policy.network, StandardNetwork):
+        return many and policy.network.encoder.width >= _FEWEST_INPUTS
+    sizes = [math.prod(shape) for name, shape in policy.layout.shapes().items() if name != "mask"]
+    return many and sum(sizes) >= _FEWEST_INPUTS
 
 
 def rarity_bonus(actions: Array, legal: Array, floor: float, total: Total) -> Array:

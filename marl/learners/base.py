@@ -1,117 +1,152 @@
 """What every learner is."""
 
 import zlib
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from marl.data.batch import Array, Batch
+from marl.algorithms.base import Algorithm
+from marl.data.batch import Batch
 from marl.errors import SettingsError
 from marl.learners.communicator import Communicator
+from marl.learners.means import Means
+from marl.learners.minibatches import Part, parts_of
 from marl.learners.step import GradientStep
-from marl.policies.policy import Outputs, Policy
-from marl.policies.serialization import set_weights
+from marl.policies.network import Outputs
+from marl.policies.policy import Policy
 from marl.sampling.rollout_loop import Rollout
-from marl.settings.algorithms import Algorithm
 
 Algo = TypeVar("Algo", bound=Algorithm)
 
 
-class Learner(ABC, Generic[Algo]):
-    """Trains one policy. Every rank calls `update` for it, with or without rows."""
+@dataclass(frozen=True)
+class LearnerContext:
+    """What a learner is made with."""
 
-    def __init__(
-        self, name: str, policy: Policy, algo: Algo, comm: Communicator, seed: int
-    ) -> None:
-        self.name, self.policy, self.algo, self.comm, self.seed = name, policy, algo, comm, seed
-        self.step = GradientStep(name, policy, comm, algo.max_grad_norm)
+    name: str
+    policy: Policy
+    algo: Any
+    comm: Communicator
+    seed: int
 
-    def update(self, rollout: Rollout, steps: int) -> dict[str, float]:
-        """Learn from fresh rows, at `steps` decisions into the run. Returns metrics."""
-        if self.policy.net.encoder is None and self.algo.extra_loss is None:
-            return self._learn(rollout, steps)
-        # The user's code may draw from torch's stream, as dropout does. It gets one of our own.
-        device, seed = self.policy.device, int(self.rng(steps).integers(2**63))
-        gpus = [device.index] if device.type == "cuda" else []
-        with torch.random.fork_rng(devices=gpus):
-            for stream in (
-                torch.default_generator,
-                *(torch.cuda.default_generators[i] for i in gpus),
-            ):
-                stream.manual_seed(seed)
-            return self._learn(rollout, steps)
 
-    @abstractmethod
-    def _learn(self, rollout: Rollout, steps: int) -> dict[str, float]: ...
+class Learner(Generic[Algo]):
+    """Trains a policy. Subclass it with `update`, and return it from `Algorithm.make_learner`.
 
-    def rng(self, steps: int) -> np.random.Generator:
-        """A stream for one update. It has no state that a checkpoint would have to keep."""
-        return np.random.default_rng(
-            [self.seed, self.comm.rank, zlib.crc32(self.name.encode()), steps]
-        )
+    Every rank has one and calls `update` equally often, with or without rows.
+    """
 
-    def with_extra_loss(self, loss: Tensor, batch: Batch, outputs: Outputs) -> Tensor:
-        if self.algo.extra_loss is None:
-            return loss
-        extra = self.algo.extra_loss(self.policy, batch, outputs)
-        if not isinstance(extra, Tensor) or extra.shape != loss.shape:
-            found = f"shape {tuple(extra.shape)}" if isinstance(extra, Tensor) else repr(extra)
+    def __init__(self, context: LearnerContext) -> None:
+        self._context, self._means = context, Means()
+        self.name, self.policy, self.comm = context.name, context.policy, context.comm
+        self.policies = {context.name: context.policy}
+        """All that it trains. There are several only if the algorithm `shares_learner`."""
+        self.algo: Algo = context.algo
+        """The settings. During an update, each schedule is the number that it has reached."""
+        self.steps = 0
+        """Its clock: the run's decisions from its policy's start or last reset to this update."""
+        self.rng = self._stream(0)
+        """A new stream for each update, so that a checkpoint has none to keep."""
+
+    def update(self, rollout: Rollout) -> Mapping[str, float] | None:
+        """Learn from `rollout.batch`, this rank's fresh rows. May return metrics."""
+        raise SettingsError(f"{type(self).__name__} must define update(rollout)")
+
+    def update_all(self, rollouts: Mapping[str, Rollout]) -> Mapping[str, float] | None:
+        """Override this in place of `update` to train several policies together."""
+        return self.update(rollouts[self.name])
+
+    def add_policy(self, name: str, policy: Policy) -> None:
+        """Take on one more policy, between updates."""
+        if type(self).update_all is Learner.update_all:
             raise SettingsError(
-                f"extra_loss must give a tensor with one value for each of the {len(loss)} rows, "
-                f"not {found}"
+                f"{type(self).__name__} is shared by several policies, so it must define update_all"
             )
-        return loss + extra
+        self.policies[name] = policy
 
-    def restart(self, weights: dict[str, Array]) -> None:
-        """Go back to these weights, and forget what was learned since."""
-        set_weights(self.policy, weights)
-        self.step = GradientStep(self.name, self.policy, self.comm, self.algo.max_grad_norm)
+    def gradient_step(self, module: nn.Module) -> GradientStep:
+        """An optimiser of the module, for all ranks together. A learner may have any number."""
+        return GradientStep(self.name, module, self.comm, self.algo.max_grad_norm)
 
-    def save(self) -> dict[str, Any]:
-        return {"step": self.step.save()}
+    def minibatches(self, batch: Batch, size: int, epochs: int = 1) -> Iterator[Iterator[Part]]:
+        """Shuffled minibatches of about `size` rows over all ranks, each for one gradient step.
 
-    def restore(self, saved: dict[str, Any]) -> None:
-        self.step.restore(saved["step"])
+        Each is a series of parts, `(batch, lengths)`, for `policy(batch, lengths)`.
+        """
+        rows = self.count_rows(batch)
+        units = batch.sequences(self.algo.sequence_length) if self.policy.state_size else batch
+        for _ in range(epochs if rows else 0):
+            order = self.rng.permutation(len(units))
+            for chosen in np.array_split(order, max(round(rows / size), 1)):
+                yield parts_of(units[chosen], self.algo.microbatch_size)
+
+    def count_rows(self, batch: Batch) -> int:
+        """Summed over ranks."""
+        return int(self.comm.all_reduce_sum(np.array([len(batch)], np.float64))[0])
+
+    def observe_inputs(self, batch: Batch) -> None:
+        """Move the running statistics by which the policy standardises its inputs."""
+        self.policy.observe_inputs(batch, self.comm.all_reduce_sum)
+
+    def log(self, **per_row: Tensor) -> None:
+        """Report each tensor's mean over this update's calls and over ranks, as a metric."""
+        self._means.add(per_row)
+
+    def with_auxiliary_losses(self, loss: Tensor, batch: Batch, outputs: Outputs) -> Tensor:
+        """The loss [rows] plus the algorithm's `auxiliary_losses`, which are logged."""
+        for name, extra in self.algo.auxiliary_losses(self.policy, batch, outputs).items():
+            loss = loss + check_per_row(name, extra, len(loss))
+            self.log(**{name: extra})
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps, as plain values, arrays and tensors in dicts and lists.
+
+        By default: each attribute that is a number, an array or a tensor, or has a `state_dict`.
+        """
+        return {
+            name: value.state_dict() if hasattr(value, "state_dict") else value
+            for name, value in vars(self).items()
+            if hasattr(value, "state_dict")
+            or isinstance(value, int | float | np.number | np.ndarray | Tensor)
+            if not any(value is policy for policy in self.policies.values())
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, saved in state.items():
+            own: Any = getattr(self, name, None)
+            if hasattr(own, "load_state_dict"):
+                own.load_state_dict(saved)
+            elif isinstance(saved, Mapping):
+                raise SettingsError(
+                    f"{type(self).__name__}.{name} was saved, but is not there to load into; "
+                    "make it in __init__, or override load_state_dict"
+                )
+            elif isinstance(own, Tensor) and own.shape == saved.shape:
+                with torch.no_grad():  # In place, as an optimiser may hold it.
+                    own.copy_(saved)
+            else:
+                setattr(
+                    self, name, saved.to(self.policy.device) if torch.is_tensor(saved) else saved
+                )
 
     def forget_open_rows(self) -> None:
-        """The lives that were running will not go on, because their episodes restart."""
+        """Hear that the lives that were running will not go on, because their episodes restart."""
         return
 
-
-def microbatches(lengths: Array, size: int | None) -> Iterator[slice]:
-    """Group consecutive units into at most `size` rows. One that is longer stands alone."""
-    if size is None:
-        yield from [slice(None)] if len(lengths) else []
-        return
-    ends, start = np.cumsum(lengths), 0
-    while start < len(lengths):
-        room = ends[start] - lengths[start] + size
-        stop = max(int(np.searchsorted(ends, room, side="right")), start + 1)
-        yield slice(start, stop)
-        start = stop
+    def _stream(self, run_steps: int) -> np.random.Generator:
+        key = [self._context.seed, self.comm.rank, zlib.crc32(self.name.encode()), run_steps]
+        return np.random.default_rng(key)
 
 
-def slices(count: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, count, size)]
-
-
-class Means:
-    """Per-row metrics, averaged over microbatches and ranks."""
-
-    def __init__(self, *names: str) -> None:
-        self._names = names
-        self._sums = np.zeros(len(names) + 1)
-
-    def add(self, *per_row: Tensor) -> None:
-        self._sums += [*(values.detach().sum().item() for values in per_row), len(per_row[0])]
-
-    def add_sums(self, sums: Array, rows: int) -> None:
-        self._sums += [*sums, rows]
-
-    def result(self, comm: Communicator) -> dict[str, float]:
-        *sums, rows = comm.all_reduce_sum(self._sums).tolist()
-        return {name: x / rows for name, x in zip(self._names, sums, strict=True) if rows}
+def check_per_row(name: str, values: object, rows: int) -> Tensor:
+    if not isinstance(values, Tensor) or values.shape != (rows,):
+        found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else repr(values)
+        raise SettingsError(
+            f"{name} must give a tensor with one value for each of the {rows} rows, not {found}"
+        )
+    return values

@@ -1,7 +1,7 @@
 """The one gradient step."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from marl.data.batch import Array
-from marl.errors import TrainingError
+from marl.errors import SettingsError, TrainingError
 from marl.learners.communicator import Communicator
 
 Part = TypeVar("Part")
@@ -35,7 +35,7 @@ class GradientStep:
         named = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
         for name, parameter in named.items():
             if name not in self._state:
-                moments = [torch.zeros_like(parameter) for _ in range(2)]
+                moments = [parameter.new_zeros(parameter.shape) for _ in range(2)]
                 self._state[name] = [*moments, parameter.new_zeros(())]
         self._parameters: list[Tensor] = list(named.values())
         self._columns = [[self._state[name][part] for name in named] for part in range(3)]
@@ -48,11 +48,20 @@ class GradientStep:
 
     def __call__(self, parts: Iterable[Part], loss: Callable[[Part], Tensor], lr: float) -> None:
         """`loss(part)` gives one value per row. A rank may have no parts."""
+        for parameter in self._parameters:
+            # Fused Adam walks weights, gradients and moments in memory order, strides ignored.
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
         self._flat.zero_()
         rows, total = 0, 0.0
         for part in parts:
             with torch.enable_grad():
                 per_row = loss(part)
+                if not isinstance(per_row, Tensor) or per_row.dim() != 1:
+                    raise SettingsError(
+                        f"the loss of {self._name!r} must be a tensor with one value per row, "
+                        f"and not their mean, but is {per_row!r:.100}"
+                    )
                 summed = per_row.sum()
             found = torch.autograd.grad(summed, self._parameters, materialize_grads=True)
             torch._foreach_add_(self.gradients, found)
@@ -79,7 +88,7 @@ class GradientStep:
         if not math.isfinite(self.norm + total):
             raise TrainingError(
                 f"the loss of {self._name!r} or its gradient is not finite (NaN or infinity), so "
-                "the step was not taken; check lr, the rewards, and any encoder or extra_loss"
+                "the step was not taken; check lr, the rewards, and any network or loss of your own"
             )
         flat *= min(1.0, self._max_norm / (self.norm + 1e-12)) / rows
         self._adam(lr)
@@ -106,14 +115,18 @@ class GradientStep:
             maximize=False,
         )
 
-    def save(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         state = {
             name: [part.cpu().numpy() for part in parts] for name, parts in self._state.items()
         }
         return {"count": self.count, "adam": state}
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.count = saved["count"]
         for name, parts in self._state.items():
-            for part, values in zip(parts, saved["adam"].get(name, ()), strict=False):
+            # In format 1 the layers were the policy's own, and not its network's.
+            moments = saved["adam"].get(name) or saved["adam"].get(
+                name.removeprefix("network."), ()
+            )
+            for part, values in zip(parts, moments, strict=False):
                 part.copy_(torch.from_numpy(values))

@@ -1,6 +1,7 @@
 """A critic of the whole team, however many members it has just now."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,18 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from marl.data.batch import Array
-from marl.data.returns import advantages
 from marl.data.team_records import TeamRecords
-from marl.learners.base import Means, microbatches
-from marl.learners.communicator import Communicator
+from marl.kernels.gate import set_fused
+from marl.learners.base import Learner
+from marl.learners.losses import advantages, squared_error
+from marl.learners.minibatches import microbatches
 from marl.learners.step import GradientStep
-from marl.policies.encoders import Encoder, pool, tensor
+from marl.policies.encoders import Encoder, pool
 from marl.policies.mlp import MLP
 from marl.policies.normaliser import InputNormaliser, PopArt, Total
-from marl.policies.policy import Policy, seeded_build, set_fused
+from marl.policies.policy import Policy, seeded_build
 from marl.policies.serialization import set_weights, weights_of
+from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
-from marl.settings.algorithms import ActorCritic
 from marl.worlds.spaces import Spaces
 
 
@@ -58,12 +60,14 @@ class TeamCritic(nn.Module):
         for members in records.members:
             obs, owner = members.of(chosen)
             key = members.spaces.key
-            embedded.append(self.embeddings[key](self.encoders[key]([obs], ())))
+            encoder = self.encoders[key]
+            assert isinstance(encoder, Encoder)
+            embedded.append(self.embeddings[key](encoder.encode(obs)))
             owners.append(owner)
         features = pool(torch.cat(embedded), tensor(np.concatenate(owners), device), len(chosen))
         if self.state_normaliser.active and records.state is not None:
-            state = self.state_normaliser.forward(records.state[chosen])
-            features = torch.cat([features, tensor(state, device)], dim=1)
+            state = self.state_normaliser.forward(tensor(records.state[chosen], device))
+            features = torch.cat([features, state], dim=1)
         values: Tensor = self.head(features)[:, 0]
         return values
 
@@ -71,11 +75,9 @@ class TeamCritic(nn.Module):
 class TeamLearner:
     """Trains a TeamCritic, and gives each row the team's advantage at the tick of its decision."""
 
-    def __init__(
-        self, name: str, policy: Policy, algo: ActorCritic, comm: Communicator, seed: int
-    ) -> None:
-        self._name, self._policy, self._algo = name, policy, algo
-        self._comm, self._seed = comm, seed
+    def __init__(self, learner: Learner[Any], seed: int) -> None:
+        self._learner, self._name, self._policy = learner, learner.name, learner.policy
+        self._algo, self._comm, self._seed = learner.algo, learner.comm, seed
         self._critic: TeamCritic | None = None
         self._known: dict[str, Spaces] = {}
         self.forget_open_rows()
@@ -93,7 +95,7 @@ class TeamLearner:
             if spaces.key not in self._known:
                 self._known[spaces.key] = spaces
                 self._critic.add_members(spaces, self._seed + 1)
-        set_fused(self._critic.to(policy.device), policy.actor.fused)
+        set_fused(self._critic.to(policy.device), policy.fused)
         if fresh:
             name = f"{self._name}'s team critic"
             self._step = GradientStep(name, self._critic, self._comm, self._algo.max_grad_norm)
@@ -101,9 +103,9 @@ class TeamLearner:
         return self._critic
 
     def update(
-        self, rollout: Rollout, epochs: int, minibatches: int, lr: float, rng: np.random.Generator
-    ) -> tuple[Array, Array, dict[str, float]]:
-        """Returns the advantage and the value of each row, and metrics."""
+        self, rollout: Rollout, epochs: int, minibatches: int, lr: float
+    ) -> tuple[Array, Array]:
+        """Returns the advantage and the value of each row."""
         records, algo, total = rollout.team, self._algo, self._comm.all_reduce_sum
         assert records is not None
         new = [m.spaces.description for m in records.members if m.spaces.key not in self._known]
@@ -113,7 +115,7 @@ class TeamLearner:
             self._fit_to(descriptions, max(w for _, w in news)) if descriptions else self._critic
         )
         if critic is None:
-            return np.zeros(0), np.zeros(0), {}
+            return np.zeros(0), np.zeros(0)
         self._observe_inputs(critic, records, total)
 
         closed = np.flatnonzero(records.next >= 0)
@@ -132,15 +134,15 @@ class TeamLearner:
         critic.head.rescale(*critic.value_normaliser.observe((advantage + value)[closed], total))
         centre, spread = critic.value_normaliser.units()
         target = ((advantage + value - centre) / spread).astype(np.float32)
-        means = Means("value_loss")
 
         def loss(chosen: Array) -> Tensor:
-            error: Tensor = critic(records, chosen) - tensor(target[chosen], self._policy.device)
-            means.add(halved := 0.5 * error.square())
-            return algo.value_coef * halved
+            wanted = tensor(target[chosen], self._policy.device)
+            self._learner.log(value_loss=(error := squared_error(critic(records, chosen), wanted)))
+            weighted: Tensor = algo.value_coef * error
+            return weighted
 
         for _ in range(epochs):
-            for chosen in np.array_split(rng.permutation(closed), minibatches):
+            for chosen in np.array_split(self._learner.rng.permutation(closed), minibatches):
                 parts = [chosen[part] for part in microbatches(sizes[chosen], algo.microbatch_size)]
                 self._step(parts, loss, lr)
 
@@ -148,8 +150,11 @@ class TeamLearner:
         known = known[:, np.argsort(known[0])]
         self._awaited = known[:, np.isin(known[0], records.awaited)]
         decided = rollout.batch["record"] if len(rollout.batch) else np.zeros(0)
-        _, row_advantage, row_value = known[:, np.searchsorted(known[0], decided)]
-        return row_advantage, row_value, means.result(self._comm)
+        # A row decided before this learner was made, as at a league's reset, has no record here.
+        found = np.isin(decided, known[0])
+        of_rows = np.stack([np.zeros(len(decided)), np.full(len(decided), centre)])
+        of_rows[:, found] = known[1:, np.searchsorted(known[0], decided[found])]
+        return of_rows[0], of_rows[1]
 
     def _observe_inputs(self, critic: TeamCritic, records: TeamRecords, total: Total) -> None:
         seen = {members.spaces.key: members.obs for members in records.members}
@@ -161,18 +166,18 @@ class TeamLearner:
             none = np.zeros((0, len(critic.state_normaliser.mean)))
             critic.state_normaliser.observe(none if records.state is None else records.state, total)
 
-    def save(self) -> dict[str, Any] | None:
+    def state_dict(self) -> dict[str, Any] | None:
         if self._critic is None:
             return None
         return {
             "spaces": [spaces.description for spaces in self._known.values()],
             "state_width": len(self._critic.state_normaliser.mean),
             "weights": weights_of(self._critic),
-            "step": self._step.save(),
+            "step": self._step.state_dict(),
             "awaited": self._awaited,
         }
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         set_weights(self._fit_to(saved["spaces"], saved["state_width"]), saved["weights"])
-        self._step.restore(saved["step"])
+        self._step.load_state_dict(saved["step"])
         self._awaited = saved["awaited"]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from marl.data.batch import Array
 from marl.kernels import choices
-from marl.policies.encoders import tensor
+from marl.policies.tensors import tensor
 from marl.worlds.codecs import ActionCodec
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
@@ -30,8 +30,8 @@ def sample_actions(
     epsilon: Array,
     greedy: bool,
     rng: np.random.Generator,
-) -> tuple[Array, Array]:
-    """Actions in the policy's form, and their log-probabilities.
+) -> dict[str, Array]:
+    """The columns "action", in the policy's form, and "log_prob".
 
     `outputs` is [rows, logits of every choice + means]. `log_std` is [rows, means].
     """
@@ -39,7 +39,8 @@ def sample_actions(
     mask = full_mask(mask, rows, codec)
     if codec.discrete:
         probabilities = choices.choice_probabilities(outputs, mask, greedy, epsilon)
-        return choices.draw_choices(probabilities, rng.random(rows))
+        actions, log_prob = choices.draw_choices(probabilities, rng.random(rows))
+        return {"action": actions, "log_prob": log_prob}
     actions, log_prob = np.zeros(rows, codec.dtype), np.zeros(rows, np.float32)
     # One coin per row: exploring replaces the whole action, not each choice by itself.
     explores = epsilon.any()
@@ -61,7 +62,7 @@ def sample_actions(
         noise = rng.standard_normal((rows, codec.reals), np.float32) * (not greedy)
         actions[:, len(codec.sizes) :] = outputs[:, codec.mask_width :] + noise * np.exp(log_std)
         log_prob -= (0.5 * noise**2 + log_std + _HALF_LOG_TAU).sum(axis=1)
-    return actions, log_prob
+    return {"action": actions, "log_prob": log_prob}
 
 
 class Distribution:
@@ -76,7 +77,7 @@ class Distribution:
         fused: bool,
     ) -> None:
         self._codec, self._outputs, self._log_std, self._mask = codec, outputs, log_std, mask
-        self._fused = fused and codec.discrete and outputs.is_cpu
+        self._fused = fused and codec.discrete
 
     @cached_property
     def log_p(self) -> Tensor:

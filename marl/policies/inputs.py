@@ -1,14 +1,27 @@
-"""What a network reads besides the observation: the life's own past, and chosen infos."""
+"""The input columns of a policy, and the tensors that its network gets from them."""
 
-import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from marl.data.batch import Array
-from marl.errors import EnvError
-from marl.policies.encoders import one_hot
+from marl.data.observations import Observations
+from marl.errors import SettingsError
+from marl.policies.distribution import full_mask
+from marl.policies.extra_inputs import (
+    ExtraInput,
+    Infos,
+    InfoValues,
+    PastFrames,
+    PreviousAction,
+    PreviousReward,
+    RecurrentState,
+    info_sizes,
+)
+from marl.policies.tensors import as_input, named_arrays, named_leaves, tensor
 from marl.settings.net import Net
 from marl.worlds.spaces import Spaces
 
@@ -27,90 +40,82 @@ def mask_of(columns: Columns) -> Array | None:
     return columns["mask"]
 
 
-def info_sizes(net: Net, example: Mapping[str, Any]) -> dict[str, int]:
-    """How many values each info key has: as declared, else as in the example, else one."""
-    if isinstance(net.info_keys, dict):
-        return net.info_keys
-    for key in net.info_keys:
-        if key not in example:
-            warnings.warn(
-                f"the first info has no {key!r} (it has {list(example)}); that input is taken to "
-                "be one number, and is 0 wherever the key is absent",
-                stacklevel=2,
-            )
-    return {key: int(np.size(example.get(key, 0))) for key in net.info_keys}
-
-
 class InputLayout:
-    """The input columns of one policy. Acting and learning both go through it, so they agree."""
+    """Acting and learning both go through it, so they agree."""
 
     def __init__(self, spaces: Spaces, net: Net) -> None:
-        self._spaces, self._net = spaces, net
-        self.info_columns: dict[str, slice] = {}
-        self._info_width = 0
-        for key, size in info_sizes(net, dict.fromkeys(net.info_keys, 0)).items():
-            self.info_columns[key] = slice(self._info_width, self._info_width + size)
-            self._info_width += size
-        self.action_width = spaces.action.mask_width + spaces.action.reals
-        widths = {
-            "info_values": self._info_width,
-            "previous_action": self.action_width * net.previous_action,
-            "previous_reward": int(net.previous_reward),
+        self.spaces, self._frames = spaces, net.frames
+        infos = InfoValues(info_sizes(net, dict.fromkeys(net.info_keys, 0)))
+        self.info_columns = infos.columns
+        wanted = {
+            PastFrames(net.frames - 1): net.frames > 1,
+            infos: bool(net.info_keys),
+            PreviousAction(spaces.action): net.previous_action,
+            PreviousReward(): net.previous_reward,
         }
-        self._extras = [name for name, width in widths.items() if width]
-        self.scaled_extras: Array = np.full(sum(widths.values()), net.normalise != "never")
-        if net.previous_action:  # Its choices are one-hot, but its real numbers have any size.
-            self.scaled_extras[self._info_width :][: spaces.action.mask_width] = False
+        self.extras: list[ExtraInput] = [extra for extra in wanted if wanted[extra]]
+        self._flat = [extra.name for extra in self.extras if len(extra.scaled)]
+        scaled = np.concatenate([np.zeros(0, np.bool_), *(extra.scaled for extra in self.extras)])
+        self.scaled_extras: Array = scaled & (net.normalise != "never")
+        self._roots = ("obs", "past") if net.frames > 1 else ("obs",)
+        self._leaves = {root: dict(named_leaves(spaces.obs, root)) for root in self._roots}
 
-    def split(self, columns: Columns) -> tuple[list[Array], list[Array]]:
-        """The encoder's arguments: frames, newest first, and extras."""
-        frames = [columns["obs"]]
-        if self._net.frames > 1:
-            frames += list(columns["past"].swapaxes(0, 1))
-        return frames, [columns[name] for name in self._extras]
+    def add_state(self, size: int) -> None:
+        self.extras += [RecurrentState(size)] if size else []
 
-    def at_birth(self, obs: Array, state_size: int) -> dict[str, Array]:
-        """What each life remembers before its first decision. Its past repeats its first sight."""
-        remembered = {}
-        if state_size:
-            remembered["state"] = np.zeros((len(obs), state_size), np.float32)
-        if self._net.frames > 1:
-            remembered["past"] = np.repeat(obs[:, None], self._net.frames - 1, axis=1)
-        if self._net.previous_action:
-            remembered["previous_action"] = np.zeros((len(obs), self.action_width), np.float32)
-        return remembered
+    def at_birth(self, obs: Array, infos: Infos) -> dict[str, Array]:
+        return {"obs": obs} | {extra.name: extra.at_birth(obs, infos) for extra in self.extras}
 
-    def after_acting(self, columns: Columns, actions: Array) -> dict[str, Array]:
-        """What each life remembers for its next decision, but for the recurrent state."""
-        remembered, codec = {}, self._spaces.action
-        if self._net.frames > 1:
-            frames = [columns["obs"][:, None], columns["past"][:, :-1]]
-            remembered["past"] = np.concatenate(frames, axis=1)
-        if self._net.previous_action:
-            rows, choices = actions.reshape(len(actions), -1), len(codec.sizes)
-            parts = [one_hot(rows[:, :choices].astype(np.int64), codec.sizes), rows[:, choices:]]
-            remembered["previous_action"] = np.concatenate(parts, axis=1, dtype=np.float32)
-        return remembered
+    def blank(self, rows: int) -> dict[str, Array]:
+        return self.at_birth(self.spaces.obs.blank(rows), ())
 
-    def info_values(self, infos: Sequence[Mapping[str, Any]]) -> Array:
-        values = np.zeros((len(infos), self._info_width), np.float32)
-        for key, columns in self.info_columns.items():
-            for row, info in enumerate(infos):
-                if key in info:
-                    values[row, columns] = _numbers(key, info[key], columns.stop - columns.start)
-        return values
+    def read(self, seen: Observations) -> dict[str, Array]:
+        return {extra.name: extra.read(seen) for extra in self.extras}
 
+    def remember(self, seen: Observations, columns: Mapping[str, Array]) -> None:
+        """After a decision, given its inputs, "action" and, with a memory, "next_state"."""
+        for extra in self.extras:
+            if (values := extra.after_acting(columns)) is not None:
+                seen.remember(extra.name, values)
 
-def _numbers(key: str, value: Any, size: int) -> Array:
-    try:
-        numbers = np.asarray(value, np.float32).ravel()
-    except (TypeError, ValueError):
-        raise EnvError(f"info[{key!r}] is an input, so it must be numbers, not {value!r}") from None
-    if len(numbers) != size:
-        raise EnvError(
-            f"info[{key!r}] has {len(numbers)} values, but the policy was built for {size}; "
-            f"declare the size with Net(info_keys={{{key!r}: {len(numbers)}}})"
-        )
-    if not np.isfinite(numbers).all():
-        raise EnvError(f"info[{key!r}] is an input, but holds NaN or infinity")
-    return numbers
+    def arrays(self, columns: Columns) -> dict[str, Array]:
+        """The network's inputs by name, as yet in the env's own dtypes and units."""
+        if missing := [name for name in (*self._roots[1:], *self._flat) if name not in columns]:
+            raise SettingsError(
+                f"the network reads {missing}, which these rows lack; only its own actor adds them"
+            )
+        found: dict[str, Array] = {}
+        for root in self._roots:
+            packed = columns[root] if root in columns else None  # noqa: SIM401
+            if packed is None or isinstance(packed, Tensor):  # Its parts were given by name.
+                found |= {name: columns[name] for name in self._leaves[root]}
+            else:
+                found |= named_arrays(self.spaces.obs, np.asarray(packed), root)
+        found |= {name: columns[name] for name in self._flat}
+        rows = len(next(iter(found.values())) if found else columns["obs"])
+        return found | {"mask": full_mask(mask_of(columns), rows, self.spaces.action)}
+
+    def tensors(self, columns: Columns, device: torch.device) -> dict[str, Tensor]:
+        inputs = {name: tensor(values, device) for name, values in self.arrays(columns).items()}
+        for leaves in self._leaves.values():
+            for name, leaf in leaves.items():
+                inputs[name] = as_input(inputs[name], leaf)
+        return inputs
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: values.shape[1:] for name, values in self.arrays(self.blank(1)).items()}
+
+    def split_columns(self, columns: Columns) -> tuple[list[Array], list[Array]]:
+        """Packed frames, newest first, and the flat extras."""
+        past = columns["past"].swapaxes(0, 1) if self._frames > 1 else ()
+        return [columns["obs"], *past], [columns[name] for name in self._flat]
+
+    def split_tensors(
+        self, inputs: Mapping[str, Tensor]
+    ) -> tuple[list[Mapping[str, Tensor]], list[Tensor]]:
+        """The same of tensors. Each frame's parts are named as the observation's are."""
+        past = [
+            {name: inputs["past" + name.removeprefix("obs")][:, i] for name in self._leaves["obs"]}
+            for i in range(self._frames - 1)
+        ]
+        return [inputs, *past], [inputs[name] for name in self._flat]

@@ -7,19 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from marl.kernels import dense
+from marl.kernels import dense, gate
 from marl.kernels.sparse import SparseRows, sparse_rows
 
 
 class MLP(nn.Module):
     """Linear layers with an activation between them. `gain` scales the last one's start."""
 
+    fused = True
+
     def __init__(self, widths: Sequence[int], activation: str, gain: float) -> None:
         super().__init__()
         self.widths = tuple(widths)
         self.relu = activation == "relu"
         self.gain = gain
-        self.fused = True
         self.linears = [nn.Linear(*pair) for pair in itertools.pairwise(widths)]
         self.layers = nn.ModuleList(self.linears)
 
@@ -30,10 +31,11 @@ class MLP(nn.Module):
 
     def sparse_form(self, inputs: Tensor) -> SparseRows | None:
         """Inputs as `forward` reads them fastest. Networks of one shape can share the result."""
-        return sparse_rows(inputs, self.widths[1]) if self.fused and len(self.widths) > 2 else None
+        has_hidden = gate.takes(self, inputs) and len(self.widths) > 2
+        return sparse_rows(inputs, self.widths[1]) if has_hidden else None
 
     def forward(self, inputs: Tensor, sparse: SparseRows | None = None) -> Tensor:
-        if self.fused and inputs.is_cpu and inputs.dtype == torch.float32:
+        if gate.takes(self, inputs):
             weights = [part for layer in self.linears for part in (layer.weight, layer.bias)]
             outputs: Tensor = _FusedMLP.apply(inputs, sparse, self.relu, *weights)
             return outputs

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from marl.data.batch import Array
 from marl.errors import TrainingError
-from marl.kernels import dense
+from marl.kernels import dense, gate
 
 Total = Callable[[Array], Array]
 """Sums an array over all ranks."""
@@ -58,6 +58,7 @@ class InputNormaliser(Moments):
     """Standardises and clips the chosen columns, and passes the others through."""
 
     scaling: Tensor
+    fused = True
 
     def __init__(self, chosen: Array) -> None:
         super().__init__(int(chosen.sum()))
@@ -67,8 +68,14 @@ class InputNormaliser(Moments):
         scaling = np.stack([np.zeros(len(chosen)), np.ones(len(chosen)), limits])
         self.register_buffer("scaling", torch.from_numpy(scaling).float())
 
-    def forward(self, values: Array) -> Array:
-        return dense.standardise(values, self.scaling.cpu().numpy()) if self.active else values
+    def forward(self, values: Tensor) -> Tensor:
+        if not self.active:
+            return values
+        if gate.takes(self, values) and not values.requires_grad:
+            rows = values.contiguous().numpy()
+            return torch.from_numpy(dense.standardise(rows, self.scaling.numpy()))
+        shift, scale, limit = self.scaling.unbind()
+        return ((values - shift) * scale).clamp(-limit, limit)
 
     def observe(self, values: Array, total: Total) -> None:
         self.update(values[:, self._chosen], total)

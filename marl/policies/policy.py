@@ -1,8 +1,9 @@
-"""A network for one pair of spaces."""
+"""A network for one pair of spaces, with all that acting and learning need around it."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -12,82 +13,105 @@ from torch import Tensor, nn
 
 from marl.data.batch import Array
 from marl.data.sequences import starts_of
-from marl.errors import SettingsError
-from marl.kernels import choices
+from marl.errors import MarlError, SettingsError
+from marl.kernels import choices, gate
+from marl.policies.actor import Actor
 from marl.policies.distribution import Distribution, full_mask
-from marl.policies.encoders import Encoder, tensor
 from marl.policies.inputs import Columns, InputLayout, mask_of
-from marl.policies.memory import Memory
 from marl.policies.mlp import MLP
+from marl.policies.network import Network, NetworkSpec, Outputs, check_outputs
+from marl.policies.network_actors import fastest_actor
 from marl.policies.normaliser import PopArt, Total
-from marl.settings.net import Net
+from marl.policies.standard_network import StandardNetwork
+from marl.policies.tensors import tensor
+from marl.settings.net import NetLike, as_net, has_own_code
+from marl.settings.own_code import RemembersArguments, is_built_in
 from marl.worlds.codecs import find_mask
 from marl.worlds.spaces import Spaces
 
 Head = Literal["actor_critic", "q", "dueling_q"]
 Module = TypeVar("Module", bound=nn.Module)
+_FORMAT_1_LAYERS = ("encoder", "memory", "actor", "critic")
+_PROBE_ROWS = 3
 
 
-@dataclass(frozen=True)
-class Outputs:
-    """One forward pass, a row per decision."""
-
-    features: Tensor
-    """What the actor and the critic read."""
-    logits: Tensor
-    """Logits then Gaussian means; for DQN, normalised Q-values."""
-    value: Tensor | None
-    """The critic's normalised value, if it was asked for."""
-    state: Tensor | None
-    """A recurrent policy's state after each sequence."""
-
-
-class Policy(nn.Module):
+class Policy(RemembersArguments, nn.Module):
     """A torch module that acts for any number of agents with these spaces.
 
     Trainers make these. Make one yourself to start from a seed or weights of your own; for DQN,
-    give `head="dueling_q"` or `"q"`.
+    give `head="dueling_q"` or `"q"`. A subclass's `forward` is used in acting, in learning and in
+    snapshots, which keep its weights, its buffers and its constructor's arguments.
     """
+
+    fused = True
 
     def __init__(
         self,
         observation_space: Space[Any],
         action_space: Space[Any],
-        net: Net | None = None,
+        net: NetLike | None = None,
         *,
         head: Head = "actor_critic",
         seed: int | None = 0,
     ) -> None:
         """With `seed=None` the weights are left for the caller to load."""
         super().__init__()
-        net = net or Net()
+        if type(self) is Policy:
+            self._arguments = (), {}  # Its attributes say it all.
         self.spaces = Spaces(observation_space, action_space)
         if head not in ("actor_critic", "q", "dueling_q"):
             raise SettingsError(f"head must be 'actor_critic', 'q' or 'dueling_q', not {head!r}")
         if head != "actor_critic" and not self.spaces.action.discrete:
             raise SettingsError(f"DQN needs Discrete actions, not {action_space}; use PPO or A2C")
-        self.net, self.head = net, head
+        self.net, self.head = as_net(net), head
         self.trainable = True
         self.evaluation_epsilon = 0.0
-        self.layout = InputLayout(self.spaces, net)
-        seeded_build(lambda: self._build(net), seed)
-
-    def _build(self, net: Net) -> Self:
-        self.encoder = Encoder(self.spaces.obs, net, net.frames, self.layout.scaled_extras)
-        self.memory = None
-        if net.recurrent:
-            self.memory = Memory(self.encoder.width, net.memory_size, net.recurrent)
-        widths = ((self.memory or self.encoder).width, *net.hidden)
-        # Values start at exactly 0, so that rewards of any scale outweigh them at once.
-        gain = 0.01 if self.head == "actor_critic" else 0.0
-        self.actor = MLP((*widths, self.layout.action_width), net.activation, gain)
-        self.critic = None if self.head == "q" else MLP((*widths, 1), net.activation, 0.0)
+        self.layout = InputLayout(self.spaces, self.net)
+        codec = self.spaces.action
+        shapes, logits = self.layout.shapes(), codec.mask_width + codec.reals
+        spec = NetworkSpec(
+            observation_space, action_space, shapes, logits, self.net, head, self.layout
+        )
+        self.network = seeded_build(lambda: self.make_network(spec), seed)
+        self.layout.add_state(self.network.state_size)
         self.value_normaliser = PopArt()
-        reals = self.spaces.action.reals
-        self.log_std = nn.Parameter(torch.zeros(reals)) if reals else None
-        if reals:
+        self.log_std = nn.Parameter(torch.zeros(codec.reals)) if codec.reals else None
+        if codec.reals:
             self._measure_action_bounds()
-        return self
+        self.eval()
+
+    def make_network(self, spec: NetworkSpec) -> Network:
+        """Override this to ask the network for other outputs, with `dataclasses.replace(spec)`."""
+        if spec.net.network is None:
+            return StandardNetwork(spec)
+        network = spec.net.network(spec)
+        if not isinstance(network, Network):
+            raise SettingsError(f"Net(network=...) must give a marl.Network, not {network!r:.100}")
+        try:
+            outputs = self._probe(network.eval())
+        except MarlError:
+            raise
+        except Exception as error:
+            shapes = {name: ["rows", *shape] for name, shape in spec.shapes.items()}
+            raise SettingsError(
+                f"{type(network).__name__} cannot read its inputs {shapes}: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        check_outputs(network, outputs, _PROBE_ROWS, spec)
+        if self.head == "dueling_q" and outputs.value is None:
+            raise SettingsError(
+                f"a dueling head needs a value, which {type(network).__name__} does not give; "
+                "add one, or set dueling=False"
+            )
+        return network
+
+    @torch.no_grad()
+    def _probe(self, network: Network) -> Outputs:
+        device = next(network.parameters(), torch.zeros(0)).device
+        inputs = self.layout.tensors(self.layout.blank(_PROBE_ROWS), device)
+        size = network.state_size
+        state = torch.zeros(_PROBE_ROWS, size, device=device) if size else None
+        return network.unroll(inputs, state, None, True)
 
     def _measure_action_bounds(self) -> None:
         low, high = self.spaces.action.real_bounds()
@@ -115,26 +139,40 @@ class Policy(nn.Module):
 
     @property
     def state_size(self) -> int:
-        return self.memory.state_size if self.memory else 0
+        return self.network.state_size
+
+    @property
+    def feature_width(self) -> int:
+        """The width of `Outputs.features`, for a head of your own."""
+        return self._probe(self.network).features.shape[1]
+
+    @property
+    def needs_infos(self) -> bool:
+        return bool(self.net.info_keys)
+
+    @property
+    def always_greedy(self) -> bool:
+        """Whether it takes its best action, epsilon aside, as a policy of Q-values does."""
+        return self.head != "actor_critic"
 
     def frozen(self) -> Self:
         """A copy that no trainer changes."""
-        shared = (self.spaces, self.net, self.layout)
+        shared = (self.spaces, self.net, self.layout, self._arguments)
         twin = copy.deepcopy(self, {id(part): part for part in shared})
         twin.trainable = False
+        for part in twin.modules():
+            if isinstance(part, nn.RNNBase):
+                part.flatten_parameters()  # A copy's weights lie apart, which cuDNN pays for.
         return twin.requires_grad_(False).eval()
 
-    def features(
-        self, columns: Columns, lengths: Array | None = None, state: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        features = self.encoder(*self.layout.split(columns))
-        if self.memory is None:
-            return features, None
-        if state is None:
-            stored = columns["state"]
-            state = tensor(stored if lengths is None else stored[starts_of(lengths)], self.device)
-        remembered: tuple[Tensor, Tensor] = self.memory(features, state, lengths)
-        return remembered
+    def make_actor(self) -> Actor:
+        """Who decides for this policy. By default it samples from `forward`'s outputs."""
+        if type(self).distribution is not Policy.distribution:
+            raise SettingsError(
+                f"{type(self).__name__} has a distribution of its own, which the built-in actor "
+                "would not sample from; override make_actor too"
+            )
+        return fastest_actor(self)
 
     def forward(
         self,
@@ -144,22 +182,40 @@ class Policy(nn.Module):
         state: Tensor | None = None,
         value: bool = True,
     ) -> Outputs:
-        """Run a Batch. With `lengths`, its rows are sequences, unrolled from their first states."""
-        features, state = self.features(columns, lengths, state)
-        sparse = self.actor.sparse_form(features)
-        logits = self.actor(features, sparse)
-        values = self.critic(features, sparse)[:, 0] if value and self.critic else None
+        """Run a Batch, or a dict of arrays or of tensors named like the network's inputs.
+
+        With `lengths`, the rows are sequences, unrolled from their first states.
+        """
+        inputs = self.layout.tensors(columns, self.device)
+        state = self._first_states(columns, lengths) if state is None else state
+        outputs = self.network.unroll(inputs, state, lengths, value)
+        logits, values = outputs.logits, outputs.value if value and self.head != "q" else None
         if self.head == "dueling_q" and values is not None:
             logits = logits + (values - logits.mean(dim=1))[:, None]
         if self.log_std is not None:
             logits = logits * tensor(self._radius, self.device) + tensor(self._centre, self.device)
-        return Outputs(features, logits, values, state)
+        return dataclasses.replace(outputs, logits=logits, value=values)
+
+    def _first_states(self, columns: Columns, lengths: Array | None) -> Tensor | None:
+        if not self.state_size:
+            return None
+        stored = columns["state"]
+        return tensor(stored if lengths is None else stored[starts_of(lengths)], self.device)
 
     def values(self, columns: Columns) -> Tensor:
         """The critic's normalised values alone, each row from its own stored state."""
-        assert self.critic is not None
-        features, _ = self.features(columns)
-        values: Tensor = self.critic(features, self.critic.sparse_form(features))[:, 0]
+        network, values = self.network, None
+        if not (isinstance(network, StandardNetwork) and gate.is_unmodified(self)):
+            values = self(columns).value
+        elif network.critic:
+            inputs = self.layout.tensors(columns, self.device)
+            features, _ = network.features(inputs, self._first_states(columns, None))
+            values = network.critic(features, network.critic.sparse_form(features))[:, 0]
+        if not isinstance(values, Tensor):
+            raise SettingsError(
+                f"a local critic needs a value, which {type(network).__name__} does not give; "
+                'add one to its Outputs, or use critic="team"'
+            )
         return values
 
     def action_log_std(self) -> Tensor | None:
@@ -169,31 +225,17 @@ class Policy(nn.Module):
         return self.log_std + tensor(np.log(self._radius[-len(self.log_std) :]), self.device)
 
     def distribution(self, columns: Columns, outputs: Outputs) -> Distribution:
-        codec, mask = self.spaces.action, mask_of(columns)
-        return Distribution(codec, outputs.logits, self.action_log_std(), mask, self.actor.fused)
+        """Over the legal actions of these rows, given the outputs for them."""
+        codec, fused = self.spaces.action, gate.takes(self, outputs.logits)
+        return Distribution(codec, outputs.logits, self.action_log_std(), mask_of(columns), fused)
 
     def observe_inputs(self, columns: Columns, total: Total) -> None:
-        if self.encoder.normaliser.active or self.encoder.parts:
-            # A table gets its input columns with its first row, which a rank may not have had.
-            rows = (
-                columns if len(columns["t"]) else self._first_inputs(self.spaces.obs.blank(0), [])
-            )
-            self.encoder.observe(*self.layout.split(rows), total)
-
-    def _first_inputs(self, obs: Array, infos: list[Mapping[str, Any]]) -> dict[str, Array]:
-        return self.layout.at_birth(obs, self.state_size) | {
-            "obs": obs,
-            "info_values": self.layout.info_values(infos),
-            "previous_reward": np.zeros((len(obs), 1), np.float32),
-        }
+        # A table gets its input columns with its first row, which a rank may not have had.
+        self.network.observe(columns if len(columns["t"]) else self.layout.blank(0), total)
 
     def observe_targets(self, targets: Array, total: Total) -> None:
         """Change the units of values to suit these targets, keeping every value as it is."""
-        scale, shift = self.value_normaliser.observe(targets, total)
-        if self.critic:
-            self.critic.rescale(scale, shift)
-        if self.head != "actor_critic":
-            self.actor.rescale(scale, 0.0 if self.critic else shift)
+        self.network.rescale_values(*self.value_normaliser.observe(targets, total))
 
     @torch.no_grad()
     def probabilities(self, obs: Any, info: Mapping[str, Any] | None = None) -> Array:
@@ -206,27 +248,47 @@ class Policy(nn.Module):
             packed = self.spaces.obs.pack([obs])
         except ValueError as error:
             raise SettingsError(f"the observation {error}") from None
-        logits = self(self._first_inputs(packed, [info]), value=False).logits.cpu().numpy()
         mask = full_mask(codec.pack_masks([find_mask(obs, info)]), 1, codec)
+        columns = self.layout.at_birth(packed, [info]) | {"mask": mask}
+        logits = np.ascontiguousarray(self(columns, value=False).logits.cpu().numpy())
         epsilon = np.full(1, self.evaluation_epsilon)
-        chances: Array = choices.choice_probabilities(
-            logits, mask, self.head != "actor_critic", epsilon
-        )[0]
+        chances: Array = choices.choice_probabilities(logits, mask, self.always_greedy, epsilon)[0]
         return chances
+
+    def __getattr__(self, name: str) -> Any:
+        """In format 1 the layers were the policy's own, and programs may still ask it for them."""
+        if name in _FORMAT_1_LAYERS and name not in self._modules and "network" in self._modules:
+            return getattr(self.network, name)
+        return super().__getattr__(name)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Takes the layers under their names of format 1 too."""
+        if not any(key.startswith(f"{prefix}network.") for key in state_dict):
+            for key in list(state_dict):
+                if key.startswith(tuple(f"{prefix}{layer}." for layer in _FORMAT_1_LAYERS)):
+                    state_dict[f"{prefix}network.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def runs_own_code(policy: Policy) -> bool:
+    return has_own_code(policy.net) or not is_built_in(policy)
+
+
+@contextlib.contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Give torch a stream of our own, and the caller's back afterwards."""
+    gpus = [device.index] if device and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        for stream in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+            stream.manual_seed(seed % 2**63)
+        yield
 
 
 def seeded_build(build: Callable[[], Module], seed: int | None) -> Module:
     """Make a module without moving the caller's random stream. None skips careful initialising."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed((seed or 0) % 2**63)
+    with seeded(seed or 0):
         module = build()
         for part in module.modules() if seed is not None else ():
             if isinstance(part, MLP):
                 part.initialise()
     return module.eval()
-
-
-def set_fused(module: nn.Module, fused: bool) -> None:
-    for part in module.modules():
-        if isinstance(part, MLP):
-            part.fused = fused

@@ -1,18 +1,31 @@
 """A policy as a tree of plain values and arrays."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from gymnasium import Space
 from torch import nn
 
 from marl.data.batch import Array
 from marl.errors import SettingsError, StorageError
-from marl.policies.policy import Policy
+from marl.policies.policy import Policy, seeded
+from marl.settings.encoding import (
+    Unstored,
+    code_location,
+    decode,
+    encode,
+    encode_argument,
+    found_code,
+    is_whole,
+    unstored_parts,
+)
 from marl.settings.net import Net
-from marl.settings.run_config import decode, encode
-from marl.worlds.spaces import rebuild
+from marl.settings.own_code import class_path
+from marl.worlds.spaces import describe, rebuild
+
+_TENSOR = "torch.Tensor"
 
 
 def weights_of(module: nn.Module) -> dict[str, Array]:
@@ -23,11 +36,39 @@ def set_weights(module: nn.Module, weights: Mapping[str, Array]) -> None:
     module.load_state_dict({name: torch.from_numpy(value) for name, value in weights.items()})
 
 
+def storable(owner: Any) -> Any:
+    """A learner's or a hook's `state_dict`, with its tensors as arrays that say what they were."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return {_TENSOR: value.detach().cpu().numpy()}
+        if isinstance(value, Mapping):
+            return {key: convert(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(convert, value))
+        if value is None or isinstance(value, int | float | str | np.generic | np.ndarray):
+            return value
+        raise SettingsError(
+            f"{type(owner).__name__}.state_dict() holds a {type(value).__name__}, which cannot be "
+            "stored; use plain values, arrays and tensors, in dicts and lists"
+        )
+
+    return convert(owner.state_dict())
+
+
+def from_storable(value: Any) -> Any:
+    if isinstance(value, dict):
+        if _TENSOR in value:
+            return torch.from_numpy(value[_TENSOR])
+        return {key: from_storable(item) for key, item in value.items()}
+    return type(value)(map(from_storable, value)) if type(value) in (list, tuple) else value
+
+
 def policy_to_tree(policy: Policy) -> dict[str, Any]:
     return {
         "spaces": policy.spaces.description,
-        "net": encode(dataclasses.replace(policy.net, encoder=None)),
-        "own_encoder": policy.net.encoder is not None,
+        "net": encode(policy.net),
+        "subclass": describe_subclass(policy),
         "head": policy.head,
         "trainable": policy.trainable,
         "evaluation_epsilon": policy.evaluation_epsilon,
@@ -35,18 +76,47 @@ def policy_to_tree(policy: Policy) -> dict[str, Any]:
     }
 
 
-def policy_from_tree(tree: Mapping[str, Any], name: str, given: Net | None) -> Policy:
-    """Only the encoder is taken from `given`, because code is never stored."""
-    net = decode(tree["net"])
-    if tree["own_encoder"]:
-        if given is None or given.encoder is None:
+def describe_subclass(policy: Policy) -> dict[str, Any] | None:
+    """Its class, and the arguments that it was made with. Refuses one that could not be loaded."""
+    kind = type(policy)
+    if kind is Policy:
+        return None
+
+    def stored(value: Any) -> Any:
+        if isinstance(value, Space):
+            return {"space": describe(value)}
+        if value is policy.net or (callable(value) and value is policy.net.network):
+            return {"net": True}
+        if not is_whole(encoded := encode_argument(value)):
             raise SettingsError(
-                f"the policy {name!r} has its own encoder, and code is not stored; "
-                "pass it again with net=marl.Net(encoder=...)"
+                f"a {kind.__name__} cannot be stored, as it was made with {value!r:.100}; give its "
+                "constructor only spaces, settings, plain values, and classes or functions"
             )
-        net = dataclasses.replace(net, encoder=given.encoder)
-    observation_space, action_space = map(rebuild, tree["spaces"])
-    policy = Policy(observation_space, action_space, net, head=tree["head"], seed=None)
+        return {"value": encoded}
+
+    args, kwargs = policy._arguments
+    return {
+        "class": code_location(kind) or {"import": class_path(kind), "script": False},
+        "args": list(map(stored, args)),
+        "kwargs": {name: stored(value) for name, value in kwargs.items()},
+    }
+
+
+def policy_from_tree(tree: Mapping[str, Any], name: str, given: Net | None) -> Policy:
+    """Code is never stored or imported here. It is taken from `given`, or found in the process."""
+    stored_net = tree["net"]
+    if tree.get("own_encoder"):  # Format 1 recorded no path.
+        stored_net = stored_net | {"fields": stored_net["fields"] | {"encoder": {"unstored": True}}}
+    try:
+        policy = _rebuilt(tree, decode(stored_net, given))
+    except Unstored as error:
+        parts = unstored_parts(stored_net)
+        part = parts[0] if parts else "class"
+        remedy = f"pass it again with net=marl.Net({part}=...) or --net" if parts else "import it"
+        raise SettingsError(
+            f"the policy {name!r} has its own {part}, and code is not stored"
+            f"{f': {error}' if str(error) else ''}; {remedy}"
+        ) from None
     try:
         set_weights(policy, tree["weights"])
     except RuntimeError as error:
@@ -55,3 +125,19 @@ def policy_from_tree(tree: Mapping[str, Any], name: str, given: Net | None) -> P
     policy.trainable = tree["trainable"]
     # Not requires_grad_(True), which would thaw what the user's encoder keeps fixed.
     return policy if policy.trainable else policy.requires_grad_(False)
+
+
+def _rebuilt(tree: Mapping[str, Any], net: Net) -> Policy:
+    if not (subclass := tree.get("subclass")):
+        observation_space, action_space = map(rebuild, tree["spaces"])
+        return Policy(observation_space, action_space, net, head=tree["head"], seed=None)
+
+    def argument(stored: Mapping[str, Any]) -> Any:
+        if "space" in stored:
+            return rebuild(stored["space"])
+        return net if "net" in stored else decode(stored["value"])
+
+    kind: type[Policy] = found_code(subclass["class"], Policy)
+    kwargs = {name: argument(stored) for name, stored in subclass["kwargs"].items()}
+    with seeded(0):
+        return kind(*map(argument, subclass["args"]), **kwargs).eval()

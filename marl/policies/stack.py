@@ -1,33 +1,11 @@
 """Many small networks of one shape, run in a single call."""
 
-from collections.abc import Hashable
-
 import numpy as np
 
 from marl.data.batch import Array
 from marl.kernels import dense
 from marl.kernels.simd import NARROW, aligned_zeros
-from marl.policies.policy import Policy
-
-_MOST_WEIGHTS = 2**18
-"""Beyond this a network falls out of the CPU's cache, and torch's products are faster."""
-
-
-def stack_key(policy: Policy) -> Hashable | None:
-    """Policies with equal keys can share a Stack. None for one that needs torch."""
-    net, actor = policy.net, policy.actor
-    simple = policy.memory is None and not policy.encoder.parts and policy.log_std is None
-    forgetful = net.frames == 1 and not len(policy.layout.scaled_extras)
-    small = sum(layer.weight.numel() for layer in actor.linears) <= _MOST_WEIGHTS
-    if not (simple and forgetful and small and actor.fused and policy.device.type == "cpu"):
-        return None
-    return (
-        policy.spaces.key,
-        actor.widths,
-        actor.relu,
-        policy.encoder.normaliser.active,
-        policy.head,
-    )
+from marl.policies.standard_network import StandardNetwork
 
 
 def _padded(values: Array) -> Array:
@@ -43,17 +21,19 @@ class Stack:
     whole vectors.
     """
 
-    def __init__(self, example: Policy) -> None:
+    def __init__(self, example: StandardNetwork) -> None:
         self._widths = np.array(example.actor.widths, np.int64)
         self._relu = example.actor.relu
         self._scaled = example.encoder.normaliser.active
+        self.shape = example.actor.widths, self._relu, self._scaled
+        """Networks of the same spaces and shape can share a stack."""
         self._weights = np.zeros((0, 0), np.float32)
         self._places = np.zeros(0, np.int64)
 
-    def put(self, member: int, policy: Policy) -> None:
-        """Copy in a policy's weights as they are now, under a small number of the caller's."""
-        parts = [policy.encoder.normaliser.scaling.numpy().ravel()]
-        for layer in policy.actor.linears:
+    def put(self, member: int, network: StandardNetwork) -> None:
+        """Copy in a network's weights as they are now, under a small number of the caller's."""
+        parts = [network.encoder.normaliser.scaling.numpy().ravel()]
+        for layer in network.actor.linears:
             parts += [layer.bias.detach().numpy(), layer.weight.detach().numpy().T]
         row = np.concatenate([_padded(part) for part in parts])
         if member >= len(self._places):

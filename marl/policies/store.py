@@ -14,8 +14,8 @@ from marl.policies.policy import Policy
 from marl.policies.serialization import policy_from_tree, policy_to_tree
 from marl.policies.store_index import Entry, StoreIndex
 from marl.settings.base import Count, convert, suggestion
-from marl.settings.net import Net
-from marl.settings.run_config import check_net, for_policy
+from marl.settings.net import Net, NetLike, as_nets, has_own_code
+from marl.settings.per_policy import for_policy
 
 
 @dataclass
@@ -31,8 +31,8 @@ class PolicyStore:
     """Immutable snapshots by name. At most `capacity` are kept in memory.
 
     Only `store[name]` and `pin` read weights. There is deliberately no `items()` or `values()`,
-    which would hide a read of the whole pool. `net` supplies the encoder, for snapshots that have
-    their own.
+    which would hide a read of the whole pool. No code is imported: a snapshot's own class must be
+    imported already, or be given as `net`.
     """
 
     def __init__(
@@ -40,13 +40,12 @@ class PolicyStore:
         path: str | os.PathLike[str],
         capacity: int = 8,
         *,
-        net: Net | Mapping[str, Net] | None = None,
+        net: NetLike | Mapping[str, NetLike] | None = None,
     ) -> None:
         self.path = Path(path).absolute()
         self.capacity: int = convert("capacity", capacity, Count)
         self.stats = StoreStats()
-        check_net(net or Net())
-        self._net = net
+        self._net = as_nets(net)
         self._added_nets: dict[str, Net] = {}
         self._index = StoreIndex(self.path)
         self._cache: OrderedDict[str, Policy] = OrderedDict()
@@ -86,7 +85,7 @@ class PolicyStore:
         if name in self:
             raise taken
         self._index.check_in_place()
-        entry = Entry(uuid.uuid4().hex, policy.spaces.key, bool(policy.net.info_keys), side)
+        entry = Entry(uuid.uuid4().hex, policy.spaces.key, policy.needs_infos, side)
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             self._index.create()
@@ -101,7 +100,7 @@ class PolicyStore:
                 self._file(entry).unlink()
         if not listed:
             raise taken
-        if policy.net.encoder is not None:
+        if has_own_code(policy.net):
             self._added_nets[entry.file] = policy.net
         self.stats.writes += 1
 

@@ -15,14 +15,14 @@ from rich.text import Text
 
 from marl.data.archive import write_atomically, writing
 from marl.errors import EnvError, SettingsError
-from marl.sampling.actor_table import ActorTable, AnyPolicy, reads_infos
+from marl.sampling.actor_table import AnyPolicy, reads_infos
+from marl.sampling.assembly import open_loop
 from marl.sampling.assigners import NamedAssigner
-from marl.sampling.episodes import Episodes
 from marl.sampling.results import DEFAULT_MAX_TICKS
-from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
-from marl.settings.run_config import Naming
-from marl.worlds import EnvSource, env_style, open_worlds
+from marl.settings.per_policy import Naming
+from marl.settings.run import RunSettings
+from marl.worlds import EnvSource, env_style
 from marl.worlds.styles import close_env
 
 _SIDES = 240, 720
@@ -54,14 +54,19 @@ def play_frames(
 ) -> Iterator[Frame]:
     """One frame after each reset and each tick."""
     infos = any(map(reads_infos, policies.values()))
-    assigner = NamedAssigner(ActorTable(seed, greedy=greedy), dict(policies), assign)
-    with contextlib.closing(open_worlds(_rendering(source), 1, infos=infos)) as worlds:
-        cap = max_ticks or DEFAULT_MAX_TICKS
-        loop = RolloutLoop(worlds, Episodes(1, 0, 1, seed), assigner, max_ticks=cap)
+    cap = max_ticks or DEFAULT_MAX_TICKS
+    loop = open_loop(
+        _rendering(source),
+        RunSettings(num_envs=1, seed=seed, max_ticks=cap),
+        lambda loop: NamedAssigner(loop.actors, dict(policies), assign),
+        infos=infos,
+        greedy=greedy,
+    )
+    with contextlib.closing(loop):
         while episodes:
             with torch_threads(1):
                 loop.tick()
-            if (picture := worlds.render(0)) is None:
+            if (picture := loop.worlds.render(0)) is None:
                 raise SettingsError(
                     f"{source.name} draws nothing: its render() must return an RGB array or a text"
                 )

@@ -1,31 +1,23 @@
-"""The policies at work, each in a numbered role."""
+"""The policies at work, each bound to an actor under a small number."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from marl.data.batch import Array
 from marl.data.lives import Lives, grown
+from marl.data.observations import Observations
 from marl.errors import SettingsError
+from marl.policies.actor import Actor, BadDecision, check_decisions
 from marl.policies.policy import Policy
-from marl.policies.scripted import Random, Scripted
-from marl.policies.stack import stack_key
-from marl.sampling.actors import (
-    Actor,
-    NetworkActor,
-    Observations,
-    RandomActor,
-    ScriptActor,
-    StackActor,
-)
 from marl.sampling.exploration import Explorer
 from marl.sampling.rows import RowTable
 from marl.sampling.team_log import TeamLog
 from marl.settings.exploration import EpsilonGreedy
 from marl.worlds.spaces import Spaces
 
-AnyPolicy = Policy | Scripted | Random
+AnyPolicy = Policy | Actor
 
 
 def check_policies(policies: object, argument: str = "policies") -> None:
@@ -40,13 +32,24 @@ def check_policies(policies: object, argument: str = "policies") -> None:
 
 
 def fits(policy: AnyPolicy, spaces: Spaces) -> bool:
-    return not isinstance(policy, Policy) or policy.spaces == spaces
+    return policy.spaces in (None, spaces)
 
 
 def reads_infos(policy: AnyPolicy) -> bool:
-    return isinstance(policy, Scripted) or (
-        isinstance(policy, Policy) and bool(policy.net.info_keys)
-    )
+    return policy.needs_infos
+
+
+@dataclass
+class LifeCounts:
+    """What happened to one binding's agents since the last update."""
+
+    births: float = 0
+    lives: float = 0
+    """Those that ended. The next three are summed over them."""
+    returns: float = 0
+    lengths: float = 0
+    deaths: float = 0
+    agent_ticks: float = 0
 
 
 @dataclass(eq=False)
@@ -60,27 +63,29 @@ class PolicyBinding:
     spaces: Spaces
     actor: Actor
     explorer: Explorer | None = None
+    started: int = 0
+    """The run's decisions when its learner's clock began. Schedules count from there."""
     rows: RowTable | None = None
-    """Only for roles whose decisions are collected."""
+    """Only where decisions are collected."""
+    keeps_infos: bool = False
     team_log: TeamLog | None = None
-    totals: Array = field(default_factory=lambda: np.zeros(6))
-    """Since last cleared: births, ended lives, their returns and lengths, deaths, agent-ticks."""
+    counts: LifeCounts = field(default_factory=LifeCounts)
 
 
 class ActorTable:
-    """Sends each agent that must act to its role's crew."""
+    """Sends each agent that must act to its binding's actor."""
 
-    def __init__(self, seed: int, rank: int = 0, *, greedy: bool = False) -> None:
-        self.lives = Lives()
+    def __init__(self, seed: int, worlds: int = 1, rank: int = 0, *, greedy: bool = False) -> None:
+        self.lives = Lives(worlds, seed + (rank << 64))
         self.rng = np.random.default_rng([seed, rank, 3])
         self.bindings: dict[int, PolicyBinding] = {}
         self.recording: list[PolicyBinding] = []
         self.exploring: list[PolicyBinding] = []
-        self._seed, self._greedy = seed + (rank << 64), greedy
-        self._stacks: dict[Hashable, StackActor] = {}
+        self._greedy = greedy
+        self._shared: dict[Hashable, Actor] = {}
         self._explorers: dict[int, Explorer] = {}
         self._leaders = np.zeros(0, np.int64)
-        """For each role, the first role that shares its crew."""
+        """For each binding, the first that shares its actor."""
 
     def add(
         self,
@@ -88,11 +93,18 @@ class ActorTable:
         policy: AnyPolicy,
         spaces: Spaces,
         *,
+        actor: Actor | None = None,
         record: bool = False,
         exploration: EpsilonGreedy | None = None,
     ) -> PolicyBinding:
+        """`actor` decides in place of the policy's own."""
+        actor = policy.make_actor() if actor is None else actor
+        if not isinstance(actor, Actor):
+            raise SettingsError(f"make_actor must give {name!r} a marl.Actor, not {actor!r:.100}")
+        if actor.sharing_key is not None:
+            actor = self._shared.setdefault(actor.sharing_key, actor)
         number = next(free for free in range(len(self.bindings) + 1) if free not in self.bindings)
-        binding = PolicyBinding(number, name, policy, spaces, self._actor_for(name, policy))
+        binding = PolicyBinding(number, name, policy, spaces, actor)
         if exploration is None and isinstance(policy, Policy) and not self._greedy:
             epsilon = policy.evaluation_epsilon
             binding.explorer = Explorer(EpsilonGreedy(epsilon)) if epsilon else None
@@ -107,80 +119,77 @@ class ActorTable:
             info_columns = policy.layout.info_columns if isinstance(policy, Policy) else {}
             binding.rows = RowTable(name or "", spaces, info_columns)
         self.bindings[number] = binding
-        self._copy_weights(binding)
+        actor.load(number, policy)
         self._reindex()
         return binding
 
     def remove(self, binding: PolicyBinding) -> None:
         """Let go of a policy that no living agent uses."""
         del self.bindings[binding.number]
-        if isinstance(binding.actor, StackActor):
-            del binding.actor.members[binding.number]
+        binding.actor.unload(binding.number)
         self._reindex()
-
-    def _actor_for(self, name: str | None, policy: AnyPolicy) -> Actor:
-        if isinstance(policy, Random):
-            return RandomActor()
-        if isinstance(policy, Scripted):
-            return ScriptActor(name or "", policy, self._seed)
-        key = stack_key(policy)
-        if key is None:
-            return NetworkActor(policy)
-        return self._stacks.setdefault(key, StackActor(policy))
 
     def _reindex(self) -> None:
         bindings = [self.bindings[number] for number in sorted(self.bindings)]
         self.recording = [binding for binding in bindings if binding.rows is not None]
         self.exploring = [binding for binding in bindings if binding.explorer is not None]
         self._leaders = grown(self._leaders[:0], max(self.bindings, default=0) + 1)
-        first: dict[Actor, int] = {}
+        first: dict[int, int] = {}
         for binding in bindings:
-            self._leaders[binding.number] = first.setdefault(binding.actor, binding.number)
-
-    def _copy_weights(self, binding: PolicyBinding) -> None:
-        if isinstance(binding.actor, StackActor) and isinstance(binding.policy, Policy):
-            binding.actor.put(binding.number, binding.policy)
+            # One call may serve several policies only where the actor says so.
+            key = binding.number if binding.actor.sharing_key is None else id(binding.actor)
+            self._leaders[binding.number] = first.setdefault(key, binding.number)
 
     def refresh(self) -> None:
         """Take up any change to the weights of policies that are not frozen."""
         for binding in self.bindings.values():
             if isinstance(binding.policy, Policy) and binding.policy.trainable:
-                self._copy_weights(binding)
+                binding.actor.load(binding.number, binding.policy)
 
     def act(self, seen: Observations, steps: int = 0) -> Array:
-        """Decide for every agent in sight, and fill in the open rows of those that have one."""
+        """Decide for these agents, and fill in the open rows of those that have one."""
         lives, seats = self.lives, seen.seats
         bindings = lives.binding[seats]
         for binding in self.exploring:
             if binding.explorer and binding.explorer.schedule:
-                lives.epsilon[seats[bindings == binding.number]] = binding.explorer.schedule.at(
-                    steps
-                )
+                epsilon = binding.explorer.schedule.at(steps - binding.started)
+                lives.epsilon[seats[bindings == binding.number]] = epsilon
 
         leaders = self._leaders[bindings]
         if (leaders == leaders[0]).all():
-            actions, log_prob = self.bindings[leaders[0]].actor.act(
-                seen, lives, self.rng, self._greedy
-            )
+            actions = self._decide(self.bindings[leaders[0]], seen, bindings)
         else:
             actions = np.zeros(len(seats), seen.spaces.action.dtype)
-            log_prob = np.zeros(len(seats), np.float32)
-            # In order of appearance, so that how roles are numbered never changes a draw.
+            # In order of appearance, so that how bindings are numbered never changes a draw.
             waiting = np.ones(len(seats), np.bool_)
             while waiting.any():
-                leader = leaders[waiting.argmax()]
-                served, actor = leaders == leader, self.bindings[leader].actor
+                leader = self.bindings[leaders[waiting.argmax()]]
+                served = leaders == leader.number
                 waiting ^= served
-                chosen = actor.act(seen.pick(served), lives, self.rng, self._greedy)
-                actions[served], log_prob[served] = chosen
-
-        for binding in self.recording:
-            if binding.rows and binding.spaces == seen.spaces:
-                own = np.flatnonzero(bindings == binding.number)
-                rows, columns = lives.row[seats[own]], binding.rows.columns
-                columns["action"][rows], columns["log_prob"][rows] = actions[own], log_prob[own]
-                if binding.explorer:
-                    columns["epsilon"][rows] = lives.epsilon[seats[own]]
+                actions[served] = self._decide(leader, seen.pick(served), bindings[served])
         lives.t[seats] += 1
         lives.earned[seats] = 0.0
         return actions
+
+    def _decide(self, leader: PolicyBinding, seen: Observations, bindings: Array) -> Array:
+        actor, lives = leader.actor, self.lives
+        if actor.needs_infos and seen.infos is None:
+            raise SettingsError(
+                f"the actor of {leader.name!r} reads infos, which nobody asked for; "
+                "set needs_infos = True on the algorithm or the policy that made it"
+            )
+        try:
+            decided: Mapping[str, Array] = actor.decide(seen, self.rng, self._greedy)
+            decided = check_decisions(decided, seen) if actor.checked else decided
+            for binding in self.recording:
+                if binding.actor is actor and binding.rows and binding.spaces == seen.spaces:
+                    own = np.flatnonzero(bindings == binding.number)
+                    seats = seen.seats[own]
+                    columns = {name: values[own] for name, values in decided.items()}
+                    if binding.explorer:
+                        columns["epsilon"] = lives.epsilon[seats]
+                    binding.rows.fill(lives.row[seats], columns)
+        except BadDecision as error:
+            kind = "script" if hasattr(actor, "run_script") else "actor"
+            raise SettingsError(f"an action of the {kind} {leader.name!r} {error}") from None
+        return decided["action"]

@@ -10,13 +10,12 @@ import numpy as np
 
 from marl.data.batch import Array
 from marl.errors import SettingsError
-from marl.policies.policy import Policy
 from marl.policies.scripted import Random
 from marl.sampling.actor_table import ActorTable, AnyPolicy, PolicyBinding, fits
 from marl.sampling.episodes import Episode
 from marl.sampling.naming import check_naming, chosen_name, prefix
 from marl.settings.base import suggestion
-from marl.settings.run_config import VARIANT_SUFFIX, Naming
+from marl.settings.per_policy import VARIANT_SUFFIX, Naming
 from marl.worlds.spaces import Spaces
 
 
@@ -49,14 +48,14 @@ class PolicyAssigner(ABC):
 
     @abstractmethod
     def bindings(self, births: Births) -> Array:
-        """The role of each newborn, for its whole life."""
+        """The binding of each newborn, for its whole life."""
 
     @abstractmethod
     def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
-        """The role of a policy by name, as when a checkpoint is restored."""
+        """The binding of a policy by name, as when a checkpoint is restored."""
 
     def forget_names(self) -> None:
-        """Look every role up afresh, after policies were renamed."""
+        """Look every binding up afresh, after policies were renamed."""
         return
 
     def admit(self, worlds: Array) -> Array:
@@ -65,6 +64,13 @@ class PolicyAssigner(ABC):
 
     def finish(self, worlds: Array, episode_of: Callable[[int], Episode]) -> None:
         """Hear that the episodes of these worlds are over."""
+        return
+
+    def save(self) -> dict[str, Any] | None:
+        """What its running games need to carry on exactly, or None if they cannot."""
+        return {}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
         return
 
     def stand_in(self, agent: Hashable, spaces: Spaces, reason: str) -> PolicyBinding:
@@ -115,7 +121,7 @@ class NamedAssigner(PolicyAssigner):
         self._bindings: dict[tuple[str, Spaces], PolicyBinding] = {}
 
     def create(self, name: str, spaces: Spaces, info: Mapping[str, Any]) -> bool:
-        """Add a policy of this name to `policies`, if this cast can."""
+        """Add a policy of this name to `policies`, if this assigner can."""
         return False
 
     def enlist(self, name: str, spaces: Spaces) -> PolicyBinding:
@@ -146,7 +152,7 @@ class NamedAssigner(PolicyAssigner):
         if binding := self._bindings.get((name, spaces)):
             return binding
         policy = self.policies.get(name)
-        if isinstance(policy, Policy) and not fits(policy, spaces):
+        if policy is not None and not fits(policy, spaces):
             if chosen and variant(name, spaces) not in self.policies:
                 raise SettingsError(
                     f"agent {agent!r} has {spaces}, but it is assigned to the policy {name!r}, "

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from marl.errors import SettingsError
-from marl.settings.run_config import Naming
+from marl.settings.per_policy import Naming
 
 
 def prefix(agent: Hashable) -> str:

@@ -8,16 +8,16 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from marl.data.batch import objects
+from marl.data.observations import Observations
 from marl.errors import SettingsError
 from marl.policies.policy import Policy
 from marl.policies.scripted import Scripted
 from marl.sampling.actor_table import ActorTable, AnyPolicy, check_policies
-from marl.sampling.actors import Observations, run_script
 from marl.sampling.assigners import Births, NamedAssigner, family, sole_name
 from marl.sampling.naming import chosen_name, prefix
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
-from marl.settings.run_config import Naming
+from marl.settings.per_policy import Naming
 from marl.worlds.adapters.drivers import is_extra_key
 from marl.worlds.codecs import find_mask
 from marl.worlds.spaces import Spaces
@@ -86,7 +86,7 @@ class Player:
                 by_spaces.setdefault(playing, []).append(agent)
             else:
                 seat, info = self._seats[agent], info_of[agent]
-                actions[agent] = run_script(playing, seat, obs[agent], info, lives, self._seed)
+                actions[agent] = playing.run_script(lives, seat, obs[agent], info)
         self._actors.refresh()
         for spaces, agents in by_spaces.items():
             with torch_threads(1):
@@ -111,7 +111,12 @@ class Player:
             raise SettingsError(f"the {part} of one of {agents} {error}") from None
         seats = np.array([self._seats[agent] for agent in agents])
         return Observations(
-            spaces, seats, packed, mask, objects([infos[agent] for agent in agents])
+            spaces,
+            self._actors.lives,
+            seats,
+            packed,
+            mask,
+            objects([infos[agent] for agent in agents]),
         )
 
     def _begin(self, agent: Hashable, obs: Any, info: Mapping[str, Any]) -> None:
@@ -119,7 +124,7 @@ class Player:
         sole = sole_name(policies) if self._assign is None else None
         name = chosen_name(self._assign, agent, "assign") or sole or prefix(agent)
         policy, binding = policies.get(name), None
-        if isinstance(policy, Scripted):
+        if isinstance(policy, Scripted):  # It needs no spaces, which may be unknown here.
             self._playing[agent] = policy
         else:
             spaces = self._playing[agent] = self._spaces(agent, name, obs, info)
@@ -136,7 +141,7 @@ class Player:
         if self._env is not None:
             return Spaces(self._env.observation_space(agent), self._env.action_space(agent))
         networks = {
-            key: p.spaces for key, p in self._assigner.policies.items() if isinstance(p, Policy)
+            key: p.spaces for key, p in self._assigner.policies.items() if p.spaces is not None
         }
         named = [key for key in networks if name in (key, family(key))]
         for key in [*named, *networks]:

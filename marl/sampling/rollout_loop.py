@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from marl.data.batch import Array, Batch, objects
+from marl.data.observations import Observations
 from marl.data.team_records import TeamRecords
 from marl.errors import EnvError
-from marl.sampling.actor_table import PolicyBinding
-from marl.sampling.actors import Observations
+from marl.sampling.actor_table import ActorTable, PolicyBinding
 from marl.sampling.assigners import Births, PolicyAssigner
 from marl.sampling.episodes import Episodes, LifeRecord
 from marl.sampling.naming import Teams
@@ -35,6 +35,8 @@ class Turn:
 
 @dataclass(frozen=True)
 class Rollout:
+    """One policy's fresh rows, and its team's records if the algorithm asked for them."""
+
     batch: Batch
     team: TeamRecords | None = None
 
@@ -64,24 +66,30 @@ class RolloutLoop:
         self,
         worlds: Worlds,
         episodes: Episodes,
-        assigner: PolicyAssigner,
+        make_assigner: Callable[["RolloutLoop"], PolicyAssigner],
         *,
+        rank: int = 0,
+        greedy: bool = False,
         teams: Teams | None = None,
         max_ticks: int | None = None,
         keep_ids: bool = False,
-        keep_infos: bool = False,
         keep_lives: bool = False,
     ) -> None:
-        self.worlds, self.episodes, self.assigner, self.teams = worlds, episodes, assigner, teams
-        self.actors, self.lives = assigner.actors, assigner.actors.lives
+        self.worlds, self.episodes, self.teams = worlds, episodes, teams
+        self._count = len(episodes.number)
+        self.actors = ActorTable(episodes.seed, self._count, rank, greedy=greedy)
+        self.lives = self.actors.lives
         self.turns: list[Turn] = []
         self.steps = 0
         """The run's decisions before those now in the tables. Schedules read it."""
         self.env_seconds = 0.0
-        self.world_ticks = self.capped = 0
-        self._count = len(episodes.number)
-        self._max_ticks, self._keep_infos, self._keep_lives = max_ticks, keep_infos, keep_lives
+        self.world_ticks = self.env_steps = self.capped = 0
+        self._max_ticks, self._keep_lives = max_ticks, keep_lives
         self._keep_ids = keep_ids or keep_lives
+        self.assigner = make_assigner(self)
+
+    def close(self) -> None:
+        self.worlds.close()
 
     @property
     def closed(self) -> int:
@@ -142,6 +150,7 @@ class RolloutLoop:
         else:
             resetting = stepping[:0]
         episodes.ticks[stepping] += 1
+        self.env_steps += len(stepping)
         seeds = episodes.start(resetting)
         capped = NO_WORLDS
         if self._max_ticks is not None:
@@ -165,7 +174,7 @@ class RolloutLoop:
         for part in seated:
             group, flags = part.group, part.flags
             infos = None if group.infos is None else objects(group.infos)
-            seen = Observations(part.spaces, part.seats, group.obs, group.mask, infos)
+            seen = Observations(part.spaces, lives, part.seats, group.obs, group.mask, infos)
             acts, ended = flags & ACTS != 0, flags & ENDED != 0
             bindings = lives.binding[part.seats]
             for binding in self.actors.recording:
@@ -270,16 +279,19 @@ class RolloutLoop:
         acts: Array,
         ended: Array,
     ) -> None:
-        lives, flags = self.lives, part.flags
+        lives, flags, counts = self.lives, part.flags, binding.counts
         newborn = flags & BORN != 0
-        binding.totals[0] += np.count_nonzero(own & newborn & ~ended)
-        binding.totals[5] += np.count_nonzero(own & ~ended)
+        counts.births += int(np.count_nonzero(own & newborn & ~ended))
+        counts.agent_ticks += int(np.count_nonzero(own & ~ended))
         due = own & acts
         if (ending := own & ended).any():
             due |= ending & (lives.row[part.seats] >= 0)
             ending &= ~newborn
-            seats, died = part.seats[ending], np.count_nonzero(flags[ending] & TERMINATED)
-            binding.totals[1:5] += len(seats), lives.total[seats].sum(), lives.t[seats].sum(), died
+            seats = part.seats[ending]
+            counts.lives += len(seats)
+            counts.returns += lives.total[seats].sum()
+            counts.lengths += lives.t[seats].sum()
+            counts.deaths += int(np.count_nonzero(flags[ending] & TERMINATED))
         if not due.any():
             return
         seen, worlds = seen.pick(due), part.group.world[due]
@@ -289,12 +301,12 @@ class RolloutLoop:
         }
         if self._keep_ids:
             labels["agent"] = lives.agent[seen.seats]
-        if self._keep_infos and seen.infos is not None:
+        if binding.keeps_infos and seen.infos is not None:
             labels["info"] = seen.infos
         if binding.team_log:
             labels["record"] = binding.team_log.numbers(worlds, lives.team[seen.seats])
         assert binding.rows is not None
-        binding.rows.add(lives, seen.seats, flags[due], binding.actor.inputs(seen, lives), labels)
+        binding.rows.add(lives, seen.seats, flags[due], binding.actor.inputs(seen), labels)
 
     def _note_lives(self, part: Seated, entries: Array) -> None:
         lives, episodes = self.lives, self.episodes

@@ -68,6 +68,14 @@ class RowTable:
             if (unseen := flags & OBSERVED == 0).any():
                 self._repeat_last_inputs(added[unseen], previous[unseen], inputs)
 
+    def fill(self, rows: Array, decided: Mapping[str, Array]) -> None:
+        """Put an actor's columns, such as the action, in open rows."""
+        columns = self.columns
+        for name, values in decided.items():
+            if name not in columns:
+                columns[name] = grown(values[:0], len(columns["next"]))
+            columns[name][rows] = values
+
     def _repeat_last_inputs(self, tails: Array, rows: Array, inputs: Mapping[str, Array]) -> None:
         columns = self.columns
         for name in {*inputs, "mask"} & columns.keys():

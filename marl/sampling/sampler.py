@@ -9,30 +9,32 @@ from gymnasium.spaces import Discrete
 from marl.data.batch import Batch
 from marl.errors import MarlError
 from marl.sampling.actor_table import (
-    ActorTable,
     AnyPolicy,
     PolicyBinding,
     check_policies,
     reads_infos,
 )
+from marl.sampling.assembly import open_loop
 from marl.sampling.assigners import NamedAssigner
-from marl.sampling.episodes import Episodes
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.rows import RowTable
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.exploration import EpsilonGreedy
+from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
-from marl.settings.run_config import Naming
-from marl.worlds import EnvSource, Spaces, open_worlds
+from marl.worlds import EnvSource, Spaces
 
 
 class _CollectingAssigner(NamedAssigner):
     exploration: EpsilonGreedy | None = None
+    keep_infos = False
 
     def enlist(self, name: str, spaces: Spaces) -> PolicyBinding:
         policy = self.policies[name]
-        return self.actors.add(name, policy, spaces, record=True, exploration=self.exploration)
+        binding = self.actors.add(name, policy, spaces, record=True, exploration=self.exploration)
+        binding.keeps_infos = self.keep_infos
+        return binding
 
 
 class Sampler:
@@ -57,20 +59,16 @@ class Sampler:
     ) -> None:
         run = RunSettings(num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks)
         check_policies(policies)
-        self._assigner = _CollectingAssigner(ActorTable(run.seed), dict(policies), assign)
-        self._assigner.exploration = convert("exploration", exploration, EpsilonGreedy | None)
+        exploration = convert("exploration", exploration, EpsilonGreedy | None)
+
+        def make_assigner(loop: RolloutLoop) -> NamedAssigner:
+            self._assigner = _CollectingAssigner(loop.actors, dict(policies), assign)
+            self._assigner.exploration, self._assigner.keep_infos = exploration, keep_infos
+            return self._assigner
+
         infos = keep_infos or any(map(reads_infos, policies.values()))
-        worlds = open_worlds(
-            EnvSource(env, env_args), run.num_envs, workers=run.workers, infos=infos
-        )
-        self._loop = RolloutLoop(
-            worlds,
-            Episodes(run.num_envs, 0, run.num_envs, run.seed),
-            self._assigner,
-            max_ticks=run.max_ticks,
-            keep_ids=True,
-            keep_infos=keep_infos,
-        )
+        source = EnvSource(env, env_args)
+        self._loop = open_loop(source, run, make_assigner, infos=infos, keep_ids=True)
         self._closed = False
 
     def collect(self, rows: int) -> dict[str, Batch]:
@@ -94,12 +92,12 @@ class Sampler:
         }
 
     def _empty(self, name: str) -> Batch:
-        spaces = getattr(self._assigner.policies[name], "spaces", Spaces(Discrete(1), Discrete(1)))
+        spaces = self._assigner.policies[name].spaces or Spaces(Discrete(1), Discrete(1))
         return RowTable(name, spaces, {}).cut(self._loop.lives, np.zeros(0, np.int64))
 
     def close(self) -> None:
         self._closed = True
-        self._loop.worlds.close()
+        self._loop.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,12 +1,12 @@
-"""An engine's state in a checkpoint."""
+"""A sampling loop's state in a checkpoint."""
 
-from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 
-from marl.sampling.actor_table import PolicyBinding
-from marl.sampling.actors import Observations
+from marl.data.observations import Observations
+from marl.sampling.actor_table import LifeCounts
 from marl.sampling.rollout_loop import RolloutLoop, Turn
 from marl.worlds.spaces import Spaces
 
@@ -27,11 +27,13 @@ def restore_counters(loop: RolloutLoop, saved: dict[str, int]) -> None:
 
 def save_loop(loop: RolloutLoop) -> dict[str, Any] | None:
     """Everything, between two ticks. None if the env cannot be saved."""
-    worlds = loop.worlds.save()
-    if worlds is None:
+    worlds, assigner = loop.worlds.save(), loop.assigner.save()
+    if worlds is None or assigner is None:
         return None
     return {
         "worlds": worlds,
+        "cast": assigner,
+        "env_steps": loop.env_steps,
         "episodes": loop.episodes.save(),
         "lives": loop.lives.save(),
         "next_life": loop.lives.next_life,
@@ -47,7 +49,7 @@ def save_loop(loop: RolloutLoop) -> dict[str, Any] | None:
                 "number": binding.number,
                 "name": binding.name,
                 "spaces": binding.spaces.description,
-                "totals": binding.totals,
+                "totals": np.array(astuple(binding.counts), np.float64),
                 "rows": binding.rows.save() if binding.rows else None,
                 "team_log": binding.team_log.save() if binding.team_log else None,
             }
@@ -57,9 +59,10 @@ def save_loop(loop: RolloutLoop) -> dict[str, Any] | None:
     }
 
 
-def restore_loop(
-    loop: RolloutLoop, saved: dict[str, Any], binding_of: Callable[[str, Spaces], PolicyBinding]
-) -> None:
+def restore_loop(loop: RolloutLoop, saved: dict[str, Any]) -> None:
+    binding_of = loop.assigner.binding_of
+    loop.assigner.restore(saved.get("cast", {}))
+    loop.env_steps = saved.get("env_steps", 0)
     loop.worlds.restore(saved["worlds"])
     loop.episodes.restore(saved["episodes"])
     loop.lives.restore(saved["lives"])
@@ -68,7 +71,8 @@ def restore_loop(
     if loop.teams:
         loop.teams.restore(saved["teams"])
     loop.turns = [
-        Turn(kind, Observations(loop.worlds.kinds[kind], *seen)) for kind, *seen in saved["turns"]
+        Turn(kind, Observations(loop.worlds.kinds[kind], loop.lives, *seen))
+        for kind, *seen in saved["turns"]
     ]
     old_numbers = loop.lives.binding.copy()
     for part in saved["roles"]:
@@ -79,7 +83,7 @@ def restore_loop(
             else loop.assigner.random_binding(spaces)
         )
         loop.lives.binding[old_numbers == part["number"]] = binding.number
-        binding.totals = np.array(part["totals"])
+        binding.counts = LifeCounts(*part["totals"].tolist())
         if binding.rows:
             binding.rows.restore(part["rows"])
         if binding.team_log:

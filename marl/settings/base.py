@@ -3,14 +3,16 @@
 import dataclasses
 import difflib
 import functools
+import inspect
 import math
 import numbers
 import re
 import types
 import typing
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
 
 from marl.errors import SettingsError
@@ -44,6 +46,10 @@ _SUFFIXES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9}
 class Settings:
     """Converts each field to its annotated type, so that `"2M"` and `2e6` are both a count."""
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        hints(cls)  # Completes a subclass that lacks the decorator, before its __init__ is sought.
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         for name, hint in hints(type(self)).items():
             object.__setattr__(self, name, convert(name, getattr(self, name), hint))
@@ -51,6 +57,9 @@ class Settings:
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
         refuse_unknown(values, hints(cls))
+        for field in dataclasses.fields(cls):
+            if field.default is field.default_factory and field.name not in values:
+                raise SettingsError(f"{cls.__name__} needs the setting {field.name}")
         return cls(**values)
 
     @classmethod
@@ -65,8 +74,25 @@ def hints(cls: type[Settings]) -> dict[str, Any]:
 
 @functools.cache
 def _hints(cls: Any) -> dict[str, Any]:
+    inherited = {
+        name: hint
+        for base in reversed(cls.__bases__)
+        if issubclass(base, Settings)
+        for name, hint in hints(base).items()
+    }
+    # Left as they are, a subclass's new fields and defaults would be ignored in silence.
+    if not {"__dataclass_fields__", "__init__"} & vars(cls).keys():
+        changed = {name: hint for name, hint in inherited.items() if name in vars(cls)}
+        if annotations := changed | inspect.get_annotations(cls):
+            cls.__annotations__ = annotations
+            dataclass(frozen=True, kw_only=True)(cls)
     found = typing.get_type_hints(cls, include_extras=True)
     return {field.name: found[field.name] for field in dataclasses.fields(cls)}
+
+
+def is_made_from_fields(cls: type[Settings]) -> bool:
+    """False where a subclass has a constructor of its own."""
+    return "__dataclass_fields__" in vars(next(c for c in cls.__mro__ if "__init__" in vars(c)))
 
 
 def suggestion(word: object, known: Iterable[str], cutoff: float = 0.5) -> str:
@@ -107,7 +133,7 @@ def _convert(value: Any, hint: Any) -> Any:
     value = from_numpy(value)
     if origin is Annotated:
         value = _convert(value, arguments[0])
-        if value in arguments[1]:
+        if not isinstance(arguments[1], Bounds) or value in arguments[1]:
             return value
     elif origin in (typing.Union, types.UnionType):
         for option in arguments:
@@ -116,11 +142,16 @@ def _convert(value: Any, hint: Any) -> Any:
             except _Mismatch:
                 continue
     elif origin is Literal:
-        if isinstance(value, str) and value.lower() in arguments:
-            return value.lower()
-    elif origin is tuple:
+        for spelling in (str, lambda option: str(option).lower()):
+            for option in arguments:
+                if spelling(option) == spelling(value) and value is not None:
+                    return option
+    elif origin in (tuple, list, Sequence):
         if isinstance(value, list | tuple):
-            return tuple(_convert(item, arguments[0]) for item in value)
+            fixed = origin is tuple and arguments[-1] is not ...
+            kinds = arguments if fixed else arguments[:1] * len(value)
+            if len(kinds) == len(value):
+                return (list if origin is list else tuple)(map(_convert, value, kinds))
     elif origin is dict:
         if isinstance(value, Mapping):
             return {_convert(k, arguments[0]): _convert(v, arguments[1]) for k, v in value.items()}
@@ -129,9 +160,11 @@ def _convert(value: Any, hint: Any) -> Any:
             return value
     elif hint in (int, float):
         return _number(value, hint)
-    elif isinstance(value, hint):
+    elif hint is Any or isinstance(value, origin or hint):
         return value
-    elif isinstance(value, str) and issubclass(hint, Settings) and (read := hint.from_text(value)):
+    elif isinstance(value, str) and hint is Path:
+        return Path(value)
+    elif isinstance(value, str) and hasattr(hint, "from_text") and (read := hint.from_text(value)):
         return read
     raise _Mismatch
 
@@ -150,21 +183,23 @@ def _number(value: Any, kind: type) -> Any:
 def _wanted(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
-        bounds = arguments[1]
+        if not isinstance(bounds := arguments[1], Bounds):
+            return _wanted(arguments[0])
         shown = dataclasses.replace(bounds, high=math.inf) if bounds.high >= 2**62 else bounds
         return f"{_wanted(arguments[0])} ({shown})"
     if origin in (typing.Union, types.UnionType):
         return " or ".join(_wanted(option) for option in arguments)
     if origin is Literal:
         return " or ".join(repr(option) for option in arguments)
-    if origin is tuple:
+    if origin in (tuple, list, Sequence):
         return f"a list, each item {_wanted(arguments[0])}"
     if origin is dict:
         return f"a mapping, each value {_wanted(arguments[1])}"
     if origin is Callable:
         return "a function"
     plain = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-    return "None" if hint is type(None) else plain.get(hint, f"marl.{hint.__name__}")
+    name = f"marl.{hint.__name__}" if hint.__module__.startswith("marl.") else hint.__name__
+    return "None" if hint is type(None) else plain.get(hint, name)
 
 
 def call_arguments(text: str, name: str, count: int) -> list[str] | None:

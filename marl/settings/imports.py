@@ -6,6 +6,7 @@ import importlib.util
 import site
 import sys
 import sysconfig
+import traceback
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -121,3 +122,11 @@ def attribute(module: ModuleType, name: str) -> Any:
     for part in name.split("."):
         value = getattr(value, part, None)
     return value
+
+
+def own_traceback(error: Exception) -> str:
+    """An error in a user's module, with the frames that are the user's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = ("<frozen", str(Path(__file__).parent), str(Path(importlib.__file__).parent))
+    trace = traceback.format_list([f for f in frames if not f.filename.startswith(ours)])
+    return f"{type(error).__name__}: {error}\n{''.join(trace)}".rstrip()

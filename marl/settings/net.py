@@ -1,9 +1,10 @@
 """The shape of a policy's network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from marl.errors import SettingsError
 from marl.settings.base import Bounds, Settings
 
 Width = Annotated[int, Bounds(1, 2**15)]
@@ -23,6 +24,8 @@ class Net(Settings):
     """The width of that memory."""
     encoder: Callable[..., Any] | None = None
     """Your own torch module, or a function from the observation space to one."""
+    network: Callable[..., Any] | None = None
+    """Your own `marl.Network` class, in place of the encoder, the memory and the layers."""
     info_keys: tuple[str, ...] | dict[str, Width] = ()
     """Info entries to use as inputs. A mapping also gives the number of values in each."""
     frames: Annotated[int, Bounds(1, 256)] = 1
@@ -33,3 +36,40 @@ class Net(Settings):
     """Use the reward for the life's previous action as an input."""
     normalise: Literal["auto", "always", "never"] = "auto"
     """Standardise Box observations. "auto" leaves wide ones with bounds of about unit size."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.network is not None and self.encoder is not None:
+            raise SettingsError("a network of your own replaces the encoder; give only one of them")
+        if hasattr(self.network, "unroll") and not isinstance(self.network, type):
+            raise SettingsError("give the network's class, as each policy builds its own from it")
+
+
+def has_own_code(net: Net) -> bool:
+    return net.encoder is not None or net.network is not None
+
+
+NetLike = Net | Callable[..., Any]
+"""A Net, or a `marl.Network` class, which stands for `Net(network=...)`."""
+
+
+def is_network_class(value: object) -> bool:
+    # By its method, as the class cannot be imported without torch. `func` is a partial's.
+    return hasattr(getattr(value, "func", value), "unroll")
+
+
+def as_net(net: NetLike | None) -> Net:
+    if net is None or isinstance(net, Net):
+        return net or Net()
+    if is_network_class(net):
+        return Net(network=net)
+    raise SettingsError(
+        "net must be settings such as marl.Net(), a marl.Network class, or a dict of them by "
+        f"policy name, not {net!r}"
+    )
+
+
+def as_nets(net: NetLike | Mapping[str, NetLike] | None) -> Net | Mapping[str, Net]:
+    if isinstance(net, Mapping) and net:
+        return {name: as_net(each) for name, each in net.items()}
+    return as_net(net)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from marl.settings.base import Count, Settings, Weight, call_arguments, convert
 
 @dataclass(frozen=True)
 class Linear(Settings):
-    """Goes from `start` to `end` over the run's first `steps` decisions, then stays there.
+    """Goes from `start` to `end` over a learner's first `steps` decisions, then stays there.
 
     In flags and TOML: `"linear(1e-3, 0, 2M)"`.
     """

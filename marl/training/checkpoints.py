@@ -11,8 +11,8 @@ from marl.policies.policy import Policy
 from marl.policies.scripted import Random
 from marl.policies.serialization import policy_from_tree, policy_to_tree
 from marl.sampling.actor_table import AnyPolicy
-from marl.settings.net import Net
-from marl.settings.run_config import check_net, for_policy
+from marl.settings.net import Net, NetLike, as_nets
+from marl.settings.per_policy import for_policy
 from marl.training.checkpoint_files import Checkpoint, read_checkpoint
 
 
@@ -30,7 +30,7 @@ def restored_policies(
 def stored_policies(policies: Mapping[str, AnyPolicy]) -> dict[str, Any]:
     def stored(name: str, policy: AnyPolicy) -> Any:
         if not isinstance(policy, Policy):
-            return "random" if isinstance(policy, Random) else "scripted"
+            return "random" if type(policy) is Random else "scripted"
         tree = policy_to_tree(policy)
         if not all(
             np.isfinite(tree["weights"].get(key, 0)).all() for key, _ in policy.named_parameters()
@@ -44,12 +44,11 @@ def stored_policies(policies: Mapping[str, AnyPolicy]) -> dict[str, Any]:
 
 
 def load(
-    path: str | os.PathLike[str], net: Net | Mapping[str, Net] | None = None
+    path: str | os.PathLike[str], net: NetLike | Mapping[str, NetLike] | None = None
 ) -> dict[str, Policy]:
     """The networks of a run's newest checkpoint, by name, on the CPU.
 
-    `net` is needed only to supply an encoder of your own.
+    No code is imported. A class of your own must be imported already, or be given as `net`.
     """
-    check_net(net or Net())
-    policies = restored_policies(read_checkpoint(path), net)
+    policies = restored_policies(read_checkpoint(path), as_nets(net))
     return {name: policy for name, policy in policies.items() if isinstance(policy, Policy)}

@@ -7,13 +7,14 @@ from typing import Any
 
 import tomli_w
 
+from marl.algorithms import name_of, table_of
 from marl.data.archive import FORMAT_VERSION, check_version, write_atomically
-from marl.settings.algorithms import ALGORITHMS
 from marl.settings.base import Settings, hints
 from marl.settings.exploration import Ladder
+from marl.settings.own_code import path_of
 from marl.settings.per_world import PerWorld
-from marl.settings.run_config import RunConfig
 from marl.settings.schedule import Linear
+from marl.training.run_config import RunConfig
 
 
 def write_config(path: Path, run_config: RunConfig) -> None:
@@ -24,11 +25,8 @@ def config_text(run_config: RunConfig) -> str:
     """Whatever TOML cannot hold is listed by name under `unstored`."""
     table: dict[str, Any] = {"version": FORMAT_VERSION, "env": run_config.env}
     table |= {name: getattr(run_config.run, name) for name in hints(type(run_config.run))}
-    if not isinstance(run_config.algo, Mapping):
-        name = next(
-            (k for k, kind in ALGORITHMS.items() if isinstance(run_config.algo, kind)), "algo"
-        )
-        table |= {"algo": name, name: run_config.algo}
+    if not isinstance(run_config.algo, Mapping) and (name := name_of(type(run_config.algo))):
+        table |= {"algo": name, table_of(name): run_config.algo}
     else:
         table["algo"] = _Unfit()
     table["net"] = _Unfit() if isinstance(run_config.net, Mapping) else run_config.net
@@ -48,7 +46,10 @@ def _plain(value: Any, where: str, unstored: list[str]) -> Any:
     if isinstance(value, Linear | Ladder | PerWorld):
         return str(value)
     if isinstance(value, Settings):
-        value = {name: getattr(value, name) for name in hints(type(value))}
+        fields = ((name, getattr(value, name)) for name in hints(type(value)))
+        value = {name: (callable(item) and path_of(item)) or item for name, item in fields}
+    if isinstance(value, Path) and not where.startswith("env_args"):
+        return str(value)
     if isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):

@@ -5,24 +5,23 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from marl.data.batch import Array
-from marl.sampling.actor_table import ActorTable, AnyPolicy, check_policies, reads_infos
+from marl.sampling.actor_table import AnyPolicy, check_policies, reads_infos
+from marl.sampling.assembly import open_loop
 from marl.sampling.assigners import NamedAssigner
-from marl.sampling.episodes import Episode, Episodes, LifeRecord
-from marl.sampling.naming import Teams
+from marl.sampling.episodes import Episode, LifeRecord
 from marl.sampling.results import DEFAULT_MAX_TICKS, Outcome, Referee, ResultWarning, game_key
-from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Count, convert
+from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
-from marl.settings.run_config import Naming
-from marl.worlds import EnvSource, open_worlds
+from marl.worlds import EnvSource
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,22 +89,22 @@ def evaluate(
     run = RunSettings(num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks)
     check_policies(policies)
     count = min(run.num_envs, episodes)
-    assigner = _QuotaAssigner(ActorTable(run.seed, greedy=greedy), dict(policies), assign)
+    loop = open_loop(
+        EnvSource(env, env_args),
+        replace(run, num_envs=count, max_ticks=run.max_ticks or DEFAULT_MAX_TICKS),
+        lambda loop: _QuotaAssigner(loop.actors, dict(policies), assign),
+        infos=any(map(reads_infos, policies.values())),
+        greedy=greedy,
+        track_teams=True,
+        teams=teams,
+        keep_lives=True,
+    )
+    assigner = cast(_QuotaAssigner, loop.assigner)
     assigner.quota, assigner.finished = (np.arange(count) + episodes) // count, []
-    infos = any(map(reads_infos, policies.values()))
-    worlds = open_worlds(EnvSource(env, env_args), count, workers=run.workers, infos=infos)
-    with closing(worlds), torch_threads(1):
-        loop = RolloutLoop(
-            worlds,
-            Episodes(count, 0, count, run.seed),
-            assigner,
-            teams=Teams(teams, worlds.teams),
-            max_ticks=run.max_ticks or DEFAULT_MAX_TICKS,
-            keep_lives=True,
-        )
+    with closing(loop), torch_threads(1):
         while len(assigner.finished) < episodes:
             loop.tick()
-    referee = Referee(worlds.name, outcome, None if run.max_ticks else DEFAULT_MAX_TICKS)
+    referee = Referee(loop.worlds.name, outcome, None if run.max_ticks else DEFAULT_MAX_TICKS)
     finished = sorted(assigner.finished, key=lambda episode: (episode.world, episode.number))
     return _summarise(finished, referee, split_one_team=teams is None)
 

@@ -11,14 +11,24 @@ from marl.errors import SettingsError
 from marl.policies.policy import Policy
 from marl.sampling.actor_table import AnyPolicy, check_policies
 from marl.settings.base import hints, refuse_unknown
+from marl.settings.encoding import (
+    decode_fields,
+    encode,
+    import_own_code,
+    unstored_parts,
+    why_undecodable,
+)
+from marl.settings.net import as_nets, has_own_code
+from marl.settings.per_policy import for_policy
 from marl.settings.run import LeagueSettings, RunSettings
-from marl.settings.run_config import RunConfig, decode_fields, encode, for_policy, unstored_parts
 from marl.training.checkpoint_files import Checkpoint, read_checkpoint
 from marl.training.checkpoints import restored_policies
+from marl.training.hooks import Hook, check_hooks, rebuilt_hook
+from marl.training.run_config import RunConfig
 from marl.training.run_folder import read_target
 from marl.worlds import EnvSource
 
-_OBJECTS = ("env", "env_args", "algo", "net", "assign", "teams", "policies")
+_OBJECTS = ("env", "env_args", "algo", "net", "assign", "teams", "policies", "hooks")
 _LEAGUE_OBJECTS = ("matchmaking", "outcome", "opponents")
 
 
@@ -36,13 +46,18 @@ class Launch:
     """False if a resume changes something that the saved episodes depend on."""
     passed: Mapping[str, AnyPolicy] = field(default_factory=dict)
     """The policies given to a resume."""
+    hooks: list[Hook] = field(default_factory=list)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A hook that only rank 0 runs may hold what cannot be sent, such as an open file."""
+        return vars(self) | {"hooks": [hook for hook in self.hooks if hook.every_rank]}
 
     def go_on_from(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        # Trained weights win over a network that is passed again, which only lends its encoder.
+        # Trained weights win over a network that is passed again, which only lends its code.
         nets = {name: for_policy(self.run_config.net, name) for name in checkpoint.policies}
         for name, policy in self.passed.items():
-            if isinstance(policy, Policy) and policy.net.encoder is not None:
+            if isinstance(policy, Policy) and has_own_code(policy.net):
                 nets[name] = policy.net
         policies = {**self.passed, **restored_policies(checkpoint, nets)}
         self.policies = {name: policies[name] for name in {**checkpoint.policies, **policies}}
@@ -64,6 +79,7 @@ def new_launch(
     policies, opponents = given.pop("policies", {}), given.pop("opponents", {})
     out = Path(given.pop("out")).absolute() if "out" in given else None
     check_policies(policies)
+    hooks = check_hooks(given.pop("hooks", ()))
     run, league_settings = split_settings(settings, league, tuple(arguments))
     run_config = RunConfig(
         env=given.pop("env", None),
@@ -71,7 +87,7 @@ def new_launch(
         run=RunSettings(**run),
         league=LeagueSettings(**league_settings) if league else None,
     )
-    return Launch(run_config, policies, out, opponents)
+    return Launch(run_config, policies, out, opponents, hooks=hooks)
 
 
 def resumed_launch(
@@ -86,14 +102,21 @@ def resumed_launch(
         right = "Trainer" if league else "League"
         raise SettingsError(f"{path} was made by a {right}; resume it with marl.{right}.resume")
 
-    fields = decode_fields(checkpoint.run_config, {k: v for k, v in given.items() if v is not None})
+    given = {name: value for name, value in given.items() if value is not None}
+    given |= {"net": as_nets(given["net"])} if "net" in given else {}
+    stored_hooks = [] if "hooks" in given else checkpoint.state.get("hooks", [])
+    import_own_code([checkpoint.run_config, checkpoint.policies, stored_hooks])
+    fields = decode_fields(checkpoint.run_config, given)
     policies = given.get("policies") or {}
     check_policies(policies)
     missing = [
-        f"{name}= with {' and '.join(parts)}" if (parts := unstored_parts(stored)) else f"{name}="
+        _lacking(name, stored)
         for name, stored in checkpoint.run_config.items()
         if name not in fields
     ]
+    hooks = [rebuilt_hook(stored) for stored in stored_hooks]
+    if None in hooks:
+        missing.append(f"hooks= with {[stored['name'] for stored in stored_hooks]}")
     scripted = [name for name, tree in checkpoint.policies.items() if tree == "scripted"]
     if lacking := [name for name in scripted if name not in policies]:
         missing.append(f"policies= with the scripted {lacking}")
@@ -114,10 +137,16 @@ def resumed_launch(
     launch = Launch(
         run_config, {}, Path(path).absolute(), given.get("opponents") or {}, passed=policies
     )
+    launch.hooks = check_hooks(given.get("hooks", hooks))
     launch.target = run_config.run.steps if "steps" in run else read_target(path)
     launch.same_worlds = _same_worlds(checkpoint.run_config, stored_run, run_config)
     launch.go_on_from(checkpoint)
     return launch
+
+
+def _lacking(name: str, stored: Any) -> str:
+    parts, why = " and ".join(unstored_parts(stored)), why_undecodable(stored)
+    return f"{name}={f' with {parts}' if parts else ''}{f' ({why})' if why else ''}"
 
 
 def _same_worlds(stored: Mapping[str, Any], stored_run: RunSettings, run_config: RunConfig) -> bool:

@@ -3,61 +3,119 @@
 import dataclasses
 import warnings
 import zlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from marl.algorithms.base import Algorithm
+from marl.data.batch import Array
 from marl.errors import SettingsError
-from marl.learners.base import Learner
+from marl.kernels.gate import set_fused
+from marl.learners.base import Learner, LearnerContext
 from marl.learners.communicator import Communicator
-from marl.learners.dqn import DQNLearner
-from marl.learners.on_policy import OnPolicyLearner
-from marl.policies.inputs import info_sizes
-from marl.policies.policy import Head, Policy, set_fused
-from marl.sampling.actor_table import ActorTable, AnyPolicy, PolicyBinding
-from marl.sampling.assigners import NamedAssigner, family, variant
-from marl.sampling.naming import prefix
+from marl.learners.update import run_update
+from marl.policies.extra_inputs import info_sizes
+from marl.policies.policy import Policy, seeded
+from marl.policies.serialization import from_storable, set_weights, storable
+from marl.sampling.actor_table import AnyPolicy, PolicyBinding
+from marl.sampling.assigners import family, variant
+from marl.sampling.rollout_loop import Rollout, RolloutLoop
 from marl.sampling.team_log import TeamLog
-from marl.settings.algorithms import DQN, ActorCritic, Algorithm
-from marl.settings.net import Net
-from marl.settings.run_config import Naming, RunConfig, for_policy
+from marl.settings.net import Net, has_own_code
+from marl.settings.per_policy import for_policy
+from marl.training.metrics import policy_key
+from marl.training.run_config import RunConfig
 from marl.worlds.spaces import Spaces
 
 Newcomer = tuple[str, list[Any], dict[str, int]]
 """A policy that one rank has made: its name, its spaces and the sizes of its info inputs."""
 
-_ENDLESS = 16
-"""Prefixes left with no policy, before we conclude that the env never stops inventing them."""
-
-
-def _head(algo: Algorithm) -> Head:
-    if isinstance(algo, DQN):
-        return "dueling_q" if algo.dueling else "q"
-    return "actor_critic"
-
 
 class LearnerGroup:
-    """Each trainable policy has one learner and one role."""
+    """Each trainable policy has a binding and a learner, which an algorithm may share."""
 
     def __init__(
-        self,
-        run_config: RunConfig,
-        actors: ActorTable,
-        comm: Communicator,
-        device: torch.device,
-        worlds: int,
+        self, run_config: RunConfig, loop: RolloutLoop, comm: Communicator, device: torch.device
     ) -> None:
         self.policies: dict[str, AnyPolicy] = {}
-        self.learners: dict[str, Learner[Any]] = {}
+        self.trained: dict[str, Policy] = {}
         self.bindings: dict[str, PolicyBinding] = {}
-        self._run_config, self._actors, self._comm = run_config, actors, comm
-        self._device, self._worlds = device, worlds
+        """Those of the trained policies."""
+        self.steps = 0
+        """The run's decisions up to the last update."""
+        self._run_config, self._actors, self._comm = run_config, loop.actors, comm
+        self._device, self._learners = device, dict[str, Learner[Any]]()
         self._newcomers: list[Newcomer] = []
 
     @property
     def full(self) -> bool:
-        return len(self.learners) >= self._run_config.run.max_policies
+        return len(self.trained) >= self._run_config.run.max_policies
+
+    @property
+    def learners(self) -> dict[str, Learner[Any]]:
+        """By the name of each one's first policy."""
+        self.make_learners()
+        return {name: self._learners[name] for name in self.trained if name in self._learners}
+
+    def make_learners(self) -> None:
+        """Not as each policy is made, since the ranks must first agree on its name."""
+        served = {name for learner in self._learners.values() for name in learner.policies}
+        for name in [name for name in self.trained if name not in served]:
+            algo, policy, first = self._algo(name), self.trained[name], self._first_of_learner(name)
+            with seeded(self._seed_for(name, policy.spaces) + 1):
+                if first != name:
+                    self._learners[first].add_policy(name, policy)
+                    self.bindings[name].started = self.bindings[first].started
+                    continue
+                context = LearnerContext(name, policy, algo, self._comm, self._run_config.run.seed)
+                learner = algo.make_learner(context)
+            if not (isinstance(learner, Learner) and hasattr(learner, "policies")):
+                raise SettingsError(
+                    f"{type(algo).__name__}.make_learner must return a marl.Learner whose __init__ "
+                    f"calls super().__init__(context), not {learner!r:.100}"
+                )
+            self._learners[name] = learner
+
+    def _first_of_learner(self, name: str) -> str:
+        algo, league = self._algo(name), self._run_config.league
+        if not algo.shares_learner:
+            return name
+        allies = (other for other in self.trained if not league or family(other) == family(name))
+        return next(other for other in allies if self._algo(other) == algo)
+
+    def _seed_for(self, name: str, spaces: Spaces) -> int:
+        """The same on every rank, whichever variant of the name each one first gave it."""
+        return zlib.crc32(f"{self._run_config.run.seed} {family(name)} {spaces.key}".encode())
+
+    def update(self, rollouts: Mapping[PolicyBinding, Rollout], fresh: int) -> dict[str, float]:
+        """Learn from rollouts that hold `fresh` decisions over all ranks. Returns metrics."""
+        metrics: dict[str, float] = {}
+        for first, learner in self.learners.items():
+            own = {name: rollouts[self.bindings[name]] for name in learner.policies}
+            learned = run_update(learner, own, self.steps, self.bindings[first].started)
+            metrics |= {policy_key(first, metric): value for metric, value in learned.items()}
+        self.steps += fresh
+        return metrics
+
+    def reset(self, weights: Mapping[str, Mapping[str, Array]]) -> None:
+        """Put these policies back to these weights, with new learners and clocks."""
+        for name in weights:
+            set_weights(self.trained[name], weights[name])
+            self._learners.pop(self._first_of_learner(name), None)
+            self.bindings[name].started = self.steps
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "learners": {name: storable(learner) for name, learner in self.learners.items()},
+            "clocks": {name: binding.started for name, binding in self.bindings.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, started in state.get("clocks", dict.fromkeys(state["learners"], 0)).items():
+            self.bindings[name].started = started
+        for name, saved in state["learners"].items():
+            self.learners[name].load_state_dict(from_storable(saved))
 
     def _algo(self, name: str) -> Algorithm:
         algo: Algorithm | None = for_policy(self._run_config.algo, name)
@@ -83,20 +141,19 @@ class LearnerGroup:
         if not isinstance(policy, Policy) or not policy.trainable:
             return
         algo = self._algo(name)
-        if (policy.head == "actor_critic") != (_head(algo) == "actor_critic"):
-            raise SettingsError(
-                f"{type(algo).__name__} cannot train {name!r}, whose head is {policy.head!r}; "
-                "use the algorithm that made it, or pass policy.frozen()"
-            )
-        kind: Any = DQNLearner if isinstance(algo, DQN) else OnPolicyLearner
-        self.learners[name] = kind(name, policy, algo, self._comm, self._run_config.run.seed)
-        exploration = algo.exploration if isinstance(algo, DQN) else None
+        algo.check_policy(name, policy)
         binding = self._actors.add(
-            name, policy, policy.spaces, record=True, exploration=exploration
+            name,
+            policy,
+            policy.spaces,
+            actor=algo.make_actor(policy),
+            record=True,
+            exploration=algo.needs_exploration,
         )
-        if isinstance(algo, ActorCritic) and algo.critic == "team":
-            binding.team_log = TeamLog(binding.number, self._worlds, algo.critic_state)
-        self.bindings[name] = binding
+        binding.started, binding.keeps_infos = self.steps, algo.needs_infos
+        if algo.needs_team_records:
+            binding.team_log = TeamLog(binding.number, self._actors.lives.worlds, algo.needs_state)
+        self.trained[name], self.bindings[name] = policy, binding
 
     def create(self, name: str, spaces: Spaces, info: Mapping[str, Any]) -> None:
         sizes = info_sizes(for_policy(self._run_config.net, name) or Net(), info)
@@ -107,10 +164,14 @@ class LearnerGroup:
         net = dataclasses.replace(
             for_policy(self._run_config.net, name) or Net(), info_keys=sizes or ()
         )
-        # The same on every rank, whichever variant of the name each one first gave it.
-        seed = zlib.crc32(f"{self._run_config.run.seed} {family(name)} {spaces.key}".encode())
-        head = _head(self._algo(name))
-        self.adopt(name, Policy(spaces.obs.space, spaces.action.space, net, head=head, seed=seed))
+        algo, seed = self._algo(name), self._seed_for(name, spaces)
+        with seeded(seed + 2):
+            policy = algo.make_policy(spaces.obs.space, spaces.action.space, net, seed)
+        if not isinstance(policy, Policy):
+            raise SettingsError(
+                f"{type(algo).__name__}.make_policy must return a marl.Policy, not {policy!r:.100}"
+            )
+        self.adopt(name, policy.eval())
 
     def warn_of_unused_names(self) -> None:
         """Before the first update. A mistyped name would otherwise be ignored without a word."""
@@ -125,7 +186,9 @@ class LearnerGroup:
         unused = {
             "assign": [name for name in assigned if name not in known],
             # In a league, an encoder may be meant for a guest, and a learner may not be drawn yet.
-            "net": [name for name, n in nets if name not in known and not (league and n.encoder)],
+            "net": [
+                name for name, n in nets if name not in known and not (league and has_own_code(n))
+            ],
             "policies": [name for name in self.policies if name not in played and not league],
         }
         for argument, names in unused.items():
@@ -145,7 +208,7 @@ class LearnerGroup:
         own = {}
         for name, _, _ in newcomers[self._comm.rank]:
             binding = self.bindings.pop(name)
-            own[family(name), binding.spaces] = binding, self.learners.pop(name)
+            own[family(name), binding.spaces] = binding, self.trained.pop(name)
             del self.policies[name]
         for name, description, sizes in (each for made in newcomers for each in made):
             spaces = Spaces.from_description(description)
@@ -158,44 +221,6 @@ class LearnerGroup:
             if (family(name), spaces) not in own:
                 self._build(name, spaces, sizes)
                 continue
-            binding, learner = own[family(name), spaces]
-            binding.name = learner.name = name
-            self.policies[name], self.bindings[name], self.learners[name] = (
-                binding.policy,
-                binding,
-                learner,
-            )
-
-
-class TrainingAssigner(NamedAssigner):
-    """Makes a trainable policy for each new name."""
-
-    def __init__(
-        self, actors: ActorTable, learner_group: LearnerGroup, assign: Naming | None
-    ) -> None:
-        super().__init__(actors, learner_group.policies, assign)
-        self._learner_group, self._sole = learner_group, None
-        self._unserved: set[str] = set()
-
-    def stand_in(self, agent: Hashable, spaces: Spaces, reason: str) -> PolicyBinding:
-        """Among endless names those that train die out, so newcomers join a learner that fits."""
-        if len(self._unserved) < _ENDLESS:
-            self._unserved.add(prefix(agent))
-        elif binding := next(
-            (r for r in self._learner_group.bindings.values() if r.spaces == spaces), None
-        ):
-            return binding
-        return super().stand_in(agent, spaces, reason)
-
-    def create(self, name: str, spaces: Spaces, info: Mapping[str, Any]) -> bool:
-        if not self._learner_group.full:
-            self._learner_group.create(name, spaces, info)
-        return name in self.policies
-
-    def enlist(self, name: str, spaces: Spaces) -> PolicyBinding:
-        return self._learner_group.bindings.get(name) or super().enlist(name, spaces)
-
-    def why_missing(self, name: str) -> str:
-        return (
-            f"{name!r} would be more than max_policies={len(self._learner_group.learners)} policies"
-        )
+            binding, policy = own[family(name), spaces]
+            binding.name = name
+            self.policies[name], self.trained[name], self.bindings[name] = policy, policy, binding

@@ -1,10 +1,12 @@
 """The metrics of an update, from every rank's counts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+
+import numpy as np
 
 from marl.data.batch import Array
-from marl.sampling.actor_table import PolicyBinding
+from marl.sampling.actor_table import LifeCounts, PolicyBinding
 from marl.sampling.rollout_loop import RolloutLoop
 
 
@@ -13,21 +15,23 @@ class Counts:
     """What one rank saw since the last update."""
 
     rows: dict[str, int]
-    bindings: dict[str, Array]
+    lives: dict[str, LifeCounts]
     episodes: Array
     world_ticks: int
+    env_steps: int
 
     @classmethod
     def take(cls, loop: RolloutLoop, bindings: Mapping[str, PolicyBinding]) -> "Counts":
         counts = cls(
             {name: binding.rows.closed for name, binding in bindings.items() if binding.rows},
-            {name: binding.totals.copy() for name, binding in bindings.items()},
+            {name: binding.counts for name, binding in bindings.items()},
             loop.episodes.totals.copy(),
             loop.world_ticks,
+            loop.env_steps,
         )
         for binding in bindings.values():
-            binding.totals[:] = 0
-        loop.episodes.totals[:], loop.world_ticks = 0, 0
+            binding.counts = LifeCounts()
+        loop.episodes.totals[:], loop.world_ticks, loop.env_steps = 0, 0, 0
         return counts
 
 
@@ -50,9 +54,11 @@ def sampling_metrics(counts: Sequence[Counts], previous: Mapping[str, float]) ->
     mean("episode_return", returns, episodes)
     mean("episode_length", ticks, episodes)
     world_ticks = sum(part.world_ticks for part in counts)
-    for name, first in counts[0].bindings.items():
-        totals = sum((part.bindings[name] for part in counts[1:]), first)
-        births, lives, returns, lengths, deaths, agent_ticks = totals.tolist()
+    if "ticks" in previous or not previous:  # A run of format 1 has not counted them.
+        metrics["ticks"] = previous.get("ticks", 0) + sum(part.env_steps for part in counts)
+    for name in counts[0].lives:
+        by_rank = np.array([astuple(part.lives[name]) for part in counts], np.float64)
+        births, lives, returns, lengths, deaths, agent_ticks = by_rank.sum(axis=0).tolist()
         rows = sum(part.rows[name] for part in counts)
         for metric, count in {
             "rows": rows,

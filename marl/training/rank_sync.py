@@ -26,7 +26,7 @@ _WISH, _CALLBACK_FAILED = -1, -2
 
 
 def join_ranks(launch: Launch, kind: type) -> Communicator:
-    """Join torchrun's ranks, or start the job's own, each with a trainer of this kind."""
+    """Join torchrun's ranks, or start the run's own, each with a trainer of this kind."""
     run = launch.run_config.run
     if (size := ranks.torchrun_size()) > 1:
         launch.run_config = dataclasses.replace(
@@ -56,16 +56,28 @@ class RankSync:
         self._counters: list[dict[str, int]] = []
         self._timeout, self._heard_at = timeout, 0.0
         self._failed_rank: int | None = None
+        self._versions: list[int] = []
 
     def share_weights(self) -> None:
         """Start from rank 0's weights, which the user may have changed since the last call."""
         if self._comm.size > 1:
-            networks = {
-                name: learner.policy for name, learner in self._learner_group.learners.items()
-            }
+            networks = self._learner_group.trained
             own = {} if self._comm.rank else {name: weights_of(p) for name, p in networks.items()}
             for name, weights in self._comm.gather(own)[0].items():
                 set_weights(networks[name], weights)
+
+    def share_changed_weights(self) -> None:
+        """After hooks and callbacks, which may have changed them on one rank alone."""
+        if self._comm.size > 1 and self.anyone(self._weight_versions() != self._versions):
+            self.share_weights()
+
+    def note_weights(self) -> None:
+        if self._comm.size > 1:
+            self._versions = self._weight_versions()
+
+    def _weight_versions(self) -> list[int]:
+        """Torch counts each tensor's changes in place."""
+        return [w._version for p in self._learner_group.trained.values() for w in p.parameters()]
 
     def anyone(self, wish: bool) -> bool:
         return bool(self._comm.all_reduce_sum(np.array([wish], np.float64))[0])

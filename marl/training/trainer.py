@@ -5,40 +5,47 @@ import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
 
+from marl.algorithms.base import Algorithm
 from marl.errors import EnvError, MarlError, SettingsError, TrainingError
 from marl.learners.communicator import Communicator
 from marl.sampling import saving
-from marl.sampling.actor_table import ActorTable, AnyPolicy, reads_infos
+from marl.sampling.actor_table import AnyPolicy
+from marl.sampling.assembly import open_loop
 from marl.sampling.assigners import PolicyAssigner
-from marl.sampling.episodes import Episodes
-from marl.sampling.naming import Teams
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
-from marl.settings.algorithms import ActorCritic, Algorithm
 from marl.settings.base import Whole, convert
-from marl.settings.net import Net
-from marl.settings.run_config import Naming, RunConfig, each, encode_run_config
+from marl.settings.net import NetLike
+from marl.settings.per_policy import Naming, each
 from marl.training import ranks
 from marl.training.checkpoint_files import Checkpoint, write_checkpoint
 from marl.training.checkpoints import stored_policies
 from marl.training.config_file import write_config
+from marl.training.hooks import (
+    Hook,
+    Metrics,
+    describe_hooks,
+    hook_states,
+    load_hook_states,
+    run_hook,
+)
 from marl.training.launch import Launch, new_launch, resumed_launch
-from marl.training.learner_group import LearnerGroup, TrainingAssigner
-from marl.training.metrics import Counts, policy_key, sampling_metrics
+from marl.training.learner_group import LearnerGroup
+from marl.training.metrics import Counts, sampling_metrics
 from marl.training.metrics_log import MetricsLog
 from marl.training.rank_sync import RankSync, join_ranks
+from marl.training.run_config import RunConfig, encode_run_config
 from marl.training.run_folder import RunFolder, check_unused
+from marl.training.scheme import Scheme
 from marl.training.signals import StopSignals
-from marl.worlds import EnvSource, Worlds, open_worlds
-
-Metrics = dict[str, float]
+from marl.worlds import EnvSource
 
 
 class Trainer:
@@ -48,7 +55,7 @@ class Trainer:
     such as num_envs, workers, ranks, device and seed. With `out`, the run is kept in that folder.
     """
 
-    _is_league = False
+    _scheme_class = Scheme
     _target: int
 
     def __init__(
@@ -56,27 +63,30 @@ class Trainer:
         env: Any,
         algo: Algorithm | Mapping[str, Algorithm] | None = None,
         *,
-        net: Net | Mapping[str, Net] | None = None,
+        net: NetLike | Mapping[str, NetLike] | None = None,
         policies: Mapping[str, AnyPolicy] | None = None,
         assign: Naming | None = None,
         teams: Naming | None = None,
         env_args: Mapping[str, Any] | None = None,
         out: str | os.PathLike[str] | None = None,
+        hooks: Sequence[Hook] = (),
         **settings: Any,
     ) -> None:
         arguments = {"env": env, "env_args": env_args, "algo": algo, "net": net, "out": out}
-        arguments |= {"policies": policies, "assign": assign, "teams": teams}
+        arguments |= {"policies": policies, "assign": assign, "teams": teams, "hooks": hooks}
         self._start(lambda: new_launch(arguments, settings))
 
     @classmethod
     def resume(cls, path: str | os.PathLike[str], **objects: Any) -> Self:
         """Carry on from a run's newest whole checkpoint, with its settings.
 
-        Pass again, under the constructor's names, what could not be stored: functions, bots and
-        encoders. Settings such as `ranks` or `device` may be changed the same way.
+        This imports the env, classes and functions that the run names. Pass again, under the
+        constructor's names, what no import leads to, such as lambdas and bots. Settings such as
+        `ranks` or `device` may be changed the same way.
         """
         trainer = cls.__new__(cls)
-        trainer._start(lambda: resumed_launch(path, objects, league=cls._is_league), Path(path))
+        league = cls._scheme_class.is_league
+        trainer._start(lambda: resumed_launch(path, objects, league=league), Path(path))
         return trainer
 
     @classmethod
@@ -88,7 +98,7 @@ class Trainer:
     @property
     def steps(self) -> int:
         """Decisions of trainable policies so far."""
-        return self._steps
+        return self._learner_group.steps
 
     @property
     def target(self) -> int:
@@ -112,15 +122,16 @@ class Trainer:
             raise MarlError("this trainer is closed, or was stopped by an error; resume the run")
         convert("callback", callback, Callable[..., Any] | None)
         if steps is not None:
-            self._target = self._steps + convert("steps", steps, Whole)
+            self._target = self.steps + convert("steps", steps, Whole)
         if self._folder:
             self._folder.write_target(self._target)
         self._comm.command(self._target)
         with StopSignals() as signals, torch_threads(self._run.threads):
             with self._saving_on_fault():
                 self._rank_sync.share_weights()
+                self._rank_sync.note_weights()
             stop = False
-            while self._steps < self._target and self._update(signals, stop):
+            while self.steps < self._target and self._update(signals, stop):
                 stop = callback is not None and self._call(callback)
             if self._folder:
                 self.save()
@@ -162,10 +173,11 @@ class Trainer:
             # The lock comes first, so that we never read a run that is still being written.
             if resumed and writes:
                 self._open_folder(resumed.absolute(), new=False)
-            launch = self._launch = self._prepare(make_launch())
+            launch = self._launch = make_launch()
             if launch.out and writes and not resumed:
                 check_unused(launch.out)
             self._source = EnvSource(launch.run_config.env, launch.run_config.env_args)
+            self._scheme = self._scheme_class(launch, self._source)
             self._comm = comm or join_ranks(launch, type(self))
             self._cleanup.callback(self._comm.close)
             self._run = launch.run_config.run
@@ -174,6 +186,7 @@ class Trainer:
                 if launch.out and writes and not resumed:
                     self._open_folder(launch.out, new=True)
                 self._begin_run(launch)
+                self._start_hooks(launch)
                 self._begin_logs(resumed is not None)
         except BaseException:
             if self._folder:
@@ -186,54 +199,57 @@ class Trainer:
         self._cleanup.callback(self._folder.close)
 
     def _build(self, launch: Launch) -> None:
-        run_config, run, comm = launch.run_config, self._run, self._comm
-        self._steps, self._metrics = 0, Metrics()
+        run_config, run, comm, scheme = launch.run_config, self._run, self._comm, self._scheme
+        algos: list[Algorithm] = each(run_config.algo)
+        self._metrics = Metrics()
         self._target = run.steps if launch.target is None else launch.target
-        self._batch_size = max(algo.batch_size for algo in each(run_config.algo))
-        self._device = ranks.choose_device(run.device, comm)
-        team_algos = [
-            a for a in each(run_config.algo) if isinstance(a, ActorCritic) and a.critic == "team"
-        ]
-        share = comm.share(run.num_envs)
-        worlds = open_worlds(
+        self._batch_size = max(algo.batch_size for algo in algos)
+        device = ranks.choose_device(run.device, comm)
+
+        def make_assigner(loop: RolloutLoop) -> PolicyAssigner:
+            self._learner_group = LearnerGroup(run_config, loop, comm, device)
+            self._learner_group.steps = launch.checkpoint.steps if launch.checkpoint else 0
+            for name, policy in launch.policies.items():
+                self._learner_group.adopt(name, policy)
+            return scheme.make_assigner(loop, self._learner_group, comm)
+
+        self._cleanup.callback(scheme.close)
+        self._loop = open_loop(
             self._source,
-            len(share),
-            workers=len(comm.share(run.workers)),
-            infos=self._needs_infos(launch),
-            states=any(algo.critic_state for algo in team_algos),
-            first_world=share.start,
-            restarts=run.worker_restarts,
-            timeout=run.timeout,
-        )
-        self._cleanup.callback(worlds.close)
-        actors = ActorTable(run.seed, comm.rank)
-        self._learner_group = LearnerGroup(run_config, actors, comm, self._device, len(share))
-        for name, policy in launch.policies.items():
-            self._learner_group.adopt(name, policy)
-        episodes = Episodes(len(share), share.start, run.num_envs, run.seed)
-        teams = Teams(run_config.teams, worlds.teams) if team_algos or self._is_league else None
-        self._loop = RolloutLoop(
-            worlds,
-            episodes,
-            self._make_assigner(actors, worlds, episodes, teams),
-            teams=teams,
-            max_ticks=run.max_ticks,
-            keep_ids=self._needs_infos(launch),
+            run,
+            make_assigner,
+            rank=comm.rank,
+            infos=scheme.needs_infos,
+            states=any(algo.needs_state for algo in algos),
+            track_teams=scheme.is_league or any(algo.needs_team_records for algo in algos),
+            teams=run_config.teams,
             keep_lives=run_config.outcome is not None,
         )
+        self._cleanup.callback(self._loop.close)
         self._rank_sync = RankSync(comm, self._learner_group, self._loop)
 
     def _begin_run(self, launch: Launch) -> None:
+        self._scheme.before_sampling()
         if launch.checkpoint is None or not self._restore(launch.checkpoint):
             self._rank_sync.sample(self._loop.tick)
+        self._learner_group.make_learners()
+
+    def _start_hooks(self, launch: Launch) -> None:
+        own = [hook for hook in launch.hooks if hook.every_rank or not self._comm.rank]
+        self._hooks = sorted(own, key=lambda hook: not hook.every_rank)
+        if launch.checkpoint:
+            load_hook_states(self._hooks, launch.checkpoint.state.get("hook_states", ()))
         launch.checkpoint = None
+        for hook in self._hooks:
+            self._cleanup.callback(hook.close)
+            hook.start(self)
 
     def _begin_logs(self, resumed: bool) -> None:
         if self._folder:
             if not resumed:
                 self.save()
             write_config(self._folder.path / "config.toml", self._stored_config())
-            self._log = MetricsLog(self._folder.path, self._steps)
+            self._log = MetricsLog(self._folder.path, self.steps)
             self._cleanup.callback(self._log.close)
         self._saved_at = time.monotonic()
 
@@ -241,15 +257,21 @@ class Trainer:
 
     def _call(self, callback: Callable[[Self, Metrics], Any]) -> bool:
         """Returns whether the callback asks to stop."""
-        try:
+        with self._stopping_ranks_on_fault():
             verdict = callback(self, dict(self._metrics))
-        except BaseException:
-            if self._steps < self._target and not self._closed:
-                self._rank_sync.anyone(True)
-            raise
         if self._closed:
             raise MarlError("the callback closed the trainer; return False to stop training")
         return isinstance(verdict, bool | np.bool_) and not verdict
+
+    @contextlib.contextmanager
+    def _stopping_ranks_on_fault(self) -> Iterator[None]:
+        """For a user's code between updates, while the other ranks wait to hear if they go on."""
+        try:
+            yield
+        except BaseException:
+            if self.steps < self._target and not self._closed:
+                self._rank_sync.anyone(True)
+            raise
 
     @contextlib.contextmanager
     def _saving_on_fault(self) -> Iterator[None]:
@@ -271,6 +293,7 @@ class Trainer:
         with self._saving_on_fault():
             if self._rank_sync.anyone(stop or signals.pending()):
                 return False
+            self._rank_sync.share_changed_weights()
             if not self._rank_sync.sample(lambda: loop.run(rows, interrupted)):
                 return False
         try:
@@ -282,29 +305,26 @@ class Trainer:
                 if isinstance(error, EnvError):
                     self._write_checkpoint(exact=False)
             raise
+        self._rank_sync.note_weights()
+        self._run_hooks()
         return True
 
     def _learn(self, started: float) -> None:
         loop, learner_group, comm = self._loop, self._learner_group, self._comm
-        if not self._steps and comm.size == 1:
+        if not self.steps and comm.size == 1:
             learner_group.warn_of_unused_names()
         counts = comm.gather(Counts.take(loop, learner_group.bindings))
         rollouts, sampled = loop.cut(), time.perf_counter()
         fresh = sum(rows for part in counts for rows in part.rows.values())
         metrics: Metrics = {
-            "steps": self._steps + fresh,
+            "steps": self.steps + fresh,
             "update": self._metrics.get("update", 0) + 1,
         }
         metrics |= sampling_metrics(counts, self._metrics)
 
-        for name, learner in learner_group.learners.items():
-            learner.policy.train()
-            learned = learner.update(rollouts[learner_group.bindings[name]], self._steps)
-            learner.policy.eval()
-            metrics |= {policy_key(name, metric): value for metric, value in learned.items()}
-        self._steps = loop.steps = self._steps + fresh
-        learned_at = time.perf_counter()
-        metrics |= self._after_update(metrics)
+        metrics |= learner_group.update(rollouts, fresh)
+        loop.steps, learned_at = self.steps, time.perf_counter()
+        metrics |= self._scheme.after_update(self, metrics) or {}
 
         now = time.perf_counter()
         self._metrics = metrics | {
@@ -315,20 +335,28 @@ class Trainer:
             "time/learn": learned_at - sampled,
             "time/other": now - learned_at,
         }
-        if self._log:
-            self._log.write(self._metrics)
-            if time.monotonic() - self._saved_at >= self._run.checkpoint_every:
-                self.save()
+
+    def _run_hooks(self) -> None:
+        """Then log the update, even if one of them raised."""
+        try:
+            for hook in self._hooks:
+                with self._stopping_ranks_on_fault():
+                    self._metrics |= run_hook(hook, self, self._metrics)
+        finally:
+            if self._log:
+                self._log.write(self._metrics)
+        if self._log and time.monotonic() - self._saved_at >= self._run.checkpoint_every:
+            self.save()
 
     # Saving
 
     def _write_checkpoint(self, *, exact: bool) -> None:
         if self._folder is None:
             return
-        state = self._state() | {"running": self._running_state() if exact else None}
+        state = self._state() | {"running": saving.save_loop(self._loop) if exact else None}
         policies = stored_policies(self._learner_group.policies)
         checkpoint = Checkpoint(
-            self._steps, encode_run_config(self._stored_config()), policies, state
+            self.steps, encode_run_config(self._stored_config()), policies, state
         )
         try:
             write_checkpoint(self._folder.path, checkpoint, self._run.keep_checkpoints)
@@ -341,12 +369,11 @@ class Trainer:
     def _restore(self, checkpoint: Checkpoint) -> bool:
         """Returns whether the running episodes carry on too."""
         state, loop = checkpoint.state, self._loop
-        self._steps = loop.steps = checkpoint.steps
+        loop.steps = checkpoint.steps
         self._metrics = state["metrics"]
-        for name, saved in state["learners"].items():
-            self._learner_group.learners[name].restore(saved)
+        self._learner_group.load_state_dict(state)
         if state["running"] and self._launch.same_worlds and self._comm.size == 1:
-            self._restore_running(state["running"])
+            saving.restore_loop(loop, state["running"])
             return True
         if not self._comm.rank:
             warnings.warn(
@@ -359,40 +386,17 @@ class Trainer:
             learner.forget_open_rows()
         return False
 
-    # What a League changes
-
-    def _prepare(self, launch: Launch) -> Launch:
-        return launch
-
-    def _needs_infos(self, launch: Launch) -> bool:
-        reads = any(net.info_keys for net in each(launch.run_config.net))
-        return reads or any(map(reads_infos, launch.policies.values()))
-
-    def _make_assigner(
-        self, actors: ActorTable, worlds: Worlds, episodes: Episodes, teams: Teams | None
-    ) -> PolicyAssigner:
-        return TrainingAssigner(actors, self._learner_group, self._launch.run_config.assign)
-
-    def _after_update(self, metrics: Metrics) -> Metrics:
-        return {}
-
     def _stored_config(self) -> RunConfig:
-        run_config = self._launch.run_config
-        return dataclasses.replace(
-            run_config, env=self._source.reference or object(), env_args=self._source.args
-        )
+        env, env_args = self._source.reference or object(), self._source.args
+        run_config = dataclasses.replace(self._launch.run_config, env=env, env_args=env_args)
+        return self._scheme.stored_config(run_config)
 
     def _state(self) -> dict[str, Any]:
         return {
             "metrics": self._metrics,
-            "learners": {
-                name: learner.save() for name, learner in self._learner_group.learners.items()
-            },
             "counters": self._rank_sync.counters(),
+            "hooks": describe_hooks(self._launch.hooks),
+            "hook_states": hook_states(self._hooks),
+            **self._learner_group.state_dict(),
+            **self._scheme.state_dict(),
         }
-
-    def _running_state(self) -> dict[str, Any] | None:
-        return saving.save_loop(self._loop)
-
-    def _restore_running(self, saved: dict[str, Any]) -> None:
-        saving.restore_loop(self._loop, saved, self._loop.assigner.binding_of)

@@ -17,8 +17,8 @@ from marl.cli.flags import flags_of, spelled
 from marl.cli.plan import training_flags
 from marl.settings.base import hints
 from marl.settings.run import LeagueSettings, RunSettings
-from marl.settings.run_config import RunConfig
 from marl.training.config_file import write_config
+from marl.training.run_config import RunConfig
 
 DOCS = (Path(__file__).parents[2] / "docs" / "settings.md").read_text("utf-8")
 CLEAN = 'env = "my envs/café.py:Env"\nsteps = "2M"\n\n[ppo]\nlr = 3e-4\n\n[env_args]\nname = "é"\n'
@@ -206,7 +206,7 @@ def test_every_plain_setting_has_a_flag():
     kinds = (marl.PPO, marl.A2C, marl.DQN, marl.Net, RunSettings, LeagueSettings)
     flags = {name for group in training_flags(league=True).values() for name in group}
     fields = {name for kind in kinds for name in hints(kind)}
-    assert fields - flags == {"encoder", "extra_loss", "exploration"}
+    assert fields - flags == {"encoder", "network", "extra_loss", "exploration"}
 
 
 def test_the_manual_lists_each_setting_with_its_default():

@@ -4,16 +4,20 @@ import copy
 
 import torch
 
-import marl
+from marl.learners.base import LearnerContext
 from marl.learners.communicator import Communicator
-from marl.learners.dqn import DQNLearner
-from marl.learners.on_policy import OnPolicyLearner
+from marl.learners.update import run_update
+from marl.sampling.rollout_loop import Rollout
 
 
-def learner_for(policy, algo):
+def learner_for(policy, algo, comm=None):
     """Trains a copy of the policy."""
-    kind = DQNLearner if isinstance(algo, marl.DQN) else OnPolicyLearner
-    return kind("main", copy.deepcopy(policy), algo, Communicator(), 0)
+    own = copy.deepcopy(policy)
+    return algo.make_learner(LearnerContext("main", own, algo, comm or Communicator(), 0))
+
+
+def update(learner, batch, steps=0):
+    return run_update(learner, {"main": Rollout(batch)}, steps)
 
 
 def flat(gradients):

@@ -4,8 +4,7 @@ from gymnasium.spaces import Box, Discrete
 
 import marl
 from marl.learners.action_floor import rarity_bonus
-from marl.sampling.rollout_loop import Rollout
-from tests.learners.helpers import learner_for
+from tests.learners.helpers import learner_for, update
 from tests.learners.test_fused_gradient import one_step_lives
 
 
@@ -35,8 +34,6 @@ def test_a_rare_bad_action_is_kept_only_where_the_floor_applies(inputs, actions,
         advantages.extend(rows["advantage"][rows["action"] == 0])
         return outputs.logits[:, 0] * 0
 
-    learner_for(policy, marl.PPO(action_floor=floor, extra_loss=note)).update(
-        Rollout(batch[keep]), 0
-    )
+    update(learner_for(policy, marl.PPO(action_floor=floor, extra_loss=note)), batch[keep])
     assert advantages
     assert (np.mean(advantages) > 0) == rises

@@ -7,9 +7,8 @@ from gymnasium.spaces import Discrete
 
 import marl
 from marl.data.batch import Batch
-from marl.sampling.rollout_loop import Rollout
 from marl.testing import Timeline
-from tests.learners.helpers import assert_same_gradient, flat, learner_for
+from tests.learners.helpers import assert_same_gradient, flat, learner_for, update
 from tests.policies.helpers import (
     UNIT_BOX,
     Noise,
@@ -132,7 +131,7 @@ def test_the_loss_weighs_rows_against_their_priorities_and_renews_them():
     exponents = {"priority_exponent": 0.7, "importance_exponent": 0.4}
     learner, places = filled(policy, [old], **settings, **exponents, extra_loss=note)
     learner.replay.priorities.set(places, 1 + np.abs(old["reward"]))
-    learner.update(Rollout(fresh), 0)
+    update(learner, fresh)
 
     lives, reference = lives_of([old, fresh]), learner_for(policy, learner.algo)
     priority = {}
@@ -158,7 +157,7 @@ def test_warm_up_replay_ratio_and_target_refreshes():
     learner, counts, refreshed = learner_for(policy, algo), [], []
     for batch in collect(env, policy, *[8] * 9):
         before = weights(learner.target)
-        learner.update(Rollout(batch), 0)
+        update(learner, batch)
         counts.append(learner.step.count)
         refreshed.append(not torch.equal(weights(learner.target), before))
     assert counts == [0, 0, 0, 1, 1, 2, 2, 3, 3]

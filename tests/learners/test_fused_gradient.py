@@ -6,10 +6,9 @@ from gymnasium.spaces import Box, Discrete
 
 import marl
 from marl.data.batch import Batch, Table
-from marl.learners.fused import can_fuse
-from marl.policies.policy import set_fused
-from marl.sampling.rollout_loop import Rollout
-from tests.learners.helpers import assert_same_gradient, flat, learner_for
+from marl.kernels.gate import set_fused
+from marl.learners.fused import fusable_network
+from tests.learners.helpers import assert_same_gradient, flat, learner_for, update
 from tests.policies.helpers import shaken
 
 
@@ -50,7 +49,7 @@ def test_any_shape(activation, inputs, hidden, actions, rows, density):
         set_fused(policy, fused)
         learner = learner_for(policy, algo)
         shaken(learner.policy, 1, 0.05)
-        assert can_fuse(learner.policy, rows) == fused
-        found.append((learner.update(Rollout(batch), 0), flat(learner.step.gradients)))
+        assert (fusable_network(learner.policy, rows) is not None) == fused
+        found.append((update(learner, batch), flat(learner.step.gradients)))
     assert_same_gradient(found[0][1], found[1][1])
     assert found[0][0] == pytest.approx(found[1][0], rel=1e-4, abs=1e-5)

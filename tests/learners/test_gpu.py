@@ -6,8 +6,7 @@ import torch
 from gymnasium.spaces import Box, Dict
 
 import marl
-from marl.sampling.rollout_loop import Rollout
-from tests.learners.helpers import flat, learner_for
+from tests.learners.helpers import flat, learner_for, update
 from tests.learners.test_all_learners import every_algorithm
 from tests.policies.helpers import FOUR, Noise, collect, masked_noise, policy_for, weights
 from tests.policies.test_spaces import OBSERVATIONS
@@ -43,7 +42,7 @@ def test_the_gradient_is_the_cpus(algo, net):
     gradients = []
     for device in ("cpu", GPU):
         learner = learner_for(policy.to(device).train(), algo)
-        learner.update(Rollout(batch), 0)
+        update(learner, batch)
         gradients.append(flat(learner.step.gradients).cpu())
     # cuDNN's recurrent layers use TF32, which keeps ten bits.
     assert (gradients[1] - gradients[0]).norm() < 1e-2 * gradients[0].norm()

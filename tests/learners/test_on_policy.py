@@ -6,10 +6,9 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 
 import marl
-from marl.policies.policy import set_fused
-from marl.sampling.rollout_loop import Rollout
+from marl.kernels.gate import set_fused
 from marl.testing import Timeline
-from tests.learners.helpers import assert_same_gradient, flat, learner_for
+from tests.learners.helpers import assert_same_gradient, flat, learner_for, update
 from tests.policies.helpers import (
     assert_close,
     collect,
@@ -59,7 +58,7 @@ def test_the_gradient_is_the_textbooks(kind, activation, fused):
     learner = learner_for(acted, algo)
     policy = shaken(learner.policy, 1, 0.1)  # So that ratios are far from 1.
     advantage, target = plain_advantages(policy, batch, algo)
-    metrics = learner.update(Rollout(batch), 750)
+    metrics = update(learner, batch, 750)
 
     distribution = plain_distribution(policy, batch)
     log_prob = distribution.log_prob(torch.tensor(batch["action"]))
@@ -110,7 +109,7 @@ def test_microbatches_bound_the_rows_and_change_nothing(kind, settings, recurren
         shared = {"batch_size": 100, "sequence_length": 5, "max_grad_norm": 0.05}
         algo = kind(**settings, **shared, microbatch_size=size, extra_loss=note)
         learner = learner_for(policy, algo)
-        learner.update(Rollout(batch), 0)
+        update(learner, batch)
         gradients.append(flat(learner.step.gradients))
         assert max(sizes) <= size if size else len(sizes) == learner.step.count
         assert learner.step.norm > 0.05
@@ -159,7 +158,7 @@ def test_gradient_steps_per_batch(algo, steps):
     policy = policy_for(masked_noise)
     learner = learner_for(policy, algo)
     for number, batch in enumerate(collect(masked_noise, policy, 40, 40), start=1):
-        learner.update(Rollout(batch), 40 * number)
+        update(learner, batch, 40 * number)
         assert learner.step.count == steps * number
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import marl
-from marl.learners.base import microbatches
 from marl.learners.communicator import Communicator
+from marl.learners.minibatches import microbatches
 from marl.learners.step import GradientStep
 from marl.policies.policy import seeded_build
 from tests.policies.helpers import assert_close, weights
@@ -48,7 +48,7 @@ def test_a_restored_step_carries_on_exactly():
     step(ROWS[:3], error_of(first), 0.1)
     second = copy.deepcopy(first)
     restored = GradientStep("main", second, Communicator(), 0.5)
-    restored.restore(step.save())
+    restored.load_state_dict(step.state_dict())
     step(ROWS[3:], error_of(first), 0.1)
     restored(ROWS[3:], error_of(second), 0.1)
     assert torch.equal(weights(first), weights(second)) and restored.count == 2

@@ -96,11 +96,11 @@ def test_each_row_of_a_stack_runs_its_own_policy(widths, activation, bound):
         return policy
 
     policies = {member: make(member) for member in (4, 0, 9, 2)}
-    stack = Stack(policies[0])
+    stack = Stack(policies[0].network)
     for member, policy in policies.items():
-        stack.put(member, policy)
+        stack.put(member, policy.network)
     policies[9] = make(1)
-    stack.put(9, policies[9])
+    stack.put(9, policies[9].network)
 
     obs = rng.uniform(-bound, bound, (40, widths[0])).astype(np.float32)
     obs[rng.random(obs.shape) < 0.4] = 0
@@ -108,5 +108,5 @@ def test_each_row_of_a_stack_runs_its_own_policy(widths, activation, bound):
     found = stack.logits(obs, members)
     for member, policy in policies.items():
         own = members == member
-        assert_close(found[own], plain_mlp(policy.actor, policy.encoder([obs[own]], ())))
+        assert_close(found[own], plain_mlp(policy.actor, policy.encoder.encode(obs[own])))
     assert stack.logits(obs[:0], members[:0]).shape == (0, widths[-1])

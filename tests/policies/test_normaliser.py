@@ -24,7 +24,7 @@ def test_moments_in_pieces_are_those_of_the_whole():
 def test_chosen_columns_are_standardised_and_clipped():
     normaliser = InputNormaliser(np.array([True, False, True]))
     normaliser.observe(np.float32([[8, 50, 0.1], [12, 70, 0.1]]), alone)
-    found = normaliser(np.float32([[13, 1000, 0.1], [-1000, -3, 0.1]]))
+    found = normaliser(torch.tensor([[13, 1000, 0.1], [-1000, -3, 0.1]]))
     assert_close(found, [[1.5, 1000, 0], [-5, -3, 0]])
 
 
@@ -41,7 +41,7 @@ def test_which_columns_are_chosen(mode, copies, expected):
     space = Box(np.float32([-1, 0, 0] * copies), np.float32([1, 10, 0.01] * copies))
     encoder = marl.Policy(space, FOUR, marl.Net(normalise=mode)).encoder
     encoder.observe([np.float32([[0, 0, 0] * copies, [0.5, 10, 0.01] * copies])], (), alone)
-    assert_close(encoder([space.high[None]], ())[0], expected * copies)
+    assert_close(encoder.encode(space.high[None])[0], expected * copies)
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def assert_trains(env, algo, net=None, steps=48, **options):
         new = trainer.policies[name]
         assert weights(new).isfinite().all()
         for (key, parameter), first in zip(new.named_parameters(), old.parameters(), strict=True):
-            unused = key.startswith("critic") and getattr(algo, "critic", "") == "team"
+            unused = key.startswith("network.critic") and getattr(algo, "critic", "") == "team"
             assert torch.equal(parameter, first) == unused, key
     return trainer.policies
 
@@ -137,7 +137,7 @@ def test_images_stay_uint8_and_get_a_cnn():
 def test_discrete_observations_are_one_hot_from_their_start():
     policy = marl.Policy(Tuple([Discrete(3, start=7), MultiDiscrete([2, 2], start=[-1, 4])]), FOUR)
     obs = policy.spaces.obs.pack([(9, [-1, 5])])
-    assert policy.encoder([obs], ()).tolist() == [[0, 0, 1, 1, 0, 0, 1]]
+    assert policy.encoder.encode(obs).tolist() == [[0, 0, 1, 1, 0, 0, 1]]
 
 
 def test_entities_are_a_set_that_may_be_empty():

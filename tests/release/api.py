@@ -15,7 +15,7 @@ from marl.cli.flags import flags_of, spelled
 from marl.cli.plan import training_flags
 from marl.data.batch import Transition
 from marl.league.payoff import Result
-from marl.policies.policy import Outputs
+from marl.policies.network import Outputs
 from marl.policies.store import StoreStats
 from marl.sampling.episodes import LifeRecord
 from marl.settings.run import LeagueSettings, RunSettings

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from marl import A2C, DQN, PPO, EpsilonGreedy, Linear, Net, SettingsError
+from marl.settings.encoding import Unstored, decode, encode, unstored_parts
+from marl.settings.per_policy import for_policy
 from marl.settings.run import LeagueSettings, RunSettings
-from marl.settings.run_config import Unstored, decode, encode, for_policy, unstored_parts
 
 
 @pytest.mark.filterwarnings("error")
@@ -147,6 +148,6 @@ def test_a_dict_whose_keys_cannot_be_stored_is_taken_whole():
 
 def test_settings_import_neither_torch_nor_numpy():
     code = (
-        "import sys, marl.settings.run_config; sys.exit(bool({'torch', 'numpy'} & {*sys.modules}))"
+        "import sys, marl.training.run_config; sys.exit(bool({'torch', 'numpy'} & {*sys.modules}))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -18,8 +18,6 @@ from pettingzoo.test.example_envs import generated_agents_parallel_v0
 
 import marl
 from marl.learners.communicator import Communicator
-from marl.learners.on_policy import OnPolicyLearner
-from marl.sampling.rollout_loop import Rollout
 from marl.training.local_ranks import SocketCommunicator
 from marl.training.ranks import join_torchrun
 from tests.training.envs import Arena, Trapped, noted_pids, noted_seeds, set_trap
@@ -65,13 +63,13 @@ def prepared_gradient(peers, rows):
     with marl.Sampler(Arena, {"main": policy}, num_envs=4) as sampler:
         batch = sampler.collect(48)["main"]
     algo = marl.A2C(microbatch_size=7, max_grad_norm=1e9)
-    learner = OnPolicyLearner("main", policy, algo, peers, 0)
+    learner = learner_for(policy, algo, peers)
 
-    def update():
-        learner.update(Rollout(batch[rows]), 0)
+    def gradient():
+        update(learner, batch[rows])
         return torch.cat([part.flatten() for part in learner.step.gradients]).numpy()
 
-    return update
+    return gradient
 
 
 def linked_gradients(shares):

@@ -12,7 +12,7 @@ from marl.cli.stored_run import StoredRun
 from marl.errors import SettingsError
 from marl.policies.scripted import Random
 from marl.sampling.actor_table import AnyPolicy
-from marl.settings.run_config import Naming
+from marl.settings.per_policy import Naming
 from marl.training.evaluation import Evaluation, evaluate
 
 _RANDOM = "(random)"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from marl.cli.commands import Resume
 from marl.cli.output import show
+from marl.cli.own_code import own_net
 from marl.cli.session import drive
 from marl.league.league import League
 from marl.training.checkpoint_files import read_checkpoint
@@ -17,6 +18,7 @@ def run(options: Resume) -> int:
     with warnings.catch_warnings(action="ignore"):  # Resuming gives them again.
         kind = Trainer if read_checkpoint(folder).run_config["league"] is None else League
     changes = {name: getattr(options, name) for name in ("ranks", "workers", "device")}
+    changes["net"] = options.net and own_net(options.net)
     with kind.resume(folder, **{k: v for k, v in changes.items() if v is not None}) as trainer:
         if options.steps is None and trainer.steps >= trainer.target:
             if first_on_machine():

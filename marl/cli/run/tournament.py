@@ -78,7 +78,7 @@ def _players(runs: Sequence[StoredRun], options: Tournament) -> dict[str, Any]:
         if options.snapshots and stored.pool is None:
             warnings.warn(f"{stored.path} is not a league, so it has no snapshots", stacklevel=2)
         elif options.snapshots and stored.pool is not None:
-            store = PolicyStore(stored.path / "pool")
+            store = PolicyStore(stored.path / "pool", net=stored.net)
             players[f"{name}/pool"] = store, _spread(stored.pool, store, options.snapshots)
     return players
 

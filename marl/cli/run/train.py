@@ -18,8 +18,8 @@ from marl.cli.output import show
 from marl.cli.plan import Plan
 from marl.data.archive import writing
 from marl.errors import SettingsError
-from marl.settings.run_config import RunConfig
 from marl.training.config_file import config_text
+from marl.training.run_config import RunConfig
 from marl.training.run_folder import check_unused
 
 

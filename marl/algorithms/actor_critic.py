@@ -1,0 +1,128 @@
+"""PPO (Schulman et al. 2017) and A2C (Mnih et al. 2016): their settings and policy losses."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
+
+from marl.algorithms.base import Algorithm, Rows, Span
+from marl.errors import SettingsError
+from marl.settings.base import Count, Positive, Share, Weight
+from marl.settings.schedule import Linear
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from marl.learners.base import Learner, LearnerContext
+
+# High at first: self-play that settles early has seen too little to beat anyone but itself.
+_FADING_ENTROPY = Linear(0.04, 0.01, 1_000_000)
+_FADING_FLOOR = Linear(0.7, 0.0, 700_000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCritic(Algorithm):
+    """What PPO and A2C share."""
+
+    gamma: Share = 0.97
+    """Discount per decision of a life (per tick, with the team critic)."""
+    gae_lambda: Share = 0.95
+    """Trades bias (0) against variance (1) in advantages."""
+    entropy_coef: Weight | Linear = 0.01
+    """The weight of the entropy bonus: a number or "linear(start, end, steps)"."""
+    value_coef: Weight = 0.5
+    """The weight of the value loss."""
+    critic: Literal["local", "team"] = "local"
+    """"team" pools over living teammates and credits an agent with all that its team earns."""
+    critic_state: bool = False
+    """Give the team critic the env's state() too."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._refuse_larger("microbatch_size", "batch_size")
+        if self.critic_state and self.critic != "team":
+            raise SettingsError('critic_state is for the team critic; add critic="team"')
+
+    @property
+    def needs_team_records(self) -> bool:
+        return self.critic == "team"
+
+    @property
+    def needs_state(self) -> bool:
+        return self.critic_state
+
+    def make_learner(self, context: "LearnerContext") -> "Learner[Any]":
+        from marl.algorithms.actor_critic_learner import ActorCriticLearner
+
+        return ActorCriticLearner(context)
+
+    def policy_loss(self, log_ratio: "Tensor", advantage: "Tensor") -> "Tensor":
+        """The loss [rows], from log(probability now / when sampled) and normalised advantages."""
+        from marl.learners.losses import policy_gradient
+
+        return policy_gradient(log_ratio, advantage)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPO(ActorCritic):
+    """Proximal policy optimisation."""
+
+    gae_lambda: Share = 0.9
+    """Trades bias (0) against variance (1) in advantages."""
+    entropy_coef: Weight | Linear = _FADING_ENTROPY
+    """The weight of the entropy bonus: a number or "linear(start, end, steps)"."""
+    minibatch_size: Rows | None = None
+    """Rows in each gradient step. By default a quarter of batch_size."""
+    epochs: Span = 4
+    """Passes over each batch."""
+    clip: Positive | Linear = 0.2
+    """How far the probability ratio may move before it stops earning."""
+    kl_coef: Weight | Linear = 0.0
+    """The weight of a KL pull towards a reference copy of the policy."""
+    reference_every: Count = 200_000
+    """Decisions between refreshes of that copy."""
+    action_floor: Share | Linear = _FADING_FLOOR
+    """With 12 or more actions and 96 or more inputs: reward actions rarer than this share of their
+    rate under random play."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._refuse_larger("minibatch_size", "batch_size")
+        self._refuse_larger("microbatch_size", "minibatch_size")
+
+    def make_learner(self, context: "LearnerContext") -> "Learner[Any]":
+        from marl.algorithms.actor_critic_learner import PPOLearner
+
+        return PPOLearner(context)
+
+    def policy_loss(self, log_ratio: "Tensor", advantage: "Tensor") -> "Tensor":
+        from marl.learners.losses import clipped_surrogate
+
+        return clipped_surrogate(log_ratio, advantage, cast(float, self.clip))
+
+    @classmethod
+    def regularised(cls, steps: int = 5_000_000, **settings: Any) -> Self:
+        """A preset for self-play that converges where plain self-play cycles, as in poker.
+
+        Its schedules span `steps` decisions. Any setting can be overridden.
+        """
+        preset = {
+            "batch_size": 8192,
+            "epochs": 1,
+            "gamma": 1.0,
+            "gae_lambda": 0.95,
+            "lr": Linear(2e-3, 0, steps),
+            "entropy_coef": Linear(0.2, 0.05, steps),
+            "action_floor": 0.0,
+            "kl_coef": 0.2,
+            "reference_every": max(int(steps) // 50, 1),
+        }
+        return cls.from_mapping(preset | settings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class A2C(ActorCritic):
+    """Advantage actor-critic: exactly one gradient step per fresh batch."""
+
+    batch_size: Rows = 256
+    """Decisions collected for each update, summed over the trainable policies."""
+    lr: Weight | Linear = 5e-4
+    """Adam's learning rate: a number or "linear(start, end, steps)"."""

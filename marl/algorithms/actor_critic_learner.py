@@ -1,0 +1,208 @@
+"""The learners of A2C and PPO. A2C is one epoch of one minibatch, with no ratio to clip."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl.algorithms.actor_critic import PPO, ActorCritic
+from marl.data.batch import Array, Batch, table_of, with_columns
+from marl.kernels.actor_critic import Coefficients
+from marl.learners import fused, losses
+from marl.learners.action_floor import needs_floor, rarity_bonus
+from marl.learners.base import Learner, LearnerContext, check_per_row
+from marl.learners.minibatches import Part, parts_of, slices
+from marl.learners.team_critic import TeamLearner
+from marl.policies.distribution import full_mask
+from marl.policies.inputs import mask_of
+from marl.policies.policy import Policy
+from marl.policies.serialization import set_weights, weights_of
+from marl.policies.tensors import tensor
+from marl.sampling.rollout_loop import Rollout
+from marl.settings.own_code import is_built_in
+from marl.settings.schedule import value_at
+
+Algo = TypeVar("Algo", bound=ActorCritic)
+
+
+class ActorCriticLearner(Learner[Algo]):
+    _reference: Policy | None = None
+    """The copy of the policy that a KL term pulls towards."""
+
+    def __init__(self, context: LearnerContext) -> None:
+        super().__init__(context)
+        self.step = self.gradient_step(self.policy)
+        self._team = TeamLearner(self, context.seed) if self.algo.critic == "team" else None
+
+    def update(self, rollout: Rollout) -> dict[str, float]:
+        algo, batch = self.algo, rollout.batch
+        rows, lr = self.count_rows(batch), value_at(algo.lr, self.steps)
+        if not rows and not self._team:
+            return {}
+        epochs, minibatches = self._passes(rows)
+        # Later batches move the input statistics only after the update, so that the update sees
+        # the very policy that acted.
+        first = not self.step.count
+        if first:
+            self.observe_inputs(batch)
+        if self._team:
+            advantage, value = self._team.update(rollout, epochs, minibatches, lr)
+        else:
+            advantage, value = self._local_advantages(batch)
+        if not rows:
+            return {}
+        batch, explained_variance = self._with_targets(batch, advantage, value)
+        self._optimise(batch, epochs, minibatches, lr)
+        if not first:
+            self.observe_inputs(batch)
+        return {
+            "explained_variance": explained_variance,
+            "learning_rate": lr,
+            "grad_norm": self.step.norm,
+        }
+
+    def _passes(self, rows: int) -> tuple[int, int]:
+        """Epochs, and minibatches in each."""
+        return 1, 1
+
+    def _coefficients(self) -> Coefficients:
+        entropy = value_at(self.algo.entropy_coef, self.steps)
+        return Coefficients(clip=np.inf, entropy=entropy, value=self.algo.value_coef, kl=0.0)
+
+    def _advantage_bonus(self, batch: Batch) -> Array | float:
+        return 0.0
+
+    @torch.no_grad()
+    def _local_advantages(self, batch: Batch) -> tuple[Array, Array]:
+        """Advantages and values of the batch's rows, from one pass over them and their tails."""
+        policy, algo, total = self.policy, self.algo, self.comm.all_reduce_sum
+        policy.value_normaliser.guess(batch["reward"], batch["terminated"], algo.gamma, total)
+        table, index = table_of(batch)
+        reward, following, terminated = (table.columns[x] for x in ("reward", "next", "terminated"))
+        value, needed = np.zeros(len(table)), np.ones(len(table), np.bool_)
+        needed[following[terminated]] = False
+        records = np.flatnonzero(needed)
+        for part in slices(len(records), algo.microbatch_size or 2048):
+            value[records[part]] = policy.values(Batch(table, records[part])).cpu().numpy()
+        centre, spread = policy.value_normaliser.units()
+        value = centre + spread * value
+        advantage = losses.advantages(
+            reward, value, following, terminated, algo.gamma, algo.gae_lambda
+        )
+        policy.observe_targets((advantage + value)[index], total)
+        return advantage[index], value[index]
+
+    def _with_targets(self, batch: Batch, advantage: Array, value: Array) -> tuple[Batch, float]:
+        """Add normalised "advantage" and "target" columns. Also gives the explained variance."""
+        both = np.stack([advantage, advantage + value])
+        sums = self.comm.all_reduce_sum(
+            np.r_[both.sum(axis=1), np.square(both).sum(axis=1), len(batch)]
+        )
+        mean = sums[:2] / sums[4]
+        variance = np.maximum(sums[2:4] / sums[4] - mean**2, 0.0)
+        deviation = variance[0] ** 0.5 + 1e-6 * abs(mean[0]) + 1e-12
+        normalised = ((advantage - mean[0]) / deviation).astype(np.float32)
+        normalised += self._advantage_bonus(batch)
+        centre, spread = self.policy.value_normaliser.units()
+        target = ((both[1] - centre) / spread).astype(np.float32)
+        explained = float(1 - variance[0] / variance[1]) if variance[1] > 1e-24 else 0.0
+        return with_columns(batch, advantage=normalised, target=target), explained
+
+    def _optimise(self, batch: Batch, epochs: int, minibatches: int, lr: float) -> None:
+        policy, algo, coefficients = self.policy, self.algo, self._coefficients()
+        units = batch.sequences(algo.sequence_length) if policy.state_size else batch
+        compiled, plain_loss = None, is_built_in(self) and is_built_in(algo) and not algo.extra_loss
+        if plain_loss and (network := fused.fusable_network(policy, len(batch))):
+            compiled = fused.FusedLoss(policy, network, batch, self._reference, not self._team)
+        for epoch in range(epochs):
+            logged = epoch == epochs - 1
+            for chosen in np.array_split(self.rng.permutation(len(units)), minibatches):
+                if compiled is None:
+                    loss = functools.partial(self._loss, coefficients, logged)
+                    self.step(parts_of(units[chosen], algo.microbatch_size), loss, lr)
+                    continue
+                sums = compiled.gradient(chosen, coefficients, self.step.buffer).tolist()
+                self.step.finish(sums[0], len(chosen), lr)
+                for name, total in zip(fused.METRICS, sums[1:], strict=True):
+                    if logged and not (self._team and name == "value_loss"):
+                        self._means.add_sum(name, total, len(chosen))
+
+    def _loss(self, coefficients: Coefficients, logged: bool, part: Part) -> Tensor:
+        policy, (batch, lengths) = self.policy, part
+        outputs = policy(batch, lengths, value=self._team is None)
+        distribution = policy.distribution(batch, outputs)
+        log_prob, entropy = distribution.log_prob_and_entropy(batch["action"])
+        log_ratio = log_prob - tensor(batch["log_prob"], policy.device)
+        policy_loss = self.algo.policy_loss(log_ratio, tensor(batch["advantage"], policy.device))
+        loss = (
+            check_per_row("policy_loss", policy_loss, len(batch)) - coefficients.entropy * entropy
+        )
+        if outputs.value is not None:
+            value_loss = losses.squared_error(outputs.value, tensor(batch["target"], policy.device))
+            loss = loss + coefficients.value * value_loss
+            if logged:
+                self.log(value_loss=value_loss)
+        if self._reference:
+            with torch.no_grad():
+                anchor = self._reference(batch, lengths, value=False)
+            divergence = distribution.kl(self._reference.distribution(batch, anchor))
+            loss = loss + coefficients.kl * divergence
+        if logged:
+            change = losses.probability_ratio(log_ratio.detach()) - 1
+            self.log(policy_loss=policy_loss, entropy=entropy, approx_kl=change - log_ratio)
+            self.log(clipfrac=change.abs() > coefficients.clip)
+        return self.with_auxiliary_losses(loss, batch, outputs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step.state_dict(), "team": self._team and self._team.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.step.load_state_dict(state["step"])
+        if self._team and state["team"]:
+            self._team.load_state_dict(state["team"])
+
+    def forget_open_rows(self) -> None:
+        if self._team:
+            self._team.forget_open_rows()
+
+
+class PPOLearner(ActorCriticLearner[PPO]):
+    def __init__(self, context: LearnerContext) -> None:
+        super().__init__(context)
+        self._reference = self.policy.frozen() if self.algo.kl_coef else None
+        self._reference_era = 0
+
+    def _passes(self, rows: int) -> tuple[int, int]:
+        size = self.algo.minibatch_size or max(self.algo.batch_size // 4, 1)
+        return self.algo.epochs, max(round(rows / size), 1)
+
+    def _coefficients(self) -> Coefficients:
+        clip, kl = (value_at(each, self.steps) for each in (self.algo.clip, self.algo.kl_coef))
+        return super()._coefficients()._replace(clip=clip, kl=kl)
+
+    def _advantage_bonus(self, batch: Batch) -> Array | float:
+        floor = value_at(self.algo.action_floor, self.steps)
+        if not (floor and needs_floor(self.policy)):
+            return 0.0
+        legal = full_mask(mask_of(batch), len(batch), self.policy.spaces.action)
+        return rarity_bonus(batch["action"], legal, floor, self.comm.all_reduce_sum)
+
+    def _optimise(self, batch: Batch, epochs: int, minibatches: int, lr: float) -> None:
+        era = self.steps // self.algo.reference_every
+        if self._reference and era != self._reference_era:
+            self._reference.load_state_dict(self.policy.state_dict())
+            self._reference_era = era
+        super()._optimise(batch, epochs, minibatches, lr)
+
+    def state_dict(self) -> dict[str, Any]:
+        reference = self._reference and weights_of(self._reference)
+        return super().state_dict() | {"reference": reference, "reference_era": self._reference_era}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._reference_era = state.get("reference_era", 0)
+        if self._reference and state.get("reference"):
+            set_weights(self._reference, state["reference"])

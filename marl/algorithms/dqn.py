@@ -1,0 +1,68 @@
+"""The settings of DQN (Mnih et al. 2015)."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from marl.algorithms.base import Algorithm, Rows, Span
+from marl.settings.base import Bounds, Count, Positive, Share, Weight, Whole
+from marl.settings.exploration import EpsilonGreedy
+from marl.settings.schedule import Linear
+
+if TYPE_CHECKING:
+    from marl.learners.base import Learner, LearnerContext
+    from marl.policies.policy import Head
+
+_EXPLORATION = EpsilonGreedy()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(Algorithm):
+    """Deep Q-learning, for Discrete actions."""
+
+    batch_size: Rows = 512
+    """Decisions collected for each update, summed over the trainable policies."""
+    lr: Weight | Linear = 2e-3
+    """Adam's learning rate: a number or "linear(start, end, steps)"."""
+    max_grad_norm: Positive = 10.0
+    """The gradient is scaled down to this norm."""
+    minibatch_size: Rows = 256
+    """Replayed rows in each gradient step."""
+    replay_ratio: Positive = 8.0
+    """Rows replayed per row collected."""
+    replay_size: Rows = 200_000
+    """Rows in each policy's replay ring."""
+    warmup: Whole = 1000
+    """Rows that a policy collects before it starts to learn."""
+    target_every: Count = 25
+    """Gradient steps between refreshes of the target network."""
+    n_step: Span = 5
+    """Rewards summed before the target bootstraps."""
+    double: bool = True
+    """Choose the next action with the online network."""
+    dueling: bool = True
+    """Learn a state value and advantages separately."""
+    priority_exponent: Share = 0.5
+    """How strongly replay prefers rows with large errors. 0 is uniform."""
+    importance_exponent: Share | Linear = 0.6
+    """How fully the loss corrects for that preference."""
+    burn_in: Annotated[int, Bounds(0, 2**16)] = 4
+    """Earlier decisions replayed only to refresh a recurrent state."""
+    save_replay: bool = True
+    """Keep the replay ring in checkpoints."""
+    exploration: EpsilonGreedy = _EXPLORATION
+    """How the policy explores while it trains."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._refuse_larger("microbatch_size", "minibatch_size")
+        self._refuse_larger("minibatch_size", "replay_size")
+        self._refuse_larger("batch_size", "replay_size")
+
+    @property
+    def head(self) -> "Head":
+        return "dueling_q" if self.dueling else "q"
+
+    def make_learner(self, context: "LearnerContext") -> "Learner[Any]":
+        from marl.algorithms.dqn_learner import DQNLearner
+
+        return DQNLearner(context)

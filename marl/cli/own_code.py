@@ -1,0 +1,38 @@
+"""Code that flags and config files name, as "file.py:Name"."""
+
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from marl.cli.flags import alternatives
+from marl.errors import SettingsError
+from marl.settings.base import Settings, hints
+from marl.settings.net import Net, as_net, is_network_class
+from marl.settings.own_code import import_code
+
+
+def own_net(path: str) -> Net:
+    """What --net names: a Network class, an encoder, or a whole Net."""
+    code = import_code(path)
+    if isinstance(code, Net) or is_network_class(code):
+        return as_net(code)
+    if not callable(code):
+        raise SettingsError(
+            f"--net {path} must be a marl.Network, an encoder or a marl.Net, not {code!r:.100}"
+        )
+    return Net(encoder=code)
+
+
+def takes_code(hint: Any) -> bool:
+    origins: list[Any] = [typing.get_origin(choice) for choice in alternatives(hint)]
+    return Callable in origins
+
+
+def with_code(kind: type[Settings], values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, with each function or class imported from the text that names it."""
+    return {
+        name: import_code(value)
+        if isinstance(value, str) and ":" in value and takes_code(hints(kind)[name])
+        else value
+        for name, value in values.items()
+    }

@@ -1,0 +1,39 @@
+"""The one place that says when a kernel may stand in for torch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def takes(module: Any, values: Tensor) -> bool:
+    """Whether a kernel may do this module's work on a tensor.
+
+    A tracer cannot see into a kernel, and would record its result as a constant.
+    """
+    watched = torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined,no-untyped-call]
+    return module.fused and values.is_cpu and values.dtype == torch.float32 and not watched
+
+
+def replaces(module: nn.Module) -> bool:
+    """Whether a kernel may read this module's weights, and never call it."""
+    return is_unmodified(module) and all(
+        takes(module, weight) and weight.is_contiguous() for weight in module.parameters()
+    )
+
+
+def is_unmodified(module: nn.Module) -> bool:
+    """Whether it is our exact class, and nothing in it is a user's class, hook or method."""
+    return type(module).__module__ == "marl.policies.policy" and not any(
+        not type(part).__module__.startswith(("marl.", "torch.nn.modules."))
+        or part._forward_hooks
+        or part._forward_pre_hooks
+        or "forward" in vars(part)
+        for part in module.modules()
+    )
+
+
+def set_fused(module: nn.Module, fused: bool) -> None:
+    for part in module.modules():
+        if hasattr(type(part), "fused"):
+            part.fused = fused  # type: ignore[assignment]

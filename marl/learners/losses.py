@@ -1,0 +1,85 @@
+"""Losses and targets as pure functions. A loss gives a value per row, and is divided elsewhere.
+
+Targets run over records that link forward: `following[i]` is a later record, or -1 for a tail.
+"""
+
+import numpy as np
+from torch import Tensor
+
+from marl.data.batch import Array
+from marl.kernels.returns import advantage_sweep
+
+_LARGEST_LOG_RATIO = 20.0
+
+
+def probability_ratio(log_ratio: Tensor) -> Tensor:
+    """exp(log_ratio), capped so that one stale row cannot overflow a step."""
+    return log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
+
+
+def policy_gradient(log_ratio: Tensor, advantage: Tensor) -> Tensor:
+    """-A log(p / p_old), whose gradient is REINFORCE's (Williams 1992). All are [rows]."""
+    return -advantage * log_ratio
+
+
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """-min(r A, clamp(r, 1 - clip, 1 + clip) A), r = p / p_old (Schulman et al. 2017, eq. 7).
+
+    All are [rows].
+    """
+    ratio = probability_ratio(log_ratio)
+    return -(ratio * advantage).minimum(ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def squared_error(prediction: Tensor, target: Tensor) -> Tensor:
+    """(prediction - target)^2 / 2, for values and Q-values. All are [rows]."""
+    return 0.5 * (prediction - target).square()
+
+
+def advantages(
+    reward: Array,
+    value: Array,
+    following: Array,
+    terminated: Array,
+    gamma: float,
+    lam: float,
+) -> Array:
+    """A = r + gamma (V' + lam A') - V (Schulman et al. 2016, eq. 16). All are [records].
+
+    A tail's advantage is 0, and a terminated row takes nothing from what follows it. Value
+    targets are the result plus `value`.
+    """
+    return advantage_sweep(reward, value, following, terminated, gamma, lam)
+
+
+def n_step_returns(
+    rows: Array,
+    reward: Array,
+    following: Array,
+    terminated: Array,
+    gamma: float,
+    steps: int,
+) -> tuple[Array, Array, Array]:
+    """The sum of gamma^k r_k over up to `steps` decisions (Sutton and Barto 2018, eq. 7.1).
+
+    It stops where a life's records end. Returns three arrays [rows]: that sum, the record to
+    bootstrap from, and the discount on that record's value, which is 0 after a termination.
+    """
+    total, discount, at = np.zeros(len(rows)), np.ones(len(rows)), np.array(rows)
+    for _ in range(steps):
+        going = np.flatnonzero(following[at] >= 0)
+        here = at[going]
+        total[going] += discount[going] * reward[here]
+        discount[going] *= gamma * ~terminated[here]
+        at[going] = following[here]
+    return total, at, discount
+
+
+def next_values(q_online: Array, q_target: Array, mask: Array | None) -> Array:
+    """Q_target(argmax of Q_online over legal actions) (van Hasselt et al. 2016, eq. 4).
+
+    All are [rows, actions]. Pass the target network's values as both for plain DQN.
+    """
+    best = (q_online if mask is None else np.where(mask, q_online, -np.inf)).argmax(axis=1)
+    values: Array = q_target[np.arange(len(best)), best]
+    return values

@@ -1,0 +1,90 @@
+"""Anything that turns observations into actions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from marl.data.batch import Array
+from marl.data.observations import Observations
+from marl.worlds.spaces import Spaces
+
+_ROWS_OWN = {"obs", "mask", "reward", "terminated", "truncated", "world", "episode", "life", "t"}
+_ROWS_OWN |= {"next", "agent", "info", "record", "policy"}
+
+
+class BadDecision(ValueError):
+    """An actor's answer cannot be played. The text completes "an action of <the actor> ..."."""
+
+
+class Actor(ABC):
+    """Decides for many agents in one call. Give one wherever a policy is taken.
+
+    One actor may serve several worlds, spaces and runs, so it keeps what belongs to a life with
+    `Observations.recall` and `remember`, and not in itself.
+    """
+
+    needs_infos: bool = False
+    """Whether `Observations` must hold infos and agent ids."""
+    spaces: Spaces | None = None
+    """The only spaces that it can play, if it cannot play all."""
+    checked: ClassVar[bool] = True
+    """Whether its actions are checked against the space and the mask."""
+    sharing_key: Hashable = None
+    """Actors with the same key are interchangeable, so that one call can serve their policies."""
+
+    @abstractmethod
+    def decide(
+        self, seen: Observations, rng: np.random.Generator, greedy: bool
+    ) -> Mapping[str, Array]:
+        """Columns with a row per agent: "action", with choices counted from 0, and any others.
+
+        The others, such as "log_prob", go into the rows that a learner or a Sampler gets.
+        """
+
+    def inputs(self, seen: Observations) -> dict[str, Array]:
+        """The columns that a decision is made from, which its row keeps."""
+        return {"obs": seen.obs} if seen.mask is None else {"obs": seen.obs, "mask": seen.mask}
+
+    def make_actor(self) -> "Actor":
+        """Itself, as a `Policy` would give one."""
+        return self
+
+    def load(self, binding: int, policy: Any) -> None:
+        """Hear that it acts for this policy under this number, or that the weights have changed."""
+        return
+
+    def unload(self, binding: int) -> None:
+        """Hear that the policy of this number no longer plays."""
+        return
+
+
+def check_decisions(decided: object, seen: Observations) -> dict[str, Array]:
+    """The columns as arrays, with actions in the policy's form. Raises BadDecision."""
+    if not isinstance(decided, Mapping) or "action" not in decided:
+        raise BadDecision(f'is lacking: decide() must give {{"action": ...}}, not {decided!r:.100}')
+    columns = {name: np.asarray(values) for name, values in decided.items()}
+    for name, values in columns.items():
+        if name in _ROWS_OWN or name.startswith("next_"):
+            raise BadDecision(f"has a column {name!r}, a name that rows use; choose another")
+        if values.shape[:1] != (len(seen),):
+            raise BadDecision(
+                f"has a column {name!r} of shape {values.shape} for {len(seen)} agents"
+            )
+    codec, given = seen.spaces.action, columns["action"]
+    actions = np.zeros(len(seen), codec.dtype)
+    if given.size != actions.size or given.dtype.kind not in "biuf":
+        raise BadDecision(f"is not {actions[0].size} number(s), as {codec.space} needs")
+    rows = given.reshape(len(seen), -1)
+    chosen = rows[:, : len(codec.sizes)]
+    if (
+        not np.isfinite(rows).all()
+        or ((chosen % 1 != 0) | (chosen < 0) | (chosen >= codec.sizes)).any()
+    ):
+        raise BadDecision(f"is outside {codec.space}; choices count from 0")
+    options = chosen.astype(np.int64) + codec.starts
+    if seen.mask is not None and not np.take_along_axis(seen.mask, options, axis=1).all():
+        raise BadDecision("is one that the action mask forbids")
+    actions[...] = given.reshape(actions.shape)
+    return columns | {"action": actions}

@@ -1,0 +1,80 @@
+"""The actors of networks: torch for any, and one compiled call for many small ones."""
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from marl.data.batch import Array
+from marl.data.observations import Observations
+from marl.policies.actor import Actor
+from marl.policies.distribution import sample_actions
+from marl.policies.stack import Stack
+from marl.policies.standard_network import StandardNetwork, flat_network
+
+if TYPE_CHECKING:
+    from marl.policies.policy import Policy
+
+_MOST_STACKED_WEIGHTS = 2**18
+"""Beyond this a network falls out of the CPU's cache, and torch's products are faster."""
+
+
+class NetworkActor(Actor):
+    """Runs one policy in torch, and keeps what its lives remember."""
+
+    checked = False
+
+    def __init__(self, policy: "Policy") -> None:
+        self.policy, self.needs_infos = policy, policy.needs_infos
+
+    def inputs(self, seen: Observations) -> dict[str, Array]:
+        return super().inputs(seen) | self.policy.layout.read(seen)
+
+    @torch.no_grad()
+    def decide(
+        self, seen: Observations, rng: np.random.Generator, greedy: bool
+    ) -> dict[str, Array]:
+        policy, columns = self.policy, self.inputs(seen)
+        outputs, log_std = policy(columns, value=False), policy.action_log_std()
+        decided = sample_actions(
+            policy.spaces.action,
+            np.ascontiguousarray(outputs.logits.cpu().numpy()),
+            None if log_std is None else log_std.cpu().numpy(),
+            seen.mask,
+            seen.epsilon,
+            greedy or policy.always_greedy,
+            rng,
+        )
+        state = {} if outputs.state is None else {"next_state": outputs.state.cpu().numpy()}
+        policy.layout.remember(seen, columns | decided | state)
+        return decided
+
+
+class StackActor(Actor):
+    """Runs any number of small feed-forward policies of one shape in a single kernel call."""
+
+    checked = False
+
+    def __init__(self, policy: "Policy", network: StandardNetwork) -> None:
+        self._stack, self._greedy = Stack(network), policy.always_greedy
+        self._flatten = network.encoder.flat_parts.flatten
+        self.sharing_key: Hashable = (policy.spaces.key, self._stack.shape, policy.head)
+
+    def load(self, binding: int, policy: "Policy") -> None:
+        assert isinstance(policy.network, StandardNetwork)
+        self._stack.put(binding, policy.network)
+
+    def decide(
+        self, seen: Observations, rng: np.random.Generator, greedy: bool
+    ) -> dict[str, Array]:
+        logits = self._stack.logits(self._flatten([seen.obs], ()), seen.lives.binding[seen.seats])
+        codec, greedy = seen.spaces.action, greedy or self._greedy
+        return sample_actions(codec, logits, None, seen.mask, seen.epsilon, greedy, rng)
+
+
+def fastest_actor(policy: "Policy") -> Actor:
+    network = flat_network(policy, _MOST_STACKED_WEIGHTS)
+    if network is None or policy.layout.extras or policy.log_std is not None:
+        return NetworkActor(policy)
+    return StackActor(policy, network)

@@ -1,0 +1,78 @@
+"""The built-in network, which `marl.Net` describes."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from marl.data.batch import Array
+from marl.kernels import gate
+from marl.policies.encoders import Encoder
+from marl.policies.inputs import Columns
+from marl.policies.memory import Memory
+from marl.policies.mlp import MLP
+from marl.policies.network import Network, NetworkSpec, Outputs
+from marl.policies.normaliser import Total
+
+if TYPE_CHECKING:
+    from marl.policies.policy import Policy
+
+
+class StandardNetwork(Network):
+    """An encoder, then a memory if any, then separate layers for the actor and the critic."""
+
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__()
+        net, self._layout, self._gives_q = spec.net, spec.layout, spec.head != "actor_critic"
+        self.encoder = Encoder(spec.layout.spaces.obs, net, net.frames, spec.layout.scaled_extras)
+        self.memory = None
+        if net.recurrent:
+            self.memory = Memory(self.encoder.width, net.memory_size, net.recurrent)
+            self.state_size = self.memory.state_size
+        widths = ((self.memory or self.encoder).width, *net.hidden)
+        # Values start at exactly 0, so that rewards of any scale outweigh them at once.
+        self.actor = MLP((*widths, spec.logits), net.activation, 0.0 if self._gives_q else 0.01)
+        self.critic = None if spec.head == "q" else MLP((*widths, 1), net.activation, 0.0)
+
+    def features(
+        self, inputs: Mapping[str, Tensor], state: Tensor | None, lengths: Array | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        features = self.encoder(*self._layout.split_tensors(inputs))
+        return (features, None) if self.memory is None else self.memory(features, state, lengths)
+
+    def forward(
+        self,
+        inputs: Mapping[str, Tensor],
+        state: Tensor | None,
+        lengths: Array | None = None,
+        value: bool = True,
+    ) -> Outputs:
+        features, state = self.features(inputs, state, lengths)
+        sparse = self.actor.sparse_form(features)
+        values = self.critic(features, sparse)[:, 0] if value and self.critic else None
+        return Outputs(features, self.actor(features, sparse), values, state)
+
+    def unroll(
+        self, inputs: Mapping[str, Tensor], state: Tensor | None, lengths: Array | None, value: bool
+    ) -> Outputs:
+        outputs: Outputs = self(inputs, state, lengths, value)
+        return outputs
+
+    def observe(self, columns: Columns, total: Total) -> None:
+        if self.encoder.normaliser.active or self.encoder.parts:
+            self.encoder.observe(*self._layout.split_columns(columns), total)
+
+    def rescale_values(self, scale: float, shift: float) -> None:
+        if self.critic:
+            self.critic.rescale(scale, shift)
+        if self._gives_q:
+            self.actor.rescale(scale, 0.0 if self.critic else shift)
+
+
+def flat_network(policy: "Policy", most_weights: int) -> StandardNetwork | None:
+    """The policy's network, if it is flat inputs into small layers, which a kernel may run."""
+    network = policy.network
+    if not (isinstance(network, StandardNetwork) and gate.replaces(policy)):
+        return None
+    small = sum(layer.weight.numel() for layer in network.actor.linears) <= most_weights
+    return network if small and network.memory is None and not network.encoder.parts else None

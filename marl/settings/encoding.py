@@ -1,0 +1,183 @@
+"""Settings in their stored form: JSON, with a user's code recorded by its path."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from marl.settings import own_code
+from marl.settings.base import Settings, from_numpy, hints, is_made_from_fields
+from marl.settings.exploration import Ladder
+from marl.settings.per_world import PerWorld
+from marl.settings.run import LeagueSettings, RunSettings
+
+_UNEXPORTED = {cls.__name__: cls for cls in (Ladder, RunSettings, LeagueSettings)}
+"""Our other settings classes are stored under their public names."""
+_UNSTORED = {"unstored": True}
+
+
+class Unstored(Exception):
+    """A stored value lacks a function or another object that could not be kept, or found."""
+
+
+def encode(value: Any) -> Any:
+    """A JSON value that `decode` turns back. What cannot be kept is marked as such."""
+    value = from_numpy(value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Settings):
+        return _encode_settings(value)
+    if isinstance(value, PerWorld):
+        return {"per_world": value.start}
+    if type(value) is list:
+        return [encode(item) for item in value]
+    if type(value) is tuple:
+        return {"tuple": [encode(item) for item in value]}
+    if isinstance(value, Mapping) and is_whole(encode(list(value))):
+        return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
+    return dict(_UNSTORED)
+
+
+def _encode_settings(value: Settings) -> Any:
+    kind = type(value)
+    fields = {name: encode_argument(getattr(value, name)) for name in hints(kind)}
+    stored = {"settings": kind.__name__, "fields": fields}
+    if own_code.is_built_in(value):
+        return stored
+    where = code_location(kind) if is_made_from_fields(kind) else None
+    return stored | {"class": where} if where else dict(_UNSTORED)
+
+
+def encode_argument(value: Any) -> Any:
+    """As `encode`, but a path, a class or a function is kept too."""
+    if isinstance(value, Path):
+        return {"path": str(value)}
+    if isinstance(value, partial) and not value.args and (where := code_location(value.func)):
+        return {"code": where, "keywords": encode(value.keywords)}
+    if callable(value) and (where := code_location(value)):
+        return {"code": where}
+    return encode(value)
+
+
+def code_location(code: Any) -> dict[str, Any] | None:
+    path = own_code.path_of(code)
+    return {"import": path, "script": code.__module__ == "__main__"} if path else None
+
+
+def _nodes(stored: Any) -> Iterator[Mapping[str, Any]]:
+    if isinstance(stored, Mapping):
+        yield stored
+    if isinstance(stored, Mapping | list):
+        for part in stored.values() if isinstance(stored, Mapping) else stored:
+            yield from _nodes(part)
+
+
+def is_whole(stored: Any) -> bool:
+    return _UNSTORED not in _nodes(stored)
+
+
+def import_own_code(stored: Any) -> None:
+    """Import the code that a run names. As with its env, the caller trusts the run."""
+    for node in _nodes(stored):
+        if node.keys() == {"import", "script"}:
+            own_code.import_recorded(node["import"], node["script"])
+
+
+def unstored_parts(stored: Any) -> list[str]:
+    """Which fields or keys of an encoded value cannot be had back, as paths like "red.encoder"."""
+    match stored:
+        case {"fields": fields}:
+            parts = fields.items()
+        case {"dict": pairs}:
+            parts = [(decode(key), item) for key, item in pairs]
+        case _:
+            return []
+    return [
+        f"{key}.{inner}" if inner else str(key)
+        for key, item in parts
+        if why_undecodable(item) is not None
+        for inner in unstored_parts(item) or [""]
+    ]
+
+
+def why_undecodable(stored: Any) -> str | None:
+    """None if it can be decoded. Empty if something was never kept, else what was not found."""
+    try:
+        decode(stored)
+    except Unstored as error:
+        return str(error)
+    return None
+
+
+def decode(stored: Any, given: Any = None) -> Any:
+    """The value that `encode` took. Code and what was not kept come from their place in `given`.
+
+    Code that is not there must be imported already. Raises Unstored for what is lacking.
+    """
+    match stored:
+        case {"settings": _, "fields": fields}:
+            return _settings_class(stored, given).from_mapping(
+                {key: _decode_field(key, part, given) for key, part in fields.items()}
+            )
+        case {"unstored": _} | {"code": _} if given is not None:
+            return given
+        case {"unstored": _}:
+            raise Unstored
+        case {"code": where}:
+            # Without torch imported, no module class can be either.
+            torch = sys.modules.get("torch")
+            code = found_code(where, torch.nn.Module if torch else None)
+            return partial(code, **decode(stored["keywords"])) if "keywords" in stored else code
+        case {"dict": pairs}:
+            parts = given if isinstance(given, Mapping) else {}
+            return {decode(key): decode(item, parts.get(decode(key))) for key, item in pairs}
+        case {"per_world": start}:
+            return PerWorld(start)
+        case {"path": text}:
+            return Path(text)
+        case {"tuple": items} | [*items]:
+            others = [*given] if isinstance(given, list | tuple) else []
+            others += [None] * len(items)
+            values = [decode(item, other) for item, other in zip(items, others, strict=False)]
+            return values if isinstance(stored, list) else tuple(values)
+    return stored
+
+
+def found_code(where: Mapping[str, Any], base: type | None) -> Any:
+    code = own_code.already_imported(where["import"], base)
+    if code is None:
+        raise Unstored(own_code.why_not_found(where["import"]))
+    return code
+
+
+def _settings_class(stored: Mapping[str, Any], given: Any) -> Any:
+    name = stored["settings"]
+    if "class" in stored:
+        passed_again = isinstance(given, Settings) and type(given).__name__ == name
+        return type(given) if passed_again else found_code(stored["class"], Settings)
+    return _UNEXPORTED.get(name) or getattr(importlib.import_module("marl"), name)
+
+
+def _decode_field(name: str, stored: Any, given: Any) -> Any:
+    part = getattr(given, name, None)
+    # Where a function was lost, a default such as a schedule must not stand in for it silently.
+    was_code = stored == _UNSTORED or (isinstance(stored, Mapping) and "code" in stored)
+    return decode(stored, None if was_code and not callable(part) else part)
+
+
+def decode_fields(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored run's settings, less those that cannot be had back and were not given again.
+
+    A given value replaces a field of plain values, and only completes one that holds more.
+    """
+    fields = {}
+    for name, value in stored.items():
+        plain = is_whole(value) and not any("code" in node for node in _nodes(value))
+        with contextlib.suppress(Unstored):
+            fields[name] = (
+                given[name] if plain and name in given else decode(value, given.get(name))
+            )
+    return fields
