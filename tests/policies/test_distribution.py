@@ -29,7 +29,7 @@ def test_mixed_actions_against_torch_distributions():
     plain, plain_other = (plain_parts(outputs[i], log_std[i]) for i in range(2))
     actions, sampled = sample_actions(
         MIXED, outputs[0].numpy(), log_std[0].numpy(), mask, np.zeros(20), False, rng
-    )
+    ).values()
     expected = sum(part.log_prob(torch.tensor(actions[:, i])) for i, part in enumerate(plain))
     log_prob, entropy = ours.log_prob_and_entropy(actions)
     assert_close(sampled, expected)
@@ -41,7 +41,9 @@ def test_mixed_actions_against_torch_distributions():
 def draw(codec, outputs, log_std, mask, epsilon, greedy, rows=40_000):
     outputs, mask = np.tile(np.float32(outputs), (rows, 1)), np.tile(mask, (rows, 1))
     rng = np.random.default_rng(0)
-    return sample_actions(codec, outputs, log_std, mask, np.full(rows, epsilon), greedy, rng)
+    return sample_actions(
+        codec, outputs, log_std, mask, np.full(rows, epsilon), greedy, rng
+    ).values()
 
 
 def test_draws_have_the_stated_frequencies():

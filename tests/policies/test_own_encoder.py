@@ -39,8 +39,7 @@ def env():
 def test_it_trains_and_comes_back_from_a_checkpoint(algo, tmp_path):
     net = marl.Net(encoder=Reader, hidden=(8,), frames=2)
     trained = assert_trains(env, algo, net, out=tmp_path / "run")["agent"]
-    with pytest.raises(marl.SettingsError, match=r"pass it again with net=marl\.Net"):
-        marl.load(tmp_path / "run")
+    assert torch.equal(weights(marl.load(tmp_path / "run")["agent"]), weights(trained))
     loaded = marl.load(tmp_path / "run", net=marl.Net(encoder=Reader))["agent"]
     assert torch.equal(weights(loaded), weights(trained))
     with marl.Trainer.resume(tmp_path / "run", env=env, net=net) as trainer:

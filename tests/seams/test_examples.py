@@ -65,10 +65,11 @@ def test_an_algorithm_in_a_league(run):
 
 def test_a_learner_on_two_ranks(run):
     algo, env = named("own_learner.py", "Cloning"), "churn/skirmish-v0 --assign '*=clone'"
-    run(f"train {env} --algo {algo} --bot keeper --ranks 2 --steps 10k --out r")
+    run(f"train {env} --algo {algo} --bot hunter --ranks 2 --steps 10k --out r")
     run("resume r --ranks 1 --steps 10k")
-    agreement = [line["policy/clone/agreement"] for line in logged(Path("r"))]
-    assert agreement[0] < 0.7 and agreement[-1] > 0.85
+    first, *_, last = logged(Path("r"))
+    assert last["policy/clone/cloning_loss"] < first["policy/clone/cloning_loss"] / 2
+    assert last["policy/clone/agreement"] > 0.85
     assert "clone" in run("eval r --episodes 2").out
 
 

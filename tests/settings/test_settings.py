@@ -132,9 +132,12 @@ def test_plain_values_come_back_with_their_types(value):
 
 
 def test_only_what_could_not_be_stored_is_taken_from_what_is_given():
-    value = {"red": DQN(lr=0.5, exploration=EpsilonGreedy(abs)), "blue": PPO(), "more": [1, len]}
+    def draw(rng):
+        return 0.1
+
+    value = {"red": DQN(lr=0.5, exploration=EpsilonGreedy(draw)), "blue": PPO(), "more": [1, len]}
     assert unstored_parts(stored(value)) == ["red.exploration.epsilon", "more"]
-    again = {"red": DQN(exploration=EpsilonGreedy(abs)), "more": [9, len]}
+    again = {"red": DQN(exploration=EpsilonGreedy(draw)), "more": [9, len]}
     assert decode(stored(value), again) == value
     for lacking in (None, again | {"red": DQN()}, again | {"more": [1]}):
         with pytest.raises(Unstored):

@@ -20,6 +20,7 @@ import marl
 from marl.learners.communicator import Communicator
 from marl.training.local_ranks import SocketCommunicator
 from marl.training.ranks import join_torchrun
+from tests.learners.helpers import learner_for, update
 from tests.training.envs import Arena, Trapped, noted_pids, noted_seeds, set_trap
 from tests.training.processes import is_running
 from tests.training.runs import (
