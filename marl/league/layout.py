@@ -97,6 +97,7 @@ def find_layout(
             f"{worlds.name} starts with the agents {list(members)}, but a league needs at least "
             "two teams; use marl.Trainer, or `marl train`"
         )
+    teams.warn_if_split({agent: agent if solo else team for team, agent, *_ in found})
     if symmetric is None:
         symmetric = len({frozenset(parts) for parts in members.values()}) == 1
     layout = Layout({team: list(parts) for team, parts in members.items()}, solo, symmetric)

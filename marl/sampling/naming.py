@@ -1,5 +1,7 @@
 """From an agent's id to the name of its policy, and of its team."""
 
+import re
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -9,6 +11,13 @@ from marl.settings.per_policy import Naming
 
 def prefix(agent: Hashable) -> str:
     return (agent.rpartition("_")[0] if isinstance(agent, str) else "") or "agent"
+
+
+def _pattern(agent: str) -> str:
+    """A glob for the ids that differ from this one only by their numbers."""
+    if agent.startswith("(") and "," in agent:  # A tuple, whose first part names the group.
+        return agent.partition(",")[0] + ",*"
+    return re.sub(r"\d+", "*", agent)
 
 
 def check_naming(naming: object, argument: str) -> None:
@@ -59,6 +68,26 @@ class Teams:
             self._numbers[name] = len(self.names)
             self.names.append(name)
         return self._numbers.get(name, 0)
+
+    def warn_if_split(self, team_of: Mapping[str, str]) -> None:
+        """Say so if ids that look like a few teams, such as red0 and red1, were set apart."""
+        if self._naming is not None or self.from_env:
+            return
+        groups: dict[str, set[str]] = {}
+        for agent, team in team_of.items():
+            groups.setdefault(_pattern(agent), set()).add(team)
+        if len(groups) < 2 or all(len(teams) == 1 for teams in groups.values()):
+            return
+        names = sorted(set(team_of.values()))
+        example = {key: "_".join(re.findall(r"[^\W_]+", key)) or "others" for key in groups}
+        first, name = next(iter(example.items()))
+        warnings.warn(
+            f"the agents form {len(names)} teams{' of one' * (len(names) == len(team_of))}, "
+            f"{names!r:.200}, because a team is the part of an id before its last underscore. If "
+            f'some play together, pass for example teams={example!r:.300}, or --teams "{first}='
+            f'{name}" and so on; teams=str keeps each agent apart',
+            stacklevel=2,
+        )
 
     def restore(self, names: Sequence[str]) -> None:
         self.names = list(names)

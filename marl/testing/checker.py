@@ -16,7 +16,7 @@ from marl.testing.random_play import RandomPlay
 from marl.testing.sharing import find_sharing
 from marl.testing.subject import Run, Subject
 from marl.worlds.adapters.drivers import plain_id
-from marl.worlds.faults import Fault
+from marl.worlds.faults import Fault, old_api_hint
 
 _PACKAGE = Path(__file__).parents[1]
 _MAX_CRASHES = 5
@@ -203,6 +203,8 @@ def _crash(error: Exception, run: Run, seed: int, tick: int) -> Oddity:
     if wanting := _left_without_action(error, run, seed, tick):
         message = f"At tick {tick - 1} it {wanting[1]}, so it got no action. Then the env raised:\n"
         return Oddity("missing-action", wanting[0], message + trace)
+    if hint := old_api_hint(error):
+        return Oddity("broken-api", agent, f"The env raised {error!r}{hint}.")
     return Oddity("raised", agent, f"The env raised:\n{trace}", f"{frames[-1]}")
 
 

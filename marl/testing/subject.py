@@ -14,8 +14,10 @@ from marl.worlds import styles
 from marl.worlds.adapters import drivers
 from marl.worlds.adapters.recognise import find_driver
 from marl.worlds.adapters.turn_driver import TurnDriver
-from marl.worlds.codecs import find_mask
+from marl.worlds.codecs import ActionCodec, find_mask
 from marl.worlds.faults import Fault
+from marl.worlds.mask_choice import MaskChoice
+from marl.worlds.masks import MaskReader
 from marl.worlds.source import EnvSource
 from marl_envs import TERMINATED, as_pettingzoo
 
@@ -48,6 +50,8 @@ class Frame:
     observed: list[Hashable] = field(default_factory=list)
     unlisted: list[Hashable] = field(default_factory=list)
     """Observed, but not listed."""
+    masks: dict[Hashable, Any] = field(default_factory=dict)
+    """The actors', as the sampler finds them."""
 
     def parent(self, agent: Hashable) -> Hashable:
         """The parent in the agent's info. One that cannot be an id is given as text."""
@@ -60,6 +64,8 @@ class Frame:
         return drivers.plain_id(parent)
 
     def mask(self, agent: Hashable) -> Any:
+        if agent in self.masks:
+            return self.masks[agent]
         return find_mask(self.obs.get(agent), self.infos.get(agent))
 
 
@@ -81,8 +87,15 @@ class _Watched:
 class Run:
     """One copy of the env. Its own errors pass through; a Fault means that it broke its API."""
 
-    def __init__(self, env: Any, choose_driver: Callable[[Any], type[drivers.Driver]]) -> None:
+    def __init__(
+        self,
+        env: Any,
+        choose_driver: Callable[[Any], type[drivers.Driver]],
+        mask: MaskChoice | None = None,
+    ) -> None:
         self.env, self._choose_driver = env, choose_driver
+        self._masks = MaskReader(mask, lambda *_: None, env)
+        self._codecs: dict[Hashable, ActionCodec] = {}
         self._living: dict[Hashable, None] = {}
         self.spaces: dict[Hashable, SpacePair] = {}
         """Those of each id's latest life in this episode."""
@@ -91,7 +104,7 @@ class Run:
         """Added to each step's, to try whether the env wants them."""
 
     def reset(self, seed: int) -> Frame:
-        self._living, self.spaces, self.frame = {}, {}, Frame()
+        self._living, self.spaces, self._codecs, self.frame = {}, {}, {}, Frame()
         result = self.env.reset(seed=seed)
         driver = self._choose_driver(self.env)
         self._style = _STYLES.get(driver, "other")
@@ -156,7 +169,19 @@ class Run:
             observed=observed,
             unlisted=[agent for agent in observed if agent not in listed],
         )
+        for agent in self.frame.actors:
+            if (codec := self._codec(agent)) and codec.mask_width:
+                self.frame.masks[agent] = self._masks.read(codec, agent, obs[agent], report.infos)
         return self.frame
+
+    def _codec(self, agent: Hashable) -> ActionCodec | None:
+        space = self.spaces[agent][1]
+        if agent not in self._codecs or self._codecs[agent].space is not space:
+            try:
+                self._codecs[agent] = ActionCodec(space)
+            except SettingsError:
+                return None
+        return self._codecs[agent]
 
     def _lingering(self, report: drivers.Report) -> list[Hashable]:
         listed = [] if self._driver.keeps_dead else report.agents
@@ -191,7 +216,7 @@ class Subject:
                 # Now, because it may play this very env. If it raises, it will again in a reset.
                 with suppress(Exception):
                     self._gymnasium_driver()
-            yield Run(env, self._choose_driver)
+            yield Run(env, self._choose_driver, self._source.mask)
 
     def _choose_driver(self, env: Any) -> type[drivers.Driver]:
         if styles.env_style(env) == "gymnasium":

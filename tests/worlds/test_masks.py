@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from marl import EnvError, SettingsError
+from marl.testing import check_env
 from marl.worlds import EnvSource, open_worlds
 from marl.worlds.masks import MASK_NAMES
 from tests.worlds.envs import BOX, THREE, Counter, Script, frame, vec
@@ -184,3 +185,16 @@ def test_a_function_gets_the_observation_and_info_in_workers_too(tmp_path):
 def test_a_mask_argument_that_cannot_work_is_refused(env, mask, message):
     with pytest.raises(SettingsError, match=message):
         masks(env, mask=mask)
+
+
+def test_the_checker_plays_legal_actions_too():
+    class Strict(Script):
+        def legal_actions(self, agent):
+            return [2]
+
+        def step(self, actions):
+            assert actions == {"a": 2}
+            return super().step(actions)
+
+    ticks = [frame("a", dead={"a": False}, cut={"a": False}, paid={"a": 0}, infos={"a": {}})] * 21
+    assert check_env(lambda: Strict(*ticks), ticks=20).ok
