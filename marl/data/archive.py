@@ -14,13 +14,17 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from marl.data.batch import Array, objects
-from marl.errors import StorageError
+from marl.errors import MarlError, StorageError
 
 FORMAT_VERSION = 1
 
 
 class NewerFormatError(StorageError):
     """The file is whole, but a later release wrote it."""
+
+
+class UnstorableError(MarlError, TypeError):
+    """A value is of a type that an archive cannot hold."""
 
 
 def check_version(version: object, path: Path) -> None:
@@ -96,8 +100,16 @@ def remove_drafts(folder: Path) -> None:
             draft.unlink()
 
 
+def why_unstorable(tree: Any) -> str | None:
+    try:
+        _flatten(tree, {})
+    except UnstorableError as error:
+        return str(error)
+    return None
+
+
 def write_archive(path: Path, tree: Any) -> None:
-    """Raises TypeError, before anything is written, for a value that cannot be kept."""
+    """Raises UnstorableError, before anything is written, for a value that cannot be kept."""
     arrays: dict[str, Array] = {}
     text = json.dumps(_flatten(tree, arrays))
     # The tree is a tensor because safetensors limits its header, which a large league outgrows.
@@ -148,14 +160,14 @@ def _flatten(value: Any, arrays: dict[str, Array]) -> Any:
     if isinstance(value, Mapping):
         return {"dict": [_flatten([key, item], arrays) for key, item in value.items()]}
     if not isinstance(value, np.ndarray):
-        raise TypeError(f"a {type(value).__name__} cannot be stored")
+        raise UnstorableError(f"a {type(value).__name__} cannot be stored")
     if value.dtype.names is not None:
         fields = [[name, _flatten(value[name], arrays)] for name in value.dtype.names]
         return {"fields": fields, "shape": value.shape}
     if value.dtype == object:
         return {"cells": _flatten(list(value.reshape(-1)), arrays), "shape": value.shape}
     if value.dtype.kind not in "biuf":
-        raise TypeError(f"an array of {value.dtype} cannot be stored")
+        raise UnstorableError(f"an array of {value.dtype} cannot be stored")
     arrays[name := str(len(arrays))] = np.asarray(value, order="C")
     return {"array": name}
 

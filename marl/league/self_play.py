@@ -161,6 +161,7 @@ class SelfPlay(Scheme):
         self._sync.follow()
         win_rates = self._learners.win_rates()
         self._take_snapshots(self._learners.advance(metrics, fresh, results))
+        index_of(self.store).check_in_place()
         return win_rates | {
             **of_games,
             "league/pool": len(self.store),

@@ -29,6 +29,8 @@ _START_SECONDS = 300.0
 _SPIN_SECONDS = 0.005
 _CORE_TAKEN_SECONDS = 0.001
 """A yield that lasts this long has given the core to another process."""
+_TWICE_WITHIN_SECONDS = 0.1
+"""Once may be a passing system task. Twice within this time, the core is shared."""
 _NO_SPIN_SECONDS = 0.5
 
 
@@ -39,7 +41,7 @@ class SocketCommunicator(Communicator):
         self._links = links
         self.rank = self.local_rank = rank
         self.size, self.writes = size, rank == 0
-        self._spin_from = 0.0
+        self._spin_from = self._core_taken_at = 0.0
 
     def _exchange(self, own: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
         try:
@@ -67,7 +69,9 @@ class SocketCommunicator(Communicator):
                 os.sched_yield()
                 before, now = now, time.perf_counter()
                 if now - before > _CORE_TAKEN_SECONDS:
-                    self._spin_from = now + _NO_SPIN_SECONDS
+                    if now - self._core_taken_at < _TWICE_WITHIN_SECONDS:
+                        self._spin_from = now + _NO_SPIN_SECONDS
+                    self._core_taken_at = now
                     break
         return link.recv_bytes()
 

@@ -29,6 +29,3 @@ class MetricsLog:
         with writing(self._path), self._path.open("ab") as file:
             file.write(json.dumps({"version": FORMAT_VERSION, **metrics}).encode() + b"\n")
         self._events.write(metrics)
-
-    def close(self) -> None:
-        return

@@ -50,7 +50,7 @@ class RankSync:
         comm: Communicator,
         learner_group: LearnerGroup,
         loop: RolloutLoop,
-        timeout: float = 300.0,
+        timeout: float,
     ) -> None:
         self._comm, self._learner_group, self._loop = comm, learner_group, loop
         self._counters: list[dict[str, int]] = []
@@ -103,7 +103,9 @@ class RankSync:
         """A job that another rank's error cut short must not look finished."""
         rank, self._failed_rank = self._failed_rank, None
         if rank is not None:
-            raise ranks.CallbackFailed(f"the callback of rank {rank} raised, so training stopped")
+            raise ranks.CallbackFailed(
+                f"a callback, a hook or a write failed on rank {rank}, so training stopped"
+            )
 
     def _share_reason(self, reason: int) -> list[int]:
         reasons = np.zeros(self._comm.size, np.int64)

@@ -20,7 +20,7 @@ class RankLost(TrainingError):
 
 
 class CallbackFailed(TrainingError):
-    """Another rank's callback raised. The ranks are still in step, and may train again."""
+    """Another rank raised between updates. The ranks are still in step, and may train again."""
 
 
 def lost_rank(cause: str) -> RankLost:

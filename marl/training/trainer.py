@@ -13,7 +13,8 @@ from typing import Any, Self
 import numpy as np
 
 from marl.algorithms.base import Algorithm
-from marl.errors import EnvError, MarlError, SettingsError, TrainingError
+from marl.data.archive import why_unstorable
+from marl.errors import MarlError, SettingsError, TrainingError
 from marl.learners.communicator import Communicator
 from marl.sampling import saving
 from marl.sampling.actor_table import AnyPolicy
@@ -116,7 +117,7 @@ class Trainer:
         """Train for at least `steps` more decisions, or up to `target`. Returns the last metrics.
 
         `callback(trainer, metrics)` runs after each update, and stops training by returning False.
-        The run is saved at the end, and before Ctrl-C, SIGTERM or a sampling error is passed on.
+        The run is saved at the end, and before Ctrl-C, SIGTERM or an error is passed on.
         """
         if self._closed:
             raise MarlError("this trainer is closed, or was stopped by an error; resume the run")
@@ -132,10 +133,16 @@ class Trainer:
                 self._rank_sync.note_weights()
             stop = False
             while self.steps < self._target and self._update(signals, stop):
-                stop = callback is not None and self._call(callback)
+                with self._between_updates():
+                    self._run_hooks()
+                    self._save_if_due()
+                    stop = callback is not None and self._call(callback)
+                    if self._folder:
+                        self._folder.check_in_place()
             if self._folder:
                 self.save()
         signals.deliver()
+        self._rank_sync.check_callbacks()
         return dict(self._metrics)
 
     def save(self) -> None:
@@ -226,7 +233,7 @@ class Trainer:
             keep_lives=run_config.outcome is not None,
         )
         self._cleanup.callback(self._loop.close)
-        self._rank_sync = RankSync(comm, self._learner_group, self._loop)
+        self._rank_sync = RankSync(comm, self._learner_group, self._loop, run.timeout)
 
     def _begin_run(self, launch: Launch) -> None:
         self._scheme.before_sampling()
@@ -250,27 +257,27 @@ class Trainer:
                 self.save()
             write_config(self._folder.path / "config.toml", self._stored_config())
             self._log = MetricsLog(self._folder.path, self.steps)
-            self._cleanup.callback(self._log.close)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_steps = time.monotonic(), self.steps
 
     # Updating
 
     def _call(self, callback: Callable[[Self, Metrics], Any]) -> bool:
         """Returns whether the callback asks to stop."""
-        with self._stopping_ranks_on_fault():
-            verdict = callback(self, dict(self._metrics))
+        verdict = callback(self, dict(self._metrics))
         if self._closed:
             raise MarlError("the callback closed the trainer; return False to stop training")
         return isinstance(verdict, bool | np.bool_) and not verdict
 
     @contextlib.contextmanager
-    def _stopping_ranks_on_fault(self) -> Iterator[None]:
-        """For a user's code between updates, while the other ranks wait to hear if they go on."""
+    def _between_updates(self) -> Iterator[None]:
+        """After an error here the trainer is whole, and may go on. The other ranks stop too."""
         try:
             yield
-        except BaseException:
-            if self.steps < self._target and not self._closed:
-                self._rank_sync.anyone(True)
+        except BaseException as error:
+            if not self._closed:
+                self._save_before_raising(error, exact=self._comm.size == 1)
+                if self.steps < self._target:
+                    self._rank_sync.report_failed_callback()
             raise
 
     @contextlib.contextmanager
@@ -280,8 +287,7 @@ class Trainer:
             yield
         except BaseException as error:
             with contextlib.closing(self):
-                if isinstance(error, ranks.RankLost) or not isinstance(error, TrainingError):
-                    self._write_checkpoint(exact=False)
+                self._save_before_raising(error, exact=False)
             raise
 
     def _update(self, signals: StopSignals, stop: bool) -> bool:
@@ -289,25 +295,31 @@ class Trainer:
         loop, comm = self._loop, self._comm
         started, loop.env_seconds = time.perf_counter(), 0.0
         rows = max(len(comm.share(self._batch_size)), 1)
-        interrupted = signals.pending if comm.size == 1 else bool
+        interrupted = signals.pending if comm.size == 1 else self._rank_sync.keep_alive
         with self._saving_on_fault():
-            if self._rank_sync.anyone(stop or signals.pending()):
+            if self._rank_sync.should_stop(stop, signals):
                 return False
             self._rank_sync.share_changed_weights()
             if not self._rank_sync.sample(lambda: loop.run(rows, interrupted)):
                 return False
+        before = self.steps
         try:
             self._learn(started)
         except BaseException as error:
-            # Halfway through an update there is no state to go on from. An env can only have
-            # failed after it, in a league's extra games.
             with contextlib.closing(self):
-                if isinstance(error, EnvError):
-                    self._write_checkpoint(exact=False)
+                if self._is_worth_saving(error, learned=self.steps > before):
+                    self._save_before_raising(error, exact=False)
             raise
         self._rank_sync.note_weights()
-        self._run_hooks()
         return True
+
+    def _is_worth_saving(self, error: BaseException, *, learned: bool) -> bool:
+        """After an error within an update. Between two gradient steps the weights are sound."""
+        if self.steps == self._saved_steps or not isinstance(error, Exception):
+            return False  # An interruption may have come in the middle of a step.
+        if isinstance(error, ranks.RankLost):
+            return not learned  # Later, a snapshot may have reached some machines only.
+        return not isinstance(error, TrainingError)  # A loss that is not finite has diverged.
 
     def _learn(self, started: float) -> None:
         loop, learner_group, comm = self._loop, self._learner_group, self._comm
@@ -340,31 +352,51 @@ class Trainer:
         """Then log the update, even if one of them raised."""
         try:
             for hook in self._hooks:
-                with self._stopping_ranks_on_fault():
-                    self._metrics |= run_hook(hook, self, self._metrics)
+                self._metrics |= run_hook(hook, self, self._metrics)
         finally:
-            if self._log:
+            if self._folder and self._log:
+                if not self._folder.is_in_place():
+                    self._log = MetricsLog(self._folder.checkpoint_home(), self.steps)
                 self._log.write(self._metrics)
-        if self._log and time.monotonic() - self._saved_at >= self._run.checkpoint_every:
-            self.save()
 
     # Saving
+
+    def _save_if_due(self) -> None:
+        if self._folder and time.monotonic() - self._saved_at >= self._run.checkpoint_every:
+            self.save()
+
+    def _save_before_raising(self, error: BaseException, *, exact: bool) -> None:
+        try:
+            self._write_checkpoint(exact=exact)
+        except Exception as failure:
+            if self._folder and not self._folder.is_in_place() and isinstance(error, MarlError):
+                self.close()
+                raise failure from error  # The likely cause, and it says where the run now is.
+            if str(failure) != str(error):
+                error.add_note(f"While saving the run: {failure}")
 
     def _write_checkpoint(self, *, exact: bool) -> None:
         if self._folder is None:
             return
-        state = self._state() | {"running": saving.save_loop(self._loop) if exact else None}
+        state = self._state() | {"running": self._running_episodes() if exact else None}
         policies = stored_policies(self._learner_group.policies)
         checkpoint = Checkpoint(
             self.steps, encode_run_config(self._stored_config()), policies, state
         )
-        try:
-            write_checkpoint(self._folder.path, checkpoint, self._run.keep_checkpoints)
-        except TypeError:
-            # Infos may hold anything. The episodes restart then, as for an env with no `save`.
-            state["running"] = None
-            write_checkpoint(self._folder.path, checkpoint, self._run.keep_checkpoints)
-        self._saved_at = time.monotonic()
+        write_checkpoint(self._folder.checkpoint_home(), checkpoint, self._run.keep_checkpoints)
+        self._saved_at, self._saved_steps = time.monotonic(), self.steps
+        self._folder.check_in_place()
+
+    def _running_episodes(self) -> dict[str, Any] | None:
+        running = saving.save_loop(self._loop)
+        if cause := why_unstorable(running):
+            warnings.warn(
+                f"a resume will restart the running episodes of {self._source.name}, since "
+                f"{cause}; keep its infos and saved state to plain values and arrays of numbers",
+                stacklevel=1,
+            )
+            return None
+        return running
 
     def _restore(self, checkpoint: Checkpoint) -> bool:
         """Returns whether the running episodes carry on too."""
@@ -378,7 +410,7 @@ class Trainer:
         if not self._comm.rank:
             warnings.warn(
                 f"the running episodes of {self._source.name} restart; they carry on exactly only "
-                "for a native env on one rank, with unchanged settings",
+                "for a native env on one rank, with unchanged settings and no fault",
                 stacklevel=2,
             )
         saving.restore_counters(loop, state["counters"])

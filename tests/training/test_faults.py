@@ -143,6 +143,7 @@ def assert_all_end(pids):
     [
         ([signal.SIGINT], KeyboardInterrupt()),
         ([signal.SIGTERM, signal.SIGTERM], SystemExit(128 + signal.SIGTERM)),
+        ([1], SystemExit(129)),  # SIGHUP, from a terminal that closes
     ],
 )
 def test_ctrl_c_and_sigterm_save_and_leave_no_process(tmp_path, processes, numbers, error):

@@ -154,6 +154,20 @@ def test_one_rank_can_stop_all_and_an_env_error_reaches_all(tmp_path, processes)
         assert checkpoint_steps(out)[-1] == repeatable(out)[1]["steps"]
 
 
+def test_no_rank_reports_success_when_another_is_signalled_or_its_callback_fails(processes):
+    def work(rank):
+        def on_rank_1(act):
+            return lambda *_: act() if rank else None
+
+        with marl.Trainer(Arena, QUICK, **SMALL) as trainer:
+            with pytest.raises(ZeroDivisionError if rank else marl.TrainingError):
+                trainer.train(10_000, on_rank_1(lambda: 1 / 0))
+            trainer.train(10_000, on_rank_1(lambda: os.kill(os.getpid(), signal.SIGTERM)))
+
+    for ending in on_machines(processes, work):
+        assert repr(ending.error) == repr(SystemExit(128 + signal.SIGTERM)), ending.trace
+
+
 def test_machines_whose_checkpoints_differ_resume_from_rank_0s(tmp_path, processes):
     def options(rank):
         # Rank 1's episodes are short, so it uses far more seeds.

@@ -146,7 +146,10 @@ def test_infos_that_cannot_be_stored_only_cost_the_running_episodes(tmp_path):
 
     bot = {"bot": marl.Scripted(lambda obs, info: 10)}
     objects = {"env": Chatty, "policies": bot, "assign": {"adder_0": "bot"}}
-    with marl.Trainer(algo=QUICK, out=tmp_path, **objects, **SMALL) as trainer:
+    with (
+        pytest.warns(UserWarning, match="will restart.*object cannot be stored"),
+        marl.Trainer(algo=QUICK, out=tmp_path, **objects, **SMALL) as trainer,
+    ):
         trainer.train(1)
     with pytest.warns(UserWarning, match="restart"), marl.Trainer.resume(tmp_path, **objects) as t:
         assert outcome_of(t) == outcome_of(trainer)
