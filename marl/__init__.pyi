@@ -21,6 +21,7 @@ from .policies.policy import Policy as Policy
 from .policies.scripted import Random as Random
 from .policies.scripted import Scripted as Scripted
 from .policies.store import PolicyStore as PolicyStore
+from .sampling.births import Birth as Birth
 from .sampling.player import Player as Player
 from .sampling.sampler import Sampler as Sampler
 from .settings.exploration import EpsilonGreedy as EpsilonGreedy

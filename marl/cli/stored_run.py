@@ -18,9 +18,10 @@ from marl.league.layout import Layout
 from marl.league.pool import Pool
 from marl.league.stored_pool import pool_from_tree
 from marl.sampling.assigners import family
+from marl.sampling.births import with_birth
 from marl.sampling.episodes import Episodes
+from marl.sampling.life_cycle import identify
 from marl.sampling.naming import chosen_name, prefix
-from marl.sampling.rollout_loop import identify
 from marl.settings.encoding import decode_fields, import_own_code
 from marl.settings.per_policy import Naming
 from marl.training.checkpoint_files import read_checkpoint
@@ -61,6 +62,7 @@ class StoredRun:
         self.env_args: dict[str, Any] = fields["env_args"] | typed
         self.teams: Naming | None = fields["teams"]
         self.max_ticks: int | None = options.max_ticks or fields["run"].max_ticks
+        self.inherit: bool = fields["run"].inherit
         self._assign: Naming | None = fields["assign"]
         self._worlds_were_apart = fields["run"].num_envs <= max(
             fields["run"].workers, fields["run"].ranks
@@ -97,6 +99,11 @@ class StoredRun:
         return self.policy_of if self.starters.solo or self.starters.native else self.teams
 
     def policy_of(self, agent: Hashable) -> str:
+        if with_birth(self._assign):
+            raise SettingsError(
+                f"the assign function of {self.path} needs each agent's birth, so an id alone "
+                "does not tell its policy; play it from Python, with marl.load and marl.evaluate"
+            )
         if self.layout is None:
             return chosen_name(self._assign, agent, "assign") or prefix(agent)
         return self.layout.side_of(self.starters.team_of(agent))

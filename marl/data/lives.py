@@ -21,6 +21,7 @@ class Lives:
     """Columns indexed by seat. A birth overwrites its seat, so nothing outlives a life."""
 
     _SAVED = ("life", "binding", "row", "t", "team", "earned", "total", "epsilon", "agent")
+    _SAVED += ("parent", "born")
 
     def __init__(self, worlds: int, seed: int) -> None:
         self.worlds, self.seed = worlds, seed
@@ -39,6 +40,10 @@ class Lives:
         self.total = np.zeros(0)
         self.epsilon = np.zeros(0)
         self.agent = np.zeros(0, object)
+        self.parent = np.zeros(0, np.int64)
+        """The parent's life, or -1."""
+        self.born = np.zeros(0, np.int64)
+        """The tick of the episode."""
         self.scripts: dict[int, Any] = {}
         self._memory: dict[str, Array] = {}
 
@@ -58,6 +63,12 @@ class Lives:
         self.t[seats] = 0
         self.earned[seats] = self.total[seats] = self.epsilon[seats] = 0.0
 
+    def holds(self, seats: Array) -> Array:
+        """Whether a life sits in each of these seats, which may lie beyond the table."""
+        held = seats < len(self)
+        held[held] = self.binding[seats[held]] >= 0
+        return held
+
     def end(self, seats: Array) -> None:
         self.binding[seats] = self.row[seats] = -1
         for seat in seats.tolist() if self.scripts else ():
@@ -76,6 +87,9 @@ class Lives:
         return {"columns": columns, "memory": self._memory}
 
     def restore(self, saved: dict[str, Any]) -> None:
+        seats = len(saved["columns"]["life"])
+        columns = {"parent": np.full(seats, -1), "born": np.zeros(seats, np.int64)}
+        columns |= saved["columns"]
         for name in self._SAVED:
-            setattr(self, name, saved["columns"][_STORED_AS.get(name, name)])
+            setattr(self, name, columns[_STORED_AS.get(name, name)])
         self._memory = saved["memory"]

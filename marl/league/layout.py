@@ -66,7 +66,7 @@ def find_layout(
     info_keys: Sequence[str] = (),
 ) -> tuple[Layout, dict[Spaces, dict[str, Any]]]:
     """Reset every world once, just to look. Also returns an example of the infos, by spaces."""
-    from marl.sampling.rollout_loop import identify  # It imports torch, which reports do without.
+    from marl.sampling.life_cycle import identify  # It imports torch, which reports do without.
 
     every = np.arange(len(episodes.number))
     tick = worlds.advance(every[:0], [], every, episodes.seeds(every, 0))

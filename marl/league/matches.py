@@ -65,6 +65,7 @@ def tournament(
     num_envs: int = 16,
     workers: int = 0,
     max_ticks: int | None = None,
+    inherit: bool = False,
 ) -> Standings:
     """Play every pair for at least `games` games, the same number in each seating.
 
@@ -72,7 +73,9 @@ def tournament(
     enters each of its snapshots as "<name>/<snapshot>", and `(store, [snapshots])` just those.
     """
     games = convert("games", games, Count)
-    run = RunSettings(num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks)
+    run = RunSettings(
+        num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks, inherit=inherit
+    )
     check_outcome(outcome)
     entered = _entries(players)
     capacity = min((m.store.capacity for m in entered if m.store is not None), default=2)
@@ -100,6 +103,7 @@ def tournament(
             referee=referee,
             max_ticks=run.max_ticks or DEFAULT_MAX_TICKS,
             keep_lives=True,
+            inherit=run.inherit,
         )
     names = [player.name for player in entered]
     payoff, unrated = matches.scorer.take(Communicator())
@@ -158,6 +162,7 @@ def play(
     referee: Referee,
     max_ticks: int,
     keep_lives: bool,
+    inherit: bool,
 ) -> _Matches:
     """Play each game to its end. The worlds are left ready for another call."""
     naming = Teams(teams, worlds.teams)
@@ -171,6 +176,7 @@ def play(
         make_assigner,
         teams=naming,
         max_ticks=max_ticks,
+        inherit=inherit,
         keep_ids=True,
         keep_lives=keep_lives,
     )

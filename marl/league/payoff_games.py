@@ -54,6 +54,7 @@ class PayoffGames:
             referee=self._referee,
             max_ticks=run.max_ticks or _MAX_TICKS,
             keep_lives=self._run_config.outcome is not None,
+            inherit=run.inherit,
         )
         results, unrated = assigner.scorer.take(self._comm)
         pool.unrated += unrated

@@ -31,6 +31,8 @@ class Actor(ABC):
     """The only spaces that it can play, if it cannot play all."""
     checked: ClassVar[bool] = True
     """Whether its actions are checked against the space and the mask."""
+    follows_lives: ClassVar[bool] = False
+    """Whether it hears `begin_lives` and `end_lives`."""
     sharing_key: Hashable = None
     """Actors with the same key are interchangeable, so that one call can serve their policies."""
 
@@ -50,6 +52,19 @@ class Actor(ABC):
     def make_actor(self) -> "Actor":
         """Itself, as a `Policy` would give one."""
         return self
+
+    def begin_lives(
+        self, seats: Array, worlds: Array, parents: Array, ticks: Array, rng: np.random.Generator
+    ) -> None:
+        """Hear of newborns. A seat numbers a living agent, and is used again after its end.
+
+        `parents` are seats, or -1. A parent that ends in this tick still has its seat.
+        """
+        return
+
+    def end_lives(self, seats: Array, worlds: Array, last: Array, terminated: Array) -> None:
+        """Hear of lives that end. `last` says whether their episode ends with them."""
+        return
 
     def load(self, binding: int, policy: Any) -> None:
         """Hear that it acts for this policy under this number, or that the weights have changed."""

@@ -81,6 +81,7 @@ class ActorTable:
         self.bindings: dict[int, PolicyBinding] = {}
         self.recording: list[PolicyBinding] = []
         self.exploring: list[PolicyBinding] = []
+        self.following: list[PolicyBinding] = []
         self._greedy = greedy
         self._shared: dict[Hashable, Actor] = {}
         self._explorers: dict[int, Explorer] = {}
@@ -133,6 +134,7 @@ class ActorTable:
         bindings = [self.bindings[number] for number in sorted(self.bindings)]
         self.recording = [binding for binding in bindings if binding.rows is not None]
         self.exploring = [binding for binding in bindings if binding.explorer is not None]
+        self.following = [binding for binding in bindings if binding.actor.follows_lives]
         self._leaders = grown(self._leaders[:0], max(self.bindings, default=0) + 1)
         first: dict[int, int] = {}
         for binding in bindings:

@@ -54,6 +54,7 @@ def open_loop(
             greedy=greedy,
             teams=Teams(teams, worlds.teams) if track_teams else None,
             max_ticks=run.max_ticks,
+            inherit=run.inherit,
             # Whoever reads infos, as a script does, may want to know whose they are.
             keep_ids=keep_ids or infos,
             keep_lives=keep_lives,

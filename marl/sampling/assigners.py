@@ -12,6 +12,7 @@ from marl.data.batch import Array
 from marl.errors import SettingsError
 from marl.policies.scripted import Random
 from marl.sampling.actor_table import ActorTable, AnyPolicy, PolicyBinding, fits
+from marl.sampling.births import Birth, with_birth
 from marl.sampling.episodes import Episode
 from marl.sampling.naming import check_naming, chosen_name, prefix
 from marl.settings.base import suggestion
@@ -34,6 +35,7 @@ class Births:
     agents: Sequence[Hashable]
     infos: Array | None
     """By birth."""
+    describe: Callable[[int], Birth]
 
 
 class PolicyAssigner(ABC):
@@ -116,7 +118,7 @@ class NamedAssigner(PolicyAssigner):
         check_naming(assign, "assign")
         self.policies = policies
         self.reads_ids = assign is not None
-        self._assign = assign
+        self._assign, self._assign_birth = assign, with_birth(assign)
         self._sole = sole_name(policies) if assign is None else None
         self._bindings: dict[tuple[str, Spaces], PolicyBinding] = {}
 
@@ -145,9 +147,15 @@ class NamedAssigner(PolicyAssigner):
             numbers[who] = self._binding(births, who).number
         return numbers[births.who]
 
+    def name_for(self, agent: Hashable, birth: Callable[[], Birth]) -> str | None:
+        """The name that the user gives this newborn, if any."""
+        if (function := self._assign_birth) is None:
+            return chosen_name(self._assign, agent, "assign")
+        return chosen_name(lambda _: function(agent, birth()), agent, "assign")
+
     def _binding(self, births: Births, who: int) -> PolicyBinding:
         agent, spaces = births.agents[who], births.spaces
-        chosen = chosen_name(self._assign, agent, "assign")
+        chosen = self.name_for(agent, lambda: births.describe(who))
         name = chosen or self._sole or prefix(agent)
         if binding := self._bindings.get((name, spaces)):
             return binding

@@ -22,6 +22,10 @@ LifeRecord = TypedDict(
         "return": float,
         "length": int,
         "ended": Literal["terminated", "truncated"],
+        "life": int,
+        "parent": int | None,
+        "born": int,
+        "died": int,
     },
 )
 

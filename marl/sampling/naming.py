@@ -5,12 +5,10 @@ import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from marl.data.genealogy import prefix as prefix
 from marl.errors import SettingsError
+from marl.sampling.births import with_birth
 from marl.settings.per_policy import Naming
-
-
-def prefix(agent: Hashable) -> str:
-    return (agent.rpartition("_")[0] if isinstance(agent, str) else "") or "agent"
 
 
 def _pattern(agent: str) -> str:
@@ -21,6 +19,11 @@ def _pattern(agent: str) -> str:
 
 
 def check_naming(naming: object, argument: str) -> None:
+    if argument != "assign" and with_birth(naming):
+        raise SettingsError(
+            f"{argument} takes the agent's id alone, not its birth (in a league, so does assign); "
+            "with inherit=True a child joins its parent's team"
+        )
     patterns = isinstance(naming, Mapping) and all(isinstance(v, str) for v in naming.values())
     if not (naming is None or callable(naming) or patterns):
         raise SettingsError(

@@ -14,7 +14,8 @@ from marl.policies.policy import Policy
 from marl.policies.scripted import Scripted
 from marl.sampling.actor_table import ActorTable, AnyPolicy, check_policies
 from marl.sampling.assigners import Births, NamedAssigner, family, sole_name
-from marl.sampling.naming import chosen_name, prefix
+from marl.sampling.births import Birth
+from marl.sampling.naming import prefix
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.per_policy import Naming
@@ -47,10 +48,14 @@ class Player:
         self._seats: dict[Hashable, int] = {}
         self._free: list[int] = []
         self._playing: dict[Hashable, Scripted | Spaces] = {}
+        self._names: dict[Hashable, str] = {}
+        """Of the policies of the living, and of those who ended in this tick."""
+        self._tick = 0
 
     def reset(self) -> None:
         """End every life. Call this when the env is reset."""
         self._end(list(self._seats))
+        self._names, self._tick = {}, 0
 
     def act(
         self,
@@ -87,6 +92,8 @@ class Player:
             else:
                 seat, info = self._seats[agent], info_of[agent]
                 actions[agent] = playing.run_script(lives, seat, obs[agent], info)
+        self._names = {agent: self._names[agent] for agent in self._seats}
+        self._tick += 1
         self._actors.refresh()
         for spaces, agents in by_spaces.items():
             with torch_threads(1):
@@ -122,14 +129,18 @@ class Player:
     def _begin(self, agent: Hashable, obs: Any, info: Mapping[str, Any]) -> None:
         policies, lives = self._assigner.policies, self._actors.lives
         sole = sole_name(policies) if self._assign is None else None
-        name = chosen_name(self._assign, agent, "assign") or sole or prefix(agent)
+        parent = info.get("parent")
+        played = self._names.get(parent) if isinstance(parent, Hashable) else None
+        birth = Birth(0, parent if played else None, info, self._tick, played)
+        name = self._assigner.name_for(agent, lambda: birth) or sole or prefix(agent)
+        self._names[agent] = name
         policy, binding = policies.get(name), None
         if isinstance(policy, Scripted):  # It needs no spaces, which may be unknown here.
             self._playing[agent] = policy
         else:
             spaces = self._playing[agent] = self._spaces(agent, name, obs, info)
             one = np.zeros(1, np.int64)
-            births = Births(spaces, one, one, one, [agent], None)
+            births = Births(spaces, one, one, one, [agent], None, lambda _: birth)
             binding = self._actors.bindings[self._assigner.bindings(births)[0]]
         seat = self._seats[agent] = self._free.pop() if self._free else len(self._seats)
         lives.begin(np.array([seat]), -1 if binding is None else binding.number)

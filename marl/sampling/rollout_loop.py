@@ -1,8 +1,8 @@
-"""The tick loop. Only this class moves lives, rows and episodes along."""
+"""The tick loop. It moves rows and episodes along, and has lives begun and ended."""
 
 import time
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +12,9 @@ from marl.data.observations import Observations
 from marl.data.team_records import TeamRecords
 from marl.errors import EnvError
 from marl.sampling.actor_table import ActorTable, PolicyBinding
-from marl.sampling.assigners import Births, PolicyAssigner
-from marl.sampling.episodes import Episodes, LifeRecord
+from marl.sampling.assigners import PolicyAssigner
+from marl.sampling.episodes import Episodes
+from marl.sampling.life_cycle import LifeCycle
 from marl.sampling.naming import Teams
 from marl.sampling.team_log import Seated
 from marl.worlds.base import NO_WORLDS, Worlds
@@ -41,20 +42,6 @@ class Rollout:
     team: TeamRecords | None = None
 
 
-def identify(
-    worlds: Worlds, group: Group, entries: Array, ids: bool
-) -> tuple[Sequence[Hashable], Array]:
-    """Agent ids, and which of them each entry is. Without `ids`, only prefixes must be right."""
-    if group.ids is not None:
-        return [group.ids[entry] for entry in entries.tolist()], np.arange(len(entries))
-    assert group.team is not None and group.number is not None
-    prefixes, teams = worlds.prefixes[group.kind], group.team[entries]
-    if not ids:
-        return [f"{prefix}_0" for prefix in prefixes], teams
-    pairs = zip(teams.tolist(), group.number[entries].tolist(), strict=True)
-    return [f"{prefixes[team]}_{number}" for team, number in pairs], np.arange(len(entries))
-
-
 class RolloutLoop:
     """A finished world is reset during the next tick, while the others step.
 
@@ -72,6 +59,7 @@ class RolloutLoop:
         greedy: bool = False,
         teams: Teams | None = None,
         max_ticks: int | None = None,
+        inherit: bool = False,
         keep_ids: bool = False,
         keep_lives: bool = False,
     ) -> None:
@@ -84,9 +72,11 @@ class RolloutLoop:
         """The run's decisions before those now in the tables. Schedules read it."""
         self.env_seconds = 0.0
         self.world_ticks = self.env_steps = self.capped = 0
-        self._max_ticks, self._keep_lives = max_ticks, keep_lives
-        self._keep_ids = keep_ids or keep_lives
+        self._max_ticks, self._keep_ids = max_ticks, keep_ids or keep_lives
         self.assigner = make_assigner(self)
+        self.life_cycle = LifeCycle(
+            worlds, episodes, self.assigner, teams, inherit, self._keep_ids, keep_lives
+        )
 
     def close(self) -> None:
         self.worlds.close()
@@ -166,6 +156,7 @@ class RolloutLoop:
     def _absorb(self, tick: Tick, capped: Array | None) -> None:
         lives, episodes = self.lives, self.episodes
         seated = [self._seat(group, capped) for group in tick.groups]
+        self.life_cycle.begin(seated)
         paid = self._pay(tick, seated)
         logs = [binding.team_log for binding in self.actors.recording if binding.team_log]
         for log in logs:
@@ -180,12 +171,13 @@ class RolloutLoop:
             for binding in self.actors.recording:
                 if binding.spaces == part.spaces and (own := bindings == binding.number).any():
                     self._record(binding, own, part, seen, acts, ended)
+            if self.life_cycle.inherit:
+                self.life_cycle.count_population(bindings[~ended])
             if acts.any():
                 self.turns.append(Turn(group.kind, seen.pick(acts)))
             if ended.any():
-                if self._keep_lives:
-                    self._note_lives(part, np.flatnonzero(ended & (flags & BORN == 0)))
-                lives.end(part.seats[ended])
+                self.life_cycle.end(part, ended, tick.done)
+        self.life_cycle.finish_tick(tick.done)
 
         if len(tick.done):
             teams = self.teams or Teams(None, ())
@@ -218,41 +210,7 @@ class RolloutLoop:
             flags = np.where(capped[group.world], flags & (0xFF ^ ACTS) | TRUNCATED, flags)
         # Slot-major, so that a growing population only appends seats.
         seats = group.slot.astype(np.int64) * self._count + group.world
-        part = Seated(group, self.worlds.kinds[group.kind], seats, flags)
-        born = np.flatnonzero(flags & BORN)
-        if len(born):
-            self._begin_lives(part, born)
-        return part
-
-    def _begin_lives(self, part: Seated, born: Array) -> None:
-        group, lives, teams = part.group, self.lives, self.teams
-        seats, worlds = part.seats[born], group.world[born]
-        named_teams = teams is not None and not teams.from_env
-        ids = self._keep_ids or self.assigner.reads_ids or named_teams
-        agents, who = identify(self.worlds, group, born, ids)
-        if teams is None:
-            team = np.zeros(len(born), np.int64)
-        elif group.team is not None and teams.from_env:
-            team = group.team[born] + 1
-        else:
-            team = np.array([teams.number_of(agent) for agent in agents])
-        infos = None if group.infos is None else objects([group.infos[i] for i in born.tolist()])
-
-        bindings = self.assigner.bindings(Births(part.spaces, worlds, team, who, agents, infos))
-        lives.begin(seats, bindings)
-        if self.assigner.reads_results:
-            self.episodes.add_to_fingerprints(worlds, group.slot[born], group.obs[born])
-        if ids or group.ids is not None:
-            lives.agent[seats] = objects(agents)
-        if teams is not None:
-            lives.team[seats] = team
-            self.episodes.make_room(len(teams.names))
-            self.episodes.present[worlds, team] = True
-            if self.assigner.reads_results and not teams.from_env:
-                self.episodes.note_teams(worlds, agents, [teams.names[t] for t in team.tolist()])
-        for binding in self.actors.exploring:
-            if binding.explorer and (own := bindings == binding.number).any():
-                lives.epsilon[seats[own]] = binding.explorer.at_birth(worlds[own], self.episodes)
+        return Seated(group, self.worlds.kinds[group.kind], seats, flags)
 
     def _pay(self, tick: Tick, seated: Sequence[Seated]) -> Array:
         """Add the tick's rewards to lives and episodes. Returns them as [worlds, teams]."""
@@ -307,19 +265,3 @@ class RolloutLoop:
             labels["record"] = binding.team_log.numbers(worlds, lives.team[seen.seats])
         assert binding.rows is not None
         binding.rows.add(lives, seen.seats, flags[due], binding.actor.inputs(seen), labels)
-
-    def _note_lives(self, part: Seated, entries: Array) -> None:
-        lives, episodes = self.lives, self.episodes
-        for entry in entries.tolist():
-            seat, world = part.seats[entry], int(part.group.world[entry])
-            record: LifeRecord = {
-                "world": episodes.first_world + world,
-                "episode": int(episodes.number[world]),
-                "agent": lives.agent[seat],
-                "policy": self.actors.bindings[lives.binding[seat]].name,
-                "team": self.teams.names[lives.team[seat]] if self.teams else "",
-                "return": float(lives.total[seat]),
-                "length": int(lives.t[seat]),
-                "ended": "terminated" if part.flags[entry] & TERMINATED else "truncated",
-            }
-            episodes.lives.setdefault(world, []).append(record)

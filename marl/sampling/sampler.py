@@ -16,6 +16,7 @@ from marl.sampling.actor_table import (
 )
 from marl.sampling.assembly import open_loop
 from marl.sampling.assigners import NamedAssigner
+from marl.sampling.births import with_birth
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.rows import RowTable
 from marl.sampling.threads import torch_threads
@@ -41,6 +42,7 @@ class Sampler:
     """Runs `num_envs` worlds, and gives every decision to exactly one batch.
 
     `exploration` applies to all policies, scripted ones too. `max_ticks` truncates episodes.
+    With `inherit`, a child plays its parent's policy.
     """
 
     def __init__(
@@ -56,8 +58,11 @@ class Sampler:
         keep_infos: bool = False,
         exploration: EpsilonGreedy | None = None,
         max_ticks: int | None = None,
+        inherit: bool = False,
     ) -> None:
-        run = RunSettings(num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks)
+        run = RunSettings(
+            num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks, inherit=inherit
+        )
         check_policies(policies)
         exploration = convert("exploration", exploration, EpsilonGreedy | None)
 
@@ -66,7 +71,7 @@ class Sampler:
             self._assigner.exploration, self._assigner.keep_infos = exploration, keep_infos
             return self._assigner
 
-        infos = keep_infos or any(map(reads_infos, policies.values()))
+        infos = keep_infos or any(map(reads_infos, policies.values())) or bool(with_birth(assign))
         source = EnvSource(env, env_args)
         self._loop = open_loop(source, run, make_assigner, infos=infos, keep_ids=True)
         self._closed = False

@@ -38,6 +38,7 @@ def save_loop(loop: RolloutLoop) -> dict[str, Any] | None:
         "lives": loop.lives.save(),
         "next_life": loop.lives.next_life,
         "world_ticks": loop.world_ticks,
+        "agent_ticks": loop.life_cycle.agent_ticks,
         "teams": loop.teams.names if loop.teams else None,
         "rng": loop.actors.rng.bit_generator.state,
         "turns": [
@@ -63,6 +64,7 @@ def restore_loop(loop: RolloutLoop, saved: dict[str, Any]) -> None:
     binding_of = loop.assigner.binding_of
     loop.assigner.restore(saved.get("cast", {}))
     loop.env_steps = saved.get("env_steps", 0)
+    loop.life_cycle.agent_ticks = saved.get("agent_ticks", 0)
     loop.worlds.restore(saved["worlds"])
     loop.episodes.restore(saved["episodes"])
     loop.lives.restore(saved["lives"])

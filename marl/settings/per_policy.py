@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-Naming = Callable[[Any], str] | Mapping[Hashable, str] | Mapping[str, str]
-"""A function of the agent id, or a dict of glob patterns."""
+Naming = Callable[..., str] | Mapping[Hashable, str] | Mapping[str, str]
+"""A function of the agent id (and for `assign`, its birth), or a dict of glob patterns."""
 
 VARIANT_SUFFIX = re.compile(r"-[0-9a-f]{12}$")
 """What a name gains when it is met with other spaces."""

@@ -37,6 +37,8 @@ class RunSettings(Settings):
     """The most trainable policies to create."""
     max_ticks: Count | None = None
     """Truncate episodes after this many ticks."""
+    inherit: bool = False
+    """A child plays its parent's policy, and only agents with no parent are assigned one."""
     checkpoint_every: Weight = 120.0
     """Seconds between checkpoints. With 0, every update is saved."""
     keep_checkpoints: Count = 3

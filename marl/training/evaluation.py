@@ -15,6 +15,7 @@ from marl.data.batch import Array
 from marl.sampling.actor_table import AnyPolicy, check_policies, reads_infos
 from marl.sampling.assembly import open_loop
 from marl.sampling.assigners import NamedAssigner
+from marl.sampling.births import with_birth
 from marl.sampling.episodes import Episode, LifeRecord
 from marl.sampling.results import DEFAULT_MAX_TICKS, Outcome, Referee, ResultWarning, game_key
 from marl.sampling.threads import torch_threads
@@ -37,7 +38,9 @@ class Evaluation:
     draw_rate: dict[str, float]
     win_interval: dict[str, tuple[float, float]]
     lives: list[LifeRecord]
-    """A dict per life: world, episode, agent, policy, team, return, length and ended."""
+    """A dict per life: world, episode, agent, policy, team, return, length and ended; its number
+    `life`, its `parent`'s or None, and the ticks of the episode at which it was `born` and `died`.
+    """
     distinct_games: int
     """Episodes that were no repeat of another. If all are one game, intervals count it once."""
     decided_by: dict[str, int]
@@ -81,19 +84,25 @@ def evaluate(
     num_envs: int = 16,
     workers: int = 0,
     max_ticks: int | None = None,
+    inherit: bool = False,
 ) -> Evaluation:
-    """Episodes are truncated after `max_ticks`: by default 1,000, with a warning if that bites."""
+    """Episodes are truncated after `max_ticks`: by default 1,000, with a warning if that bites.
+
+    With `inherit`, a child plays its parent's policy and joins its team.
+    """
     episodes = convert("episodes", episodes, Count)
     greedy = convert("greedy", greedy, bool)
     outcome = convert("outcome", outcome, Callable[..., Any] | None)
-    run = RunSettings(num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks)
+    run = RunSettings(
+        num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks, inherit=inherit
+    )
     check_policies(policies)
     count = min(run.num_envs, episodes)
     loop = open_loop(
         EnvSource(env, env_args),
         replace(run, num_envs=count, max_ticks=run.max_ticks or DEFAULT_MAX_TICKS),
         lambda loop: _QuotaAssigner(loop.actors, dict(policies), assign),
-        infos=any(map(reads_infos, policies.values())),
+        infos=any(map(reads_infos, policies.values())) or bool(with_birth(assign)),
         greedy=greedy,
         track_teams=True,
         teams=teams,
@@ -106,10 +115,12 @@ def evaluate(
             loop.tick()
     referee = Referee(loop.worlds.name, outcome, None if run.max_ticks else DEFAULT_MAX_TICKS)
     finished = sorted(assigner.finished, key=lambda episode: (episode.world, episode.number))
-    return _summarise(finished, referee, split_one_team=teams is None)
+    return _summarise(finished, referee, split_one_team=teams is None, inherit=run.inherit)
 
 
-def _summarise(episodes: list[Episode], referee: Referee, split_one_team: bool) -> Evaluation:
+def _summarise(
+    episodes: list[Episode], referee: Referee, split_one_team: bool, inherit: bool = False
+) -> Evaluation:
     returns: dict[str, list[list[float]]] = defaultdict(list)
     results: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for episode in episodes:
@@ -120,7 +131,7 @@ def _summarise(episodes: list[Episode], referee: Referee, split_one_team: bool) 
         for name, values in earned.items():
             returns[name].append(values)
         if split_one_team and len(episode.returns) == 1:
-            episode = _each_on_its_own(episode)
+            episode = _each_on_its_own(episode, inherit)
         for name, result in _results(episode, referee.scores(episode)).items():
             results[name].append(result)
     referee.warn()
@@ -150,12 +161,14 @@ def _summarise(episodes: list[Episode], referee: Referee, split_one_team: bool) 
     )
 
 
-def _each_on_its_own(episode: Episode) -> Episode:
+def _each_on_its_own(episode: Episode, inherit: bool) -> Episode:
     """As in a league: where several policies play ids like player_1, each agent is a team."""
     if len({life["policy"] for life in episode.lives}) > 1:
         episode.returns = defaultdict(float)
-        for life in episode.lives:
-            life["team"] = str(life["agent"])
+        teams: dict[int | None, str] = {}
+        for life in sorted(episode.lives, key=lambda life: life["life"]):  # Parents come first.
+            inherited = teams.get(life["parent"]) if inherit else None
+            life["team"] = teams[life["life"]] = inherited or str(life["agent"])
             episode.returns[life["team"]] += life["return"]
         episode._team_of = {team: team for team in episode.returns}
     return episode

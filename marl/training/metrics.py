@@ -1,6 +1,6 @@
 """The metrics of an update, from every rank's counts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 
 import numpy as np
@@ -19,18 +19,31 @@ class Counts:
     episodes: Array
     world_ticks: int
     env_steps: int
+    agent_ticks: int
+    shares: dict[str, float]
+    """With `inherit`: the part of `agent_ticks` that each of the run's policies played."""
 
     @classmethod
-    def take(cls, loop: RolloutLoop, bindings: Mapping[str, PolicyBinding]) -> "Counts":
+    def take(
+        cls, loop: RolloutLoop, bindings: Mapping[str, PolicyBinding], names: Iterable[str]
+    ) -> "Counts":
+        """`bindings` are those that train, and `names` are of all the run's policies."""
+        shares = dict.fromkeys(names if loop.life_cycle.inherit else (), 0.0)
+        for binding in loop.actors.bindings.values():
+            if binding.name in shares:
+                shares[binding.name] += binding.counts.agent_ticks
         counts = cls(
             {name: binding.rows.closed for name, binding in bindings.items() if binding.rows},
             {name: binding.counts for name, binding in bindings.items()},
             loop.episodes.totals.copy(),
             loop.world_ticks,
             loop.env_steps,
+            loop.life_cycle.agent_ticks,
+            shares,
         )
-        for binding in bindings.values():
+        for binding in loop.actors.bindings.values():
             binding.counts = LifeCounts()
+        loop.life_cycle.agent_ticks = 0
         loop.episodes.totals[:], loop.world_ticks, loop.env_steps = 0, 0, 0
         return counts
 
@@ -70,4 +83,7 @@ def sampling_metrics(counts: Sequence[Counts], previous: Mapping[str, float]) ->
         mean(policy_key(name, "return"), returns, lives)
         mean(policy_key(name, "life_length"), lengths, lives)
         mean(policy_key(name, "population"), agent_ticks, world_ticks)
+    everyone = sum(part.agent_ticks for part in counts)
+    for name in dict.fromkeys(name for part in counts for name in part.shares):
+        mean(policy_key(name, "share"), sum(part.shares.get(name, 0) for part in counts), everyone)
     return metrics

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from marl.learners.communicator import Communicator
 from marl.sampling.actor_table import ActorTable, PolicyBinding
 from marl.sampling.assigners import NamedAssigner, PolicyAssigner
+from marl.sampling.births import with_birth
 from marl.sampling.naming import prefix
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.settings.per_policy import Naming, each
@@ -30,6 +31,7 @@ class Scheme(Hook):
         self.launch, self.source, run_config = launch, source, launch.run_config
         self.needs_infos = (
             any(net.info_keys for net in each(run_config.net))
+            or with_birth(run_config.assign) is not None
             or any(algo.needs_infos for algo in each(run_config.algo))
             or any(policy.needs_infos for policy in launch.policies.values())
         )

@@ -55,6 +55,7 @@ def _evaluate(
         num_envs=options.num_envs,
         workers=options.workers,
         max_ticks=stored.max_ticks,
+        inherit=stored.inherit,
     )
 
 

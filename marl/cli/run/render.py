@@ -26,6 +26,7 @@ def run(options: Render) -> int:
         seed=options.seed,
         greedy=options.greedy,
         max_ticks=stored.max_ticks,
+        inherit=stored.inherit,
     )
     if options.window:
         _watch(frames, stored.env, options.fps)

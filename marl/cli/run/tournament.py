@@ -38,6 +38,7 @@ def run(options: Tournament) -> int:
             num_envs=options.num_envs,
             workers=options.workers,
             max_ticks=first.max_ticks,
+            inherit=first.inherit,
         )
     names = sorted(standings.ratings, key=lambda name: -standings.ratings[name])
     if options.json:

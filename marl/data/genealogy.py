@@ -1,0 +1,75 @@
+"""Who lived when in one episode, and who descends from whom."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def prefix(agent: Hashable) -> str:
+    return (agent.rpartition("_")[0] if isinstance(agent, str) else "") or "agent"
+
+
+@dataclass(frozen=True)
+class Genealogy:
+    """A row for each life."""
+
+    parent: Array
+    """The parent's row, or -1."""
+    born: Array
+    died: Array
+    """Ticks of the episode."""
+    survived: Array
+    """Whether it was there when the record ends."""
+    kind: Array
+    """The prefix of its id."""
+    policy: Array
+
+    @classmethod
+    def of(cls, lives: Sequence[Mapping[str, Any]]) -> Self:
+        """From the life records of one episode."""
+        rows = {life["life"]: row for row, life in enumerate(lives)}
+        died = np.array([life["died"] for life in lives], np.int64)
+        last = died == died.max()
+        truncated = last & np.array([life["ended"] == "truncated" for life in lives])
+        return cls(
+            parent=np.array([rows.get(life["parent"], -1) for life in lives], np.int64),
+            born=np.array([life["born"] for life in lives], np.int64),
+            died=died,
+            # Some envs terminate everyone at their time limit.
+            survived=truncated if truncated.any() else last,
+            kind=np.array([prefix(life["agent"]) for life in lives]),
+            policy=np.array([life["policy"] or "(random)" for life in lives]),
+        )
+
+    @property
+    def end(self) -> int:
+        return int(self.died.max())
+
+    @cached_property
+    def founders(self) -> Array:
+        """The row of each life's earliest ancestor, which is its own if it has no parent."""
+        ancestor = np.where(self.parent < 0, np.arange(len(self.parent)), self.parent)
+        for _ in range(len(ancestor).bit_length()):  # Each pass doubles the generations covered.
+            ancestor = ancestor[ancestor]
+        return ancestor
+
+    def alive(self, chosen: Array, ticks: Array) -> Array:
+        """How many of the chosen lives there are at each tick."""
+        born, died = (np.sort(when[chosen]) for when in (self.born, self.died))
+        counts: Array = born.searchsorted(ticks, "right") - died.searchsorted(ticks, "right")
+        return counts
+
+    def ancestry(self, rows: Iterable[int]) -> list[int]:
+        """These rows and those of all their ancestors, ascending."""
+        found: set[int] = set()
+        for row in rows:
+            while row >= 0 and row not in found:
+                found.add(row)
+                row = int(self.parent[row])
+        return sorted(found)
