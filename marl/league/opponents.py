@@ -9,9 +9,11 @@ from marl.league.players import Part, Player
 from marl.league.store_sync import StoreSync
 from marl.policies.policy import Policy, runs_own_code
 from marl.policies.scripted import Random
+from marl.policies.store import PolicyStore
 from marl.sampling.actor_table import AnyPolicy, check_policies, reads_infos
 from marl.sampling.assigners import family
 from marl.settings.base import suggestion
+from marl.training.resume_changes import warn_if_passed_over
 
 Opponents = Mapping[str, Mapping[str, Any]]
 """{team: {name: a bot, a policy, or a dict of policies such as `marl.load` gives}}"""
@@ -91,6 +93,10 @@ def enter(player: Player, sync: StoreSync) -> None:
     if (known := pool.entrants.get(player.name)) is not None:  # The run is being resumed.
         if known.store is None:
             known.parts = player.parts
+        else:
+            store = PolicyStore(sync.store.path)  # The league's own cache is for its games.
+            for kept, given in zip(known.parts, player.parts, strict=False):
+                warn_if_passed_over("opponents=", kept.name, store[kept.name], given.policy)
         return
     if all(isinstance(p.policy, Policy) and not runs_own_code(p.policy) for p in player.parts):
         sync.write(player)

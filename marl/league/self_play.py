@@ -8,7 +8,7 @@ from typing import Any
 
 from marl.errors import MarlError, SettingsError
 from marl.league.assigner import LeagueAssigner
-from marl.league.layout import find_layout
+from marl.league.layout import Layout, find_layout
 from marl.league.learners import LeagueLearners
 from marl.league.matchmaking import Matchmaker, format_matchmaker, parse_matchmaker
 from marl.league.opponents import (
@@ -82,6 +82,7 @@ class SelfPlay(Scheme):
         infos: Mapping[Spaces, Mapping[str, Any]] = {}
         if launch.checkpoint:
             pool = pool_from_tree(launch.checkpoint.state["pool"], self.store)
+            self._check_sides(pool.layout, loop)
         else:
             keys = [key for net in each(launch.run_config.net) for key in net.info_keys]
             layout, infos = find_layout(worlds, episodes, teams, comm, settings.symmetric, keys)
@@ -114,6 +115,22 @@ class SelfPlay(Scheme):
         if settings.payoff_games:
             self._payoff_games = PayoffGames(pool, launch.run_config, comm, self._open_more_worlds)
         return self._assigner
+
+    def _check_sides(self, layout: Layout, loop: RolloutLoop) -> None:
+        """A resume keeps the run's learners and ratings, and with them its teams and sides."""
+        if self._settings.symmetric not in (None, layout.symmetric):
+            raise SettingsError(
+                f"a resume cannot change symmetric, which is {layout.symmetric} in this league; "
+                "leave it out, or start a new run"
+            )
+        if "teams" in self.launch.given_again:
+            assert loop.teams is not None
+            found, _ = find_layout(loop.worlds, loop.episodes, loop.teams, self._comm)
+            if not (found.solo and layout.solo) and not found.teams.keys() <= layout.teams.keys():
+                raise SettingsError(
+                    f"teams= makes the teams {list(found.teams)}, but a resume keeps this league's "
+                    f"{list(layout.teams)}; leave it out, or start a new run"
+                )
 
     def _open_more_worlds(self, numbers: range) -> Worlds:
         first = self.launch.run_config.run.num_envs + numbers.start

@@ -173,11 +173,20 @@ def decode_fields(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
 
     A given value replaces a field of plain values, and only completes one that holds more.
     """
+    fields = completed_fields(stored, given)
+    return fields | {
+        name: given[name] for name in fields if name in given and is_plain(stored[name])
+    }
+
+
+def is_plain(stored: Any) -> bool:
+    return is_whole(stored) and not any("code" in node for node in _nodes(stored))
+
+
+def completed_fields(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """As they were stored. Only code, and what was not kept, is taken from `given`."""
     fields = {}
     for name, value in stored.items():
-        plain = is_whole(value) and not any("code" in node for node in _nodes(value))
         with contextlib.suppress(Unstored):
-            fields[name] = (
-                given[name] if plain and name in given else decode(value, given.get(name))
-            )
+            fields[name] = decode(value, given.get(name))
     return fields

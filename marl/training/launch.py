@@ -12,9 +12,10 @@ from marl.policies.policy import Policy
 from marl.sampling.actor_table import AnyPolicy, check_policies
 from marl.settings.base import hints, refuse_unknown
 from marl.settings.encoding import (
-    decode_fields,
+    completed_fields,
     encode,
     import_own_code,
+    is_plain,
     unstored_parts,
     why_undecodable,
 )
@@ -24,6 +25,7 @@ from marl.settings.run import LeagueSettings, RunSettings
 from marl.training.checkpoint_files import Checkpoint, read_checkpoint
 from marl.training.checkpoints import restored_policies
 from marl.training.hooks import Hook, check_hooks, rebuilt_hook
+from marl.training.resume_changes import check_changes, check_passed, overlaid
 from marl.training.run_config import RunConfig
 from marl.training.run_folder import read_target
 from marl.worlds import EnvSource
@@ -46,6 +48,8 @@ class Launch:
     """False if a resume changes something that the saved episodes depend on."""
     passed: Mapping[str, AnyPolicy] = field(default_factory=dict)
     """The policies given to a resume."""
+    given_again: frozenset[str] = frozenset()
+    """The names of a resume's arguments."""
     hooks: list[Hook] = field(default_factory=list)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,7 +63,9 @@ class Launch:
         for name, policy in self.passed.items():
             if isinstance(policy, Policy) and has_own_code(policy.net):
                 nets[name] = policy.net
-        policies = {**self.passed, **restored_policies(checkpoint, nets)}
+        restored = restored_policies(checkpoint, nets)
+        networks = {name: each for name, each in restored.items() if isinstance(each, Policy)}
+        policies = {**restored, **self.passed, **networks}
         self.policies = {name: policies[name] for name in {**checkpoint.policies, **policies}}
 
 
@@ -106,7 +112,8 @@ def resumed_launch(
     given |= {"net": as_nets(given["net"])} if "net" in given else {}
     stored_hooks = [] if "hooks" in given else checkpoint.state.get("hooks", [])
     import_own_code([checkpoint.run_config, checkpoint.policies, stored_hooks])
-    fields = decode_fields(checkpoint.run_config, given)
+    stored_fields = completed_fields(checkpoint.run_config, given)
+    fields = stored_fields | _changed_fields(checkpoint.run_config, stored_fields, given)
     policies = given.get("policies") or {}
     check_policies(policies)
     missing = [
@@ -129,9 +136,11 @@ def resumed_launch(
             f"give them to resume() again: {', '.join(missing)}"
         )
 
-    stored_run = fields["run"]
+    stored_run, before = fields["run"], RunConfig(**stored_fields)
     fields["run"] = dataclasses.replace(stored_run, **run)
     if league:
+        if league_settings.get("symmetric") is None:  # The sides were found at the start.
+            league_settings.pop("symmetric", None)
         fields["league"] = dataclasses.replace(fields["league"], **league_settings)
     run_config = RunConfig(**fields)
     launch = Launch(
@@ -139,9 +148,28 @@ def resumed_launch(
     )
     launch.hooks = check_hooks(given.get("hooks", hooks))
     launch.target = run_config.run.steps if "steps" in run else read_target(path)
-    launch.same_worlds = _same_worlds(checkpoint.run_config, stored_run, run_config)
+    launch.same_worlds = _same_worlds(checkpoint.run_config, before, run_config)
+    launch.given_again = frozenset(given)
     launch.go_on_from(checkpoint)
+    check_changes(before, run_config, launch.policies)
+    for name, passed in policies.items():
+        if isinstance(kept := launch.policies[name], Policy) and kept is not passed:
+            check_passed(name, kept, passed)
     return launch
+
+
+def _changed_fields(
+    stored: Mapping[str, Any], fields: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    changed = {
+        name: given[name] if is_plain(stored[name]) else overlaid(fields[name], given[name])
+        for name in fields
+        if name in given
+    }
+    if isinstance(nets := changed.get("net"), Mapping):  # Policies that it leaves out keep theirs.
+        old = fields["net"]
+        changed["net"] = {**(old if isinstance(old, Mapping) else {"*": old}), **nets}
+    return changed
 
 
 def _lacking(name: str, stored: Any) -> str:
@@ -149,13 +177,13 @@ def _lacking(name: str, stored: Any) -> str:
     return f"{name}={f' with {parts}' if parts else ''}{f' ({why})' if why else ''}"
 
 
-def _same_worlds(stored: Mapping[str, Any], stored_run: RunSettings, run_config: RunConfig) -> bool:
+def _same_worlds(stored: Mapping[str, Any], earlier: RunConfig, run_config: RunConfig) -> bool:
     """Compares stored forms, so that a class passed again equals its stored name."""
     source = EnvSource(run_config.env, run_config.env_args)
     now = {"env": source.reference or object(), "env_args": source.args}
-    now |= {name: getattr(run_config, name) for name in ("algo", "teams", "league")}
-    before = decode_fields(stored, {})
+    now |= {name: getattr(run_config, name) for name in ("algo", "assign", "teams", "league")}
+    before = completed_fields(stored, {}) | {"algo": earlier.algo, "env_args": earlier.env_args}
     return all(encode(now[name]) == encode(before[name]) for name in now if name in before) and all(
-        getattr(stored_run, name) == getattr(run_config.run, name)
+        getattr(earlier.run, name) == getattr(run_config.run, name)
         for name in ("seed", "num_envs", "workers", "ranks")
     )
