@@ -105,7 +105,8 @@ def megabytes(pid):
 def run(command, workload, config, enough, *, seed, learning=False):
     """Run `command` until `enough(updates)`. Raises TrialError with the cause if it ends first."""
     threads = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
-    environment = os.environ | threads | {"PYTHONPATH": f"{HERE}{os.pathsep}{HERE.parent}"}
+    folders = filter(None, [str(HERE), str(HERE.parent), os.environ.get("PYTHONPATH")])
+    environment = os.environ | threads | {"PYTHONPATH": os.pathsep.join(folders)}
     # Start-up is measured with warm caches, so Python must be free to write its own.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory(prefix="peers") as folder:
