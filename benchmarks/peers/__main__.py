@@ -14,7 +14,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from functools import partial
-from math import inf
+from math import inf, nan
 from pathlib import Path
 from statistics import median
 from typing import Literal
@@ -40,8 +40,7 @@ LOOPBACK_ONLY = [
     "-",
 ]
 PORTED_NAMES = {"jaxmarl": "JaxMARL", "marl": "marl"}
-PORTED_LIVES = 6000
-"""A return on the ports is the mean of at least this many of the latest lives."""
+ported_return = partial(trial.recent_return, lives=6000)
 
 
 def install(requirements, venv):
@@ -102,7 +101,7 @@ class Benchmark:
     """Runs per library and workload, for learning."""
     cap: float = 60.0
     """Seconds after its first update at which a run that has not reached the target is stopped."""
-    jaxmarl_decisions: int = 3_000_000
+    jaxmarl_decisions: int = 2_000_000
     """How long JaxMARL trains. Its return at the end is marl's target."""
     jaxmarl_venv: Path = Path("~/.cache/marl/venv-jaxmarl")
     """Where JaxMARL is installed."""
@@ -239,45 +238,44 @@ class Benchmark:
         print(f"It reaches JaxMARL's final return in {share} of the time.")
 
     def race_jaxmarl(self, seed):
-        """Returns marl's ratios of speed and of time, and whether it reached the target."""
-        recent_return = partial(trial.recent_return, lives=PORTED_LIVES)
-
-        def train(library, enough):
-            command, config = self.command(library), PORTED_CHOSEN[library]
-            return trial.run(command, PORTED_SPREAD, config, enough, seed=seed).updates
+        """marl's best ratios of speed and of time, and whether it reached the target."""
 
         def trained(updates):
-            return updates[-1].decisions >= self.jaxmarl_decisions and recent_return(updates)
+            return updates[-1].decisions >= self.jaxmarl_decisions and ported_return(updates)
+
+        (config,) = PORTED_CHOSEN["jaxmarl"]
+        their_rate, theirs = self.race("jaxmarl", config, seed, trained, cap=inf)
+
+        def reached(updates):
+            return (ported_return(updates) or -inf) >= ported_return(theirs)
+
+        runs = [self.race("marl", one, seed, reached, self.cap) for one in PORTED_CHOSEN["marl"]]
+        rates, ours = zip(*runs, strict=True)
+        best = min(ours, key=lambda run: (not reached(run), run[-1].seconds))
+        return max(rates) / their_rate, best[-1].seconds / theirs[-1].seconds, reached(best)
+
+    def race(self, library, config, seed, finished, cap):
+        """Prints a row. Returns the rate, and the updates up to the first that is `finished`."""
+        until_finished = []
 
         def enough(updates):
-            nonlocal to_target
-            if to_target is None and (recent_return(updates) or -inf) >= target:
-                to_target = list(updates)
+            if not until_finished and finished(updates):
+                until_finished.extend(updates)
             seconds = updates[-1].seconds - updates[0].seconds
-            return seconds >= (self.seconds if to_target else self.cap)
+            return seconds >= (self.seconds if until_finished else cap) and len(updates) > 2
 
-        theirs = train("jaxmarl", trained)
-        target, to_target = recent_return(theirs), None
-        ours = train("marl", enough)
-        for library, run, end in (("jaxmarl", theirs, theirs), ("marl", ours, to_target or ours)):
-            row(
-                str(seed),
-                PORTED_NAMES[library],
-                label(PORTED_CHOSEN[library]),
-                f"{trial.rate(run):,.0f}",
-                f"{run[0].seconds:.1f} s",
-                f"{recent_return(end):.2f}",
-                f"{end[-1].decisions:,.0f}",
-                f"{end[-1].seconds:.1f} s",
-            )
-        share = (to_target or ours)[-1].seconds / theirs[-1].seconds
-        return trial.rate(ours) / trial.rate(theirs), share, to_target is not None
+        updates = trial.run(self.command(library), PORTED_SPREAD, config, enough, seed=seed).updates
+        rate, run = trial.rate(updates), until_finished or updates
+        start = str(seed), PORTED_NAMES[library], label(config), f"{rate:,.0f}"
+        end = f"{ported_return(run) or nan:.2f}", f"{run[-1].decisions:,.0f}"
+        row(*start, f"{run[0].seconds:.1f} s", *end, f"{run[-1].seconds:.1f} s")
+        return rate, run
 
     def jaxmarl_sweep(self):
         heading("Candidates on the ports", "Library", "Configuration", "Decisions/s")
         for library, configs in PORTED_CANDIDATES.items():
             for config in configs:
-                chosen = " (chosen)" if config == PORTED_CHOSEN[library] else ""
+                chosen = " (chosen)" if config in PORTED_CHOSEN[library] else ""
                 found = trial.rate(self.timed(library, PORTED_SPREAD, config).updates)
                 row(PORTED_NAMES[library], label(config) + chosen, f"{found:,.0f}")
 

@@ -38,4 +38,8 @@ PORTED_CANDIDATES = {
     "jaxmarl": [{"num_envs": n} for n in (16, 64, 128, 256)],
     "marl": [{"num_envs": n, "ranks": ranks} for ranks in (1, 2) for n in (64, 128, 256)],
 }
-PORTED_CHOSEN = {"jaxmarl": {"num_envs": 64}, "marl": {"num_envs": 256, "ranks": 2}}
+# Two ranks can be the faster, while one starts sooner.
+PORTED_CHOSEN = {
+    "jaxmarl": [{"num_envs": 64}],
+    "marl": [{"num_envs": 128, "ranks": 1}, {"num_envs": 256, "ranks": 2}],
+}
