@@ -115,8 +115,10 @@ class ActorCriticLearner(Learner[Algo]):
         policy, algo, coefficients = self.policy, self.algo, self._coefficients()
         units = batch.sequences(algo.sequence_length) if policy.state_size else batch
         compiled, plain_loss = None, is_built_in(self) and is_built_in(algo) and not algo.extra_loss
+        # Sequences keep their activations, which only microbatches can bound.
+        plain_loss &= not (policy.state_size and algo.microbatch_size)
         if plain_loss and (network := fused.fusable_network(policy, len(batch))):
-            compiled = fused.FusedLoss(policy, network, batch, self._reference, not self._team)
+            compiled = fused.FusedLoss(policy, network, units, self._reference, not self._team)
         for epoch in range(epochs):
             logged = epoch == epochs - 1
             for chosen in np.array_split(self.rng.permutation(len(units)), minibatches):
@@ -124,11 +126,11 @@ class ActorCriticLearner(Learner[Algo]):
                     loss = functools.partial(self._loss, coefficients, logged)
                     self.step(parts_of(units[chosen], algo.microbatch_size), loss, lr)
                     continue
-                sums = compiled.gradient(chosen, coefficients, self.step.buffer).tolist()
-                self.step.finish(sums[0], len(chosen), lr)
-                for name, total in zip(fused.METRICS, sums[1:], strict=True):
+                sums, rows = compiled.gradient(chosen, coefficients, self.step.buffer)
+                self.step.finish(sums[0], rows, lr)
+                for name, total in zip(fused.METRICS, sums[1:].tolist(), strict=True):
                     if logged and not (self._team and name == "value_loss"):
-                        self._means.add_sum(name, total, len(chosen))
+                        self._means.add_sum(name, total, rows)
 
     def _loss(self, coefficients: Coefficients, logged: bool, part: Part) -> Tensor:
         policy, (batch, lengths) = self.policy, part

@@ -18,11 +18,16 @@ class Members:
         self.counts = np.bincount(record, minlength=records)
         self._starts = starts_of(self.counts)
 
-    def of(self, records: Array) -> tuple[Array, Array]:
-        """The observations of these records' members, and for each, its place in `records`."""
+    def rows_of(self, records: Array) -> tuple[Array, Array]:
+        """Where in `obs` these records' members are, and for each, its place in `records`."""
         counts = self.counts[records]
         rows = self._by_record[spans(self._starts[records], counts)]
-        return self.obs.take(rows, axis=0), np.repeat(np.arange(len(records)), counts)
+        return rows, np.repeat(np.arange(len(records)), counts)
+
+    def of(self, records: Array) -> tuple[Array, Array]:
+        """The same, with the observations themselves."""
+        rows, owners = self.rows_of(records)
+        return self.obs.take(rows, axis=0), owners
 
 
 @dataclass(frozen=True)

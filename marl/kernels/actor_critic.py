@@ -38,22 +38,29 @@ def backpropagate(
     data: Rows,
     rows: Array,
     c: Coefficients,
+    input_pulls: Array,
 ) -> Array:
-    sums = np.zeros(6)
+    """If `input_pulls` is not empty, it gets the gradient of `dense`, which has just these rows."""
+    sums, learned = np.zeros(6), len(input_pulls) > 0
+    places = np.arange(len(rows)) if learned else rows
     for start in range(0, len(rows), BLOCK):
-        block = rows[start : start + BLOCK]
-        blocks.forward(actor, data.dense, data.sparse, block)
+        block, inputs = rows[start : start + BLOCK], places[start : start + BLOCK]
+        blocks.forward(actor, data.dense, data.sparse, inputs)
         _policy_loss(actor, data, block, c, sums)
-        blocks.backward(actor, data.dense, data.sparse, block)
+        blocks.backward(actor, data.dense, data.sparse, inputs)
+        if learned:
+            blocks.add_input_pulls(actor, input_pulls[start : start + BLOCK])
         if with_critic:
-            blocks.forward(critic, data.dense, data.sparse, block)
+            blocks.forward(critic, data.dense, data.sparse, inputs)
             for row in range(len(block)):
                 at = critic.rooms[-2] + row * critic.padded[-1]
                 error = critic.values[at] - data.target[block[row]]
                 critic.pulls[at] = c.value * error
                 sums[0] += c.value * 0.5 * error * error
                 sums[2] += 0.5 * error * error
-            blocks.backward(critic, data.dense, data.sparse, block)
+            blocks.backward(critic, data.dense, data.sparse, inputs)
+            if learned:
+                blocks.add_input_pulls(critic, input_pulls[start : start + BLOCK])
     return sums
 
 

@@ -83,10 +83,10 @@ def at_depth(net: Workspace, buffer: Array, depth: int) -> Array:
 
 
 @kernel
-def _multiply(
+def multiply(
     out: Array, left: Array, by_row: Step, by_step: Step, right: Array, shape: tuple[int, int, int]
 ) -> None:
-    """out [rows, width] += left [rows, steps] @ right [steps, width]"""
+    """out [rows, width] += left [rows, steps] @ right [steps, width], in whole tiles."""
     rows, steps, width = shape
     for row in range(0, rows, TILE_ROWS):
         for column in range(0, width, NARROW):
@@ -111,7 +111,7 @@ def forward(net: Workspace, dense: Array, sparse: SparseRows, rows: Array) -> No
                 grid[row, i] = bias[i]
         if layer or len(dense):
             inputs, shape = at_depth(net, net.values, layer), (count, net.widths[layer], width)
-            _multiply(out, inputs, net.padded[layer], np.int64(1), weights, shape)
+            multiply(out, inputs, net.padded[layer], np.int64(1), weights, shape)
         else:
             for row in range(count):
                 first, end = sparse.starts[rows[row]], sparse.starts[rows[row] + 1]
@@ -136,19 +136,62 @@ def backward(net: Workspace, dense: Array, sparse: SparseRows, rows: Array) -> N
             for i in range(width):
                 bias[i] += grid[row, i]
         if layer or len(dense):
-            _multiply(weights, inputs, one, below, pulls, (net.widths[layer], count, width))
+            multiply(weights, inputs, one, below, pulls, (net.widths[layer], count, width))
         else:
             _scatter(weights, grid, sparse, rows)
         if layer:
             earlier, shape = at_depth(net, net.pulls, layer), (count, net.widths[layer + 1], below)
             _clear(earlier)
-            _multiply(earlier, pulls, width, one, net.transposed[start:], shape)
+            multiply(earlier, pulls, width, one, net.transposed[start:], shape)
             if net.relu:
                 for i in range(count * below):
                     earlier[i] = earlier[i] if inputs[i] > 0 else f32(0)
             else:
                 for i in range(count * below):
                     earlier[i] *= f32(1) - inputs[i] * inputs[i]
+
+
+@kernel
+def add_input_pulls(net: Workspace, out: Array) -> None:
+    """Add the gradient of the block's dense inputs to `out`, after `backward`."""
+    earlier, width = at_depth(net, net.pulls, 0), net.padded[0]
+    _clear(earlier)
+    pulls, shape = at_depth(net, net.pulls, 1), (len(out), net.widths[1], width)
+    multiply(earlier, pulls, net.padded[1], np.int64(1), net.transposed, shape)
+    for row in range(len(out)):
+        target, source = out[row], earlier[row * width :]
+        for i in range(len(target)):
+            target[i] += source[i]
+
+
+@kernel
+def outputs(net: Workspace, dense: Array, sparse: SparseRows, rows: Array) -> Array:
+    """`forward` of any number of rows."""
+    found = np.empty((len(rows), net.widths[-1]), f32)
+    for start in range(0, len(rows), BLOCK):
+        forward(net, dense, sparse, rows[start : start + BLOCK])
+        for row in range(min(BLOCK, len(rows) - start)):
+            target, source = found[start + row], net.values[net.rooms[-2] + row * net.padded[-1] :]
+            for i in range(len(target)):
+                target[i] = source[i]
+    return found
+
+
+@kernel
+def pull(
+    net: Workspace, dense: Array, sparse: SparseRows, rows: Array, pulls: Array, input_pulls: Array
+) -> None:
+    """Add to `gradient`, given that of `outputs`, and to `input_pulls` unless that is empty."""
+    for start in range(0, len(rows), BLOCK):
+        block = rows[start : start + BLOCK]
+        forward(net, dense, sparse, block)
+        for row in range(len(block)):
+            source, target = pulls[start + row], net.pulls[net.rooms[-2] + row * net.padded[-1] :]
+            for i in range(len(source)):
+                target[i] = source[i]
+        backward(net, dense, sparse, block)
+        if len(input_pulls):
+            add_input_pulls(net, input_pulls[start : start + BLOCK])
 
 
 @kernel

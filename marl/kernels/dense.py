@@ -7,7 +7,7 @@ from marl.kernels.simd import NARROW, WIDE, add_narrow, add_wide
 
 
 @inline
-def _tanh(x: np.float32) -> np.float32:
+def tanh(x: np.float32) -> np.float32:
     # A minimax rational fit, exact to float32 rounding. Unlike libm's tanh, it vectorises.
     x = f32(8.3) if x > f32(8.3) else x
     x = f32(-8.3) if x < f32(-8.3) else x
@@ -26,7 +26,7 @@ def activate(values: Array, count: int, relu: bool) -> None:
             values[i] = f32(0) if values[i] < 0 else values[i]
     else:
         for i in range(count):
-            values[i] = _tanh(values[i])
+            values[i] = tanh(values[i])
 
 
 @kernel
@@ -59,7 +59,7 @@ def activation_gradient(gradient: Array, hidden: Array, relu: bool) -> Array:
 
 
 @inline
-def _standardise(value: np.float32, shift: np.float32, scale: np.float32, limit: np.float32) -> f32:
+def standardised(value: np.float32, shift: np.float32, scale: np.float32, limit: np.float32) -> f32:
     return min(max((value - shift) * scale, -limit), limit)
 
 
@@ -69,7 +69,7 @@ def standardise(values: Array, scaling: Array) -> Array:
     result = np.empty(values.shape, f32)
     for row in range(values.shape[0]):
         for i in range(values.shape[1]):
-            result[row, i] = _standardise(
+            result[row, i] = standardised(
                 values[row, i], scaling[0, i], scaling[1, i], scaling[2, i]
             )
     return result
@@ -90,12 +90,11 @@ def stacked_forward(
         for i in range(size):
             value = inputs[row, i]
             if scaled:
-                value = _standardise(
-                    value, table[at + i], table[at + size + i], table[at + 2 * size + i]
-                )
+                shift, scale, limit = table[at + i], table[at + size + i], table[at + 2 * size + i]
+                value = standardised(value, shift, scale, limit) - table[at + 3 * size + i]
             values[count], places[count] = value, i
             count += value != 0
-        at += -(-3 * size // NARROW) * NARROW
+        at += -(-4 * size // NARROW) * NARROW
         for layer in range(1, len(widths)):
             stride = -(-widths[layer] // NARROW) * NARROW
             bias = table[at : at + stride]

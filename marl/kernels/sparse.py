@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl.kernels import Array, inline, kernel
+from marl.kernels import Array, f32, inline, kernel
+from marl.kernels.dense import standardised
 from marl.kernels.simd import NARROW, WIDE, add_narrow, add_wide
 
-_NARROWEST = 96
+NARROWEST = 96
 _DENSEST = 0.25
 
 
@@ -34,9 +35,12 @@ class SparseRows(NamedTuple):
         return torch.from_numpy(found).T
 
 
+NO_ENTRIES = SparseRows(np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(0, f32), 0)
+
+
 def sparse_rows(inputs: Tensor, first_width: int) -> SparseRows | None:
     """The inputs in sparse form, if a first layer of this width is faster that way."""
-    fitting = inputs.shape[1] >= _NARROWEST and first_width % NARROW == 0
+    fitting = inputs.shape[1] >= NARROWEST and first_width % NARROW == 0
     if not fitting or inputs.requires_grad:
         return None
     starts, columns, values = _compress(inputs.contiguous().numpy())
@@ -61,6 +65,15 @@ def _compress(dense: Array) -> tuple[Array, Array, Array]:
             break
         starts[row + 1] = count
     return starts, columns, values
+
+
+@kernel
+def standardise_entries(rows: SparseRows, scaling: Array, baseline: Array) -> None:
+    """In place: each entry standardised, less what a zero in its column would be."""
+    for entry in range(rows.starts[-1]):
+        i = rows.columns[entry]
+        value = standardised(rows.values[entry], scaling[0, i], scaling[1, i], scaling[2, i])
+        rows.values[entry] = value - baseline[i]
 
 
 @inline

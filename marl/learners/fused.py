@@ -1,4 +1,4 @@
-"""The gradient of `ActorCriticLearner._loss` for the commonest policies, in one compiled call.
+"""The gradient of `ActorCriticLearner._loss` for the commonest policies, by compiled calls.
 
 Torch spends longer dispatching a small network's operations than doing them. A test holds this
 path to the plain one.
@@ -8,53 +8,63 @@ import numpy as np
 import torch
 
 from marl.data.batch import Array, Batch
-from marl.kernels import blocks, f32
+from marl.data.sequences import Sequences, spans
+from marl.kernels import gate
 from marl.kernels.actor_critic import Coefficients, Rows, backpropagate
-from marl.kernels.blocks import Workspace
-from marl.kernels.sparse import SparseRows
+from marl.kernels.sparse import NO_ENTRIES
+from marl.learners.compiled_layers import MOST_INPUTS, MOST_WEIGHTS, NO_ROWS, CompiledLayers, Inputs
 from marl.policies.distribution import full_mask
 from marl.policies.inputs import mask_of
-from marl.policies.mlp import MLP
 from marl.policies.policy import Policy
-from marl.policies.standard_network import StandardNetwork, flat_network
+from marl.policies.standard_network import StandardNetwork
 
-_MOST_WEIGHTS = 2**17
-"""Beyond this a network falls out of the CPU's cache, and torch's products are faster."""
-_MOST_INPUTS = 2**26
-"""The whole batch's inputs are held at once, which a microbatch size must be able to avoid."""
 METRICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac")
-_NO_ENTRIES = SparseRows(np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(0, f32), 0)
 
 
 def fusable_network(policy: Policy, rows: int) -> StandardNetwork | None:
-    network = flat_network(policy, _MOST_WEIGHTS)
-    if network is None or not policy.spaces.action.discrete:
+    network = policy.network
+    if not (isinstance(network, StandardNetwork) and gate.replaces(policy)):
         return None
-    held = 0 < rows * network.encoder.width <= _MOST_INPUTS
-    return network if held and all(p.requires_grad for p in policy.parameters()) else None
+    plain = policy.spaces.action.discrete and not network.encoder.parts
+    small = sum(layer.weight.numel() for layer in network.actor.linears) <= MOST_WEIGHTS
+    held = 0 < rows * network.encoder.width <= MOST_INPUTS
+    trained = all(parameter.requires_grad for parameter in policy.parameters())
+    return network if plain and small and held and trained else None
 
 
 class FusedLoss:
-    """Holds one batch, ready for any number of gradient steps on rows of it."""
+    """Holds one batch, ready for any number of gradient steps on its rows or its sequences."""
 
+    @torch.no_grad()
     def __init__(
         self,
         policy: Policy,
         network: StandardNetwork,
-        batch: Batch,
+        units: Batch | Sequences,
         reference: Policy | None,
         critic: bool,
     ) -> None:
         assert network.critic is not None
-        with torch.no_grad():
-            inputs, _ = network.features(policy.layout.tensors(batch, policy.device), None)
-            anchor = np.zeros((0, 0), f32)
-            if reference is not None:
-                anchor = reference.distribution(batch, reference(batch, value=False)).log_p.numpy()
-        sparse = network.actor.sparse_form(inputs)
+        self._sequences = units if isinstance(units, Sequences) else None
+        batch, lengths = (units, None) if isinstance(units, Batch) else (units.batch, units.lengths)
+        anchor = NO_ROWS
+        if reference is not None:
+            outputs = reference(batch, lengths, value=False)
+            anchor = reference.distribution(batch, outputs).log_p.numpy()
+        self._memory, encoder = network.memory, network.encoder
+        raw = torch.from_numpy(encoder.flat_parts.flatten(*policy.layout.split_columns(batch)))
+        dense, sparse, baseline = NO_ROWS, NO_ENTRIES, None
+        if self._sequences is None:
+            inputs = Inputs(raw, encoder.normaliser, network.actor)
+            dense, sparse, baseline = inputs.dense, inputs.sparse, inputs.baseline
+        else:
+            self._inputs, self._states = (
+                encoder.normaliser(raw).numpy(),
+                self._sequences.start_state,
+            )
         self._rows = Rows(
-            np.zeros((0, 0), f32) if sparse else inputs.contiguous().numpy(),
-            sparse or _NO_ENTRIES,
+            dense,
+            sparse,
             full_mask(mask_of(batch), len(batch), policy.spaces.action),
             batch["action"],
             batch["log_prob"],
@@ -63,26 +73,29 @@ class FusedLoss:
             anchor,
         )
         self._with_critic = critic
-        self._layers = [_Layers(network.actor), _Layers(network.critic)]
+        self._layers = [CompiledLayers(mlp, baseline) for mlp in (network.actor, network.critic)]
 
-    def gradient(self, rows: Array, coefficients: Coefficients, out: Array) -> Array:
-        """Write the gradient of the rows' summed loss, actor then critic.
+    def gradient(self, chosen: Array, coefficients: Coefficients, out: Array) -> tuple[Array, int]:
+        """Write the gradient of these rows' or sequences' summed loss: memory, actor, critic.
 
-        Returns sums over the rows: the loss, then the metrics in the order of `METRICS`.
+        Returns sums over the rows (the loss, then `METRICS`), and the number of rows.
         """
         actor, critic = (layers.loaded() for layers in self._layers)
-        sums = backpropagate(actor, critic, self._with_critic, self._rows, rows, coefficients)
-        blocks.store_gradient(actor, out)
-        blocks.store_gradient(critic, out[self._layers[0].size :])
-        return sums
-
-
-class _Layers:
-    def __init__(self, mlp: MLP) -> None:
-        self._views = [parameter.detach().numpy().reshape(-1) for parameter in mlp.parameters()]
-        self._workspace = blocks.workspace(mlp.widths, mlp.relu)
-        self.size = sum(map(len, self._views))
-
-    def loaded(self) -> Workspace:
-        blocks.load(self._workspace, np.concatenate(self._views))
-        return self._workspace
+        both, at = (actor, critic, self._with_critic), 0
+        if self._sequences is None or self._memory is None:
+            rows, sums = chosen, backpropagate(*both, self._rows, chosen, coefficients, NO_ROWS)
+        else:
+            lengths = self._sequences.lengths[chosen]
+            rows = spans(self._sequences.offsets[chosen], lengths)
+            inputs, states = map(torch.from_numpy, (self._inputs[rows], self._states[chosen]))
+            with torch.enable_grad():
+                features, _ = self._memory(inputs, states, lengths)
+            data = self._rows._replace(dense=features.detach().numpy())
+            pulls = np.zeros_like(data.dense)
+            sums = backpropagate(*both, data, rows, coefficients, pulls)
+            weights = list(self._memory.parameters())
+            for part in torch.autograd.grad(features, weights, torch.from_numpy(pulls)):
+                out[at : (at := at + part.numel())] = part.numpy().reshape(-1)
+        for layers in self._layers:
+            layers.store_gradient(out[at : (at := at + layers.size)])
+        return sums, len(rows)

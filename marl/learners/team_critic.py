@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from marl.data.batch import Array
 from marl.data.team_records import TeamRecords
 from marl.kernels.gate import set_fused
 from marl.learners.base import Learner
+from marl.learners.fused_team import FusedTeamCritic, can_fuse
 from marl.learners.losses import advantages, squared_error
 from marl.learners.minibatches import microbatches
 from marl.learners.step import GradientStep
@@ -31,10 +32,10 @@ class TeamCritic(nn.Module):
     def __init__(self, policy: Policy, state_width: int) -> None:
         super().__init__()
         self._own_spaces, self._net = policy.spaces, policy.net
-        self._width = policy.net.hidden[-1] if policy.net.hidden else 64
+        self.width = policy.net.hidden[-1] if policy.net.hidden else 64
         self.encoders, self.embeddings = nn.ModuleDict(), nn.ModuleDict()
         self.state_normaliser = InputNormaliser(np.ones(state_width, np.bool_))
-        widths = (2 * self._width + 1 + state_width, *policy.net.hidden, 1)
+        widths = (2 * self.width + 1 + state_width, *policy.net.hidden, 1)
         self.head = MLP(widths, policy.net.activation, 0.0)
         self.value_normaliser = PopArt()
 
@@ -47,22 +48,23 @@ class TeamCritic(nn.Module):
 
         def build() -> nn.ModuleList:
             encoder = Encoder(spaces.obs, net, 1, np.zeros(0, np.bool_))
-            embedding = MLP((encoder.width, self._width, self._width), net.activation, 1.0)
+            embedding = MLP((encoder.width, self.width, self.width), net.activation, 1.0)
             return nn.ModuleList([encoder, embedding])
 
         self.encoders[spaces.key], self.embeddings[spaces.key] = seeded_build(build, seed)
 
+    def parts_for(self, spaces: Spaces) -> tuple[Encoder, MLP]:
+        return cast(Encoder, self.encoders[spaces.key]), cast(MLP, self.embeddings[spaces.key])
+
     def forward(self, records: TeamRecords, chosen: Array) -> Tensor:
         """Normalised values of the chosen records."""
         device = self.value_normaliser.count.device
-        embedded = [torch.zeros(0, self._width, device=device)]
+        embedded = [torch.zeros(0, self.width, device=device)]
         owners = [np.zeros(0, np.int64)]
         for members in records.members:
             obs, owner = members.of(chosen)
-            key = members.spaces.key
-            encoder = self.encoders[key]
-            assert isinstance(encoder, Encoder)
-            embedded.append(self.embeddings[key](encoder.encode(obs)))
+            encoder, embedding = self.parts_for(members.spaces)
+            embedded.append(embedding(encoder.encode(obs)))
             owners.append(owner)
         features = pool(torch.cat(embedded), tensor(np.concatenate(owners), device), len(chosen))
         if self.state_normaliser.active and records.state is not None:
@@ -123,9 +125,14 @@ class TeamLearner:
         critic.value_normaliser.guess(records.reward[closed], ends, algo.gamma, total)
         every, sizes = np.arange(len(records.next)), 1 + records.head_counts()
         value = np.zeros(len(every))
+        fuses = algo.microbatch_size is None and can_fuse(critic, records)
+        fused = FusedTeamCritic(critic, records) if fuses else None
         with torch.no_grad():
             for part in microbatches(sizes, algo.microbatch_size or 4096):
-                value[part] = critic(records, every[part]).cpu().numpy()
+                chosen = every[part]
+                value[part] = (
+                    fused.values(chosen) if fused else critic(records, chosen).cpu().numpy()
+                )
         centre, spread = critic.value_normaliser.units()
         value = centre + spread * value
         advantage = advantages(
@@ -143,6 +150,13 @@ class TeamLearner:
 
         for _ in range(epochs):
             for chosen in np.array_split(self._learner.rng.permutation(closed), minibatches):
+                if fused:
+                    error = fused.gradient(
+                        chosen, target[chosen], algo.value_coef, self._step.buffer
+                    )
+                    self._step.finish(error, len(chosen), lr)
+                    self._learner._means.add_sum("value_loss", error, len(chosen))
+                    continue
                 parts = [chosen[part] for part in microbatches(sizes[chosen], algo.microbatch_size)]
                 self._step(parts, loss, lr)
 
@@ -159,8 +173,7 @@ class TeamLearner:
     def _observe_inputs(self, critic: TeamCritic, records: TeamRecords, total: Total) -> None:
         seen = {members.spaces.key: members.obs for members in records.members}
         for key, spaces in self._known.items():
-            encoder = critic.encoders[key]
-            assert isinstance(encoder, Encoder)
+            encoder, _ = critic.parts_for(spaces)
             encoder.observe([seen.get(key, spaces.obs.blank(0))], (), total)
         if critic.state_normaliser.active:
             none = np.zeros((0, len(critic.state_normaliser.mean)))

@@ -1,5 +1,7 @@
 """The recurrent core."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -7,10 +9,14 @@ from torch.nn.utils.rnn import PackedSequence
 
 from marl.data.batch import Array
 from marl.data.sequences import starts_of
+from marl.kernels import dense, f32, gate, recurrent
+from marl.kernels.simd import NARROW
 
 
 class Memory(nn.Module):
     """A GRU or an LSTM whose whole state is one vector per life."""
+
+    fused = True
 
     def __init__(self, inputs: int, size: int, kind: str) -> None:
         super().__init__()
@@ -24,6 +30,11 @@ class Memory(nn.Module):
 
         Takes one state per sequence. Returns features per row, and each sequence's last state.
         """
+        if gate.takes(self, rows) and self.core.hidden_size % NARROW == 0:
+            both: tuple[Tensor, Tensor] = _FusedMemory.apply(
+                rows, state, lengths, *self.parameters()
+            )
+            return both
         embedded = self.embed(rows).tanh()
         is_lstm = isinstance(self.core, nn.LSTM)
         start = tuple(part[None].contiguous() for part in state.chunk(2 if is_lstm else 1, dim=1))
@@ -47,3 +58,60 @@ def _pack(rows: Tensor, lengths: Array) -> tuple[PackedSequence, Tensor]:
     order = torch.from_numpy((starts_of(lengths)[longest_first] + steps)[running]).to(rows.device)
     sizes, sequences = torch.from_numpy(running.sum(axis=1)), torch.from_numpy(longest_first)
     return PackedSequence(rows[order], sizes, sequences.to(rows.device)), order
+
+
+class _FusedMemory(torch.autograd.Function):
+    """Torch does the products over all rows, and one kernel the steps in time."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, state: Tensor, lengths: Array | None, *weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        embed, embed_bias, of_input, of_state, input_bias, state_bias = weights
+        lengths = np.ones(len(rows), np.int64) if lengths is None else lengths
+        ctx.sequences = starts_of(lengths), lengths, np.argsort(-lengths, kind="stable")
+        embedded, size = rows @ embed.T, len(embed)
+        dense.bias_activate(embedded.numpy(), embed_bias.detach().numpy(), False)
+        features, last = np.empty((len(rows), 2 * size), f32), state.detach().numpy().copy()
+        features[:, :size] = embedded.numpy()
+        ctx.kept = recurrent.Unrolled(
+            np.empty((len(rows), 4 * size), f32), np.empty((len(rows), last.shape[1]), f32)
+        )
+        recurrent.forward(
+            torch.addmm(input_bias, embedded, of_input.T).numpy(),
+            of_state.detach().T.contiguous().numpy(),
+            state_bias.detach().numpy(),
+            last,
+            *ctx.sequences,
+            features,
+            ctx.kept,
+        )
+        ctx.save_for_backward(rows, embedded, embed, of_input, of_state)
+        return torch.from_numpy(features), torch.from_numpy(last)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        rows, embedded, embed, of_input, of_state = ctx.saved_tensors
+        pulls, state_pulls, size = (
+            gradients[0].contiguous(),
+            gradients[1].numpy().copy(),
+            len(embed),
+        )
+        recurrent_weight = of_state.detach().contiguous().numpy()
+        found = recurrent.backward(
+            pulls.numpy(), recurrent_weight, state_pulls, *ctx.sequences, ctx.kept
+        )
+        to_input, to_state = map(torch.from_numpy, found)
+        earlier = torch.addmm(pulls[:, :size], to_input, of_input)
+        embed_bias = dense.activation_gradient(earlier.numpy(), embedded.numpy(), False)
+        return (
+            earlier @ embed if ctx.needs_input_grad[0] else None,
+            torch.from_numpy(state_pulls),
+            None,
+            earlier.T @ rows,
+            torch.from_numpy(embed_bias),
+            to_input.T @ embedded,
+            to_state.T @ torch.from_numpy(ctx.kept.before)[:, :size],
+            to_input.sum(0),
+            to_state.sum(0),
+        )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from marl.data.batch import Array
 from marl.errors import TrainingError
-from marl.kernels import dense, gate
+from marl.kernels import dense, gate, moments
 
 Total = Callable[[Array], Array]
 """Sums an array over all ranks."""
@@ -35,14 +35,13 @@ class Moments(nn.Module):
 
     def update(self, values: Array, total: Total) -> None:
         """Take in values [rows, width]. Every rank must call this, with or without rows."""
-        sums = total(np.append(values.sum(axis=0, dtype=np.float64), len(values)))
+        values = np.ascontiguousarray(values)
+        sums = total(np.append(moments.column_sums(values), len(values)))
         rows = sums[-1]
         if not rows:
             return
         new_mean = sums[:-1] / rows
-        with np.errstate(over="ignore", invalid="ignore"):
-            deviations = values - new_mean
-            new_variance = total(np.einsum("ij,ij->j", deviations, deviations)) / rows
+        new_variance = total(moments.squared_deviations(values, new_mean)) / rows
         if not np.isfinite(new_variance).all():
             raise TrainingError("observations or returns are too large to have a finite variance")
         old_mean, old_variance = self.mean.cpu().numpy(), self.variance.cpu().numpy()
@@ -78,7 +77,8 @@ class InputNormaliser(Moments):
         return ((values - shift) * scale).clamp(-limit, limit)
 
     def observe(self, values: Array, total: Total) -> None:
-        self.update(values[:, self._chosen], total)
+        every = len(self._chosen) == values.shape[1]
+        self.update(values if every else values.take(self._chosen, axis=1), total)
         # The relative term keeps float32 rounding in a constant column from looking like signal.
         spread = (self.variance + 1e-12 * self.mean**2 + 1e-16).sqrt()
         self.scaling[0, self._chosen] = self.mean.float()

@@ -5,6 +5,7 @@ import numpy as np
 from marl.data.batch import Array
 from marl.kernels import dense
 from marl.kernels.simd import NARROW, aligned_zeros
+from marl.kernels.sparse import NARROWEST
 from marl.policies.standard_network import StandardNetwork
 
 
@@ -18,7 +19,8 @@ class Stack:
     """Copies of actors' weights, a row each.
 
     A row holds the input scaling, then each layer's bias and transposed weights, all padded to
-    whole vectors.
+    whole vectors. For wide inputs, what zeros are standardised to is in the first bias, so that
+    they can still be skipped.
     """
 
     def __init__(self, example: StandardNetwork) -> None:
@@ -32,9 +34,14 @@ class Stack:
 
     def put(self, member: int, network: StandardNetwork) -> None:
         """Copy in a network's weights as they are now, under a small number of the caller's."""
-        parts = [network.encoder.normaliser.scaling.numpy().ravel()]
+        scaling = network.encoder.normaliser.scaling.numpy()
+        baseline = np.zeros_like(scaling[:1])
+        if self._scaled and self._widths[0] >= NARROWEST:
+            baseline = dense.standardise(baseline, scaling)
+        parts = [np.concatenate([scaling, baseline]).ravel()]
         for layer in network.actor.linears:
             parts += [layer.bias.detach().numpy(), layer.weight.detach().numpy().T]
+        parts[1] = parts[1] + baseline[0] @ parts[2]
         row = np.concatenate([_padded(part) for part in parts])
         if member >= len(self._places):
             self._places = np.r_[self._places, np.full(member + 1 - len(self._places), -1)]

@@ -53,3 +53,25 @@ def test_any_shape(activation, inputs, hidden, actions, rows, density):
         found.append((update(learner, batch), flat(learner.step.gradients)))
     assert_same_gradient(found[0][1], found[1][1])
     assert found[0][0] == pytest.approx(found[1][0], rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.parametrize("net", [{}, {"recurrent": "gru"}, {"recurrent": "lstm"}], ids=str)
+@pytest.mark.parametrize("critic", ["local", "team"])
+@pytest.mark.parametrize("normalise", ["auto", "always"])
+def test_whole_updates_on_a_real_env(net, critic, normalise):
+    """The ecosystem has two kinds of agent, births, and grids that are mostly zeros."""
+    algo = marl.PPO(batch_size=400, epochs=1, kl_coef=0.1, critic=critic, sequence_length=3)
+    settings = {"num_envs": 2, "teams": {"*": "all"}, "env_args": {"prey": 20, "predators": 6}}
+    net = marl.Net(hidden=(32,), activation="tanh", memory_size=16, normalise=normalise, **net)
+    found = []
+    for fused in (True, False):
+        with marl.Trainer("churn/ecosystem-v0", algo, net=net, fused=fused, **settings) as trainer:
+            trainer.train(1)
+            metrics = trainer.train(1)
+            learner = trainer._learner_group.learners["prey"]
+        steps = [learner.step, *([learner._team._step] if critic == "team" else [])]
+        losses = {name: value for name, value in metrics.items() if name.startswith("policy/")}
+        found.append(([flat(step.gradients) for step in steps], losses))
+    for ours, plain in zip(found[0][0], found[1][0], strict=True):
+        assert 0 < (ours - plain).norm() < 1e-3 * plain.norm()
+    assert found[0][1] == pytest.approx(found[1][1], rel=1e-3, abs=1e-5)

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 import marl
 from marl.kernels import dense
 from marl.policies.distribution import Distribution
+from marl.policies.memory import Memory
 from marl.policies.mlp import MLP
 from marl.policies.policy import seeded_build
 from marl.policies.stack import Stack
@@ -110,3 +111,16 @@ def test_each_row_of_a_stack_runs_its_own_policy(widths, activation, bound):
         own = members == member
         assert_close(found[own], plain_mlp(policy.actor, policy.encoder.encode(obs[own])))
     assert stack.logits(obs[:0], members[:0]).shape == (0, widths[-1])
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+@pytest.mark.parametrize("sequences", [1, 5, 150])
+def test_the_memory_against_torchs_own(kind, sequences):
+    rng = np.random.default_rng(0)
+    memory, lengths = seeded_build(lambda: Memory(7, 32, kind), 0), rng.integers(1, 6, sequences)
+    rows = floats(rng, lengths.sum(), 7).requires_grad_()
+    state = floats(rng, sequences, memory.state_size).requires_grad_()
+    found = []
+    for memory.fused in (True, False):
+        found.append(torch.cat([part.flatten() for part in memory(rows, state, lengths)])[:, None])
+    assert_same_function(*found, [rows, state, *memory.parameters()], rng)
