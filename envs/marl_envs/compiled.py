@@ -10,6 +10,7 @@ import pickle
 import uuid
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from types import FunctionType
@@ -113,6 +114,8 @@ class _Cache(NullCache):
             partial_file.write_bytes(dumps(self._store.reduce(cres)))
             partial_file.replace(file)
         except OSError as error:
+            with suppress(OSError):
+                partial_file.unlink()
             _warn_not_cached(f"{file.parent} could not be written ({error.strerror})")
 
 
