@@ -1,0 +1,1 @@
+"""How much a player can be exploited: its best response, searched exactly or learned."""

@@ -1,0 +1,60 @@
+"""What a best response earns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple, Self
+
+Interval = tuple[float, float]
+
+
+class TeamResult(NamedTuple):
+    mean_return: float
+    return_interval: Interval
+    win_rate: float
+    win_interval: Interval
+    draw_rate: float
+    episodes: int
+
+
+@dataclass(frozen=True)
+class BestResponse:
+    """Results by the team that the response plays, while the player has all other teams.
+
+    Intervals are 95%, and cover the luck of the test games. A learned response may be weaker than
+    the best one, so its results are lower bounds.
+    """
+
+    mean_return: dict[str, float]
+    """Over the response's lives."""
+    return_interval: dict[str, Interval]
+    win_rate: dict[str, float]
+    """The share of games that the response wins outright."""
+    win_interval: dict[str, Interval]
+    draw_rate: dict[str, float]
+    episodes: dict[str, int]
+    """The test games. An exact result needs none."""
+    exact: bool
+    """Whether the whole game was searched."""
+    method: str
+    """How the response was found, in words."""
+
+    @classmethod
+    def of(cls, results: Mapping[str, TeamResult], *, exact: bool, method: str) -> Self:
+        columns = {
+            name: {team: getattr(result, name) for team, result in results.items()}
+            for name in TeamResult._fields
+        }
+        return cls(**columns, exact=exact, method=method)
+
+    @property
+    def exploitability(self) -> float:
+        """The mean return over the teams. In a zero-sum game it is 0 only at an equilibrium."""
+        return fmean(self.mean_return.values())
+
+
+def won_and_drawn(scores: Mapping[str, float], team: str) -> tuple[bool, bool]:
+    """Whether the team is first alone, and whether it shares first place."""
+    top = max(scores.values(), default=0.0)
+    leaders = [name for name, score in scores.items() if score == top]
+    return leaders == [team], team in leaders and len(leaders) > 1
