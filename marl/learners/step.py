@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
+from torch.optim.adam import adam as torch_adam
 
 from marl.data.batch import Array
 from marl.errors import SettingsError, TrainingError
+from marl.kernels import adam, gate
 from marl.learners.communicator import Communicator
 
 Part = TypeVar("Part")
@@ -45,11 +46,20 @@ class GradientStep:
             self._flat = self._parameters[0].new_zeros(sum(sizes) + 2)
             pieces = zip(self._flat[:-2].split(sizes), self._parameters, strict=True)
             self.gradients = [piece.view_as(parameter) for piece, parameter in pieces]
+        self._views: list[list[Array]] = []
+        """For the compiled step: each parameter's gradient, moments and count."""
+        # Only our own modules say whether kernels are wanted.
+        fused = next(
+            (part for part in self._module.modules() if hasattr(type(part), "fused")), None
+        )
+        if named and fused and all(gate.takes(fused, weight) for weight in self._parameters):
+            by_parameter = zip(self.gradients, *self._columns, strict=True)
+            self._views = [[part.numpy().reshape(-1) for part in own] for own in by_parameter]
 
     def __call__(self, parts: Iterable[Part], loss: Callable[[Part], Tensor], lr: float) -> None:
         """`loss(part)` gives one value per row. A rank may have no parts."""
         for parameter in self._parameters:
-            # Fused Adam walks weights, gradients and moments in memory order, strides ignored.
+            # Adam walks weights, gradients and moments in memory order, strides ignored.
             if not parameter.is_contiguous():
                 parameter.data = parameter.data.contiguous()
         self._flat.zero_()
@@ -77,28 +87,34 @@ class GradientStep:
         """Take the step, given this rank's summed loss and its number of rows."""
         flat = self._flat
         if self._comm.size > 1:
-            message = flat.cpu().numpy()
-            message[-2:] = total, rows
-            message = self._comm.all_reduce_sum(message)
-            flat.copy_(torch.from_numpy(message))
+            own = flat.cpu().numpy()
+            own[-2:] = total, rows
+            message = self._comm.all_reduce_sum(own)
+            if not (flat.is_cpu and message is own):
+                flat.copy_(torch.from_numpy(message))
             total, rows = message[-2:].tolist()
         if not rows:
             return
-        self.norm = flat[:-2].norm().item() / rows
+        gradient: Any = self.buffer if self._views else flat[:-2]
+        self.norm = (adam.norm(gradient) if self._views else gradient.norm().item()) / rows
         if not math.isfinite(self.norm + total):
             raise TrainingError(
                 f"the loss of {self._name!r} or its gradient is not finite (NaN or infinity), so "
                 "the step was not taken; check lr, the rewards, and any network or loss of your own"
             )
-        flat *= min(1.0, self._max_norm / (self.norm + 1e-12)) / rows
-        self._adam(lr)
+        gradient *= float(min(1.0, self._max_norm / (self.norm + 1e-12)) / rows)
+        if self._views:
+            for parameter, views in zip(self._parameters, self._views, strict=True):
+                adam.step(parameter.detach().numpy().reshape(-1), *views, float(lr))
+        else:
+            self._torch_adam(lr)
         self.count += 1
 
     @torch.no_grad()
-    def _adam(self, lr: float) -> None:
+    def _torch_adam(self, lr: float) -> None:
         # The function, not the Optimizer class, which spends seconds importing torch's compiler.
         first, second, steps = self._columns
-        adam(
+        torch_adam(
             self._parameters,
             self.gradients,
             first,
@@ -107,11 +123,11 @@ class GradientStep:
             steps,
             fused=True,
             amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
+            beta1=adam.BETAS[0],
+            beta2=adam.BETAS[1],
             lr=lr,
             weight_decay=0.0,
-            eps=1e-5,
+            eps=adam.EPSILON,
             maximize=False,
         )
 

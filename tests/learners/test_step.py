@@ -11,6 +11,7 @@ import marl
 from marl.learners.communicator import Communicator
 from marl.learners.minibatches import microbatches
 from marl.learners.step import GradientStep
+from marl.policies.mlp import MLP
 from marl.policies.policy import seeded_build
 from tests.policies.helpers import assert_close, weights
 
@@ -27,8 +28,10 @@ def error_of(module):
 
 @pytest.mark.parametrize("max_norm", [0.05, 100.0])
 @pytest.mark.parametrize("sizes", [[11], [1, 7, 3]])
-def test_it_is_adam_with_one_clip_of_the_mean_gradient(max_norm, sizes):
-    ours, plain = network(), network()
+@pytest.mark.parametrize("compiled", [True, False])
+def test_it_is_adam_with_one_clip_of_the_mean_gradient(max_norm, sizes, compiled):
+    ours, plain = (seeded_build(lambda: MLP((3, 4, 1), "tanh", 1.0), 0) for _ in range(2))
+    ours.fused, plain.fused = compiled, False
     step = GradientStep("main", ours, Communicator(), max_norm)
     adam = torch.optim.Adam(plain.parameters(), eps=1e-5)
     for number, rows in enumerate(ROWS):

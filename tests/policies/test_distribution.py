@@ -41,9 +41,8 @@ def test_mixed_actions_against_torch_distributions():
 def draw(codec, outputs, log_std, mask, epsilon, greedy, rows=40_000):
     outputs, mask = np.tile(np.float32(outputs), (rows, 1)), np.tile(mask, (rows, 1))
     rng = np.random.default_rng(0)
-    return sample_actions(
-        codec, outputs, log_std, mask, np.full(rows, epsilon), greedy, rng
-    ).values()
+    decided = sample_actions(codec, outputs, log_std, mask, np.full(rows, epsilon), greedy, rng)
+    return decided["action"], decided["log_prob"]
 
 
 def test_draws_have_the_stated_frequencies():

@@ -166,8 +166,7 @@ def test_resume_heads_for_the_original_target_unless_given_another(tmp_path):
         assert 300 <= trainer.train()["steps"] < 340
 
 
-def encoder(space):
-    return torch.nn.Linear(2, 6)
+encoder = lambda space: torch.nn.Linear(2, 6)  # noqa: E731  No import leads to a lambda.
 
 
 @pytest.mark.filterwarnings("ignore:the running episodes")
