@@ -1,7 +1,8 @@
 """How speed and memory scale, as ratios between two set-ups that take turns on the machine.
 
 Run: python benchmarks/scaling.py [--only update ranks] [--repeats 5] [--seconds 1.5]
-Every set-up has a fresh process, and uses PPO with 4 epochs, batch 8,192 and minibatch 2,048.
+Every set-up has a fresh process, and uses PPO with 4 epochs, batch 8,192 and minibatch 2,048;
+`learners` uses PPO's defaults.
 A ratio is the median over pairs of turns, with its range in brackets.
 """
 
@@ -28,7 +29,9 @@ import marl_envs  # noqa: F401  (registers the churn/ ids)
 BATCH, MINIBATCH, EPOCHS = 8192, 2048, 4
 SKIRMISH = "churn/skirmish-v0"
 NATIVE_WORLDS = {SKIRMISH: 64, "churn/ecosystem-v0": 16}
-Part = Literal["update", "native", "ranks", "opponents", "agents", "ids", "pool", "help"]
+Part = Literal[
+    "update", "learners", "native", "ranks", "opponents", "agents", "ids", "pool", "help"
+]
 
 
 # Set-ups. Each yields a function that works for some seconds and returns what it measured.
@@ -58,6 +61,12 @@ def train_for(trainer, seconds):
 @contextlib.contextmanager
 def training(env, **settings):
     with marl.Trainer(env, ppo(), device="cpu", **settings) as trainer:
+        yield partial(train_for, trainer)
+
+
+@contextlib.contextmanager
+def training_with_defaults(**change):
+    with marl.Trainer(ChurnEnv, device="cpu", **change) as trainer:
         yield partial(train_for, trainer)
 
 
@@ -211,6 +220,15 @@ def update(turns):
     ratio_row(what, ours["update_rate"], plain["update_rate"], "1.8x")
 
 
+def learners(turns):
+    changes = {}, {"algo": marl.PPO(critic="team")}, {"net": marl.Net(recurrent="gru")}
+    plain, team, gru = turns(*(partial(training_with_defaults, **change) for change in changes))
+    ratio_row(
+        "The team critic against the local one, on churn", team["rate"], plain["rate"], "0.7x"
+    )
+    ratio_row("A GRU against feed-forward, on churn", gru["rate"], plain["rate"], "0.35x")
+
+
 def native(turns):
     set_ups = [partial(training, env, num_envs=worlds) for env, worlds in NATIVE_WORLDS.items()]
     for (env, worlds), run in zip(NATIVE_WORLDS.items(), turns(*set_ups), strict=True):
@@ -288,7 +306,10 @@ def main(
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     turns = partial(take_turns, repeats=repeats, seconds=seconds)
-    parts = {f.__name__: partial(f, turns) for f in (update, native, ranks, opponents, agents, ids)}
+    parts = {
+        f.__name__: partial(f, turns)
+        for f in (update, learners, native, ranks, opponents, agents, ids)
+    }
     parts |= {"pool": partial(pool, turns, pool_size), "help": partial(command_help, repeats)}
     row("Comparison", "Measured", "Against", "Ratio", "Target")
     row(*["---"] * 5)

@@ -29,6 +29,7 @@ CANDIDATES = {
 CHOSEN = {
     "spread": {"marl": "ranks", "sb3": "threads-wide", "rllib": "both-wide"},
     "battle": {"marl": "ranks", "sb3": "threads-wide", "rllib": "both"},
+    "battle-unbounded": {"marl": "ranks", "sb3": "threads-wide", "rllib": "both"},
     "churn-fresh": {"marl": "ranks-wide", "sb3": "single", "rllib": "both"},
     "churn-reused": {"marl": "ranks-wide", "sb3": "threads", "rllib": "threads"},
 }

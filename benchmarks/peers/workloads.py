@@ -40,6 +40,8 @@ class Workload:
     """Whether marl standardises its observations, so that peers should too when they learn."""
     target: float | None = None
     """A mean return per life, well above random play's."""
+    open_bounds: bool = False
+    """Whether its observation space is declared with no bounds, as many envs' are."""
     lives: int = 0
     """How many of the latest lives that mean spans at least, so that luck does not reach it."""
 
@@ -48,6 +50,7 @@ WORKLOADS = {
     "spread": Workload(spread, unbounded=True, target=-23.0, lives=1500),
     # Random play gets about -4, and never attacking -0.5.
     "battle": Workload(battle, target=-0.6, lives=300),
+    "battle-unbounded": Workload(battle, unbounded=True, open_bounds=True),
     "churn-fresh": Workload(ChurnEnv),
     "churn-reused": Workload(partial(ChurnEnv, fresh_ids=False)),
 }
@@ -86,6 +89,8 @@ class Metered(ParallelEnv):
         self._env.reset()
         # Every workload has one pair of spaces.
         box = self._env.observation_space(self.agents[0])
+        if WORKLOADS[workload].open_bounds:
+            box = Box(-np.inf, np.inf, box.shape)
         self._spaces = (
             Box(box.low.ravel(), box.high.ravel()),
             self._env.action_space(self.agents[0]),

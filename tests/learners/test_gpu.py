@@ -10,6 +10,7 @@ from tests.learners.helpers import flat, learner_for, update
 from tests.learners.test_all_learners import every_algorithm
 from tests.policies.helpers import FOUR, Noise, collect, masked_noise, policy_for, weights
 from tests.policies.test_spaces import OBSERVATIONS
+from tests.seams import parts
 
 GPU = "cuda"
 pytestmark = [
@@ -56,6 +57,25 @@ def test_images_entities_and_mixed_actions(critic):
     algo = marl.PPO(batch_size=32, kl_coef=0.1, critic=critic)
     with marl.Trainer(env, algo, num_envs=2, device=GPU) as trainer:
         assert np.isfinite(list(trainer.train(64).values())).all()
+
+
+@pytest.mark.filterwarnings("error:RNN module weights")
+def test_a_frozen_recurrent_copy_keeps_its_weights_together():
+    policy = policy_for(masked_noise, "actor_critic", recurrent="lstm").to(GPU).frozen()
+    assert (
+        len({weight.untyped_storage().data_ptr() for weight in policy.memory.core.parameters()})
+        == 1
+    )
+    assert len(collect(masked_noise, policy, 10)[0]) >= 10
+
+
+@pytest.mark.parametrize("algo", [parts.CuriousPPO(batch_size=64), marl.DQN(warmup=0)])
+def test_own_parts(algo, tmp_path):
+    options = {"net": parts.Counting, "device": GPU, "out": tmp_path, "snapshot_every": 64}
+    with marl.League("churn/kuhn-v0", algo, **options) as league:
+        league.train(200)
+    with marl.League.resume(tmp_path) as league:
+        assert np.isfinite(list(league.train(200).values())).all()
 
 
 @every_algorithm
