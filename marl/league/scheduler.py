@@ -37,13 +37,23 @@ class _Schedule:
     matchmaker: Matchmaker
     teams: list[str]
     slots: list[_Slot]
+    stride: int
+    """What each game adds to `progress`: the smaller its share, the more."""
+    progress: int = 0
     drawn: int = 0
     games: dict[tuple[str, tuple[Player, ...]], Game] = field(default_factory=dict)
     """Line-ups built since the last refresh, by home team and opponents."""
 
 
+def _stride(learner: Player, settings: LeagueSettings) -> int:
+    if learner.main:
+        return round(1000 * settings.mains / (1 - settings.exploiter_share))
+    exploiters = settings.main_exploiters + settings.league_exploiters
+    return round(1000 * exploiters / settings.exploiter_share)
+
+
 class GameScheduler:
-    """Learners take turns, and each swaps teams from game to game.
+    """Learners take turns by their shares, and each swaps teams from game to game.
 
     When the matchmakers want more snapshots than the cache holds, each slot holds as many as fit,
     and they share its games against stored opponents. While a slot has room, the snapshot that is
@@ -63,7 +73,13 @@ class GameScheduler:
         self._pool, self._settings, self._worlds = pool, settings, worlds
         self._sides = layout.sides
         self._schedules = [
-            _Schedule(learner, matchmaker, self._sides[side], [*map(_Slot, layout.rivals_of(side))])
+            _Schedule(
+                learner,
+                matchmaker,
+                self._sides[side],
+                [*map(_Slot, layout.rivals_of(side))],
+                _stride(learner, settings),
+            )
             for learner, matchmaker in matchmakers.items()
             for side in learner.sides
         ]
@@ -108,11 +124,12 @@ class GameScheduler:
 
     def __call__(self) -> Game:
         schedule = self._schedules[self._turn]
-        self._turn_drawn += 1
-        if self._turn_drawn >= self._games_per_turn:
-            self._turn, self._turn_drawn = (self._turn + 1) % len(self._schedules), 0
         home = schedule.teams[schedule.drawn % len(schedule.teams)]
         schedule.drawn += 1
+        schedule.progress += schedule.stride
+        self._turn_drawn += 1
+        if self._turn_drawn >= self._games_per_turn:
+            self._turn, self._turn_drawn = self._next_turn(), 0
         opponents = tuple(map(self._opponent, schedule.slots))
         game = schedule.games.get((home, opponents))
         if game is None:
@@ -124,6 +141,11 @@ class GameScheduler:
             players[home] = schedule.learner
             game = schedule.games[home, opponents] = Game(home, players)
         return game
+
+    def _next_turn(self) -> int:
+        """The learner that is furthest behind its share; among equals, the first."""
+        progress = [schedule.progress for schedule in self._schedules]
+        return progress.index(min(progress))
 
     def _opponent(self, slot: _Slot) -> Player:
         place = bisect_right(slot.odds, self._rng.random() * slot.odds[-1])
@@ -153,6 +175,7 @@ class GameScheduler:
             "pace": (self._quota, self._games_per_turn),
             "room": self._room,
             "drawn": [schedule.drawn for schedule in self._schedules],
+            "progress": [schedule.progress for schedule in self._schedules],
             "slots": slots,
         }
 
@@ -163,7 +186,9 @@ class GameScheduler:
         self._quota, self._games_per_turn = saved["pace"]
         self._room = saved.get("room", self._room)
         for schedule, drawn in zip(self._schedules, saved["drawn"], strict=True):
-            schedule.drawn = drawn
+            schedule.drawn, schedule.progress = drawn, drawn * schedule.stride
+        for schedule, progress in zip(self._schedules, saved.get("progress", ()), strict=False):
+            schedule.progress = progress
         slots = (slot for schedule in self._schedules for slot in schedule.slots)
         for slot, stored in zip(slots, saved["slots"], strict=True):
             if len(stored["odds"]) == len(slot.players):

@@ -119,6 +119,7 @@ def decode(stored: Any, given: Any = None) -> Any:
     """
     match stored:
         case {"settings": _, "fields": fields}:
+            fields = _with_earlier_behaviour(stored["settings"], fields)
             return _settings_class(stored, given).from_mapping(
                 {key: _decode_field(key, part, given) for key, part in fields.items()}
             )
@@ -144,6 +145,15 @@ def decode(stored: Any, given: Any = None) -> Any:
             values = [decode(item, other) for item, other in zip(items, others, strict=False)]
             return values if isinstance(stored, list) else tuple(values)
     return stored
+
+
+def _with_earlier_behaviour(kind: str, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Runs from before a setting existed keep what they did, where its default does otherwise."""
+    if kind == "LeagueSettings" and "exploiter_share" not in fields:
+        exploiters = fields["main_exploiters"] + fields["league_exploiters"]
+        share = exploiters / (exploiters + fields["mains"])
+        return {**fields, "exploiter_share": share} if exploiters else fields
+    return fields
 
 
 def found_code(where: Mapping[str, Any], base: type | None) -> Any:

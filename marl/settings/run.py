@@ -75,6 +75,8 @@ class LeagueSettings(Settings):
     """Learners on each side that hunt for the current mains' weaknesses."""
     league_exploiters: Few = 0
     """Learners on each side that hunt for weaknesses of the whole pool."""
+    exploiter_share: Annotated[float, Bounds(0.0001, 0.9999)] = 0.2
+    """The share of games that the exploiters start, together. The mains start the rest."""
     exploiter_win_rate: Share = 0.7
     """The win rate at which an exploiter is snapshotted."""
     exploiter_timeout: Count = 500_000

@@ -87,6 +87,7 @@ def test_a_league_exploiter_times_out_and_is_reset_a_quarter_of_the_time():
 
     policies = {"main": bidder(3), "league_exploiter": bidder(0)}
     options = {"league_exploiters": 1, "exploiter_timeout": 1, "matchmaking": Latest()}
+    options |= {"exploiter_share": 0.5}
     with league(policies=policies, algo=still(8), **options) as run:
         run.train(10**6, lambda *both: note_reset(*both) or len(resets) <= 80)
         assert len(run.store) == 1 + len(resets)
@@ -157,6 +158,7 @@ def test_a_snapshot_with_no_games_is_rated_like_the_one_before():
 def test_a_reset_exploiter_is_not_credited_with_games_that_it_had_half_won():
     policies = {"main": bidder(1), "main_exploiter": bidder(1)}
     options = {"main_exploiters": 1, "exploiter_timeout": 60, "matchmaking": Latest()}
+    options |= {"exploiter_share": 0.5}
     with league(policies=policies, env_args={"lengths": (40,)}, algo=still(8), **options) as run:
         set_bid(run.policies["main_exploiter"], 7)
         run.train(10**4, lambda run, _: len(run.store) == 1)
@@ -186,6 +188,7 @@ def test_a_main_turns_to_an_exploiter_that_lost_for_most_of_its_life():
 
     watcher, policies = Watcher(main=1), {"main": bidder(3), "main_exploiter": bidder(1)}
     options = {"main_exploiters": 1, "exploiter_timeout": 300, "matchmaking": watcher}
+    options |= {"exploiter_share": 0.5}
     with league(policies=policies, **options) as run:
         rows = []
         run.train(
@@ -195,3 +198,13 @@ def test_a_main_turns_to_an_exploiter_that_lost_for_most_of_its_life():
         run.train(10**4, lambda run, _: len(run.store) == 1)
     assert run.ratings()["main_exploiter@0"] > run.ratings()["main@0"] + 300
     assert watcher.rates["main_exploiter@0"] <= 0.5
+
+
+@pytest.mark.parametrize(("given", "share"), [({}, 0.2), ({"exploiter_share": 0.6}, 0.6)])
+def test_exploiters_start_their_share_of_the_games(given, share):
+    options = {"main_exploiters": 1, "league_exploiters": 1, "exploiter_win_rate": 1.0, **given}
+    options |= {"opponents": {"main": {"bot": bot(0)}}, "matchmaking": Named(bot=1)}
+    with league(bid=7, algo=still(200), **options) as run:
+        metrics = run.train(200)
+    rows = [metrics[f"policy/{n}/rows"] for n in ("main", "main_exploiter", "league_exploiter")]
+    assert rows == pytest.approx([200 * (1 - share), 100 * share, 100 * share], abs=1)

@@ -67,6 +67,7 @@ def test_the_league_keeps_its_ratings_and_trains_on(stored):
         assert league.payoff.to_json() == EXPECTED["payoff"]
         assert league.ratings() == pytest.approx(EXPECTED["ratings"], abs=0.1)
         league.train(600)
+        assert "exploiter_share = 0.5" in (run / "config.toml").read_text()  # As it was.
         assert list(league.store)[: len(EXPECTED["pool"])] == EXPECTED["pool"]
         assert len(league.store) > len(EXPECTED["pool"])
     after = logged_steps(run)
