@@ -55,9 +55,9 @@ class Contest:
 
     def fix_teams(self, loop: RolloutLoop) -> Teams:
         """Make the loop follow the layout's teams, before its first tick."""
-        teams = loop.teams = Teams(self.teams, loop.worlds.teams)
-        teams.close(list(self.layout.teams), solo=self.layout.solo)
-        return teams
+        assert loop.teams is not None
+        loop.teams.close(list(self.layout.teams), solo=self.layout.solo)
+        return loop.teams
 
     def open_loop(
         self,
@@ -67,5 +67,12 @@ class Contest:
         infos: bool = False,
     ) -> RolloutLoop:
         """For whole games with their results. The caller closes it."""
-        infos |= self.needs_infos
-        return open_loop(self.source, run, make_assigner, infos=infos, keep_lives=True)
+        return open_loop(
+            self.source,
+            run,
+            make_assigner,
+            infos=infos or self.needs_infos,
+            track_teams=True,
+            teams=self.teams,
+            keep_lives=True,
+        )

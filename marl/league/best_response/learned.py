@@ -90,6 +90,8 @@ class _ResponseAssigner(PolicyAssigner):
 
 
 class _ResponseScheme(Scheme):
+    is_league = True  # It seats by team, as a league does.
+
     def __init__(self, contest: Contest, team: str, launch: Launch, source: EnvSource) -> None:
         super().__init__(launch, source)
         self._contest, self._team = contest, team
