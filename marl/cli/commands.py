@@ -54,6 +54,8 @@ class Play(Settings):
     """Play on this env instead of the run's."""
     env_arg: tuple[str, ...] = ()
     """Add to the run's env settings, or override one."""
+    mask: str | None = None
+    """Where the action masks are, in place of what the run has stored."""
     net: str | None = None
     """Your own network or encoder again, as file.py:Name, if it has moved or has no path."""
     max_ticks: Count | None = None
@@ -159,6 +161,8 @@ class Check(Settings):
     _: KW_ONLY
     env_arg: tuple[str, ...] = ()
     """A setting of the env. VALUE is a TOML value, or else a string."""
+    mask: str | None = None
+    """Where the action masks are, if under no usual name: a key, or a function as file.py:name."""
     ticks: Count = 1000
     """Ticks to play, over as many episodes as that takes."""
     seed: Whole = 0

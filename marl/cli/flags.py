@@ -31,6 +31,7 @@ _METAVARS = {
     "save": "DIR",
     "config": "FILE.toml",
     "algo": "NAME",
+    "mask": "KEY",
     "net": "FILE.py:NAME",
     "checkpoint_every": "SECONDS",
     "timeout": "SECONDS",

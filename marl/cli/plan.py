@@ -43,6 +43,8 @@ class TrainOptions(Settings):
     """Print the resolved settings as TOML, and stop."""
     env_arg: tuple[str, ...] = ()
     """A setting of the env. VALUE is a TOML value, or else a string."""
+    mask: str | None = None
+    """Where the action masks are, if under no usual name: a key, or a function as file.py:name."""
     assign: tuple[str, ...] = ()
     """Give agents whose id matches a glob pattern to a policy. By default red_3 goes to red."""
     teams: tuple[str, ...] = ()
@@ -134,6 +136,7 @@ def make_plan(given: Mapping[str, Any], league: bool, algo: str) -> Plan:
         env_args=mappings["env_args"],
         assign=mappings["assign"] or None,
         teams=mappings["teams"] or None,
+        mask=options.mask,
     )
     if not options.env:
         raise SettingsError("name an env, here or in --config; `marl envs` lists the ids")

@@ -36,17 +36,23 @@ class StoredRun:
         self.path = Path(path).expanduser()
         checkpoint = read_checkpoint(self.path)
         typed = env_args(options.env_arg)
-        fields = decode_fields(checkpoint.run_config, {})
+        import_own_code(checkpoint.run_config.setdefault("mask", None))
+        fields = decode_fields(
+            checkpoint.run_config, {"mask": options.mask} if options.mask else {}
+        )
         if "env_args" not in fields:
             fields |= decode_fields(
                 {"env_args": checkpoint.run_config["env_args"]}, {"env_args": typed}
             )
         if options.env is not None:
             fields["env"] = options.env
-        lost = [name for name in ("env", "env_args", "assign", "teams") if name not in fields]
+        lost = [
+            name for name in ("env", "env_args", "mask", "assign", "teams") if name not in fields
+        ]
         lost += [f"policy {k!r}" for k, tree in checkpoint.policies.items() if tree == "scripted"]
         if lost:
-            flag = {"env": "give --env, or ", "env_args": "give --env-arg, or "}.get(lost[0], "")
+            flags = {"env": "--env", "env_args": "--env-arg", "mask": "--mask"}
+            flag = f"give {flags[lost[0]]}, or " if lost[0] in flags else ""
             raise SettingsError(
                 f"{self.path} used functions or objects that cannot be stored ({', '.join(lost)}); "
                 f"{flag}play it from Python, with marl.load and marl.evaluate"
@@ -60,6 +66,7 @@ class StoredRun:
 
         self.env: str = fields["env"]
         self.env_args: dict[str, Any] = fields["env_args"] | typed
+        self._mask = fields["mask"]
         self.teams: Naming | None = fields["teams"]
         self.max_ticks: int | None = options.max_ticks or fields["run"].max_ticks
         self.inherit: bool = fields["run"].inherit
@@ -83,9 +90,14 @@ class StoredRun:
         import_own_code(checkpoint.policies)
         self.policies = restored_policies(checkpoint, self.net)
 
+    @cached_property
+    def source(self) -> EnvSource:
+        """The env with its arguments and its `mask`. Every function that takes `env` takes it."""
+        return EnvSource(self.env, self.env_args, self._mask)
+
     def require_separate_worlds(self, worlds: int, workers: int) -> None:
         """If the run's worlds shared a process, its training has tried that already."""
-        source = EnvSource(self.env, self.env_args)
+        source = self.source
         if self._worlds_were_apart and (found := shared_state(source, worlds, workers)):
             raise refusal(source, found, worlds)
 
@@ -110,7 +122,7 @@ class StoredRun:
 
     @cached_property
     def starters(self) -> "Starters":
-        return Starters(EnvSource(self.env, self.env_args), self.teams)
+        return Starters(self.source, self.teams)
 
 
 class Starters:

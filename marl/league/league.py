@@ -19,6 +19,7 @@ from marl.settings.per_policy import Naming
 from marl.training.hooks import Hook
 from marl.training.launch import new_launch
 from marl.training.trainer import Trainer
+from marl.worlds.mask_choice import Mask
 
 
 class League(Trainer):
@@ -45,6 +46,7 @@ class League(Trainer):
         opponents: Opponents | None = None,
         outcome: Outcome | None = None,
         env_args: Mapping[str, Any] | None = None,
+        mask: Mask | None = None,
         out: str | os.PathLike[str] | None = None,
         hooks: Sequence[Hook] = (),
         **settings: Any,
@@ -54,7 +56,7 @@ class League(Trainer):
         arguments = {"env": env, "env_args": env_args, "algo": algo, "net": net, "out": out}
         arguments |= {"policies": policies, "teams": assign if teams is None else teams}
         arguments |= {"matchmaking": matchmaking, "opponents": opponents, "outcome": outcome}
-        arguments |= {"hooks": hooks}
+        arguments |= {"mask": mask, "hooks": hooks}
         self._start(lambda: new_launch(arguments, settings, league=True))
 
     @property

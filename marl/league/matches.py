@@ -34,6 +34,7 @@ from marl.settings.base import Count, convert, suggestion
 from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
 from marl.worlds import EnvSource, Worlds, open_worlds
+from marl.worlds.mask_choice import Mask
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def tournament(
     games: int = 20,
     seed: int = 0,
     env_args: Mapping[str, Any] | None = None,
+    mask: Mask | None = None,
     teams: Naming | None = None,
     outcome: Outcome | None = None,
     num_envs: int = 16,
@@ -80,7 +82,9 @@ def tournament(
     entered = _entries(players)
     capacity = min((m.store.capacity for m in entered if m.store is not None), default=2)
     infos = any(map(_reads_infos, entered))
-    worlds = open_worlds(EnvSource(env, env_args), run.num_envs, workers=run.workers, infos=infos)
+    worlds = open_worlds(
+        EnvSource(env, env_args, mask), run.num_envs, workers=run.workers, infos=infos
+    )
     with closing(worlds), torch_threads(1):
         episodes = Episodes(run.num_envs, 0, run.num_envs, run.seed)
         layout, _ = find_layout(worlds, episodes, Teams(teams, worlds.teams), Communicator())

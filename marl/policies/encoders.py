@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from marl.data.batch import Array
@@ -24,6 +24,8 @@ Frames = Sequence[Mapping[str, Tensor]]
 """The latest observations, newest first, each as tensors named "obs" or "obs.<key>"."""
 _ENTITY_WIDTH = 64
 _IMAGE_WIDTH = 128
+_LEVELS = np.array([0, 1 / 128, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1])
+_BRIGHTEST_INPUT = 5.0
 
 
 class Encoder(nn.Module):
@@ -34,20 +36,20 @@ class Encoder(nn.Module):
 
     def __init__(self, codec: ObsCodec, net: Net, frames: int, scaled_extras: Array) -> None:
         super().__init__()
-        self._codec, flat = codec, []
+        self._codec, self._net, flat = codec, net, []
         self._parts: list[tuple[Path, _ImageEncoder | _EntityEncoder | _OwnEncoder]] = []
         if net.encoder is not None:
-            self._parts.append(((), _OwnEncoder(codec, net.encoder)))
+            self._parts.append(((), _OwnEncoder(codec, net, net.encoder)))
         for path, leaf in codec.leaves if net.encoder is None else ():
             if path[:1] == ("action_mask",) and len(codec.leaves) > 1:
                 continue
             if isinstance(leaf, spaces.Sequence):
                 self._parts.append((path, _EntityEncoder(codec.items[path], net)))
             elif is_image(leaf):
-                self._parts.append((path, _ImageEncoder(leaf.shape or (), frames)))
+                self._parts.append((path, _ImageEncoder(leaf, frames, net)))
             else:
                 flat.append((path, leaf))
-        self.flat_parts = FlatParts(flat)
+        self.flat_parts = FlatParts(flat, net)
         scaled = self.flat_parts.needs_scaling(net.normalise) * frames
         self.normaliser = InputNormaliser(np.concatenate([*scaled, scaled_extras]))
         self.parts = nn.ModuleList(part for _, part in self._parts)
@@ -62,7 +64,7 @@ class Encoder(nn.Module):
     def encode(self, packed: Array) -> Tensor:
         """Features of packed observations, for an encoder of one frame and no extras."""
         device = self.normaliser.scaling.device
-        return self.forward([observation_tensors(self._codec, packed, device)], ())
+        return self.forward([observation_tensors(self._codec, packed, self._net, device)], ())
 
     def observe(self, frames: Sequence[Array], extras: Sequence[Array], total: Total) -> None:
         """Update the running statistics, from packed observations."""
@@ -71,13 +73,25 @@ class Encoder(nn.Module):
         for path, part in self._parts:
             if isinstance(part, _EntityEncoder):
                 part.items.observe([part.gather(field(frames[0], path))], (), total)
+            elif isinstance(part, _ImageEncoder):
+                part.observe(field(frames[0], path), total)
 
 
 class _ImageEncoder(nn.Module):
-    """A small CNN. Every axis but height and width, and every frame, becomes channels."""
+    """A small CNN. Every axis but height and width, and every frame, becomes channels.
 
-    def __init__(self, shape: tuple[int, ...], frames: int) -> None:
+    Grids of small numbers are often declared as pictures, from 0 to 255, and would be too dark to
+    learn from. So they are brightened, for as long as no bright value has been seen.
+    """
+
+    brightest: Tensor
+    """A share of the top value that no input has exceeded. 0 until one has been seen."""
+
+    def __init__(self, space: Space[Any], frames: int, net: Net) -> None:
         super().__init__()
+        assert isinstance(space, spaces.Box)
+        shape, self._top = space.shape, max(int(space.high.max()), 1)
+        self.register_buffer("brightest", torch.tensor(1.0 if net.pixel_max else 0.0))
         first = max(range(len(shape) - 1), key=lambda axis: min(shape[axis : axis + 2]))
         self._picture_axes = (first + 1, first + 2)
         sides = [((side - 4) // 4 - 2) // 2 for side in shape[first : first + 2]]
@@ -101,8 +115,21 @@ class _ImageEncoder(nn.Module):
     def forward(self, frames: Frames, name: str) -> Tensor:
         pictures = [frame[name].movedim(self._picture_axes, (-2, -1)) for frame in frames]
         stacked = torch.cat([picture.unsqueeze(1).flatten(1, -3) for picture in pictures], dim=1)
+        stacked.div_(torch.where(self.brightest > 0, self.brightest, 1)).clamp_(
+            max=_BRIGHTEST_INPUT
+        )
         features: Tensor = self.layers(stacked)
         return features
+
+    def observe(self, pictures: Array, total: Total) -> None:
+        if self.brightest < 1:
+            # Ranks can only add up, so each says which levels it has exceeded.
+            exceeded = total((pictures.max(initial=0) / self._top > _LEVELS[:-1]).astype(float))
+            self.brightest.clamp_(min=_LEVELS[np.count_nonzero(exceeded)])
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state_dict.setdefault(f"{prefix}brightest", torch.tensor(1.0))  # As in format 1.
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 class _EntityEncoder(nn.Module):
@@ -147,7 +174,7 @@ def pool(members: Tensor, owners: Tensor, count: int) -> Tensor:
 class _OwnEncoder(nn.Module):
     """The user's module. It gets tensors shaped like the space, with a leading axis of rows."""
 
-    def __init__(self, codec: ObsCodec, source: Callable[..., Any]) -> None:
+    def __init__(self, codec: ObsCodec, net: Net, source: Callable[..., Any]) -> None:
         super().__init__()
         if codec.items:
             raise SettingsError(
@@ -163,7 +190,7 @@ class _OwnEncoder(nn.Module):
         self.module = copy.deepcopy(module).cpu().eval()
         try:
             with torch.no_grad():
-                blank = observation_tensors(codec, codec.blank(2), torch.device("cpu"))
+                blank = observation_tensors(codec, codec.blank(2), net, torch.device("cpu"))
                 self._width: int = self([blank], "obs").shape[1]
         except Exception as error:
             raise SettingsError(

@@ -10,7 +10,8 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from marl.data.batch import Array
-from marl.policies.tensors import input_name
+from marl.policies.tensors import FAR, caps_infinity, input_name
+from marl.settings.net import Net
 from marl.worlds.codecs import Path, field
 
 _WIDE_BOX = 96
@@ -19,8 +20,9 @@ _WIDE_BOX = 96
 class FlatParts:
     """Choices are one-hot. Kernels and statistics read the row in numpy, and networks in torch."""
 
-    def __init__(self, leaves: Sequence[tuple[Path, Space[Any]]]) -> None:
+    def __init__(self, leaves: Sequence[tuple[Path, Space[Any]]], net: Net) -> None:
         self._leaves = leaves
+        self._capped = any(caps_infinity(leaf, net) for _, leaf in leaves)
         self._named = [(input_name("obs", path), leaf) for path, leaf in leaves]
 
     def needs_scaling(self, mode: str) -> list[Array]:
@@ -31,6 +33,8 @@ class FlatParts:
         columns = [
             _flatten(field(obs, path), leaf) for obs in frames for path, leaf in self._leaves
         ]
+        if self._capped:
+            columns = [np.where(np.isinf(part), np.copysign(FAR, part), part) for part in columns]
         columns += extras
         if len(columns) == 1:
             return np.ascontiguousarray(columns[0], np.float32)

@@ -44,7 +44,7 @@ class InputLayout:
     """Acting and learning both go through it, so they agree."""
 
     def __init__(self, spaces: Spaces, net: Net) -> None:
-        self.spaces, self._frames = spaces, net.frames
+        self.spaces, self._net, self._frames = spaces, net, net.frames
         infos = InfoValues(info_sizes(net, dict.fromkeys(net.info_keys, 0)))
         self.info_columns = infos.columns
         wanted = {
@@ -99,7 +99,7 @@ class InputLayout:
         inputs = {name: tensor(values, device) for name, values in self.arrays(columns).items()}
         for leaves in self._leaves.values():
             for name, leaf in leaves.items():
-                inputs[name] = as_input(inputs[name], leaf)
+                inputs[name] = as_input(inputs[name], leaf, self._net)
         return inputs
 
     def shapes(self) -> dict[str, tuple[int, ...]]:

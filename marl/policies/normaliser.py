@@ -25,6 +25,7 @@ class Moments(nn.Module):
     count: Tensor
     mean: Tensor
     variance: Tensor
+    _skips_infinity = False
 
     def __init__(self, width: int, memory: float = np.inf) -> None:
         super().__init__()
@@ -40,6 +41,8 @@ class Moments(nn.Module):
         rows = sums[-1]
         if not rows:
             return
+        if self._skips_infinity and not np.isfinite(sums).all():
+            values, sums[:-1] = self._without_infinity(values, rows, total)
         new_mean = sums[:-1] / rows
         new_variance = total(moments.squared_deviations(values, new_mean)) / rows
         if not np.isfinite(new_variance).all():
@@ -52,11 +55,22 @@ class Moments(nn.Module):
         self.variance.copy_(torch.from_numpy(variance))
         self.count += rows
 
+    def _without_infinity(self, values: Array, rows: float, total: Total) -> tuple[Array, Array]:
+        """Values with the mean and variance of each column's finite ones, and their sums."""
+        finite = ~np.isinf(values)
+        own = np.r_[finite.sum(axis=0), values.sum(axis=0, dtype=np.float64, where=finite)]
+        counts, sums = np.split(total(own), 2)
+        mean = np.where(counts > 0, sums / np.maximum(counts, 1), self.mean.cpu().numpy())
+        deviations = np.where(finite, values - mean, 0.0)
+        return mean + deviations * np.sqrt(rows / np.maximum(counts, 1)), mean * rows
+
 
 class InputNormaliser(Moments):
     """Standardises and clips the chosen columns, and passes the others through."""
 
     scaling: Tensor
+    _skips_infinity = True
+    """An infinite input, such as a range sensor gives, is clipped like any other far one."""
     fused = True
 
     def __init__(self, chosen: Array) -> None:

@@ -26,7 +26,7 @@ from marl.policies.standard_network import StandardNetwork
 from marl.policies.tensors import tensor
 from marl.settings.net import NetLike, as_net, has_own_code
 from marl.settings.own_code import RemembersArguments, is_built_in
-from marl.worlds.codecs import find_mask
+from marl.worlds.masks import LooseMaskReader
 from marl.worlds.spaces import Spaces
 
 Head = Literal["actor_critic", "q", "dueling_q"]
@@ -66,6 +66,8 @@ class Policy(RemembersArguments, nn.Module):
         self.net, self.head = as_net(net), head
         self.trainable = True
         self.evaluation_epsilon = 0.0
+        self.plays_the_rest = False
+        """Whether agents beyond `max_policies` shared it in training, and so do elsewhere."""
         self.layout = InputLayout(self.spaces, self.net)
         codec = self.spaces.action
         shapes, logits = self.layout.shapes(), codec.mask_width + codec.reals
@@ -248,7 +250,8 @@ class Policy(RemembersArguments, nn.Module):
             packed = self.spaces.obs.pack([obs])
         except ValueError as error:
             raise SettingsError(f"the observation {error}") from None
-        mask = full_mask(codec.pack_masks([find_mask(obs, info)]), 1, codec)
+        legal = LooseMaskReader().mask(codec, None, obs, {None: info})
+        mask = full_mask(codec.pack_masks([legal]), 1, codec)
         columns = self.layout.at_birth(packed, [info]) | {"mask": mask}
         logits = np.ascontiguousarray(self(columns, value=False).logits.cpu().numpy())
         epsilon = np.full(1, self.evaluation_epsilon)

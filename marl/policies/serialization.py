@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Box
 from torch import nn
 
 from marl.data.batch import Array
 from marl.errors import SettingsError, StorageError
 from marl.policies.policy import Policy, seeded
+from marl.policies.tensors import is_image, named_leaves
 from marl.settings.encoding import (
     Unstored,
     code_location,
@@ -23,6 +25,7 @@ from marl.settings.encoding import (
 )
 from marl.settings.net import Net
 from marl.settings.own_code import class_path
+from marl.worlds.codecs import ObsCodec
 from marl.worlds.spaces import describe, rebuild
 
 _TENSOR = "torch.Tensor"
@@ -72,6 +75,7 @@ def policy_to_tree(policy: Policy) -> dict[str, Any]:
         "head": policy.head,
         "trainable": policy.trainable,
         "evaluation_epsilon": policy.evaluation_epsilon,
+        "plays_the_rest": policy.plays_the_rest,
         "weights": weights_of(policy),
     }
 
@@ -107,6 +111,8 @@ def policy_from_tree(tree: Mapping[str, Any], name: str, given: Net | None) -> P
     stored_net = tree["net"]
     if tree.get("own_encoder"):  # Format 1 recorded no path.
         stored_net = stored_net | {"fields": stored_net["fields"] | {"encoder": {"unstored": True}}}
+    if "pixel_max" not in stored_net.get("fields", ["pixel_max"]) and _has_dim_image(tree):
+        stored_net = stored_net | {"fields": stored_net["fields"] | {"pixel_max": 255}}
     try:
         policy = _rebuilt(tree, decode(stored_net, given))
     except Unstored as error:
@@ -122,9 +128,15 @@ def policy_from_tree(tree: Mapping[str, Any], name: str, given: Net | None) -> P
     except RuntimeError as error:
         raise StorageError(f"the weights of {name!r} do not fit its network: {error}") from error
     policy.evaluation_epsilon = tree["evaluation_epsilon"]
-    policy.trainable = tree["trainable"]
+    policy.trainable, policy.plays_the_rest = tree["trainable"], tree.get("plays_the_rest", False)
     # Not requires_grad_(True), which would thaw what the user's encoder keeps fixed.
     return policy if policy.trainable else policy.requires_grad_(False)
+
+
+def _has_dim_image(tree: Mapping[str, Any]) -> bool:
+    """Format 1 divided every image by 255, also one whose bounds are lower."""
+    parts = (leaf for _, leaf in named_leaves(ObsCodec(rebuild(tree["spaces"][0])), "obs"))
+    return any(isinstance(leaf, Box) and is_image(leaf) and leaf.high.min() < 255 for leaf in parts)
 
 
 def _rebuilt(tree: Mapping[str, Any], net: Net) -> Policy:

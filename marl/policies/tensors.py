@@ -9,7 +9,11 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from marl.data.batch import Array
+from marl.settings.net import Net, has_own_code
 from marl.worlds.codecs import ObsCodec, Path, field
+
+FAR = 1e4
+"""What an infinite observation becomes for a network that does not standardise it."""
 
 
 def tensor(array: Array | Tensor, device: torch.device) -> Tensor:
@@ -67,7 +71,18 @@ def _padded(codec: ObsCodec, cells: Array) -> tuple[Array, Array]:
     return items, present
 
 
-def as_input(values: Tensor, leaf: Space[Any] | None) -> Tensor:
+def caps_infinity(leaf: Space[Any], net: Net) -> bool:
+    """Whether this part may be infinite, and no normaliser would clip it."""
+    raw = net.normalise == "never" or has_own_code(net)
+    return (
+        raw
+        and isinstance(leaf, spaces.Box)
+        and np.dtype(leaf.dtype).kind == "f"
+        and not leaf.is_bounded()
+    )
+
+
+def as_input(values: Tensor, leaf: Space[Any] | None, net: Net) -> Tensor:
     """Choices become int64 and count from 0. The rest become float32, images from 0 to 1."""
     if leaf is None:
         return values
@@ -76,12 +91,21 @@ def as_input(values: Tensor, leaf: Space[Any] | None) -> Tensor:
         return (
             values.long() - torch.tensor(start).to(values.device) if start.any() else values.long()
         )
-    return values.float() / 255 if is_image(leaf) else values.float()
+    values = values.float()
+    if isinstance(leaf, spaces.Box) and is_image(leaf):
+        if net.pixel_max or leaf.high.min() == leaf.high.max():
+            return values / (net.pixel_max or max(int(leaf.high.flat[0]), 1))
+        return values / tensor(np.maximum(leaf.high, 1), values.device)
+    if caps_infinity(leaf, net):
+        return torch.where(values.isinf(), values.sign() * FAR, values)
+    return values
 
 
-def observation_tensors(codec: ObsCodec, packed: Array, device: torch.device) -> dict[str, Tensor]:
+def observation_tensors(
+    codec: ObsCodec, packed: Array, net: Net, device: torch.device
+) -> dict[str, Tensor]:
     arrays = named_arrays(codec, packed, "obs")
     return {
-        name: as_input(tensor(arrays[name], device), leaf)
+        name: as_input(tensor(arrays[name], device), leaf, net)
         for name, leaf in named_leaves(codec, "obs")
     }

@@ -129,6 +129,12 @@ class NamedAssigner(PolicyAssigner):
     def enlist(self, name: str, spaces: Spaces) -> PolicyBinding:
         return self.actors.add(name, self.policies[name], spaces)
 
+    def stand_in(self, agent: Hashable, spaces: Spaces, reason: str) -> PolicyBinding:
+        for name, policy in self.policies.items():
+            if getattr(policy, "plays_the_rest", False) and policy.spaces == spaces:
+                return self.binding_of(name, spaces)
+        return super().stand_in(agent, spaces, reason)
+
     def why_missing(self, name: str) -> str:
         known = suggestion(name, self.policies) or f" (there are {list(self.policies)})"
         return f"there is no policy {name!r} for its spaces{known}"

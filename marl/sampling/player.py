@@ -20,7 +20,8 @@ from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.per_policy import Naming
 from marl.worlds.adapters.drivers import is_extra_key
-from marl.worlds.codecs import find_mask
+from marl.worlds.mask_choice import Mask
+from marl.worlds.masks import LooseMaskReader
 from marl.worlds.spaces import Spaces
 
 
@@ -28,7 +29,8 @@ class Player:
     """Acts for the agents of one world, and keeps each life's state between calls.
 
     An agent's spaces are taken to be those of the policy that its observation fits. Give the
-    `env` object to have them looked up instead, which `marl.Random` needs where there is no mask.
+    `env` object to have them looked up instead, which `marl.Random` needs where there is no mask,
+    and to have masks read from its methods.
     """
 
     def __init__(
@@ -39,12 +41,14 @@ class Player:
         greedy: bool = False,
         seed: int = 0,
         env: Any = None,
+        mask: Mask | None = None,
     ) -> None:
         check_policies(policies)
         self._seed: int = convert("seed", seed, Whole)
         self._actors = ActorTable(self._seed, greedy=greedy)
         self._assigner = NamedAssigner(self._actors, dict(policies), assign)
         self._assign, self._env = assign, env
+        self._masks = LooseMaskReader(mask, env)
         self._seats: dict[Hashable, int] = {}
         self._free: list[int] = []
         self._playing: dict[Hashable, Scripted | Spaces] = {}
@@ -79,7 +83,8 @@ class Player:
             if agent in self._seats and reward is not None:
                 lives.earned[self._seats[agent]] += reward
         acting = [key for key in obs if key not in gone and not is_extra_key(key)]
-        info_of = {agent: (infos or {}).get(agent) or {} for agent in acting}
+        # With the other keys too, under which an env may give everyone's masks.
+        info_of = {**(infos or {}), **{agent: (infos or {}).get(agent) or {} for agent in acting}}
 
         actions: dict[Any, Any] = {}
         by_spaces: dict[Spaces, list[Hashable]] = {}
@@ -113,7 +118,8 @@ class Player:
         try:
             packed = spaces.obs.pack([0 if blind else obs[agent] for agent in agents])
             part = "action mask"
-            mask = spaces.action.pack_masks([find_mask(obs[key], infos[key]) for key in agents])
+            masks = [self._masks.mask(spaces.action, key, obs[key], infos) for key in agents]
+            mask = spaces.action.pack_masks(masks)
         except ValueError as error:
             raise SettingsError(f"the {part} of one of {agents} {error}") from None
         seats = np.array([self._seats[agent] for agent in agents])
@@ -162,8 +168,8 @@ class Player:
             except ValueError:
                 continue
             return networks[key]
-        if not named and isinstance(mask := find_mask(obs, info), np.ndarray):
-            return Spaces(_UNKNOWN, Discrete(mask.size))
+        if not named and (choices := self._masks.count_choices(obs, info)):
+            return Spaces(_UNKNOWN, Discrete(choices))
         if named:
             return networks[named[0]]
         raise SettingsError(

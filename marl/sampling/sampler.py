@@ -25,6 +25,7 @@ from marl.settings.exploration import EpsilonGreedy
 from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
 from marl.worlds import EnvSource, Spaces
+from marl.worlds.mask_choice import Mask
 
 
 class _CollectingAssigner(NamedAssigner):
@@ -52,6 +53,7 @@ class Sampler:
         assign: Naming | None = None,
         *,
         env_args: Mapping[str, Any] | None = None,
+        mask: Mask | None = None,
         num_envs: int = 4,
         workers: int = 0,
         seed: int = 0,
@@ -72,7 +74,7 @@ class Sampler:
             return self._assigner
 
         infos = keep_infos or any(map(reads_infos, policies.values())) or bool(with_birth(assign))
-        source = EnvSource(env, env_args)
+        source = EnvSource(env, env_args, mask)
         self._loop = open_loop(source, run, make_assigner, infos=infos, keep_ids=True)
         self._closed = False
 

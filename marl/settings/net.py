@@ -36,6 +36,8 @@ class Net(Settings):
     """Use the reward for the life's previous action as an input."""
     normalise: Literal["auto", "always", "never"] = "auto"
     """Standardise Box observations. "auto" leaves wide ones with bounds of about unit size."""
+    pixel_max: Annotated[int, Bounds(1, 255)] | None = None
+    """What the values of a uint8 image are divided by. By default its space's upper bounds."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

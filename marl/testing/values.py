@@ -8,6 +8,8 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import iterate
 
+from marl.worlds.codecs import infinite_within_bounds
+
 Problem = tuple[str, str]
 """A kind of finding, and words that complete "the observation ..." or "the reward ..."."""
 
@@ -72,7 +74,11 @@ def _array_problem(obs: Any, space: Any) -> Problem | None:
     if space.dtype.kind == "f":
         with np.errstate(over="ignore"):
             array = array.astype(space.dtype, copy=False)
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
+    if (
+        array.dtype.kind == "f"
+        and not np.isfinite(array).all()
+        and not (array.shape == space.shape and infinite_within_bounds(array, space))
+    ):
         return "not-finite", "holds NaN or infinity"
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high

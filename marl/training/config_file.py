@@ -32,6 +32,8 @@ def config_text(run_config: RunConfig) -> str:
     table["net"] = _Unfit() if isinstance(run_config.net, Mapping) else run_config.net
     for name in ("matchmaking", "outcome", "env_args", "assign", "teams", "league"):
         table[name] = getattr(run_config, name)
+    mask = run_config.mask
+    table["mask"] = (callable(mask) and path_of(mask)) or mask
     unstored: list[str] = []
     plain = _plain(table, "", unstored)
     return tomli_w.dumps(plain | ({"unstored": unstored} if unstored else {}))

@@ -23,6 +23,7 @@ from marl.settings.base import Count, convert
 from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
 from marl.worlds import EnvSource
+from marl.worlds.mask_choice import Mask
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,6 +80,7 @@ def evaluate(
     seed: int = 0,
     greedy: bool = False,
     env_args: Mapping[str, Any] | None = None,
+    mask: Mask | None = None,
     teams: Naming | None = None,
     outcome: Outcome | None = None,
     num_envs: int = 16,
@@ -99,7 +101,7 @@ def evaluate(
     check_policies(policies)
     count = min(run.num_envs, episodes)
     loop = open_loop(
-        EnvSource(env, env_args),
+        EnvSource(env, env_args, mask),
         replace(run, num_envs=count, max_ticks=run.max_ticks or DEFAULT_MAX_TICKS),
         lambda loop: _QuotaAssigner(loop.actors, dict(policies), assign),
         infos=any(map(reads_infos, policies.values())) or bool(with_birth(assign)),

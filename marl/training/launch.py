@@ -30,7 +30,7 @@ from marl.training.run_config import RunConfig
 from marl.training.run_folder import read_target
 from marl.worlds import EnvSource
 
-_OBJECTS = ("env", "env_args", "algo", "net", "assign", "teams", "policies", "hooks")
+_OBJECTS = ("env", "env_args", "algo", "net", "assign", "teams", "mask", "policies", "hooks")
 _LEAGUE_OBJECTS = ("matchmaking", "outcome", "opponents")
 
 
@@ -112,6 +112,7 @@ def resumed_launch(
     given |= {"net": as_nets(given["net"])} if "net" in given else {}
     stored_hooks = [] if "hooks" in given else checkpoint.state.get("hooks", [])
     import_own_code([checkpoint.run_config, checkpoint.policies, stored_hooks])
+    checkpoint.run_config.setdefault("mask", None)  # Format 1 had none.
     stored_fields = completed_fields(checkpoint.run_config, given)
     fields = stored_fields | _changed_fields(checkpoint.run_config, stored_fields, given)
     policies = given.get("policies") or {}
@@ -182,6 +183,7 @@ def _same_worlds(stored: Mapping[str, Any], earlier: RunConfig, run_config: RunC
     source = EnvSource(run_config.env, run_config.env_args)
     now = {"env": source.reference or object(), "env_args": source.args}
     now |= {name: getattr(run_config, name) for name in ("algo", "assign", "teams", "league")}
+    now["mask"] = run_config.mask
     before = completed_fields(stored, {}) | {"algo": earlier.algo, "env_args": earlier.env_args}
     return all(encode(now[name]) == encode(before[name]) for name in now if name in before) and all(
         getattr(earlier.run, name) == getattr(run_config.run, name)

@@ -8,7 +8,7 @@ from typing import Any
 from marl.algorithms.actor_critic import PPO
 from marl.algorithms.base import Algorithm
 from marl.errors import SettingsError
-from marl.settings.encoding import encode
+from marl.settings.encoding import encode, encode_argument
 from marl.settings.net import Net, as_nets
 from marl.settings.per_policy import Naming, each
 from marl.settings.run import LeagueSettings, RunSettings
@@ -24,6 +24,7 @@ class RunConfig:
     net: Net | Mapping[str, Net] = field(default_factory=Net)
     assign: Naming | None = None
     teams: Naming | None = None
+    mask: str | Callable[..., Any] | None = None
     run: RunSettings = field(default_factory=RunSettings)
     league: LeagueSettings | None = None
     matchmaking: Any = None
@@ -39,6 +40,6 @@ class RunConfig:
 
 
 def encode_run_config(run_config: RunConfig) -> dict[str, Any]:
-    return {
-        part.name: encode(getattr(run_config, part.name)) for part in dataclasses.fields(run_config)
-    }
+    names = (part.name for part in dataclasses.fields(run_config))
+    stored = {name: encode(getattr(run_config, name)) for name in names}
+    return stored | {"mask": encode_argument(run_config.mask)}

@@ -1,22 +1,21 @@
 """Who plays whom while a trainer samples. A league is another scheme in the same trainer."""
 
+import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
 from marl.learners.communicator import Communicator
-from marl.sampling.actor_table import ActorTable, PolicyBinding
+from marl.sampling.actor_table import PolicyBinding
 from marl.sampling.assigners import NamedAssigner, PolicyAssigner
 from marl.sampling.births import with_birth
-from marl.sampling.naming import prefix
 from marl.sampling.rollout_loop import RolloutLoop
-from marl.settings.per_policy import Naming, each
+from marl.settings.per_policy import each
 from marl.training.hooks import Hook
 from marl.training.launch import Launch
 from marl.training.learner_group import LearnerGroup
 from marl.training.run_config import RunConfig
 from marl.worlds import EnvSource, Spaces
 
-_ENDLESS = 16
 """Prefixes left with no policy, before we conclude that the env never stops inventing them."""
 
 
@@ -39,7 +38,7 @@ class Scheme(Hook):
     def make_assigner(
         self, loop: RolloutLoop, learner_group: LearnerGroup, comm: Communicator
     ) -> PolicyAssigner:
-        return TrainingAssigner(loop.actors, learner_group, self.launch.run_config.assign)
+        return TrainingAssigner(loop, learner_group, self.launch.run_config)
 
     def before_sampling(self) -> None:
         """Called with the run folder open, before the first tick or the restoring of episodes."""
@@ -53,31 +52,46 @@ class TrainingAssigner(NamedAssigner):
     """Makes a trainable policy for each new name."""
 
     def __init__(
-        self, actors: ActorTable, learner_group: LearnerGroup, assign: Naming | None
+        self, loop: RolloutLoop, learner_group: LearnerGroup, run_config: RunConfig
     ) -> None:
-        super().__init__(actors, learner_group.policies, assign)
+        super().__init__(loop.actors, learner_group.policies, run_config.assign)
         self._learner_group, self._sole = learner_group, None
-        self._unserved: set[str] = set()
+        self._kinds, self._most = loop.worlds.kinds, run_config.run.max_policies
+        self._said_so = False
 
     def stand_in(self, agent: Hashable, spaces: Spaces, reason: str) -> PolicyBinding:
-        """Among endless names those that train die out, so newcomers join a learner that fits."""
-        if len(self._unserved) < _ENDLESS:
-            self._unserved.add(prefix(agent))
-        elif binding := next(
-            (r for r in self._learner_group.bindings.values() if r.spaces == spaces), None
-        ):
-            return binding
+        """An agent beyond `max_policies` shares a policy that fits, and is trained with it."""
+        fitting = self._trained_with(spaces)
+        if fitting and not any(policy.plays_the_rest for policy in fitting.values()):
+            fitting[name := min(fitting)].plays_the_rest = True
+            if not self._said_so:
+                warnings.warn(
+                    f"agent {agent!r} and others like it share the policy {name!r}: {reason}. "
+                    "Raise max_policies, or say who shares a policy with `assign`, as in "
+                    "assign={'*': 'shared'}",
+                    stacklevel=2,
+                )
+            self._said_so = True
         return super().stand_in(agent, spaces, reason)
 
+    def _trained_with(self, spaces: Spaces) -> dict[str, Any]:
+        bindings = self._learner_group.bindings
+        return {name: self.policies[name] for name in bindings if bindings[name].spaces == spaces}
+
     def create(self, name: str, spaces: Spaces, info: Mapping[str, Any]) -> bool:
-        if not self._learner_group.full:
+        if not self._learner_group.full and not self._rest_is_reserved(spaces):
             self._learner_group.create(name, spaces, info)
         return name in self.policies
+
+    def _rest_is_reserved(self, spaces: Spaces) -> bool:
+        """Whether the last places must go to spaces that would otherwise have no policy."""
+        if self.reads_ids or not self._trained_with(spaces):
+            return False
+        served = {binding.spaces for binding in self.actors.bindings.values()}
+        return len(self._learner_group.bindings) + len({*self._kinds} - served) >= self._most
 
     def enlist(self, name: str, spaces: Spaces) -> PolicyBinding:
         return self._learner_group.bindings.get(name) or super().enlist(name, spaces)
 
     def why_missing(self, name: str) -> str:
-        return (
-            f"{name!r} would be more than max_policies={len(self._learner_group.bindings)} policies"
-        )
+        return f"{name!r} would be more than max_policies={self._most} policies"

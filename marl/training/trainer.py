@@ -47,6 +47,7 @@ from marl.training.run_folder import RunFolder, check_unused
 from marl.training.scheme import Scheme
 from marl.training.signals import StopSignals
 from marl.worlds import EnvSource
+from marl.worlds.mask_choice import Mask
 
 
 class Trainer:
@@ -69,13 +70,14 @@ class Trainer:
         assign: Naming | None = None,
         teams: Naming | None = None,
         env_args: Mapping[str, Any] | None = None,
+        mask: Mask | None = None,
         out: str | os.PathLike[str] | None = None,
         hooks: Sequence[Hook] = (),
         **settings: Any,
     ) -> None:
         arguments = {"env": env, "env_args": env_args, "algo": algo, "net": net, "out": out}
         arguments |= {"policies": policies, "assign": assign, "teams": teams, "hooks": hooks}
-        self._start(lambda: new_launch(arguments, settings))
+        self._start(lambda: new_launch(arguments | {"mask": mask}, settings))
 
     @classmethod
     def resume(cls, path: str | os.PathLike[str], **objects: Any) -> Self:
@@ -183,7 +185,8 @@ class Trainer:
             launch = self._launch = make_launch()
             if launch.out and writes and not resumed:
                 check_unused(launch.out)
-            self._source = EnvSource(launch.run_config.env, launch.run_config.env_args)
+            config = launch.run_config
+            self._source = EnvSource(config.env, config.env_args, config.mask)
             self._scheme = self._scheme_class(launch, self._source)
             self._comm = comm or join_ranks(launch, type(self))
             self._cleanup.callback(self._comm.close)
@@ -420,7 +423,10 @@ class Trainer:
 
     def _stored_config(self) -> RunConfig:
         env, env_args = self._source.reference or object(), self._source.args
-        run_config = dataclasses.replace(self._launch.run_config, env=env, env_args=env_args)
+        mask = self._source.mask.given if self._source.mask else None
+        run_config = dataclasses.replace(
+            self._launch.run_config, env=env, env_args=env_args, mask=mask
+        )
         return self._scheme.stored_config(run_config)
 
     def _state(self) -> dict[str, Any]:

@@ -45,8 +45,9 @@ class Worlds(ABC):
         for their outcome.
 
         In the result, groups are not empty and ascend by kind. Each has `ids`, or else both
-        `number` and `team`. Rewards and observations are finite. Masks have `ActionCodec`'s flat
-        form. Arrays are valid until the next call; infos are the caller's to keep.
+        `number` and `team`. Rewards are finite, and so are observations wherever their
+        bounds are. Masks have `ActionCodec`'s flat form.
+        Arrays are valid until the next call; infos are the caller's to keep.
         """
 
     @abstractmethod

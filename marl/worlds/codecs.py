@@ -118,9 +118,16 @@ def _last(space: spaces.Discrete | spaces.MultiDiscrete) -> Any:
     return (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1 + space.start
 
 
-def _problem(rows: Array, space: Space[Any]) -> str | None:
+def infinite_within_bounds(values: Array, space: Space[Any]) -> bool:
+    """Whether all values that are not finite equal a bound, as a range sensor's readings do."""
+    if not isinstance(space, spaces.Box):
+        return False
+    return bool((np.isfinite(values) | (values == space.low) | (values == space.high)).all())
+
+
+def _problem(rows: Array, space: Space[Any], *, observed: bool = False) -> str | None:
     if rows.dtype.kind == "f" and not np.isfinite(rows).all():
-        return _NOT_FINITE
+        return None if observed and infinite_within_bounds(rows, space) else _NOT_FINITE
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         outside = (rows < space.start) | (rows > _last(space))
         return f"is outside its space {space}" if outside.any() else None
@@ -177,7 +184,7 @@ class ObsCodec:
     def problem(self, rows: Array) -> str | None:
         """Why no network could read these rows, if that is so."""
         for path, leaf in self.leaves:
-            if problem := _problem(field(rows, path), leaf):
+            if problem := _problem(field(rows, path), leaf, observed=True):
                 return problem
         return None
 

@@ -15,7 +15,6 @@ from marl.settings.imports import (
     check_file,
     import_file,
     is_installed,
-    reference,
 )
 from marl.worlds.faults import explain
 
@@ -79,25 +78,6 @@ def load_file(path: Path, env: str) -> ModuleType:
         return import_file(path)
     except Exception as error:
         raise import_failure(env, error) from error
-
-
-def find_function(text: str, argument: str) -> tuple[Callable[..., Any], str | None]:
-    """The function `file.py:name` or `module:name`, and the text that finds it from anywhere."""
-    place, _, root = text.partition("@") if ".py:" not in text else (text, "", "")
-    place, _, name = place.rpartition(":")
-    if root:
-        add_to_path(Path(root))
-    if place.endswith(".py"):
-        path = Path(place).expanduser().resolve()
-        check_file(path, argument)
-        module, found = load_file(path, text), f"{path}:{name}"
-    elif (imported := find_module(place, text)) is None:
-        raise SettingsError(f"{argument} {text}: there is no module {place!r}")
-    else:
-        module, found = imported, reference(imported, name) or text
-    if not callable(function := attribute(module, name)):
-        raise SettingsError(f"{argument} {text}: there is no function {name!r} in {place}")
-    return function, found
 
 
 def home(factory: Callable[..., Any]) -> tuple[ModuleType, str] | None:

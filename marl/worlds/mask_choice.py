@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from marl.errors import SettingsError
-from marl.settings.imports import reference
-from marl.worlds import locate
+from marl.settings.own_code import import_code
 from marl.worlds.mask_forms import Form
+
+Mask = str | Callable[..., Any]
+"""What users pass as `mask`."""
 
 _FORMS: dict[str, Form] = {"flags": "flags", "indices": "indices"}
 _PARAMETERS = {
@@ -24,19 +26,17 @@ class MaskChoice:
     def __init__(self, mask: Any) -> None:
         self.key: str | None = None
         self.form: Form | None = None
-        self.reference: str | None = None
-        """A `mask` that gives this choice again in any later process, if there is such a text."""
-        if isinstance(mask, str) and mask:
+        if isinstance(mask, str):
             key, _, suffix = mask.rpartition(":")
             if key and suffix not in _FORMS:
-                self._use_function(*locate.find_function(mask, "mask"))
-            else:
+                mask = import_code(mask)
+            elif mask:
                 self.key, self.form = (key, _FORMS[suffix]) if key else (mask, None)
-                self.reference = mask
-        elif callable(mask):
-            home = locate.home(mask)
-            self._use_function(mask, reference(*home) if home else None)
-        else:
+        self.given = mask
+        """The key's text, or the function."""
+        if callable(mask):
+            self._wants = _wants(mask)
+        elif self.key is None:
             raise SettingsError(
                 "mask must be a key of the observation or info, or a function of (obs, info), "
                 f"not {mask!r:.100}"
@@ -46,20 +46,15 @@ class MaskChoice:
     def of(cls, mask: Any) -> "MaskChoice | None":
         return mask if mask is None or isinstance(mask, MaskChoice) else cls(mask)
 
-    def _use_function(self, function: Callable[..., Any], text: str | None) -> None:
-        self._function, self.reference = function, text
-        self.wants = _wants(function)
-        """What each of the function's parameters gets."""
-
     def call(self, **available: Any) -> Any:
-        if "env" in self.wants and available["env"] is None:
+        if "env" in self._wants and available["env"] is None:
             raise SettingsError(f"{self} takes the env, so pass Player(..., env=env)")
-        return self._function(*(available[name] for name in self.wants))
+        return self.given(*(available[name] for name in self._wants))
 
     def __str__(self) -> str:
         if self.key is not None:
             return f"mask={self.key!r}"
-        return f"mask={getattr(self._function, '__name__', self._function)}"
+        return f"mask={getattr(self.given, '__name__', self.given)}"
 
 
 def _wants(function: Callable[..., Any]) -> list[str]:

@@ -2,9 +2,11 @@
 
 import inspect
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -55,7 +57,7 @@ class MaskReader:
         self._key = choice.key if choice else None
         self._turn_based = env is not None and env_style(env) == "aec"
         self._method = None if choice else next(self._methods(), None)
-        self.always = choice is not None or self._method is not None
+        self._always = choice is not None or self._method is not None
         """Whether there may be a mask even where observations are arrays and infos are empty."""
         self._found = False
 
@@ -86,6 +88,31 @@ class MaskReader:
         except Exception as error:
             return self._ignore(name, f"raised {type(error).__name__}: {error}", agent)
         return self._guessed(name, value, codec, agent)
+
+    def read_all(
+        self,
+        codec: ActionCodec,
+        agents: list[Hashable],
+        observations: Sequence[Any],
+        infos: Mapping[Any, Any],
+        ended: Container[Hashable],
+    ) -> list[Any] | None:
+        """A mask or None for each agent, or just None. Most envs need no Python per agent."""
+        nested = isinstance(observations[0], dict)
+        if not self._always:
+            holders = [infos, *filter(None, _dicts(infos)), *(observations if nested else ())]
+            try:
+                names = _NAMES.intersection(chain.from_iterable(holders))
+            except TypeError:  # Arrays among the observations.
+                names = _NAMES
+            if not names:
+                return None
+            if names == {"action_mask"} and "action_mask" not in infos:
+                return list(map(find_mask, observations, map(infos.get, agents)))
+        return [
+            (self.read_final if agent in ended else self.read)(codec, agent, obs, infos)
+            for agent, obs in zip(agents, observations, strict=True)
+        ]
 
     def read_final(
         self, codec: ActionCodec, agent: Hashable, obs: Any, infos: Mapping[Any, Any]
@@ -213,6 +240,12 @@ class MaskReader:
         return self._agents(None).index(agent)
 
 
+def _dicts(infos: Mapping[Any, Any]) -> Iterable[Any]:
+    if countOf(map(type, infos.values()), dict) == len(infos):
+        return infos.values()
+    return [info for info in infos.values() if isinstance(info, dict)]
+
+
 def _has_method(layer: Any, name: str) -> bool:
     """Judged without running a property, or a wrapper's forwarding."""
     found = inspect.getattr_static(layer, name, None)
@@ -251,12 +284,24 @@ class LooseMaskReader(MaskReader):
     def _warn_once(self, topic: str, problem: str, agent: Hashable) -> None:
         self._warner.once(topic, f"the agent {'' if agent is None else f'{agent!r} '}{problem}")
 
-    def mask(self, codec: ActionCodec, agent: Hashable, obs: Any, info: Any) -> Any | None:
+    def mask(
+        self, codec: ActionCodec, agent: Hashable, obs: Any, infos: Mapping[Any, Any]
+    ) -> Any | None:
         if not codec.mask_width:
             return None
         try:
-            return self.read(codec, agent, obs, {agent: info})
+            return self.read(codec, agent, obs, infos)
         except Fault as fault:
             raise SettingsError(f"agent {agent!r}: {fault}") from None
         finally:
             self._warner.flush()
+
+    def count_choices(self, obs: Any, info: Any) -> int | None:
+        """The size of a Discrete space, where an array that can only be flags tells it."""
+        for name in [self._key] if self._key else MASK_NAMES:
+            for holder in (obs, info):
+                if isinstance(holder, dict) and isinstance(value := holder.get(name), np.ndarray):
+                    form = self._choice.form if self._choice else None
+                    by_name = "mask" in name or "avail_" in name or value.dtype.itemsize == 1
+                    return value.size if form == "flags" or (not form and by_name) else None
+        return None

@@ -59,12 +59,11 @@ def test_among_endless_prefixes_newcomers_join_a_learner_with_their_spaces():
     with pytest.warns(UserWarning, match="max_policies=1"):
         trainer = trainer_of(lives, marl.PPO(batch_size=4), max_policies=1, num_envs=1)
     with trainer:
-        # One has the name, 16 are turned away, and the last three join.
         assert list(trainer.policies) == ["kind0"]
-        assert trainer.train(1)["policy/kind0/births"] == 4
+        assert trainer.train(1)["policy/kind0/births"] == 20
 
 
-def test_beyond_max_policies_agents_play_randomly_with_one_warning():
+def test_beyond_max_policies_agents_share_a_policy_with_one_warning():
     lives = {"a_0": 3, "b_0": 3, "c_0": 3, "d_0": 3}
     with pytest.warns(UserWarning, match="max_policies=2") as caught:
         with trainer_of(lives, max_policies=2) as trainer:

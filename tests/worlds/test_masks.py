@@ -170,7 +170,6 @@ def test_a_function_gets_the_observation_and_info_in_workers_too(tmp_path):
     (tmp_path / "rules.py").write_text("def legal(obs, info):\n    return [0]\n")
     text = f"{tmp_path.resolve() / 'rules.py'}:legal"
     assert masks(make, mask=text) == ["100"]
-    assert EnvSource(make, mask=text).mask.reference == text
 
 
 @pytest.mark.parametrize(
@@ -178,7 +177,7 @@ def test_a_function_gets_the_observation_and_info_in_workers_too(tmp_path):
     [
         (Script, 3, "mask must be a key"),
         (Script, lambda x, y, z: 0, "only obs, info, env and agent"),
-        (Script, "math:nothing", "no function 'nothing'"),
+        (Script, "math:nothing", "has no 'nothing'"),
         (Counter, "legal", "native env"),
     ],
 )

@@ -44,13 +44,12 @@ def _evaluate(
     teams: Naming | None,
 ) -> Evaluation:
     return evaluate(
-        stored.env,
+        stored.source,
         policies,
         assign,
         episodes=options.episodes,
         seed=options.seed,
         greedy=options.greedy,
-        env_args=stored.env_args,
         teams=teams,
         num_envs=options.num_envs,
         workers=options.workers,

@@ -9,7 +9,6 @@ from marl.cli.output import show
 from marl.cli.stored_run import StoredRun
 from marl.errors import SettingsError
 from marl.report.gif import Frame, play_frames, write_gif
-from marl.worlds import EnvSource
 from marl_envs.window import Window
 
 
@@ -19,7 +18,7 @@ def run(options: Render) -> int:
         raise SettingsError(f"--out must name a .gif file, not {options.out!r}")
     stored = StoredRun(options.run, options)
     frames = play_frames(
-        EnvSource(stored.env, stored.env_args),
+        stored.source,
         stored.policies,
         stored.assign,
         episodes=options.episodes,

@@ -29,11 +29,10 @@ def run(options: Tournament) -> int:
         first = runs[0]
         _check_comparable(runs)
         standings = tournament(
-            first.env,
+            first.source,
             _players(runs, options),
             games=options.games,
             seed=options.seed,
-            env_args=first.env_args,
             teams=first.teams,
             num_envs=options.num_envs,
             workers=options.workers,

@@ -35,7 +35,8 @@ def run(plan: Plan) -> int:
     from marl.worlds import EnvSource
 
     # A mistyped env is refused before the wait for torch.
-    run_config, source = plan.run_config, EnvSource(plan.run_config.env, plan.run_config.env_args)
+    run_config = plan.run_config
+    source = EnvSource(run_config.env, run_config.env_args, run_config.mask)
 
     with ThreadPoolExecutor(1) as meanwhile:
         # Under torchrun, one rank of each machine asks for all.
@@ -89,7 +90,9 @@ def _print_config(plan: Plan) -> None:
 
 def _trainer(run_config: RunConfig, out: Path) -> "marl.Trainer":
     settings: dict[str, Any] = dataclasses.asdict(run_config.run)
-    settings |= {name: getattr(run_config, name) for name in ("net", "assign", "teams", "env_args")}
+    settings |= {
+        name: getattr(run_config, name) for name in ("net", "assign", "teams", "env_args", "mask")
+    }
     if run_config.league is None:
         return marl.Trainer(run_config.env, run_config.algo, out=out, **settings)
     settings |= dataclasses.asdict(run_config.league)

@@ -3,7 +3,7 @@
 import math
 import struct
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from itertools import repeat
 from types import NoneType
 from typing import Any
@@ -76,7 +76,10 @@ class Entries:
         self.add_lives(world, members, flags, report.rewards, report.infos)
         if values:
             first = len(self.ids) - len(ids)
-            self.seen.add(first, flags, seen, values, self._masks(seen, values, report, masks))
+            codec, legal = self.pair.action, None
+            if codec.mask_width:
+                legal = masks.read_all(codec, seen, values, report.infos, report.ended)
+            self.seen.add(first, flags, seen, values, legal)
         return acting
 
     def add_lives(
@@ -111,19 +114,6 @@ class Entries:
         first = len(self.ids) - len(members.ids)
         self.parents.update((first + index, slot) for index, slot in members.positions(parents))
 
-    def _masks(
-        self, agents: list[Hashable], values: Sequence[Any], report: Report, reader: MaskReader
-    ) -> list[Any] | None:
-        codec, infos, ended = self.pair.action, report.infos, report.ended
-        if not codec.mask_width:
-            return None
-        if not (reader.always or isinstance(values[0], dict) or _any_info(infos)):
-            return None
-        return [
-            (reader.read_final if agent in ended else reader.read)(codec, agent, value, infos)
-            for agent, value in zip(agents, values, strict=True)
-        ]
-
     def group(self) -> Group:
         flags = np.frombuffer(self.flags, np.uint8)
         count = len(flags)
@@ -144,13 +134,6 @@ class Entries:
             ids=self.ids,
             infos=self.infos,
         )
-
-
-def _any_info(infos: ByAgent) -> bool:
-    try:
-        return any(infos.values())
-    except ValueError:  # An array under an extra key.
-        return True
 
 
 def as_reward(value: Any, agent: Hashable) -> float:
@@ -189,6 +172,6 @@ def as_state(value: Any) -> NDArray[np.float32]:
             state = np.array(value, np.float32).ravel()
     except (TypeError, ValueError):
         raise Fault(f"state() must return an array of numbers, not {value!r:.80}") from None
-    if not np.isfinite(state).all():
-        raise Fault("state() holds NaN or infinity")
+    if np.isnan(state).any():
+        raise Fault("state() holds NaN")
     return state

@@ -9,15 +9,15 @@ from marl.worlds.adapters.agent_list import AgentList
 from marl_envs.ticks import BORN, NO_PARENT, Group
 
 
-def named_parents(newborns: Iterable[Hashable], infos: Mapping[Any, Any]) -> dict[Hashable, Any]:
+def named_parents(events: dict[Hashable, int], infos: Mapping[Any, Any]) -> dict[Hashable, Any]:
     """What each newborn has in `info["parent"]`, where that is not None."""
-    return {
-        agent: parent
-        for agent in newborns
-        if (info := infos.get(agent)) is not None
-        and isinstance(info, Mapping)
-        and (parent := info.get("parent")) is not None
-    }
+    named = {}
+    for agent, event in events.items():
+        if event == BORN:
+            info = infos.get(agent)
+            if isinstance(info, dict) and (parent := info.get("parent")) is not None:
+                named[agent] = parent
+    return named
 
 
 def parent_slots(

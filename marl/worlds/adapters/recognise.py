@@ -10,9 +10,11 @@ from gymnasium import spaces
 from marl.worlds import styles
 from marl.worlds.adapters import drivers
 from marl.worlds.adapters.turn_driver import TurnDriver
+from marl.worlds.masks import MASK_NAMES
 
 Spare = Callable[[], AbstractContextManager[Any]]
 """Lends a copy of the env that may be reset and stepped."""
+_OF_ONE_AGENT = ("observation", *MASK_NAMES)
 
 
 def find_driver(env: Any, first: Any, spare: Spare) -> type[drivers.Driver]:
@@ -35,8 +37,10 @@ def find_driver(env: Any, first: Any, spare: Spare) -> type[drivers.Driver]:
 
 def _is_keyed_by_agent(observation: Any, space: Any) -> bool:
     """Whether this is a dict of observations, where the space describes a single one."""
-    if not isinstance(observation, Mapping) or "action_mask" in observation:
+    if not isinstance(observation, Mapping) or any(key in observation for key in _OF_ONE_AGENT):
         return False
+    if isinstance(space, spaces.Sequence) and space.stack:  # Stacked Dict items make a dict too.
+        space = space.feature_space
     return not isinstance(space, spaces.Dict) or not any(key in observation for key in space.spaces)
 
 

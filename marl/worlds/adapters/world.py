@@ -92,7 +92,9 @@ class World:
         for kind, members in self._members.items():
             part = entries.get(kind) or self._new_entries(kind, entries)
             acting[kind] = part.add(self.number, members, events, report, self._masks)
-        if events and (parents := self._parents(report, events)):
+        if events and (named := named_parents(events, report.infos)):
+            warn = partial(self._warn, faults.UNKNOWN_PARENT)
+            parents = parent_slots(named, self._members.values(), warn)
             for kind, members in self._members.items():
                 entries[kind].add_parents(members, parents)
         if not report.rewards.keys() <= self._kinds.keys():
@@ -138,13 +140,6 @@ class World:
                 self._members[kind].add(agent, slot)
                 kinds[agent], events[agent] = kind, BORN
         return events
-
-    def _parents(self, report: Report, events: dict[Hashable, int]) -> dict[Hashable, int]:
-        newborns = (agent for agent, event in events.items() if event == BORN)
-        if not report.infos or not (named := named_parents(newborns, report.infos)):
-            return {}
-        warn = partial(self._warn, faults.UNKNOWN_PARENT)
-        return parent_slots(named, self._members.values(), warn)
 
     def _appended(
         self, agents: list[Hashable], ended: dict[Hashable, int]
