@@ -100,6 +100,11 @@ class MaskReader:
         """A mask or None for each agent, or just None. Most envs need no Python per agent."""
         nested = isinstance(observations[0], dict)
         if not self._always:
+            try:
+                if not nested and not any(infos.values()):
+                    return None
+            except ValueError:  # An array under an extra key.
+                pass
             holders = [infos, *filter(None, _dicts(infos)), *(observations if nested else ())]
             try:
                 names = _NAMES.intersection(chain.from_iterable(holders))

@@ -75,11 +75,10 @@ class Entries:
                 flags[index] = event | flags[index] & (_PLAYING if event == BORN else OBSERVED)
         self.add_lives(world, members, flags, report.rewards, report.infos)
         if values:
-            first = len(self.ids) - len(ids)
             codec, legal = self.pair.action, None
             if codec.mask_width:
                 legal = masks.read_all(codec, seen, values, report.infos, report.ended)
-            self.seen.add(first, flags, seen, values, legal)
+            self.seen.add(len(self.ids) - len(ids), flags, seen, values, legal)
         return acting
 
     def add_lives(

@@ -37,7 +37,7 @@ class ObservedRows:
         masks: list[Any] | None,
     ) -> None:
         """Add one world's entries from `first` on. The values are of those with OBSERVED."""
-        if len(flags) <= _FEW:
+        if len(values) <= (_FEW if masks else min(_FEW, 1)):
             entries = (entry for entry, flag in enumerate(flags, first) if flag & OBSERVED)
             for index, entry in enumerate(entries):
                 self.add_one(entry, agents[index], values[index], masks[index] if masks else None)
@@ -53,7 +53,8 @@ class ObservedRows:
                 legal = _spread(legal, seen, np.ones((len(flags), legal.shape[1]), np.bool_))
         if legal is not None:
             self._masks.append((first, legal.tobytes()))
-        self._fill_to(first)
+        if first > self._count:
+            self._fill_to(first)
         self._parts.append(rows)
         self._count += len(rows)
 
@@ -77,7 +78,7 @@ class ObservedRows:
         parts, dtype = self._parts, self._obs.dtype
         if len(parts) == 1 and type(parts[0]) is np.ndarray:
             obs = parts[0]
-        elif self._obs.items:
+        elif self._obs.items or (not dtype.names and bytes not in map(type, parts)):
             obs = np.concatenate(parts)
         else:
             buffers = [part if type(part) is bytes else _as_buffer(part) for part in parts]
