@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: setup demo test lint check-install
+.PHONY: setup demo test lint docs check-install
 
 setup: .venv/.dev
 
@@ -29,6 +29,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
 
 check-install:
 	PYTHON=$(PYTHON) bash tests/release/install_check.sh

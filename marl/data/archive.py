@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from marl.data.batch import Array, objects
 from marl.errors import MarlError, StorageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class NewerFormatError(StorageError):

@@ -9,7 +9,9 @@ from safetensors import safe_open
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import marl
+from marl.data.archive import FORMAT_VERSION
 
+NEWER = FORMAT_VERSION + 1
 SMALL = {"net": marl.Net(hidden=(8,)), "num_envs": 2, "device": "cpu"}
 QUICK = marl.PPO(batch_size=32, minibatch_size=16, epochs=1)
 
@@ -89,10 +91,10 @@ def flip_a_bit(path):
 
 def make_newer(path):
     if path.suffix != ".safetensors":
-        text, count = re.subn(r'(version"?(:| =)) 1', r"\1 2", path.read_text())
+        text, count = re.subn(rf'(version"?(:| =)) {FORMAT_VERSION}', rf"\1 {NEWER}", path.read_text())
         assert count
         path.write_text(text)
         return
     with safe_open(path, "numpy") as file:
-        metadata = file.metadata() | {"version": "2"}
+        metadata = file.metadata() | {"version": str(NEWER)}
     safetensors.numpy.save_file(safetensors.numpy.load(path.read_bytes()), path, metadata)
