@@ -1,7 +1,7 @@
 site_name: marl
 site_description: Multi-agent RL for PettingZoo envs whose agents are born, die and come back
 strict: true
-use_directory_urls: false # So that the site opens from disk, with no server.
+use_directory_urls: false
 exclude_docs: site_hooks.py
 hooks: [docs/site_hooks.py]
 
@@ -12,7 +12,6 @@ theme:
 
 plugins:
   - search
-  - offline
   - mkdocstrings:
       handlers:
         python:

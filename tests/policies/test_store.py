@@ -15,7 +15,7 @@ import marl
 from marl.policies import store_index
 from tests.training.envs import Arena
 from tests.training.processes import ROOT
-from tests.training.runs import QUICK, SMALL, contents, flip_a_bit, make_newer, weights
+from tests.training.runs import NEWER, QUICK, SMALL, contents, flip_a_bit, make_newer, weights
 
 
 def network(seed=0, net=SMALL["net"]):
@@ -213,7 +213,7 @@ def test_a_damaged_index_line_is_named(tmp_path, line):
         (lambda file: torch.save(network().state_dict(), file), "is damaged"),
         (lambda file: shutil.copy(file_of(file.parent, "B"), file), "not the snapshot 'A'"),
         (lambda file: file.symlink_to(file.rename(file.parents[1] / "away")), "symbolic link"),
-        (make_newer, "format version 2.*upgrade"),
+        (make_newer, f"format version {NEWER}.*upgrade"),
     ],
 )
 def test_a_bad_snapshot_is_named_and_harms_no_other(tmp_path, damage, message):

@@ -91,7 +91,9 @@ def flip_a_bit(path):
 
 def make_newer(path):
     if path.suffix != ".safetensors":
-        text, count = re.subn(rf'(version"?(:| =)) {FORMAT_VERSION}', rf"\1 {NEWER}", path.read_text())
+        text, count = re.subn(
+            rf'(version"?(:| =)) {FORMAT_VERSION}', rf"\1 {NEWER}", path.read_text()
+        )
         assert count
         path.write_text(text)
         return

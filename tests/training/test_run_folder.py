@@ -13,6 +13,7 @@ import marl
 from marl.training import checkpoint_files
 from tests.training.envs import Arena
 from tests.training.runs import (
+    NEWER,
     QUICK,
     SMALL,
     assert_each_step_once,
@@ -56,7 +57,7 @@ def test_a_new_run_has_its_files_and_a_checkpoint_at_step_0(tmp_path):
         assert (config["version"], config["seed"], config["ppo"]["batch_size"]) == (1, 7, 32)
         lines = []
         trainer.train(100, lambda _, metrics: lines.append((logged(out)[-1], metrics)))
-        assert lines and all(line == {"version": 1, **metrics} for line, metrics in lines)
+        assert lines and all(line == {"version": 2, **metrics} for line, metrics in lines)
         assert checkpoint_steps(out) == [0, trainer.steps]
     assert_each_step_once(out)
 
@@ -233,7 +234,7 @@ def test_a_run_whose_pool_is_gone_says_so(run):
 def test_a_newer_format_is_refused_and_nothing_is_changed(run, pattern):
     make_newer(file := max(run.glob(pattern)))
     before = contents(run)
-    with pytest.raises(marl.StorageError, match=f"{file.name} has format version 2.*upgrade"):
+    with pytest.raises(marl.StorageError, match=f"{file.name} has format version {NEWER}.*upgrade"):
         marl.League.resume(run)
     assert contents(run) == before
 
@@ -242,11 +243,11 @@ def test_every_file_has_a_format_version(run):
     for file, data in contents(run).items():
         if file.suffix == ".safetensors":
             with safe_open(file, "numpy") as archive:
-                assert archive.metadata()["version"] == "1"
+                assert archive.metadata()["version"] == "2"
         elif file.suffix in (".json", ".jsonl"):
             assert {json.loads(line)["version"] for line in data.splitlines()} == {1}
         elif file.suffix == ".toml":
-            assert tomllib.loads(data.decode())["version"] == 1
+            assert tomllib.loads(data.decode())["version"] == 2
         else:
             assert b"brain.Event:2" in data or not data
 
