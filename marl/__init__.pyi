@@ -3,6 +3,7 @@ from . import report as report
 from . import testing as testing
 from .algorithms.actor_critic import A2C as A2C
 from .algorithms.actor_critic import PPO as PPO
+from .algorithms.alphazero import AlphaZero as AlphaZero
 from .algorithms.base import Algorithm as Algorithm
 from .algorithms.dqn import DQN as DQN
 from .data.batch import Batch as Batch
@@ -24,6 +25,7 @@ from .policies.store import PolicyStore as PolicyStore
 from .sampling.births import Birth as Birth
 from .sampling.player import Player as Player
 from .sampling.sampler import Sampler as Sampler
+from .search.actor import Search as Search
 from .settings.exploration import EpsilonGreedy as EpsilonGreedy
 from .settings.net import Net as Net
 from .settings.schedule import Linear as Linear

@@ -9,6 +9,7 @@ PATHS = {
     "ppo": "marl.algorithms.actor_critic:PPO",
     "a2c": "marl.algorithms.actor_critic:A2C",
     "dqn": "marl.algorithms.dqn:DQN",
+    "alphazero": "marl.algorithms.alphazero:AlphaZero",
 }
 """The short names that `--algo` takes."""
 TORCH_FREE = ("ppo", "a2c", "dqn")

@@ -134,6 +134,21 @@ class Render(Play):
 
 
 @dataclass(frozen=True)
+class PersonPlays(Play):
+    """Play a turn-based game against a run's newest policies, typing your moves."""
+
+    run: str
+    """The run's folder."""
+    _: KW_ONLY
+    as_: str | None = None
+    """The agent that you play. By default the one that moves first."""
+    simulations: Annotated[int, Bounds(0, 2**20)] = 0
+    """Let the run search this many positions before each move. 0 plays its policy alone."""
+    greedy: bool = True
+    """Without a search, always take the likeliest move."""
+
+
+@dataclass(frozen=True)
 class Report(Settings):
     """Write one self-contained HTML page about a run, or comparing many over their seeds."""
 
@@ -189,6 +204,7 @@ OPTIONS: dict[str, type[Settings]] = {
     "resume": Resume,
     "eval": Eval,
     "tournament": Tournament,
+    "play": PersonPlays,
     "render": Render,
     "report": Report,
     "check": Check,

@@ -24,6 +24,7 @@ _REPEATED = {
 }
 _METAVARS = {
     "env": "ENV",
+    "as_": "AGENT",
     "run": "DIR",
     "runs": "DIR [DIR ...]",
     "envs": "ENV [ENV ...]",
@@ -68,7 +69,7 @@ class Flag:
 
 
 def spelled(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.removesuffix("_").replace("_", "-")
 
 
 def flags_of(kind: type, defaults: Any = None) -> dict[str, Flag]:
@@ -188,7 +189,8 @@ def _field(flag: Flag) -> tuple[str, Any, Any]:
         kind, default = tuple[str, ...], ()
     if flag.positional:
         kind = Annotated[kind, conf.Positional]
-    shown = conf.arg(metavar=_metavar(flag), help=flag.help, help_behavior_hint=note)
+    name = flag.name.removesuffix("_")  # A keyword such as `as` cannot be a field's name.
+    shown = conf.arg(name=name, metavar=_metavar(flag), help=flag.help, help_behavior_hint=note)
     return flag.name, Annotated[kind, shown], default
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from marl.data.batch import Array
+from marl.data.history import History
 
 _STORED_AS = {"binding": "role"}
 
@@ -26,6 +27,7 @@ class Lives:
     def __init__(self, worlds: int, seed: int) -> None:
         self.worlds, self.seed = worlds, seed
         """A life's seat is `slot * worlds + world`. The seed is for the streams of scripts."""
+        self.history: History | None = None
         self.next_life = 0
         self.life = np.zeros(0, np.int64)
         self.binding = np.zeros(0, np.int64)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from marl.data.batch import Array
+from marl.data.history import History
 from marl.data.lives import Lives
 from marl.worlds.spaces import Spaces
 
@@ -55,6 +56,11 @@ class Observations:
         """The chance with which each life should explore."""
         chances: Array = self.lives.epsilon[self.seats]
         return chances
+
+    @property
+    def history(self) -> History | None:
+        """Each world's env, seed and moves, by `world`. None in the user's own loop."""
+        return self.lives.history
 
     def recall(self, name: str, at_birth: Callable[[Array], Array]) -> Array:
         """What each life last remembered under this name, or `at_birth(obs)` for a new life."""

@@ -83,3 +83,17 @@ def next_values(q_online: Array, q_target: Array, mask: Array | None) -> Array:
     best = (q_online if mask is None else np.where(mask, q_online, -np.inf)).argmax(axis=1)
     values: Array = q_target[np.arange(len(best)), best]
     return values
+
+
+def search_returns(value: Array, onward: Array, weight: Array) -> Array:
+    """G[t] = value[t] + weight[t] * (G[t + 1] - onward[t]), over the plies of games end to end.
+
+    `value` is the search's at ply t, and `onward` what it expected of the next. The later searches
+    know better, and their surprise is passed back, as in tree backup (Precup et al. 2000).
+    `weight` is 0 on a game's last ply, and negative where the turn passes to an opponent.
+    """
+    returns, later = np.zeros(len(value)), 0.0
+    plies = zip(value.tolist(), onward.tolist(), weight.tolist(), strict=True)
+    for ply, (own, expected, share) in reversed(list(enumerate(plies))):
+        returns[ply] = later = own + share * (later - expected)
+    return returns

@@ -27,6 +27,8 @@ class Actor(ABC):
 
     needs_infos: bool = False
     """Whether `Observations` must hold infos and agent ids."""
+    needs_history: bool = False
+    """Whether `Observations.history` must hold the moves of each world's episode."""
     spaces: Spaces | None = None
     """The only spaces that it can play, if it cannot play all."""
     checked: ClassVar[bool] = True

@@ -16,6 +16,7 @@ from marl.errors import SettingsError
 from marl.policies.flat_parts import FlatParts
 from marl.policies.mlp import MLP
 from marl.policies.normaliser import InputNormaliser, Total
+from marl.policies.patterns import PatternEncoder, is_board
 from marl.policies.tensors import input_name, is_image, observation_tensors
 from marl.settings.net import Net
 from marl.worlds.codecs import ObsCodec, Path, field, nest
@@ -37,7 +38,9 @@ class Encoder(nn.Module):
     def __init__(self, codec: ObsCodec, net: Net, frames: int, scaled_extras: Array) -> None:
         super().__init__()
         self._codec, self._net, flat = codec, net, []
-        self._parts: list[tuple[Path, _ImageEncoder | _EntityEncoder | _OwnEncoder]] = []
+        self._parts: list[
+            tuple[Path, _ImageEncoder | _EntityEncoder | _OwnEncoder | PatternEncoder]
+        ] = []
         if net.encoder is not None:
             self._parts.append(((), _OwnEncoder(codec, net, net.encoder)))
         for path, leaf in codec.leaves if net.encoder is None else ():
@@ -47,6 +50,8 @@ class Encoder(nn.Module):
                 self._parts.append((path, _EntityEncoder(codec.items[path], net)))
             elif is_image(leaf):
                 self._parts.append((path, _ImageEncoder(leaf, frames, net)))
+            elif net.patterns and is_board(leaf):
+                self._parts.append((path, PatternEncoder(leaf.shape or (), net.patterns)))
             else:
                 flat.append((path, leaf))
         self.flat_parts = FlatParts(flat, net)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from marl.data.batch import Array
+from marl.errors import SettingsError
 from marl.kernels import gate
 from marl.policies.encoders import Encoder
 from marl.policies.inputs import Columns
@@ -13,6 +14,7 @@ from marl.policies.memory import Memory
 from marl.policies.mlp import MLP
 from marl.policies.network import Network, NetworkSpec, Outputs
 from marl.policies.normaliser import Total
+from marl.policies.patterns import has_board
 
 if TYPE_CHECKING:
     from marl.policies.policy import Policy
@@ -24,6 +26,11 @@ class StandardNetwork(Network):
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         net, self._layout, self._gives_q = spec.net, spec.layout, spec.head != "actor_critic"
+        if net.patterns and not has_board(spec.observation_space):
+            raise SettingsError(
+                "patterns needs a board: whole numbers from 0 to 1 in the shape [rows, columns, "
+                f"planes], which {spec.observation_space} does not have; leave it out"
+            )
         self.encoder = Encoder(spec.layout.spaces.obs, net, net.frames, spec.layout.scaled_extras)
         self.memory = None
         if net.recurrent:

@@ -82,6 +82,7 @@ class ActorTable:
         self.recording: list[PolicyBinding] = []
         self.exploring: list[PolicyBinding] = []
         self.following: list[PolicyBinding] = []
+        self.need_history = False
         self._greedy = greedy
         self._shared: dict[Hashable, Actor] = {}
         self._explorers: dict[int, Explorer] = {}
@@ -135,6 +136,7 @@ class ActorTable:
         self.recording = [binding for binding in bindings if binding.rows is not None]
         self.exploring = [binding for binding in bindings if binding.explorer is not None]
         self.following = [binding for binding in bindings if binding.actor.follows_lives]
+        self.need_history = any(binding.actor.needs_history for binding in bindings)
         self._leaders = grown(self._leaders[:0], max(self.bindings, default=0) + 1)
         first: dict[int, int] = {}
         for binding in bindings:

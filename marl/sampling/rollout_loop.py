@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from marl.data.batch import Array, Batch, objects
+from marl.data.history import History
 from marl.data.observations import Observations
 from marl.data.team_records import TeamRecords
 from marl.errors import EnvError
@@ -67,6 +68,7 @@ class RolloutLoop:
         self._count = len(episodes.number)
         self.actors = ActorTable(episodes.seed, self._count, rank, greedy=greedy)
         self.lives = self.actors.lives
+        self.history = self.lives.history = History(worlds.source, self._count)
         self.turns: list[Turn] = []
         self.steps = 0
         """The run's decisions before those now in the tables. Schedules read it."""
@@ -130,6 +132,8 @@ class RolloutLoop:
             slot, world = np.divmod(turn.seen.seats, self._count)
             action = self.actors.act(turn.seen, steps)
             orders.append(Orders(kind=turn.kind, world=world, slot=slot, action=action))
+            if self.actors.need_history and turn.seen.spaces.action.discrete:
+                self.history.add(world, action)
             if self.assigner.reads_results:
                 episodes.add_to_fingerprints(world, slot, action)
         self.turns = []
@@ -142,6 +146,7 @@ class RolloutLoop:
         episodes.ticks[stepping] += 1
         self.env_steps += len(stepping)
         seeds = episodes.start(resetting)
+        self.history.start(resetting, seeds)
         capped = NO_WORLDS
         if self._max_ticks is not None:
             capped = stepping[episodes.ticks[stepping] >= self._max_ticks]

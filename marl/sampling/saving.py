@@ -35,6 +35,7 @@ def save_loop(loop: RolloutLoop) -> dict[str, Any] | None:
         "cast": assigner,
         "env_steps": loop.env_steps,
         "episodes": loop.episodes.save(),
+        "history": loop.history.save() if loop.actors.need_history else None,
         "lives": loop.lives.save(),
         "next_life": loop.lives.next_life,
         "world_ticks": loop.world_ticks,
@@ -67,6 +68,7 @@ def restore_loop(loop: RolloutLoop, saved: dict[str, Any]) -> None:
     loop.life_cycle.agent_ticks = saved.get("agent_ticks", 0)
     loop.worlds.restore(saved["worlds"])
     loop.episodes.restore(saved["episodes"])
+    loop.history.restore(saved.get("history"))
     loop.lives.restore(saved["lives"])
     loop.lives.next_life, loop.world_ticks = saved["next_life"], saved["world_ticks"]
     loop.actors.rng.bit_generator.state = saved["rng"]

@@ -22,6 +22,8 @@ class Net(Settings):
     """A memory whose state belongs to a life."""
     memory_size: Width = 64
     """The width of that memory."""
+    patterns: Width | None = None
+    """Read a board as a sum of learned vectors of this width, one for each line's pattern."""
     encoder: Callable[..., Any] | None = None
     """Your own torch module, or a function from the observation space to one."""
     network: Callable[..., Any] | None = None
@@ -43,6 +45,8 @@ class Net(Settings):
         super().__post_init__()
         if self.network is not None and self.encoder is not None:
             raise SettingsError("a network of your own replaces the encoder; give only one of them")
+        if self.patterns and self.encoder is not None:
+            raise SettingsError("an encoder of your own replaces patterns; give only one of them")
         if hasattr(self.network, "unroll") and not isinstance(self.network, type):
             raise SettingsError("give the network's class, as each policy builds its own from it")
 

@@ -37,8 +37,9 @@ def open_worlds(
         raise SettingsError(f"workers ({workers}) and restarts ({restarts}) cannot be negative")
     if not timeout > 0:
         raise SettingsError(f"timeout must be more than 0 seconds, not {timeout}")
+    worlds: Worlds
     if workers:
-        return WorkerWorlds(
+        worlds = WorkerWorlds(
             source,
             num_worlds,
             workers=min(workers, num_worlds),
@@ -48,6 +49,9 @@ def open_worlds(
             restarts=restarts,
             timeout=timeout,
         )
-    return open_local(
-        source, num_worlds, infos=infos, states=states, first_world=first_world, warner=Warner()
-    )
+    else:
+        worlds = open_local(
+            source, num_worlds, infos=infos, states=states, first_world=first_world, warner=Warner()
+        )
+    worlds.source = source
+    return worlds

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from marl.worlds.source import EnvSource
 from marl.worlds.spaces import Spaces
 from marl_envs.native import Indices
 from marl_envs.ticks import Orders, Tick
@@ -18,6 +19,8 @@ NO_WORLDS = np.zeros(0, np.int64)
 class Worlds(ABC):
     """Copies of one env, numbered from 0, behind the tick format."""
 
+    source: EnvSource
+    """What they are copies of. `open_worlds` sets it."""
     name: str
     """The env's name, for messages."""
     kinds: list[Spaces]

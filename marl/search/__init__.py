@@ -1,0 +1,1 @@
+"""Tree search in turn-based games without chance or hidden information."""

@@ -1,0 +1,130 @@
+"""`marl.Search`: a trained policy that looks ahead before it moves."""
+
+import warnings
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+
+from marl.data.batch import Array
+from marl.data.observations import Observations
+from marl.errors import EnvError, SettingsError
+from marl.policies.actor import Actor
+from marl.policies.policy import Policy
+from marl.sampling.threads import torch_threads
+from marl.search import tree
+from marl.search.simulator import Positions, Simulator
+from marl.search.simulators import simulator_for_env, simulator_for_source
+from marl.search.turns import has_ended
+from marl.settings.base import Bounds, convert
+
+Simulations = Annotated[int, Bounds(1, 2**20)]
+_Q_SHARPNESS = 10.0
+"""Q-values become logits at this many per range of results."""
+
+
+class Search(Actor):
+    """Plays turn-based games without chance or hidden information, by Gumbel tree search.
+
+    `policy` judges every player's positions, with its value or its Q-values. Give the search
+    wherever a policy is taken, or call `act` in your own loop.
+    """
+
+    needs_history = True
+    checked = False
+    _value_scale = 0.3
+    _prior_weight = 1.0
+
+    def __init__(self, policy: Policy, simulations: int = 200) -> None:
+        if not isinstance(policy, Policy):
+            hint = "; pick one out of the dict" if isinstance(policy, dict) else ""
+            raise SettingsError(f"Search takes a marl.Policy, not {policy!r:.100}{hint}")
+        if not policy.spaces.action.discrete:
+            raise SettingsError(f"Search needs Discrete actions, not {policy.action_space}")
+        if has_memory(policy):
+            warnings.warn(
+                "the policy reads its past (a memory, frames, or its previous action or reward), "
+                "but a search shows it each position as the first of a life",
+                stacklevel=2,
+            )
+        self.policy, self.spaces = policy, policy.spaces
+        self.simulations: int = convert("simulations", simulations, Simulations)
+
+    def __repr__(self) -> str:
+        return f"Search(simulations={self.simulations})"
+
+    def act(self, env: Any, *, mask: Any = None) -> int | None:
+        """The best move for the agent whose turn it is. The AEC env is left as it was.
+
+        An agent that has ended gets None, which is what `env.step` takes for it.
+        """
+        if hasattr(env, "agent_iter") and not getattr(env, "agents", None):
+            raise SettingsError("no game is under way; call env.reset() before search.act(env)")
+        simulator = simulator_for_env(env, mask)
+        if has_ended(env, env.agent_selection):
+            return None
+        level = np.zeros((1, self.policy.spaces.action.mask_width))
+        with torch_threads(1):
+            found = self.run(simulator, simulator.root_of(env), level)
+        move: int = self.policy.spaces.action.to_env(found.move)[0]
+        return move
+
+    def decide(
+        self, seen: Observations, rng: np.random.Generator, greedy: bool
+    ) -> dict[str, Array]:
+        return {"action": self._search(seen, rng, greedy).move}
+
+    def _search(self, seen: Observations, rng: np.random.Generator, greedy: bool) -> tree.Found:
+        history, world = seen.history, seen.world
+        if history is None:
+            raise SettingsError(
+                "a Search needs the game itself; call search.act(env) for its moves"
+            )
+        simulator = simulator_for_source(history.source)
+        roots = simulator.replay(history.seeds[world], history.moves[world], history.lengths[world])
+        rebuilt = simulator.begin(roots, 1)
+        if (rebuilt.mover < 0).any() or not (
+            seen.obs.dtype.hasobject or (rebuilt.obs == seen.obs).all()
+        ):
+            raise EnvError(
+                f"search cannot play {history.source.name}: its seed and moves did not lead to "
+                "the same position again. It has chance in it, or was changed with call_envs"
+            )
+        shape = len(seen), seen.spaces.action.mask_width
+        return self.run(simulator, roots, np.zeros(shape) if greedy else rng.gumbel(size=shape))
+
+    def run(self, simulator: Simulator, roots: Any, noise: Array) -> tree.Found:
+        if simulator.spaces != self.policy.spaces:
+            raise SettingsError(
+                f"the policy of the Search has {self.policy.spaces}, but the env {simulator.spaces}"
+            )
+        spread = simulator.stakes.spread
+        return tree.search(
+            simulator,
+            roots,
+            lambda positions: self._evaluate(positions, spread),
+            self.simulations,
+            self._value_scale,
+            noise,
+        )
+
+    @torch.no_grad()
+    def _evaluate(self, positions: Positions, range_of_results: float) -> tuple[Array, Array]:
+        policy, mask = self.policy, positions.mask
+        infos = positions.infos or ([{}] * len(mask) if policy.needs_infos else ())
+        outputs = policy(policy.layout.at_birth(positions.obs, infos) | {"mask": mask})
+        logits, (centre, spread) = outputs.logits.cpu().numpy(), policy.value_normaliser.units()
+        if policy.head != "actor_critic":
+            values = np.where(mask, logits, logits.min()).max(axis=1)
+            logits = logits * (spread * _Q_SHARPNESS / range_of_results)
+        elif outputs.value is None:
+            raise SettingsError("Search needs a value or Q-values, and this network gives neither")
+        else:
+            values = outputs.value.cpu().numpy()
+        if not np.isfinite(logits.sum() + values.sum()):
+            raise SettingsError("the policy of the Search gives NaN or infinity")
+        return np.ascontiguousarray(logits * self._prior_weight), centre + spread * values
+
+
+def has_memory(policy: Policy) -> bool:
+    return any(extra.name != "info_values" for extra in policy.layout.extras)
