@@ -69,7 +69,7 @@ class PatternEncoder(nn.Module):
         while length > 1 and (planes + 1) ** length > _MOST_PATTERNS:
             length -= 1
         self._windows, self._patterns = windows(rows, columns, length), (planes + 1) ** length
-        self._digits = (planes + 1) ** np.arange(length)
+        self._cells, self._digits = rows * columns, (planes + 1) ** np.arange(length)
         self._first_flag = len(self._windows) * self._patterns
         size = self._first_flag + rows * columns * planes
         self.table = nn.Parameter(torch.randn(size, width) * 0.2 / len(self._windows) ** 0.5)
@@ -81,11 +81,26 @@ class PatternEncoder(nn.Module):
         encoded = [self._summed(frame[name].flatten(1, 2)).relu() for frame in frames]
         return encoded[0] if len(encoded) == 1 else torch.cat(encoded, dim=1)
 
+    @property
+    def compiled(self) -> bool:
+        return gate.takes(self, self.table) and self.table.shape[1] % NARROW == 0
+
+    def encode(self, boards: Array) -> Array:
+        """`forward` of one frame, without torch. Only where it is `compiled`."""
+        sums = patterns.sum_rows(self.table.detach().numpy(), *self._entries(boards))
+        features: Array = np.maximum(sums, 0, out=sums)
+        return features
+
+    def _entries(self, boards: Array) -> tuple[Array, Array]:
+        flags = boards.reshape(len(boards), self._cells, boards.shape[-1]).astype(
+            np.int8, copy=False
+        )
+        by_cell = np.ascontiguousarray(flags.transpose(1, 2, 0))
+        return patterns.entries(by_cell, self._windows, self._digits, self._patterns)
+
     def _summed(self, flags: Tensor) -> Tensor:
-        if gate.takes(self, self.table) and self.table.shape[1] % NARROW == 0:
-            planes_first = flags.permute(1, 2, 0).to(torch.int8).contiguous().numpy()
-            entries = patterns.entries(planes_first, self._windows, self._digits, self._patterns)
-            summed: Tensor = _SumRows.apply(self.table, *entries)
+        if self.compiled:
+            summed: Tensor = _SumRows.apply(self.table, *self._entries(flags.detach().numpy()))
             return summed
         device, flags = flags.device, (flags != 0).long()
         first = flags * (flags.cumsum(2) == 1)

@@ -6,6 +6,7 @@ from marl.data.batch import Array
 from marl.kernels import dense
 from marl.kernels.simd import NARROW, aligned_zeros
 from marl.kernels.sparse import NARROWEST
+from marl.policies.mlp import MLP
 from marl.policies.standard_network import StandardNetwork
 
 
@@ -13,6 +14,18 @@ def _padded(values: Array) -> Array:
     padded = np.zeros((*values.shape[:-1], -(-values.shape[-1] // NARROW) * NARROW), np.float32)
     padded[..., : values.shape[-1]] = values
     return padded.ravel()
+
+
+def packed(layers: MLP, scaling: Array, scaled: bool) -> Array:
+    """One row of a Stack."""
+    baseline = np.zeros_like(scaling[:1])
+    if scaled and layers.widths[0] >= NARROWEST:
+        baseline = dense.standardise(baseline, scaling)
+    parts = [np.concatenate([scaling, baseline]).ravel()]
+    for layer in layers.linears:
+        parts += [layer.bias.detach().numpy(), layer.weight.detach().numpy().T]
+    parts[1] = parts[1] + baseline[0] @ parts[2]
+    return np.concatenate([_padded(part) for part in parts])
 
 
 class Stack:
@@ -35,14 +48,7 @@ class Stack:
     def put(self, member: int, network: StandardNetwork) -> None:
         """Copy in a network's weights as they are now, under a small number of the caller's."""
         scaling = network.encoder.normaliser.scaling.numpy()
-        baseline = np.zeros_like(scaling[:1])
-        if self._scaled and self._widths[0] >= NARROWEST:
-            baseline = dense.standardise(baseline, scaling)
-        parts = [np.concatenate([scaling, baseline]).ravel()]
-        for layer in network.actor.linears:
-            parts += [layer.bias.detach().numpy(), layer.weight.detach().numpy().T]
-        parts[1] = parts[1] + baseline[0] @ parts[2]
-        row = np.concatenate([_padded(part) for part in parts])
+        row = packed(network.actor, scaling, self._scaled)
         if member >= len(self._places):
             self._places = np.r_[self._places, np.full(member + 1 - len(self._places), -1)]
         if self._places[member] < 0:

@@ -4,7 +4,6 @@ import warnings
 from typing import Annotated, Any
 
 import numpy as np
-import torch
 
 from marl.data.batch import Array
 from marl.data.observations import Observations
@@ -13,14 +12,13 @@ from marl.policies.actor import Actor
 from marl.policies.policy import Policy
 from marl.sampling.threads import torch_threads
 from marl.search import tree
-from marl.search.simulator import Positions, Simulator
+from marl.search.evaluators import CompiledEvaluator, Evaluator
+from marl.search.simulator import Simulator
 from marl.search.simulators import simulator_for_env, simulator_for_source
 from marl.search.turns import has_ended
 from marl.settings.base import Bounds, convert
 
 Simulations = Annotated[int, Bounds(1, 2**20)]
-_Q_SHARPNESS = 10.0
-"""Q-values become logits at this many per range of results."""
 
 
 class Search(Actor):
@@ -98,32 +96,9 @@ class Search(Actor):
             raise SettingsError(
                 f"the policy of the Search has {self.policy.spaces}, but the env {simulator.spaces}"
             )
-        spread = simulator.stakes.spread
-        return tree.search(
-            simulator,
-            roots,
-            lambda positions: self._evaluate(positions, spread),
-            self.simulations,
-            self._value_scale,
-            noise,
-        )
-
-    @torch.no_grad()
-    def _evaluate(self, positions: Positions, range_of_results: float) -> tuple[Array, Array]:
-        policy, mask = self.policy, positions.mask
-        infos = positions.infos or ([{}] * len(mask) if policy.needs_infos else ())
-        outputs = policy(policy.layout.at_birth(positions.obs, infos) | {"mask": mask})
-        logits, (centre, spread) = outputs.logits.cpu().numpy(), policy.value_normaliser.units()
-        if policy.head != "actor_critic":
-            values = np.where(mask, logits, logits.min()).max(axis=1)
-            logits = logits * (spread * _Q_SHARPNESS / range_of_results)
-        elif outputs.value is None:
-            raise SettingsError("Search needs a value or Q-values, and this network gives neither")
-        else:
-            values = outputs.value.cpu().numpy()
-        if not np.isfinite(logits.sum() + values.sum()):
-            raise SettingsError("the policy of the Search gives NaN or infinity")
-        return np.ascontiguousarray(logits * self._prior_weight), centre + spread * values
+        kind = CompiledEvaluator if CompiledEvaluator.takes(self.policy) else Evaluator
+        evaluate = kind(self.policy, simulator.stakes.spread, self._prior_weight)
+        return tree.search(simulator, roots, evaluate, self.simulations, self._value_scale, noise)
 
 
 def has_memory(policy: Policy) -> bool:

@@ -38,9 +38,10 @@ def worst_result(policy, seat):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     out = tmp_path_factory.mktemp("alphazero") / "run"
-    algo = marl.AlphaZero(simulations=16, batch_size=2048, lr=marl.Linear(1e-2, 1e-3, 40_000))
+    lr, exploration = marl.Linear(1e-2, 1e-3, 50_000), marl.EpsilonGreedy(0.3)
+    algo = marl.AlphaZero(batch_size=2048, minibatch_size=512, lr=lr, exploration=exploration)
     with marl.League(GAME, algo, num_envs=256, snapshot_every=10_000, out=out) as league:
-        league.train(40_000)
+        league.train(50_000)
         return out, league.policies["main"], league.store["main@0"], league.ratings()
 
 
@@ -56,7 +57,8 @@ def test_its_values_are_those_of_good_play_despite_random_moves(trained):
     states = game.after(game.after(game.initial(8), 0), np.arange(1, 9))
     centre, spread = policy.value_normaliser.units()
     values = centre + spread * policy.values({"obs": game.observations(states)}).detach().numpy()
-    np.testing.assert_allclose(values, minimax(game, states, 9).max(axis=1), atol=0.35)
+    drawn = minimax(game, states, 9).max(axis=1) == 0
+    assert abs(values[drawn]).max() < 0.15 and values[~drawn].min() > 0.4
 
 
 def test_a_resumed_run_equals_one_that_went_on(tmp_path):

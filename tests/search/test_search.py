@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import marl
+from marl.search.evaluators import CompiledEvaluator, Evaluator
 from marl.search.simulators import simulator_for_env
 from marl_envs import as_pettingzoo, make_native
 from marl_envs.boards import minimax
@@ -77,6 +78,24 @@ def test_a_value_follows_its_mover(head):
     assert found.move[0] == 7 and found.q[0, 7] > 0.4 and found.link[0, 7] == pytest.approx(1)
     assert found.q[0, 11] > 0.1 and found.link[0, 11] == pytest.approx(-1)
     assert found.onward[0, 11] == pytest.approx(-found.q[0, 11])
+
+
+@pytest.mark.parametrize(
+    "net", [marl.Net(patterns=16, hidden=(8,)), marl.Net(activation="tanh", normalise="always")]
+)
+def test_the_compiled_evaluator_equals_torch(net):
+    game = make_native("fast/connect_four-v3")
+    env = started(as_pettingzoo(game))
+    states, policy = random_states(game, 30, 12, np.random.default_rng(0)), untrained(env, net)
+    positions = simulator_for_env(env).begin(states, 1)
+    policy.observe_inputs({"obs": positions.obs, "t": positions.mover}, lambda total: total)
+    torch.manual_seed(0)
+    for weight in policy.parameters():
+        torch.nn.init.normal_(weight, std=0.2)
+    assert CompiledEvaluator.takes(policy)
+    fast, plain = (kind(policy, 2.0, 0.7)(positions) for kind in (CompiledEvaluator, Evaluator))
+    for ours, reference in zip(fast, plain, strict=True):
+        np.testing.assert_allclose(ours, reference, atol=1e-4)
 
 
 @pytest.mark.parametrize("home", ["classic", "fast"])
