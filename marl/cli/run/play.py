@@ -31,7 +31,7 @@ _QUIT = ("q", "quit", "exit")
 
 def run(options: PersonPlays) -> int:
     stored = StoredRun(options.run, options)
-    source = EnvSource(stored.env, stored.env_args)
+    source = stored.source
     env = _turn_based(source)
     try:
         env.reset(seed=options.seed)
@@ -71,6 +71,7 @@ class _Game:
             greedy=options.greedy,
             seed=options.seed,
             env=env,
+            mask=source.mask,
         )
         self._shows_text = "ansi" in env.metadata.get("render_modes", ()) and self._all_is_public()
         self._searches: dict[Hashable, Search] = {}
