@@ -82,7 +82,7 @@ def _describe(value: Any, seen: dict[int, tuple[int, Any]]) -> Iterator[str]:
 def _parts_of_type(kind: Any) -> Any:
     if isinstance(kind, numba.types.BaseTuple):
         # The name of a named tuple's type leaves out its fields, whose order is baked in.
-        return str(kind), getattr(kind, "fields", ()), tuple(kind)
+        return str(kind), getattr(kind, "fields", ()), getattr(kind, "types", ())
     if isinstance(kind, numba.types.Dispatcher | numba.types.ClassInstanceType):
         raise Opaque(str(kind))
     return str(kind)
@@ -110,7 +110,7 @@ def _parts_of_callable(value: Any) -> Any:
             return dict(value.__members__)
         if issubclass(value, tuple):
             return home, name, own.get("_fields"), own.get("_field_defaults")
-        return own, value.__bases__, value.__init__  # type: ignore[misc]
+        return own, value.__bases__, value.__init__
     raise Opaque(repr(value))
 
 

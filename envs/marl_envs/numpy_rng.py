@@ -4,6 +4,8 @@ Making a numpy Generator takes about as long as a whole episode of a compiled en
 here is five uint64 words: PCG64's state and increment, and a spare half of the last draw.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -50,7 +52,7 @@ def uniform(rng: Generator, low: float, high: float) -> float:
 
 
 @kernel
-def integers(rng: Generator, low: int, high: int) -> int:
+def integers(rng: Generator, low: int | np.int64, high: int) -> Any:
     """As `Generator.integers`, for fewer than 2**32 choices. `high` is left out."""
     choices = u64(high - low)
     if choices == _ONE:

@@ -27,7 +27,7 @@ def draw(
         radius = rules.bodies[body, RADIUS] * (scale if zooms else _PIXELS / 2.4)
         outline = INK if body < rules.agents else None
         pen.ellipse((x - radius, y - radius, x + radius, y + radius), colours[body], outline)
-    for line, agent in enumerate(np.flatnonzero(rules.bodies[:, SPEAKS])):
+    for line, agent in enumerate(np.flatnonzero(rules.bodies[:, SPEAKS]).tolist()):
         message = " ".join(f"{value:.2g}" for value in worlds.message[world, agent])
         pen.text((10, 8 + 14 * line), f"{ids[agent]} says {message}", INK)
     return np.array(image)

@@ -102,7 +102,7 @@ def _see(
     position: Floats,
     world: int,
     agent: int,
-    first: int,
+    first: int | np.int64,
     stop: int,
     seen: Indices,
 ) -> int:
