@@ -245,7 +245,7 @@ def test_every_file_has_a_format_version(run):
             with safe_open(file, "numpy") as archive:
                 assert archive.metadata()["version"] == "2"
         elif file.suffix in (".json", ".jsonl"):
-            assert {json.loads(line)["version"] for line in data.splitlines()} == {1}
+            assert {json.loads(line)["version"] for line in data.splitlines()} == {2}
         elif file.suffix == ".toml":
             assert tomllib.loads(data.decode())["version"] == 2
         else:
