@@ -16,6 +16,7 @@ from .errors import TrainingError as TrainingError
 from .league.league import League as League
 from .learners.base import Learner as Learner
 from .policies.actor import Actor as Actor
+from .policies.exporting.onnx_file import export as export
 from .policies.network import Network as Network
 from .policies.network import Outputs as Outputs
 from .policies.policy import Policy as Policy

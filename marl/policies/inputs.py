@@ -80,7 +80,9 @@ class InputLayout:
 
     def arrays(self, columns: Columns) -> dict[str, Array]:
         """The network's inputs by name, as yet in the env's own dtypes and units."""
-        if missing := [name for name in (*self._roots[1:], *self._flat) if name not in columns]:
+        by_name = self._frames == 1 or all(name in columns for name in self._leaves["past"])
+        needed = self._flat if by_name else ["past", *self._flat]
+        if missing := [name for name in needed if name not in columns]:
             raise SettingsError(
                 f"the network reads {missing}, which these rows lack; only its own actor adds them"
             )
@@ -92,8 +94,10 @@ class InputLayout:
             else:
                 found |= named_arrays(self.spaces.obs, np.asarray(packed), root)
         found |= {name: columns[name] for name in self._flat}
-        rows = len(next(iter(found.values())) if found else columns["obs"])
-        return found | {"mask": full_mask(mask_of(columns), rows, self.spaces.action)}
+        if (mask := mask_of(columns)) is None:  # Only then: len() fixes a traced batch's size.
+            rows = len(next(iter(found.values())) if found else columns["obs"])
+            mask = full_mask(None, rows, self.spaces.action)
+        return found | {"mask": mask}
 
     def tensors(self, columns: Columns, device: torch.device) -> dict[str, Tensor]:
         inputs = {name: tensor(values, device) for name, values in self.arrays(columns).items()}

@@ -231,6 +231,25 @@ class Policy(RemembersArguments, nn.Module):
         codec, fused = self.spaces.action, gate.takes(self, outputs.logits)
         return Distribution(codec, outputs.logits, self.action_log_std(), mask_of(columns), fused)
 
+    def greedy(self, outputs: Outputs, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The actor's greedy decision in pure torch, for export. Override it along with the actor.
+
+        Returns [rows, choices] counted from 0, [rows, real numbers], and each option's probability.
+        """
+        width, sizes = self.spaces.action.mask_width, self.spaces.action.sizes.tolist()
+        logits, reals = outputs.logits[:, :width], outputs.logits[:, width:]
+        if not width:
+            return logits.long(), reals, logits
+        chosen, chances = [], []
+        for part, legal in zip(logits.split(sizes, 1), mask.split(sizes, 1), strict=True):
+            part = part.masked_fill(~legal, -torch.inf)
+            chosen.append(part.argmax(dim=1, keepdim=True))
+            best = torch.arange(part.shape[1], device=part.device) == chosen[-1]
+            own = best.float() if self.always_greedy else part.softmax(dim=1)
+            uniform = legal.float() / legal.float().sum(dim=1, keepdim=True)
+            chances.append(own + self.evaluation_epsilon * (uniform - own))
+        return torch.cat(chosen, dim=1), reals, torch.cat(chances, dim=1)
+
     def observe_inputs(self, columns: Columns, total: Total) -> None:
         # A table gets its input columns with its first row, which a rank may not have had.
         self.network.observe(columns if len(columns["t"]) else self.layout.blank(0), total)

@@ -177,6 +177,11 @@ def index_of(store: PolicyStore) -> StoreIndex:
     return store._index
 
 
+def stored_tree(store: PolicyStore, name: str) -> dict[str, Any]:
+    """A snapshot's settings and weights, which need none of its code."""
+    return store._read(name, store._entry(name))
+
+
 def add_marked(store: PolicyStore, name: str, policy: Policy, side: str) -> None:
     """For a league, which must tell its learners' snapshots from those that others add."""
     store._add(name, policy, side)

@@ -26,6 +26,9 @@ from marl.errors import StorageError
 from marl.training.config_file import check_config_version
 from marl.training.run_folder import check_run
 
+BEST = "best"
+"""The folder, beside "checkpoints", of the one that did best in evaluation."""
+
 
 @dataclass
 class Checkpoint:
@@ -37,14 +40,15 @@ class Checkpoint:
     state: dict[str, Any]
 
 
-def _listed(run: Path) -> list[tuple[int, int, Path]]:
+def _listed(parent: Path) -> list[tuple[int, int, Path]]:
     """(serial, steps, folder), oldest first."""
-    matches = (re.fullmatch(r"(\d+)-step-(\d+)", path.name) for path in run.glob("checkpoints/*"))
-    return sorted((int(m[1]), int(m[2]), run / "checkpoints" / m[0]) for m in matches if m)
+    matches = (re.fullmatch(r"(\d+)-step-(\d+)", path.name) for path in parent.glob("*"))
+    return sorted((int(m[1]), int(m[2]), parent / m[0]) for m in matches if m)
 
 
-def write_checkpoint(run: Path, checkpoint: Checkpoint, keep: int) -> Path:
-    older, parent = _listed(run), run / "checkpoints"
+def write_checkpoint(run: Path, checkpoint: Checkpoint, keep: int, *, best: bool = False) -> Path:
+    parent = run / (BEST if best else "checkpoints")
+    older = _listed(parent)
     final = parent / f"{older[-1][0] + 1 if older else 0:06d}-step-{checkpoint.steps}"
     draft = parent / f".{uuid.uuid4().hex}"
     _remove_debris(parent)
@@ -77,12 +81,20 @@ def _remove_debris(parent: Path) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def read_checkpoint(path: str | os.PathLike[str], *, with_state: bool = False) -> Checkpoint:
+def read_checkpoint(
+    path: str | os.PathLike[str], *, with_state: bool = False, best: bool = False
+) -> Checkpoint:
     """The newest whole checkpoint of a run. Warns of any damaged one that it passes over."""
     run, faults = Path(path), list[str]()
     check_run(run)
     check_config_version(run / "config.toml")
-    listed = _listed(run)
+    parent = run / (BEST if best else "checkpoints")
+    listed = _listed(parent)
+    if best and not listed:
+        raise StorageError(
+            f"{run} has no best checkpoint; one is kept from the first evaluation on, if the run "
+            "has eval_every"
+        )
     untried = listed.copy()
     while untried:
         _, steps, folder = untried.pop()
@@ -92,7 +104,7 @@ def read_checkpoint(path: str | os.PathLike[str], *, with_state: bool = False) -
             raise
         except StorageError as error:
             faults.append(str(error))
-            if (now := _listed(run)) != listed:  # A running trainer pruned it while we read.
+            if (now := _listed(parent)) != listed:  # A running trainer pruned it while we read.
                 listed, untried, faults = now, now.copy(), []
             continue
         if faults:

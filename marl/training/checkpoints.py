@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,9 +11,12 @@ from marl.policies.policy import Policy
 from marl.policies.scripted import Random
 from marl.policies.serialization import policy_from_tree, policy_to_tree
 from marl.sampling.actor_table import AnyPolicy
+from marl.settings.base import convert
 from marl.settings.net import Net, NetLike, as_nets
 from marl.settings.per_policy import for_policy
 from marl.training.checkpoint_files import Checkpoint, read_checkpoint
+
+Which = Literal["newest", "best"]
 
 
 def restored_policies(
@@ -44,11 +47,15 @@ def stored_policies(policies: Mapping[str, AnyPolicy]) -> dict[str, Any]:
 
 
 def load(
-    path: str | os.PathLike[str], net: NetLike | Mapping[str, NetLike] | None = None
+    path: str | os.PathLike[str],
+    net: NetLike | Mapping[str, NetLike] | None = None,
+    *,
+    checkpoint: Which = "newest",
 ) -> dict[str, Policy]:
-    """The networks of a run's newest checkpoint, by name, on the CPU.
+    """The networks of a run's newest checkpoint, or its best in evaluation, by name, on the CPU.
 
     No code is imported. A class of your own must be imported already, or be given as `net`.
     """
-    policies = restored_policies(read_checkpoint(path), as_nets(net))
+    best = convert("checkpoint", checkpoint, Which) == "best"
+    policies = restored_policies(read_checkpoint(path, best=best), as_nets(net))
     return {name: policy for name, policy in policies.items() if isinstance(policy, Policy)}

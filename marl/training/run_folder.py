@@ -25,6 +25,7 @@ from marl.errors import StorageError
 _PARTS = (
     "lock",
     "checkpoints",
+    "best",
     "pool",
     "tensorboard",
     "metrics.jsonl",

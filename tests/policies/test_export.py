@@ -1,0 +1,188 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pettingzoo
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+import marl
+from marl.policies.exporting.step import GreedyStep
+from marl.policies.network_actors import NetworkActor
+from marl.worlds.spaces import rebuild
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "play_onnx.py"
+BOX = spaces.Box(-np.inf, np.inf, (3,))
+
+
+def lively(observation_space, action_space, net=None, kind=marl.Policy, **options):
+    """With weights and normalisers far from their start, so that every input matters."""
+    policy, rng = kind(observation_space, action_space, net, **options), torch.Generator()
+    with torch.no_grad():
+        for weight in policy.parameters():
+            weight.normal_(
+                0, 2 / weight[0].numel() ** 0.5 if weight.ndim > 1 else 0.1, generator=rng
+            )
+        for name, values in policy.named_buffers():
+            if name.endswith("scaling"):
+                values[:2].uniform_(0.3, 0.9, generator=rng)
+    return policy
+
+
+def session_of(policy, folder):
+    return onnxruntime.InferenceSession(marl.export(policy, folder / "new" / "p.onnx"))
+
+
+def run(session, inputs):
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def test_a_recurrent_masked_policy_plays_whole_games_without_torch_or_marl(tmp_path):
+    env = pettingzoo.make("aec", "classic/connect_four-v3")
+    net = marl.Net(hidden=(16,), recurrent="gru", memory_size=8)
+    policy = lively(env.observation_space("player_0"), env.action_space("player_0"), net)
+    script = (
+        "import runpy, sys; sys.modules.update(torch=None, marl=None, marl_envs=None); "
+        "del sys.argv[0]; runpy.run_path(sys.argv[0])"
+    )
+    command = [sys.executable, "-c", script, EXAMPLE, marl.export(policy, tmp_path / "p.onnx"), "7"]
+    games = subprocess.check_output(command, text=True).splitlines()[-7:]
+    masked = 0
+    for first, *moves in map(json.loads, games):
+        player = marl.Player({"player": policy}, greedy=True)
+        env.reset()
+        env.step(first)
+        for move in moves:
+            agent, obs = env.agent_selection, env.observe(env.agent_selection)
+            assert player.act({agent: obs}) == {agent: move}
+            masked += not obs["action_mask"].all()
+            env.step(move)
+        assert all(env.terminations.values())
+    assert masked > 10
+
+
+def test_every_kind_of_input_and_action(tmp_path):
+    parts = {
+        "x": spaces.Box(-9, 9, (2, 2), np.float64),
+        "kind": spaces.Discrete(3, start=-1),
+        "more": spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]),
+        "screen": spaces.Box(0, 255, (100, 36), np.uint8),
+    }
+    moves = {"go": spaces.Discrete(3, start=5), "push": spaces.Box(-1, 3, (2,))}
+    observation_space, action_space = spaces.Dict(parts, seed=0), spaces.Dict(moves)
+    remembers = {"frames": 3, "previous_action": True, "previous_reward": True}
+    net = marl.Net(hidden=(8,), recurrent="lstm", memory_size=4, info_keys={"hp": 2}, **remembers)
+    policy = lively(observation_space, action_space, net)
+    session = session_of(policy, tmp_path)
+    facts = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
+    assert rebuild(facts["observation_space"]) == observation_space
+    assert rebuild(facts["action_space"]) == action_space
+    assert __file__.rpartition("/tests/")[0].encode() not in (tmp_path / "new/p.onnx").read_bytes()
+
+    player, rng = marl.Player({"p": policy}, greedy=True), np.random.default_rng(0)
+    state = np.zeros((4, facts["state_size"]), np.float32)
+    for tick in range(5):
+        obs = [observation_space.sample() for _ in range(4)]
+        hp = rng.normal(size=(4, 2)).astype(np.float32)
+        paid = rng.normal(size=(4, 1)).astype(np.float32) * bool(tick)
+        mask = np.array([[0, 0, 0], [1, 0, 1], [0, 1, 0], [1, 1, 1]], np.int8)
+        infos = {i: {"hp": hp[i], "action_mask": {"go": mask[i]}} for i in range(4)}
+        wanted = player.act(dict(enumerate(obs)), infos, dict(enumerate(paid[:, 0])))
+        inputs = {f"obs.{k}": np.array([o[k] for o in obs]) for k in ("x", "kind", "screen")}
+        inputs |= {f"obs.more.{i}": np.array([o["more"][i] for o in obs]) for i in (0, 1)}
+        inputs |= {"info.hp": hp, "previous_reward": paid, "mask": mask > 0, "state": state}
+        found = run(session, inputs)
+        state = found["next_state"]
+        for key in moves:
+            played = [wanted[agent][key] for agent in range(4)]
+            np.testing.assert_allclose(found[f"action.{key}"], played, atol=1e-4)
+
+
+def test_q_values_over_any_number_of_items(tmp_path):
+    policy = lively(spaces.Sequence(BOX), spaces.Discrete(4), head="dueling_q")
+    policy.evaluation_epsilon = 0.2
+    session, rng = session_of(policy, tmp_path), np.random.default_rng(0)
+    for longest in (1, 9):
+        items = rng.normal(size=(longest + 1, longest, 3)).astype(np.float32)
+        present = np.tri(longest + 1, longest, -1, np.bool_)
+        inputs = {"obs.items": items, "obs.present": present}
+        found = run(session, inputs | {"mask": np.ones((longest + 1, 4), np.bool_)})
+        wanted = [policy.probabilities(tuple(row[:count])) for count, row in enumerate(items)]
+        np.testing.assert_allclose(found["probabilities"], wanted, atol=1e-6)
+
+
+class Summing(marl.Network):
+    state_size = 2
+
+    def __init__(self, spec):
+        super().__init__()
+        self.layer = nn.Linear(3, spec.logits)
+
+    def forward(self, inputs, state):
+        state = state + self.layer(inputs["obs"])
+        return marl.Outputs(state, state, state=state)
+
+
+def test_a_network_of_your_own_with_continuous_actions(tmp_path):
+    policy = lively(BOX, spaces.Box(-1, 1, (2,)), Summing)
+    obs, state = np.float32([[0.1, 0.2, -0.1]]), np.float32([[0.3, 5]])
+    found = run(session_of({"only": policy}, tmp_path), {"obs": obs, "state": state})
+    wanted = state + policy.network.layer(torch.tensor(obs)).detach().numpy()
+    np.testing.assert_allclose(found["next_state"], wanted, atol=1e-6)
+    np.testing.assert_allclose(found["action"], wanted.clip(-1, 1), atol=1e-6)
+
+
+class Branching(Summing):
+    def forward(self, inputs, state):
+        return super().forward(inputs, -state if inputs["obs"].sum() > 0 else state)
+
+
+class Contrary(marl.Policy):
+    def make_actor(self):
+        class Flipped(NetworkActor):
+            def decide(self, seen, rng, greedy):
+                return {"action": -super().decide(seen, rng, greedy)["action"]}
+
+        return Flipped(self)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"net": Branching}, "cannot convert Branching"), ({"kind": Contrary}, "as marl plays it")],
+)
+def test_what_would_play_differently_is_not_written(tmp_path, options, words):
+    with pytest.raises(marl.MarlError, match=words):
+        marl.export(lively(BOX, spaces.Box(-1, 1, (2,)), **options), tmp_path / "p.onnx")
+    assert not [*tmp_path.iterdir()]
+
+
+def test_bad_arguments_are_named(tmp_path, monkeypatch):
+    policy = marl.Policy(BOX, spaces.Discrete(2))
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(marl.StorageError, match="is not an ONNX file"):
+        marl.export(policy, tmp_path / "notes.txt")
+    with pytest.raises(marl.SettingsError, match=r"pick one of \['a', 'b'\]"):
+        marl.export({"a": policy, "b": policy}, tmp_path / "p.onnx")
+    with pytest.raises(marl.SettingsError, match="only a network"):
+        marl.export(marl.Random(), tmp_path / "p.onnx")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(marl.MarlError, match=r"marl-churn\[export\]"):
+        marl.export(policy, tmp_path / "p.onnx")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["export", "trace"])
+def test_torchs_own_capture_gives_the_same_function(how):
+    step = GreedyStep(lively(BOX, spaces.Discrete(4)).frozen())
+    example, other = ((torch.randn(rows, 3), torch.rand(rows, 4) < 0.7) for rows in (5, 5))
+    if how == "export":
+        captured = torch.export.export(step, example).module()
+    else:
+        captured = torch.jit.trace(step, example)
+    torch.testing.assert_close(captured(*other), step(*other))
