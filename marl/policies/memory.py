@@ -37,6 +37,13 @@ class Memory(nn.Module):
             return both
         embedded = self.embed(rows).tanh()
         is_lstm = isinstance(self.core, nn.LSTM)
+        if lengths is None and torch.compiler.is_compiling():
+            # One cell is exported as plain products, and many times faster than a loop over time.
+            if is_lstm:
+                after = torch.lstm_cell(embedded, state.chunk(2, dim=1), *self.core.parameters())
+                return torch.cat([embedded, after[0]], dim=1), torch.cat(after, dim=1)
+            state = torch.gru_cell(embedded, state, *self.core.parameters())
+            return torch.cat([embedded, state], dim=1), state
         start = tuple(part[None].contiguous() for part in state.chunk(2 if is_lstm else 1, dim=1))
         if lengths is None:
             steps, last = self.core(embedded[None], start if is_lstm else start[0])

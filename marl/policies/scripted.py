@@ -10,7 +10,6 @@ from marl.data.lives import Lives
 from marl.data.observations import Observations
 from marl.errors import SettingsError
 from marl.policies.actor import Actor, BadDecision
-from marl.policies.distribution import sample_actions
 
 Script = Callable[[Any, dict[str, Any]], Any]
 
@@ -26,6 +25,8 @@ class Random(Actor):
     def decide(
         self, seen: Observations, rng: np.random.Generator, greedy: bool
     ) -> dict[str, Array]:
+        from marl.policies.distribution import sample_actions  # A report needs no torch.
+
         codec, count = seen.spaces.action, len(seen)
         level = np.zeros((count, codec.mask_width), np.float32)
         decided = sample_actions(codec, level, None, seen.mask, np.zeros(count), False, rng)
