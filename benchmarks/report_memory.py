@@ -24,8 +24,8 @@ def long_run(folder: Path, command: str, seed: int, lines: int) -> None:
     """A real run's last line, repeated with noise."""
     from marl.cli import main
 
-    flags = f"--steps 256 --batch-size 256 --max-ticks 8 --seed {seed}".split()
-    assert main([command, "churn/skirmish-v0", *flags, "--out", str(folder)]) == 0
+    flags = f"--steps 4096 --seed {seed}".split()
+    assert main([command, "fast/simple_tag-v4", *flags, "--out", str(folder)]) == 0
     last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
     with (folder / "metrics.jsonl").open("w") as log:
         for update in range(1, lines + 1):

@@ -11,6 +11,7 @@ from marl.testing import SCENARIOS
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 COLLECTOR = "test_own_collector.py"
+TESTED_ELSEWHERE = ("play_onnx.py",)
 # Script -> its arguments, and a pattern for what it must print.
 SCRIPTS = {
     "dots_and_boxes.py": ([], r"after each opening: \[1\."),
@@ -34,7 +35,7 @@ SCRIPTS = {
 
 
 def test_every_example_is_listed_here():
-    assert {path.name for path in EXAMPLES.glob("*.py")} == {*SCRIPTS, COLLECTOR}
+    assert {path.name for path in EXAMPLES.glob("*.py")} == {*SCRIPTS, COLLECTOR, *TESTED_ELSEWHERE}
 
 
 @pytest.mark.usefixtures("stored")
