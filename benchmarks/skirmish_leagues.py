@@ -3,7 +3,7 @@
 Each final main policy meets the scripted bots, which it never saw in training, and a fresh
 exploiter that is trained against it alone. The budget counts every learner's decisions.
 
-    python benchmarks/skirmish_leagues.py [--steps N] [--seeds 0 1 2] [--only pfsp ...]
+    python benchmarks/skirmish_leagues.py [--steps N] [--seeds 0 1 2] [--only pfsp ...] [--no-bots]
 """
 
 import argparse
@@ -27,10 +27,10 @@ def team_ppo(steps):
 
 
 def win_rate(policy, opponent):
-    """Of 100 games, half on each side."""
+    """Of 400 games, half on each side."""
     return fmean(
         marl.evaluate(
-            ENV, {own: policy, other: opponent}, episodes=50, num_envs=50, seed=1000
+            ENV, {own: policy, other: opponent}, episodes=200, num_envs=200, seed=1000
         ).win_rate[own]
         for own, other in (("red", "blue"), ("blue", "red"))
     )
@@ -50,8 +50,11 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=5_000_000)
     parser.add_argument("--exploiter-steps", type=int, default=2_000_000)
+    parser.add_argument("--no-bots", action="store_true", help="they take longer than small runs")
     options = parser.parse_args()
-    print(f"| League | Seed | {' | '.join(BOTS)} | Fresh exploiter |\n{'|---' * (len(BOTS) + 3)}|")
+    bots = {} if options.no_bots else BOTS
+    headings = ["League", "Seed", *bots, "Fresh exploiter"]
+    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for seed in options.seeds:
         for name in options.only:
             settings = {"num_envs": 128, "seed": seed, **LEAGUES[name]}
@@ -59,7 +62,7 @@ def main():
                 league.train(options.steps)
             main_policy = league.policies["main"]
             opponents = [
-                *map(marl.Scripted, BOTS.values()),
+                *map(marl.Scripted, bots.values()),
                 exploiter_of(main_policy, options.exploiter_steps, seed),
             ]
             rates = " | ".join(f"{win_rate(main_policy, opponent):.0%}" for opponent in opponents)
