@@ -56,7 +56,7 @@ def learned(env, policy, simulations):
 
     def searching(states):
         search = marl.Search(policy, simulations)
-        return search.run(simulator, states, np.zeros((len(states), game.moves))).move
+        return search._run(simulator, states, np.zeros((len(states), game.moves))).move
 
     return searching if simulations else alone
 

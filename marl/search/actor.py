@@ -63,7 +63,7 @@ class Search(Actor):
             return None
         level = np.zeros((1, self.policy.spaces.action.mask_width))
         with torch_threads(1):
-            found = self.run(simulator, simulator.root_of(env), level)
+            found = self._run(simulator, simulator.root_of(env), level)
         move: int = self.policy.spaces.action.to_env(found.move)[0]
         return move
 
@@ -89,9 +89,9 @@ class Search(Actor):
                 "the same position again. It has chance in it, or was changed with call_envs"
             )
         shape = len(seen), seen.spaces.action.mask_width
-        return self.run(simulator, roots, np.zeros(shape) if greedy else rng.gumbel(size=shape))
+        return self._run(simulator, roots, np.zeros(shape) if greedy else rng.gumbel(size=shape))
 
-    def run(self, simulator: Simulator, roots: Any, noise: Array) -> tree.Found:
+    def _run(self, simulator: Simulator, roots: Any, noise: Array) -> tree.Found:
         if simulator.spaces != self.policy.spaces:
             raise SettingsError(
                 f"the policy of the Search has {self.policy.spaces}, but the env {simulator.spaces}"

@@ -19,7 +19,7 @@ class BoardSimulator(Simulator):
     def replay(self, seeds: Array, moves: Array, lengths: Array) -> States:
         game = self._game
         states, mask = game.initial(len(moves)), np.zeros(game.moves, np.bool_)
-        game.run(_replay, states, moves, lengths, mask, np.zeros(game.players))
+        game._run(_replay, states, moves, lengths, mask, np.zeros(game.players))
         return states
 
     def root_of(self, env: Any) -> States:
@@ -44,7 +44,7 @@ class BoardSimulator(Simulator):
             obs=obs,
         )
         places = (trees * size + parents, trees * size + node)
-        game.run(_expand, self._states.reshape(-1, cells), *places, moves, *new[:3], views)
+        game._run(_expand, self._states.reshape(-1, cells), *places, moves, *new[:3], views)
         obs["observation"], obs["action_mask"] = views, new.mask
         return new
 

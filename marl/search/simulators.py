@@ -17,7 +17,7 @@ from marl_envs.boards.face import BoardFace
 
 # The probe takes about a second, so its result is kept for as long as the game is.
 _BY_SOURCE: WeakKeyDictionary[EnvSource, Simulator] = WeakKeyDictionary()
-_BY_ENV: dict[int, Simulator] = {}
+_BY_ENV: dict[tuple[int, str], Simulator] = {}
 _BY_START: dict[bytes, Simulator] = {}
 _MOST_KEPT = 16
 
@@ -38,8 +38,9 @@ def simulator_for_env(env: Any, mask: Any = None) -> Simulator:
     """Works on a copy. Envs that are alike once they are reset share a simulator."""
     name = getattr(env, "metadata", {}).get("name") or type(env).__name__
     _require_turns(env, name)
-    if id(env) in _BY_ENV:
-        return _BY_ENV[id(env)]
+    own = id(env), repr(mask)
+    if own in _BY_ENV:
+        return _BY_ENV[own]
     try:
         spare = Snapshot(env).open()
     except Exception as error:
@@ -53,8 +54,8 @@ def simulator_for_env(env: Any, mask: Any = None) -> Simulator:
         if len(_BY_START) == _MOST_KEPT:
             del _BY_START[next(iter(_BY_START))]
         _BY_START[key] = _probed(spare, name, mask)
-    _BY_ENV[id(env)] = _BY_START[key]
-    finalize(env, _BY_ENV.pop, id(env), None)
+    _BY_ENV[own] = _BY_START[key]
+    finalize(env, _BY_ENV.pop, own, None)
     return _BY_START[key]
 
 
@@ -71,6 +72,6 @@ def _probed(spare: Any, name: str, mask: Any) -> Simulator:
     spare.reset(seed=0)
     reader = TurnReader(spare, name, mask)
     stakes = probe(spare, reader)
-    if isinstance(spare, BoardFace):
+    if isinstance(spare, BoardFace) and mask is None:
         return BoardSimulator(spare.native, reader.spaces, stakes)
     return EnvSimulator(spare, reader, stakes)

@@ -31,7 +31,7 @@ def started(env, moves=(), seed=0):
 def searched(game, states, simulations, policy=None):
     env = started(as_pettingzoo(game))
     search = marl.Search(policy or untrained(env), simulations)
-    return search.run(simulator_for_env(env), states, np.zeros((len(states), game.moves)))
+    return search._run(simulator_for_env(env), states, np.zeros((len(states), game.moves)))
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ class BoardGame(NativeEnv):
 
         self._start = np.zeros((1, math.prod(self._shape) + 1), np.int32)
         self._start_mask, scores = np.zeros(self.moves, np.bool_), np.zeros(self.players)
-        self.run(rules.begin, self._start, self._start_mask, scores, row=0)
+        self._run(rules.begin, self._start, self._start_mask, scores, row=0)
         if self._start[0, -1] < 0:
             raise ValueError(f"{name} is over before the first move, says result()")
         for player in range(self.players):
@@ -100,7 +100,7 @@ class BoardGame(NativeEnv):
         """Without the pointers to compiled code, which a copy finds again."""
         return {k: v for k, v in vars(self).items() if k not in ("_compiled", "_rules")}
 
-    def run(self, loop: Any, states: States, *args: Any, row: int | None = None) -> None:
+    def _run(self, loop: Any, states: States, *args: Any, row: int | None = None) -> None:
         """Call `loop(rules, states, *args)`, a kernel. An error names the function and board."""
         compiled = self._rules
         try:
@@ -133,7 +133,7 @@ class BoardGame(NativeEnv):
             row = wrong.argmax()
             move = np.broadcast_to(moves, len(states))[row]
             raise ValueError(f"The move {move} is not legal here:\n{self.text(states[row])}")
-        self.run(rules.play_rows, states, rows, chosen, masks, np.zeros((len(rows), self.players)))
+        self._run(rules.play_rows, states, rows, chosen, masks, np.zeros((len(rows), self.players)))
         return states
 
     def mover(self, states: States) -> Indices:
@@ -147,7 +147,7 @@ class BoardGame(NativeEnv):
     def scores(self, states: States) -> NDArray[np.float64]:
         """[states, players]: the results of finished games, and zeros for the others."""
         scores = np.zeros((len(states), self.players))
-        self.run(rules.score_rows, self._checked(states), scores)
+        self._run(rules.score_rows, self._checked(states), scores)
         return scores
 
     def observations(self, states: States, player: ArrayLike | None = None) -> NDArray[Any]:
@@ -179,14 +179,14 @@ class BoardGame(NativeEnv):
 
     def _legal(self, states: States, *, finished_too: bool) -> NDArray[np.bool_]:
         masks = np.zeros((len(states), self.moves), np.bool_)
-        self.run(rules.legal_rows, self._checked(states), masks, finished_too)
+        self._run(rules.legal_rows, self._checked(states), masks, finished_too)
         return masks
 
     def _observed(
         self, states: States, rows: Indices, players: Indices, masks: NDArray[np.bool_]
     ) -> NDArray[Any]:
         views = np.zeros((len(rows), *self._view.shape), self._view.dtype)
-        self.run(rules.observe_rows, states, rows, players, views)
+        self._run(rules.observe_rows, states, rows, players, views)
         obs = np.empty(len(rows), self._row)
         obs["observation"], obs["action_mask"] = views, masks
         return obs
@@ -209,7 +209,7 @@ class BoardGame(NativeEnv):
         self._born[worlds] = 0
         for order in orders:
             rows, moves = (np.asarray(part, np.int64) for part in (order.world, order.action))
-            self.run(rules.play_rows, self.states, rows, moves, self._masks, self._scores)
+            self._run(rules.play_rows, self.states, rows, moves, self._masks, self._scores)
 
     def observe(self, worlds: Indices) -> Tick:
         world, seat = worlds.repeat(self.players), self._seats[: len(worlds) * self.players]

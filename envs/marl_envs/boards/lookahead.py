@@ -24,7 +24,7 @@ def minimax(
     worth = np.zeros(0) if weights is None else np.broadcast_to(weights, view.shape)
     worth = worth.astype(np.float64).ravel()
     values = np.full((len(states), game.moves), -np.inf)
-    game.run(_search_rows, game._checked(states), game.legal(states), depth, view, worth, values)
+    game._run(_search_rows, game._checked(states), game.legal(states), depth, view, worth, values)
     return values
 
 

@@ -15,7 +15,7 @@ from marl.cli.stored_run import StoredRun
 from marl.errors import SettingsError
 from marl.policies.patterns import is_board
 from marl.policies.policy import Policy
-from marl.sampling.assigners import family
+from marl.sampling.assigners import family, sole_name
 from marl.sampling.player import Player
 from marl.search.actor import Search
 from marl.search.simulators import simulator_for_env
@@ -125,8 +125,11 @@ class _Game:
 
     def _search(self, agent: Hashable) -> Search:
         if agent not in self._searches:
-            name, policies = self._stored.policy_of(agent), self._stored.policies.items()
-            own = [p for key, p in policies if family(key) == name and isinstance(p, Policy)]
+            policies = self._stored.policies
+            name = sole_name(policies) or self._stored.policy_of(agent)
+            own = [
+                p for key, p in policies.items() if family(key) == name and isinstance(p, Policy)
+            ]
             if not own:
                 raise SettingsError(f"the run has no network for {agent!r} to search with")
             self._searches[agent] = Search(own[0], self._simulations)
