@@ -6,6 +6,7 @@ from .algorithms.actor_critic import PPO as PPO
 from .algorithms.alphazero import AlphaZero as AlphaZero
 from .algorithms.base import Algorithm as Algorithm
 from .algorithms.dqn import DQN as DQN
+from .algorithms.evolution import Evolution as Evolution
 from .data.batch import Batch as Batch
 from .data.sequences import Sequences as Sequences
 from .errors import EnvError as EnvError

@@ -10,6 +10,7 @@ PATHS = {
     "a2c": "marl.algorithms.actor_critic:A2C",
     "dqn": "marl.algorithms.dqn:DQN",
     "alphazero": "marl.algorithms.alphazero:AlphaZero",
+    "evolution": "marl.algorithms.evolution:Evolution",
 }
 """The short names that `--algo` takes."""
 TORCH_FREE = ("ppo", "a2c", "dqn")

@@ -50,6 +50,8 @@ class Algorithm(Settings):
 
     policy_class: ClassVar[Any] = None
     """A subclass of `marl.Policy` for `make_policy` to build instead."""
+    default_net: ClassVar[Net] = Net()
+    """The net of its policies, if the user gives none."""
     shares_learner: ClassVar[bool] = False
     """Whether one learner trains all of its policies (in a league, all of one player's)."""
 

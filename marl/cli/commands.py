@@ -87,6 +87,8 @@ class Eval(Measure):
     """Always take the likeliest action."""
     against: Literal["random"] | None = None
     """Play each team in turn, while all other teams play randomly."""
+    plot: str | None = None
+    """Draw the first episode's populations and family tree in this .svg, .pdf or .png file."""
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ def training_flags(league: bool, algo: str = "ppo") -> dict[str, dict[str, Flag]
         "": options,
         "run": run,
         **({"league": flags_of(LeagueSettings)} if league else {}),
-        "net": flags_of(Net),
+        "net": flags_of(Net, find_algorithm(algo).default_net),
     }
     taken = {name for group in groups.values() for name in group}
     if clashes := [name for name in hints(find_algorithm(algo)) if name in taken]:
@@ -129,7 +129,7 @@ def make_plan(given: Mapping[str, Any], league: bool, algo: str) -> Plan:
     run_config = RunConfig(
         env=options.env,
         algo=make_algorithm(algo, options.preset, run.steps, values),
-        net=_net(options, values),
+        net=_net(options, values, find_algorithm(algo).default_net),
         run=run,
         league=LeagueSettings(**_pick(values, LeagueSettings)) if league else None,
         matchmaking=options.matchmaking,
@@ -189,10 +189,10 @@ def _refuse_unstored(
         )
 
 
-def _net(options: TrainOptions, values: Mapping[str, Any]) -> Net:
+def _net(options: TrainOptions, values: Mapping[str, Any], default: Net) -> Net:
     """Flags change a Net that --net names, as they do a config file."""
     given = with_code(Net, _pick(values, Net))
-    return dataclasses.replace(own_net(options.net), **given) if options.net else Net(**given)
+    return dataclasses.replace(own_net(options.net) if options.net else default, **given)
 
 
 def _folder(out: str | None) -> Path | None:

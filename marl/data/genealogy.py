@@ -1,14 +1,21 @@
 """Who lived when in one episode, and who descends from whom."""
 
+import json
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from marl.data.archive import write_atomically
+from marl.errors import StorageError
+
 Array = NDArray[Any]
+
+_FILE = "lives.json"
 
 
 def prefix(agent: Hashable) -> str:
@@ -73,3 +80,17 @@ class Genealogy:
                 found.add(row)
                 row = int(self.parent[row])
         return sorted(found)
+
+
+def write_lives(folder: Path, lives: Sequence[Mapping[str, Any]]) -> None:
+    write_atomically(folder / _FILE, json.dumps(lives).encode())
+
+
+def read_lives(folder: Path) -> Genealogy | None:
+    """The episode that a run has kept, if any."""
+    try:
+        return Genealogy.of(json.loads((folder / _FILE).read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, LookupError, TypeError, OverflowError) as error:
+        raise StorageError(f"{folder / _FILE} cannot be read: {error!r}") from error

@@ -1,8 +1,9 @@
 """What every learner is."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from marl.learners.communicator import Communicator
 from marl.learners.means import Means
 from marl.learners.minibatches import Part, parts_of
 from marl.learners.step import GradientStep
+from marl.policies.actor import Actor
 from marl.policies.network import Outputs
 from marl.policies.policy import Policy
 from marl.sampling.rollout_loop import Rollout
@@ -32,6 +34,10 @@ class LearnerContext:
     algo: Any
     comm: Communicator
     seed: int
+    actor: Actor | None = None
+    """What the algorithm's `make_actor` gave for this policy."""
+    folder: Callable[[], Path] | None = None
+    """Gives the run's folder, which may move. None if this rank keeps none."""
 
 
 class Learner(Generic[Algo]):

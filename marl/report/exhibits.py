@@ -39,6 +39,9 @@ class Exhibits:
             parts.append(note(f"{len(lines) - len(shown):,} more are not drawn."))
         return tag("figure", tag("figcaption", title), *parts)
 
+    def keep_figure(self, title: str, drawing: Drawing) -> None:
+        self.figures[_unused_name(title, self.figures)] = drawing
+
     def keep_table(self, title: str, head: Sequence[str], rows: Sequence[Sequence[Cell]]) -> None:
         self.tables[_unused_name(title, self.tables)] = head, rows
 

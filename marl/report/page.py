@@ -6,6 +6,7 @@ from marl.report.comparison import Comparison
 from marl.report.curves import curve_sections
 from marl.report.exhibits import Exhibits
 from marl.report.groups import Groups
+from marl.report.lineages import lineage_sections
 from marl.report.markup import Markup, caveat, note, table, tag
 from marl.report.runs import Run
 from marl.report.verdict import verdict
@@ -53,6 +54,7 @@ def page(
         body += [tag("h2", "Which is better?"), *scores, tag("h2", "Runs")]
     body += _summary(runs, exhibits)
     body += _leagues([run for run in runs if run.is_league], exhibits, alone=len(runs) == 1)
+    body += lineage_sections(runs, exhibits)
     if any(len(seeds) > 1 for methods in groups.values() for seeds in methods.values()):
         body.append(note("Below, a line is the mean over seeds and its band is their range."))
     by_method = len({method for methods in groups.values() for method in methods}) > 1

@@ -19,7 +19,7 @@ from marl.settings.encoding import (
     unstored_parts,
     why_undecodable,
 )
-from marl.settings.net import as_nets, has_own_code
+from marl.settings.net import Net, as_nets, has_own_code
 from marl.settings.per_policy import for_policy
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.training.checkpoint_files import Checkpoint, read_checkpoint
@@ -87,6 +87,7 @@ def new_launch(
     check_policies(policies)
     hooks = check_hooks(given.pop("hooks", ()))
     run, league_settings = split_settings(settings, league, tuple(arguments))
+    given.setdefault("net", _default_nets(given.get("algo")))
     run_config = RunConfig(
         env=given.pop("env", None),
         **given,
@@ -94,6 +95,14 @@ def new_launch(
         league=LeagueSettings(**league_settings) if league else None,
     )
     return Launch(run_config, policies, out, opponents, hooks=hooks)
+
+
+def _default_nets(algo: object) -> Net | dict[str, Net]:
+    """RunConfig refuses what is no algorithm."""
+    if not isinstance(algo, Mapping):
+        return getattr(algo, "default_net", Net())
+    nets = {name: getattr(own, "default_net", Net()) for name, own in algo.items()}
+    return nets if any(net != Net() for net in nets.values()) else Net()
 
 
 def resumed_launch(

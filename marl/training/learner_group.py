@@ -3,7 +3,8 @@
 import dataclasses
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ class LearnerGroup:
         """Those of the trained policies."""
         self.steps = 0
         """The run's decisions up to the last update."""
+        self.folder: Callable[[], Path] | None = None
         self._run_config, self._actors, self._comm = run_config, loop.actors, comm
         self._device, self._learners = device, dict[str, Learner[Any]]()
         self._newcomers: list[Newcomer] = []
@@ -68,7 +70,8 @@ class LearnerGroup:
                     self._learners[first].add_policy(name, policy)
                     self.bindings[name].started = self.bindings[first].started
                     continue
-                context = LearnerContext(name, policy, algo, self._comm, self._run_config.run.seed)
+                seed, actor = self._run_config.run.seed, self.bindings[name].actor
+                context = LearnerContext(name, policy, algo, self._comm, seed, actor, self.folder)
                 learner = algo.make_learner(context)
             if not (isinstance(learner, Learner) and hasattr(learner, "policies")):
                 raise SettingsError(
@@ -125,6 +128,10 @@ class LearnerGroup:
             )
         return algo
 
+    def _net(self, name: str) -> Net:
+        net: Net | None = for_policy(self._run_config.net, name)
+        return net or self._algo(name).default_net
+
     def prepare(self, policy: Policy) -> Policy:
         set_fused(policy.to(self._device), self._run_config.run.fused)
         return policy
@@ -156,14 +163,12 @@ class LearnerGroup:
         self.trained[name], self.bindings[name] = policy, binding
 
     def create(self, name: str, spaces: Spaces, info: Mapping[str, Any]) -> None:
-        sizes = info_sizes(for_policy(self._run_config.net, name) or Net(), info)
+        sizes = info_sizes(self._net(name), info)
         self._build(name, spaces, sizes)
         self._newcomers.append((name, spaces.description, sizes))
 
     def _build(self, name: str, spaces: Spaces, sizes: dict[str, int]) -> None:
-        net = dataclasses.replace(
-            for_policy(self._run_config.net, name) or Net(), info_keys=sizes or ()
-        )
+        net = dataclasses.replace(self._net(name), info_keys=sizes or ())
         algo, seed = self._algo(name), self._seed_for(name, spaces)
         with seeded(seed + 2):
             policy = algo.make_policy(spaces.obs.space, spaces.action.space, net, seed)

@@ -52,7 +52,11 @@ def check_changes(before: RunConfig, now: RunConfig, policies: Mapping[str, AnyP
     for name, policy in policies.items():
         if not (isinstance(policy, Policy) and policy.trainable):
             continue
-        old, new = (for_policy(config.net, name) or Net() for config in (before, now))
+        old, new = (
+            for_policy(config.net, name)
+            or getattr(for_policy(config.algo, name), "default_net", Net())
+            for config in (before, now)
+        )
         if _shape(old) != _shape(new):
             _check_shape("net=", name, policy.net, new)
         old, new = (for_policy(config.algo, name) for config in (before, now))

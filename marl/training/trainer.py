@@ -14,12 +14,14 @@ import numpy as np
 
 from marl.algorithms.base import Algorithm
 from marl.data.archive import why_unstorable
+from marl.data.genealogy import write_lives
 from marl.errors import MarlError, SettingsError, TrainingError
 from marl.learners.communicator import Communicator
 from marl.sampling import saving
 from marl.sampling.actor_table import AnyPolicy
 from marl.sampling.assembly import open_loop
 from marl.sampling.assigners import PolicyAssigner
+from marl.sampling.life_log import LifeLog
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
@@ -239,6 +241,9 @@ class Trainer:
         self._rank_sync = RankSync(comm, self._learner_group, self._loop, run.timeout)
 
     def _begin_run(self, launch: Launch) -> None:
+        if self._folder:
+            self._learner_group.folder = self._folder.checkpoint_home
+            self._loop.life_cycle.log = LifeLog()
         self._scheme.before_sampling()
         if launch.checkpoint is None or not self._restore(launch.checkpoint):
             self._rank_sync.sample(self._loop.tick)
@@ -387,6 +392,8 @@ class Trainer:
             self.steps, encode_run_config(self._stored_config()), policies, state
         )
         write_checkpoint(self._folder.checkpoint_home(), checkpoint, self._run.keep_checkpoints)
+        if (log := self._loop.life_cycle.log) and (lives := log.latest()):
+            write_lives(self._folder.checkpoint_home(), lives)
         self._saved_at, self._saved_steps = time.monotonic(), self.steps
         self._folder.check_in_place()
 

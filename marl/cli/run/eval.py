@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -21,6 +22,11 @@ _EVIDENCE = ("distinct_games", "decided_by")
 
 
 def run(options: Eval) -> int:
+    picture = None if options.plot is None else Path(options.plot).expanduser()
+    if picture:
+        from marl.report.lineages import picture_kind, plot_lives  # matplotlib is slow to load.
+
+        picture_kind(picture)
     with stdout_kept_clean(), caveats(keep=options.json) as notes:
         stored = StoredRun(options.run, options)
         stored.require_separate_worlds(options.num_envs, options.workers)
@@ -33,6 +39,10 @@ def run(options: Eval) -> int:
         show_json(plain | {"notes": notes})
     else:
         _show(results, stored, options)
+    if picture:
+        plot_lives(next(iter(results.values())).lives, picture)
+        if not options.json:
+            show(f"Drew the first episode in {picture}")
     return 0
 
 
