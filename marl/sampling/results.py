@@ -3,6 +3,7 @@
 import math
 import numbers
 import warnings
+import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from itertools import combinations
@@ -32,8 +33,9 @@ def check_outcome(outcome: object) -> None:
 
 def game_key(episode: Episode) -> int:
     """Equal for episodes that repeat one game: the same start, actions, rewards and scores."""
-    scores = episode.scores.values() if episode.scores else ()
-    return hash((episode._fingerprint, episode.ticks, *episode.returns.values(), *scores))
+    totals = episode.ticks, episode.returns, episode.scores, [x["return"] for x in episode.lives]
+    # Not hash(), which gives -1.0 and -2.0 the same number.
+    return episode._fingerprint ^ zlib.crc32(ascii(totals).encode())
 
 
 class Referee:
@@ -91,6 +93,7 @@ class Referee:
                     f"scores are summed or averaged; {_REMEDY}"
                 )
         if len(means) > 1:
+            self._counts["one score"] += len({key for own in found.values() for key in own}) == 1
             return means
         self._counts["lone score"] += any(score <= 0 for score in means.values())
         return dict.fromkeys(teams, 0.0) | means
@@ -111,6 +114,11 @@ class Referee:
                 "cut",
                 f"{counts['cut']} episodes were cut at {self._default_cap} ticks; set max_ticks",
             )
+        if counts["one score"]:
+            self.warn_once(
+                "one score",
+                f"all teams share one score from outcome() of {name}, so every game is a draw",
+            )
         if counts["lone score"]:
             self.warn_once(
                 "lone score",
@@ -130,8 +138,9 @@ class Referee:
         elif counts["not zero-sum"]:
             self.warn_once(
                 "rewards",
-                f"{decided}; they are not zero-sum, so they can name the wrong winner. Give the "
-                "env an outcome() method, or pass outcome=",
+                f"{decided}; they are not zero-sum, so they can name the wrong winner, and teams "
+                "that share a reward do not compete at all. Give the env an outcome() method, or "
+                "pass outcome=",
             )
 
     def warn_once(self, topic: str, message: str) -> None:

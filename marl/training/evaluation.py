@@ -145,8 +145,7 @@ def _summarise(
             ResultWarning,
             stacklevel=3,
         )
-    evidence = slice(1 if distinct == 1 else None)
-    means = {name: _mean_over_lives(values[evidence]) for name, values in returns.items()}
+    means = {name: _mean_over_lives(values, distinct) for name, values in returns.items()}
     wins = {name: fmean(won for won, _ in games) for name, games in results.items()}
     return Evaluation(
         episodes=len(episodes),
@@ -155,7 +154,8 @@ def _summarise(
         win_rate=wins,
         draw_rate={name: fmean(drawn for _, drawn in games) for name, games in results.items()},
         win_interval={
-            name: _wilson(rate, len(results[name][evidence])) for name, rate in wins.items()
+            name: _wilson(rate, len(results[name]) if distinct > 1 else 1)
+            for name, rate in wins.items()
         },
         lives=[life for episode in episodes for life in episode.lives],
         distinct_games=distinct,
@@ -193,13 +193,13 @@ def _results(episode: Episode, scores: Mapping[str, float]) -> dict[str, tuple[f
     return {name: (share, 0.0) if won else (0.0, share) for name, share in shares.items()}
 
 
-def _mean_over_lives(by_episode: list[list[float]]) -> tuple[float, float]:
+def _mean_over_lives(by_episode: list[list[float]], distinct: int) -> tuple[float, float]:
     """The mean and its interval's half-width, by the delta method for a ratio of sums."""
     from scipy.special import stdtrit
 
     totals, counts = np.array([[sum(values), len(values)] for values in by_episode]).T
     mean, episodes = float(totals.sum() / counts.sum()), len(by_episode)
-    if episodes < 2:
+    if min(episodes, distinct) < 2:
         return mean, math.inf
     error = np.std(totals - mean * counts, ddof=1) / counts.mean() / math.sqrt(episodes)
     return mean, float(stdtrit(episodes - 1, 0.975) * error)

@@ -244,6 +244,31 @@ def test_distinct_games_match_a_plain_count():
     assert 64 < result.distinct_games == len(set(games)) < 128
 
 
+def test_games_that_differ_only_in_their_rewards_are_distinct():
+    class Fined(Bids):
+        def reset(self, seed=None, options=None):
+            self.fine = 1.0 + seed % 2
+            return super().reset(seed)
+
+        def step(self, actions):
+            obs, rewards, *rest = super().step(actions)
+            return obs, dict.fromkeys(rewards, -self.fine), *rest
+
+    result = marl.evaluate(Fined, {"all": bot(1)}, env_args={"agents": ("solo_0",)}, episodes=20)
+    assert result.distinct_games == 2 and -2 < result.return_interval["all"][0] < -1
+
+
+def test_one_score_for_agents_that_each_are_a_team_is_reported():
+    class Together(Bids):
+        def outcome(self):
+            return {"player": 3}
+
+    env_args = {"agents": ("player_0", "player_1")}
+    with pytest.warns(UserWarning, match="all teams share one score"):
+        payoff = tournament(Together, {"a": bot(1), "b": bot(2)}, env_args=env_args).payoff
+    assert payoff.result("a", "b").draws == 20
+
+
 def test_a_league_logs_its_share_of_distinct_games():
     with league(LowestWins, 3, algo=still(64), matchmaking="latest") as run:
         assert run.train(64)["league/distinct_games"] == 1 / 32
