@@ -73,7 +73,7 @@ class Episodes:
         self.lives: dict[int, list[LifeRecord]] = {}
         self.totals = np.zeros(3)
         """Finished episodes, and their summed returns and ticks, since this was last cleared."""
-        self._keys = np.random.default_rng(seed).integers(2**31, size=2)
+        self._keys = np.random.default_rng(seed).integers(2**31, size=2).tolist()
 
     def start(self, worlds: Array) -> Array:
         """Begin an episode in each world. Returns their seeds."""
@@ -86,8 +86,14 @@ class Episodes:
         return self.seeds(worlds, self.number[worlds])
 
     def seeds(self, worlds: Array, numbers: Array | int) -> Array:
+        places: Array = numbers * self.total_worlds + self.first_world + worlds
+        if len(places) <= _FEW_WORLDS:  # Python's ints are then several times as fast.
+            return np.array([self._mix(place) for place in places.tolist()], np.int64)
+        seeds: Array = self._mix(places)
+        return seeds
+
+    def _mix(self, mixed: Any) -> Any:
         # Each step maps 31 bits to 31 bits one to one, so no two resets share a seed.
-        mixed: Array = numbers * self.total_worlds + self.first_world + worlds
         for key in self._keys:
             mixed = ((mixed + key) % 2**31) * 0x45D9F3B % 2**31
             mixed ^= mixed >> 15
@@ -142,6 +148,7 @@ class Episodes:
             setattr(self, name, saved[name])
 
 
+_FEW_WORLDS = 8
 _SLOT_FACTOR, _TICK_FACTOR = np.int64(0x2545F4914F6CDD1D), np.int64(0x5851F42D4C957F2D)
 
 

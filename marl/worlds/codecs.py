@@ -223,7 +223,12 @@ class ObsCodec:
             value = self._declared_part(value)
         row = b""
         for path, leaf, dtype, shape in self._layout:
-            part = _pick(value, path) if path else value
+            try:
+                part = value
+                for key in path:
+                    part = part[key]
+            except (KeyError, IndexError, TypeError):
+                part = _pick(value, path)  # It says what is lacking.
             if type(part) is np.ndarray and part.dtype == dtype and part.shape == shape:
                 row += part.tobytes()
             else:

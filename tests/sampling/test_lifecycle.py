@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import marl
+from marl.sampling.episodes import Episodes
 from marl.testing import Timeline, assert_transitions, timelines
 from marl.testing.values import fingerprint
 
@@ -169,3 +170,9 @@ def test_bad_data_is_an_error_that_says_where(broken_scenario, style):
         assert "Traceback" in str(failure.value)
     else:
         assert "agent 'b'" in str(failure.value)
+
+
+def test_a_worlds_seed_does_not_depend_on_how_many_are_reset_with_it():
+    episodes, worlds = Episodes(20, 3, 40, seed=5), np.arange(20)
+    alone = [episodes.seeds(worlds[world : world + 1], 7).item() for world in worlds]
+    assert alone == episodes.seeds(worlds, 7).tolist()

@@ -62,7 +62,8 @@ def _goes_by_value(module_name: str) -> bool:
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
-    return lru_cache(**parameters)(function)
+    cached: Callable[..., Any] = lru_cache(**parameters)(function)
+    return cached
 
 
 def encode_tick(tick: Tick) -> tuple[Any, Arrays]:
