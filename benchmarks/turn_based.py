@@ -59,7 +59,7 @@ class Heaps(pettingzoo.AECEnv):
         if self.terminations[mover]:
             self._was_dead_step(action)
             return
-        for _ in range(self.work):
+        for _ in itertools.repeat(None, self.work):
             pass
         self.heaps[action // 3] -= action % 3 + 1
         self.agent_selection = self.agents[mover == "player_0"]
@@ -96,15 +96,15 @@ def training_speed(trainer, seconds):
 
 def light_env():
     """Heaps, padded so that a move in the bare loop takes 25 microseconds on this machine."""
-    times = [[1 / bare_speed(Heaps(work), 0.05) for work in (0, 2000)] for _ in range(7)]
-    plain, padded = np.median(times, axis=0)
+    times = [[1 / bare_speed(Heaps(work), 0.01) for work in (0, 2000)] for _ in range(60)]
+    plain, padded = np.min(times, axis=0)  # The moments in which nothing else slowed the core.
     return partial(Heaps, max(0, round(2000 * (LIGHT_MOVE_SECONDS - plain) / (padded - plain))))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--seconds", type=float, default=1.0, help="of each side's turn")
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.4, help="of each side's turn")
+    parser.add_argument("--turns", type=int, default=11)
     parser.add_argument("--num-envs", type=int, default=16)
     options = parser.parse_args()
     envs = {

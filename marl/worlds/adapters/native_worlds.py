@@ -97,7 +97,7 @@ class NativeWorlds(Worlds):
                 return Tick(groups=[], done=worlds)
             tick = self._complete(env.observe(worlds), worlds)
             if len(cutting):
-                running = np.setdiff1d(cutting, tick.done)
+                running = np.setdiff1d(cutting, tick.done).astype(np.int64)
                 tick.outcomes |= native_outcomes(env, self.teams, running, cut=True)
             return tick
         except _Located as located:
