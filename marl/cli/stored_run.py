@@ -2,12 +2,9 @@
 
 import warnings
 from collections.abc import Hashable
-from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from marl.cli.commands import Play
 from marl.cli.flags import env_args
@@ -19,14 +16,13 @@ from marl.league.pool import Pool
 from marl.league.stored_pool import pool_from_tree
 from marl.sampling.assigners import family
 from marl.sampling.births import with_birth
-from marl.sampling.episodes import Episodes
-from marl.sampling.life_cycle import identify
 from marl.sampling.naming import chosen_name, prefix
+from marl.sampling.starters import Starters
 from marl.settings.encoding import decode_fields, import_own_code
 from marl.settings.per_policy import Naming
 from marl.training.checkpoint_files import read_checkpoint
 from marl.training.checkpoints import restored_policies
-from marl.worlds import EnvSource, open_worlds
+from marl.worlds import EnvSource
 
 
 class StoredRun:
@@ -121,51 +117,5 @@ class StoredRun:
         return self.layout.side_of(self.starters.team_of(agent))
 
     @cached_property
-    def starters(self) -> "Starters":
+    def starters(self) -> Starters:
         return Starters(self.source, self.teams)
-
-
-class Starters:
-    """The teams as a league would find them, so that they can be told from agents' ids."""
-
-    _WORLDS = 4
-
-    def __init__(self, source: EnvSource, naming: Naming | None) -> None:
-        self._naming = naming
-        self._by_prefix: dict[str, set[str]] = {}
-        self.agents: dict[Hashable, str] = {}
-        """Those of the first reset, each with its team."""
-        every = np.arange(self._WORLDS)
-        with closing(open_worlds(source, self._WORLDS)) as worlds:
-            seeds = Episodes(self._WORLDS, 0, self._WORLDS, 0).seeds(every, 0)
-            native = self.native = naming is None and bool(worlds.teams)
-            for prefixes in worlds.prefixes if native else ():
-                for name, team in zip(prefixes, worlds.teams, strict=True):
-                    self._by_prefix.setdefault(name, set()).add(team)
-            seen: dict[str, set[str]] = {}
-            for group in worlds.advance(every[:0], [], every, seeds).groups:
-                agents, _ = identify(worlds, group, np.arange(len(group.world)), ids=True)
-                for entry, agent in enumerate(agents):
-                    team = self._named(agent)
-                    if native and group.team is not None:
-                        team = worlds.teams[group.team[entry]]
-                        seen.setdefault(prefix(agent), set()).add(team)
-                    self.agents[agent] = team
-        self._by_prefix |= seen
-        self.solo = len(set(self.agents.values())) < 2
-        if self.solo:
-            self.agents = {agent: str(agent) for agent in self.agents}
-        self.teams = list(dict.fromkeys(self.agents.values()))
-
-    def team_of(self, agent: Hashable) -> str:
-        if agent in self.agents or self.solo:
-            return self.agents.get(agent, str(agent))
-        teams = self._by_prefix.get(prefix(agent), {self._named(agent)})
-        if len(teams) > 1:
-            raise SettingsError(
-                f"the id {agent!r} does not tell its team; give each team its own prefix()"
-            )
-        return next(iter(teams))
-
-    def _named(self, agent: Hashable) -> str:
-        return chosen_name(self._naming, agent, "teams") or prefix(agent)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -25,7 +25,8 @@ from marl.league.store_sync import StoreSync, temporary_store
 from marl.league.stored_pool import needs_code, pool_from_tree, pool_to_tree
 from marl.learners.communicator import Communicator
 from marl.policies.store import PolicyStore, index_of
-from marl.sampling.assigners import PolicyAssigner
+from marl.sampling.actor_table import AnyPolicy
+from marl.sampling.assigners import PolicyAssigner, family
 from marl.sampling.results import Referee, check_outcome
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.settings.per_policy import each
@@ -159,6 +160,13 @@ class SelfPlay(Scheme):
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def evaluated(self, policies: Mapping[str, AnyPolicy]) -> Mapping[str, AnyPolicy]:
+        """The first main player of each side."""
+        return {name: policies[name] for name in policies if family(name) in self.pool.layout.sides}
+
+    def policy_name(self, agent: Hashable, team: str) -> str:
+        return self.pool.layout.side_of(team)
 
     def current_pool(self) -> Pool:
         """With whatever has been added to the store, or deleted from it."""

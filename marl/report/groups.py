@@ -18,7 +18,8 @@ BESIDE_THE_RESULT = (
 """Run settings that say where and how a run is carried out, and not what it learns."""
 
 _Key = TypeVar("_Key", bound=Hashable)
-_IGNORED = {f"run.{name}" for name in (*BESIDE_THE_RESULT, "seed")}
+_ONLY_WATCHING = ("log_infos", "eval_every", "eval_episodes", "eval_metric")
+_IGNORED = {f"run.{name}" for name in (*BESIDE_THE_RESULT, "seed", *_ONLY_WATCHING)}
 
 
 def group_runs(runs: Sequence[Run]) -> Groups:
@@ -38,7 +39,8 @@ def _split(runs: Iterable[Run], key: Callable[[Run], _Key]) -> dict[_Key, list[R
 
 
 def _is_of_task(name: str) -> bool:
-    return name in ("env", "run.max_ticks") or name.startswith("env_args")
+    tests = ("env", "run.max_ticks", "run.eval_against", "run.eval_greedy")
+    return name in tests or name.startswith("env_args")
 
 
 def _task_names(runs: Sequence[Run]) -> dict[str, str]:
@@ -93,7 +95,7 @@ def _telling_apart(groups: Iterable[Sequence[Run]], counts: Callable[[str], bool
 def _value(run: Run, name: str) -> str:
     """A setting that is absent is the same as one that is unset, which is how old runs lack it."""
     text = run.settings.get(name, "None")
-    return "None" if text == "[]" else text
+    return "None" if text in ("[]", "False") and name.startswith("run.eval_") else text
 
 
 def _named(stem: str, run: Run, keys: Sequence[str]) -> str:

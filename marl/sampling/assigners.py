@@ -111,6 +111,9 @@ def sole_name(policies: Mapping[str, AnyPolicy]) -> str | None:
 class NamedAssigner(PolicyAssigner):
     """Gives each agent the policy that `assign`, or its prefix, names."""
 
+    refuses_missing = True
+    """Whether a name from `assign` that has no policy is an error."""
+
     def __init__(
         self, actors: ActorTable, policies: dict[str, AnyPolicy], assign: Naming | None
     ) -> None:
@@ -176,7 +179,7 @@ class NamedAssigner(PolicyAssigner):
         if name not in self.policies:
             info = {} if births.infos is None else births.infos[np.argmax(births.who == who)]
             if not self.create(name, spaces, info):
-                if chosen:
+                if chosen and self.refuses_missing:
                     raise SettingsError(f"agent {agent!r} cannot play: {self.why_missing(name)}")
                 return self.stand_in(agent, spaces, self.why_missing(name))
         return self.binding_of(name, spaces)

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -75,6 +76,8 @@ class RolloutLoop:
         self.env_seconds = 0.0
         self.world_ticks = self.env_steps = self.capped = 0
         self._max_ticks, self._keep_ids = max_ticks, keep_ids or keep_lives
+        self.on_infos: Callable[[PolicyBinding, Sequence[Any]], None] | None = None
+        """Hears the infos that come with recorded decisions, and the last one of each life."""
         self.assigner = make_assigner(self)
         self.life_cycle = LifeCycle(
             worlds, episodes, self.assigner, teams, inherit, self._keep_ids, keep_lives
@@ -176,6 +179,8 @@ class RolloutLoop:
             for binding in self.actors.recording:
                 if binding.spaces == part.spaces and (own := bindings == binding.number).any():
                     self._record(binding, own, part, seen, acts, ended)
+                    if self.on_infos and infos is not None:
+                        self.on_infos(binding, infos[own & (acts | ended)].tolist())
             if self.life_cycle.inherit:
                 self.life_cycle.count_population(bindings[~ended])
             if acts.any():

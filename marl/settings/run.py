@@ -1,8 +1,10 @@
 """The plain-valued options of Trainer and League."""
 
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from marl.errors import SettingsError
 from marl.limits import MAX_WORLDS
@@ -39,6 +41,20 @@ class RunSettings(Settings):
     """Truncate episodes after this many ticks."""
     inherit: bool = False
     """A child plays its parent's policy, and only agents with no parent are assigned one."""
+    start_from: str | None = None
+    """Take the first weights from a run's folder, from RUN/best, or from RUN/pool/SNAPSHOT."""
+    log_infos: tuple[str, ...] = ()
+    """Info entries whose means are logged, as info/KEY and for each policy."""
+    eval_every: Count | None = None
+    """Decisions between evaluations, which also keep the best checkpoint."""
+    eval_episodes: Count = 20
+    """Episodes in an evaluation. Against opponents, for each of them and each team."""
+    eval_against: tuple[str, ...] = ()
+    """Opponents in evaluation: random, the env's bots, file.py:name, runs or snapshots."""
+    eval_greedy: bool = False
+    """Always take the likeliest action in evaluation."""
+    eval_metric: Literal["return", "win_rate"] = "return"
+    """The result of an evaluation that decides which checkpoint is best."""
     checkpoint_every: Weight = 120.0
     """Seconds between checkpoints. With 0, every update is saved."""
     keep_checkpoints: Count = 3
@@ -49,7 +65,14 @@ class RunSettings(Settings):
     """Seconds of silence after which a worker or a rank counts as lost."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.start_from, os.PathLike):
+            object.__setattr__(self, "start_from", os.fspath(self.start_from))
+        for name in ("log_infos", "eval_against"):
+            if isinstance(given := getattr(self, name), str | Mapping):
+                object.__setattr__(self, name, (given,) if isinstance(given, str) else (*given,))
         super().__post_init__()
+        if self.eval_against and self.eval_every is None:
+            raise SettingsError("eval_against does nothing without eval_every; set that too")
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise SettingsError(
                 f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {self.device!r}"

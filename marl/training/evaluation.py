@@ -99,12 +99,39 @@ def evaluate(
         num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks, inherit=inherit
     )
     check_policies(policies)
+    return play_episodes(
+        EnvSource(env, env_args, mask),
+        run,
+        policies,
+        assign,
+        episodes=episodes,
+        greedy=greedy,
+        teams=teams,
+        outcome=outcome,
+    )
+
+
+def play_episodes(
+    source: EnvSource,
+    run: RunSettings,
+    policies: Mapping[str, AnyPolicy],
+    assign: Naming | None,
+    *,
+    episodes: int,
+    greedy: bool,
+    teams: Naming | None,
+    outcome: Outcome | None,
+    first_world: int = 0,
+    in_training: Callable[[], Any] | None = None,
+) -> Evaluation:
+    """`in_training` is called at every tick. With it, an agent may have no policy as yet."""
     count = min(run.num_envs, episodes)
     loop = open_loop(
-        EnvSource(env, env_args, mask),
+        source,
         replace(run, num_envs=count, max_ticks=run.max_ticks or DEFAULT_MAX_TICKS),
         lambda loop: _QuotaAssigner(loop.actors, dict(policies), assign),
         infos=any(map(reads_infos, policies.values())) or bool(with_birth(assign)),
+        first_world=first_world,
         greedy=greedy,
         track_teams=True,
         teams=teams,
@@ -112,9 +139,12 @@ def evaluate(
     )
     assigner = cast(_QuotaAssigner, loop.assigner)
     assigner.quota, assigner.finished = (np.arange(count) + episodes) // count, []
+    assigner.refuses_missing = in_training is None
     with closing(loop), torch_threads(1):
         while len(assigner.finished) < episodes:
             loop.tick()
+            if in_training:
+                in_training()
     referee = Referee(loop.worlds.name, outcome, None if run.max_ticks else DEFAULT_MAX_TICKS)
     finished = sorted(assigner.finished, key=lambda episode: (episode.world, episode.number))
     return _summarise(finished, referee, split_one_team=teams is None, inherit=run.inherit)

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 
 from marl.errors import EnvError, MarlError
 from marl.training.local_ranks import SocketCommunicator
+from marl.training.rank_sync import JOIN_ENV_CALL
 from marl.training.ranks import CallbackFailed, RankLost
 from marl.training.signals import STOP_SIGNALS
 
@@ -49,6 +50,9 @@ def _follow(commands: Connection, link: Connection) -> None:
     comm.gather(None)
     with kind._follow(launch, comm) as trainer:
         while (target := targets.get()) is not None:
+            if target == JOIN_ENV_CALL:
+                trainer._rank_sync.join_announced_call()
+                continue
             with contextlib.suppress(CallbackFailed):  # The leader's caller decides what is next.
                 trainer.train(max(target - trainer.steps, 0))
 

@@ -51,10 +51,13 @@ class Launch:
     given_again: frozenset[str] = frozenset()
     """The names of a resume's arguments."""
     hooks: list[Hook] = field(default_factory=list)
+    eval_opponents: Mapping[str, Any] = field(default_factory=dict)
+    """The players of an `eval_against` that was given as a dict. The setting keeps their names."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A hook that only rank 0 runs may hold what cannot be sent, such as an open file."""
-        return vars(self) | {"hooks": [hook for hook in self.hooks if hook.every_rank]}
+        hooks = [hook for hook in self.hooks if hook.every_rank]
+        return vars(self) | {"hooks": hooks, "eval_opponents": {}}
 
     def go_on_from(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -94,7 +97,9 @@ def new_launch(
         run=RunSettings(**run),
         league=LeagueSettings(**league_settings) if league else None,
     )
-    return Launch(run_config, policies, out, opponents, hooks=hooks)
+    return Launch(
+        run_config, policies, out, opponents, hooks=hooks, eval_opponents=_eval_opponents(run)
+    )
 
 
 def _default_nets(algo: object) -> Net | dict[str, Net]:
@@ -103,6 +108,10 @@ def _default_nets(algo: object) -> Net | dict[str, Net]:
         return getattr(algo, "default_net", Net())
     nets = {name: getattr(own, "default_net", Net()) for name, own in algo.items()}
     return nets if any(net != Net() for net in nets.values()) else Net()
+
+
+def _eval_opponents(run: Mapping[str, Any]) -> Mapping[str, Any]:
+    return given if isinstance(given := run.get("eval_against"), Mapping) else {}
 
 
 def resumed_launch(
@@ -159,6 +168,7 @@ def resumed_launch(
     launch.hooks = check_hooks(given.get("hooks", hooks))
     launch.target = run_config.run.steps if "steps" in run else read_target(path)
     launch.same_worlds = _same_worlds(checkpoint.run_config, before, run_config)
+    launch.eval_opponents = _eval_opponents(run)
     launch.given_again = frozenset(given)
     launch.go_on_from(checkpoint)
     check_changes(before, run_config, launch.policies)
@@ -196,5 +206,5 @@ def _same_worlds(stored: Mapping[str, Any], earlier: RunConfig, run_config: RunC
     before = completed_fields(stored, {}) | {"algo": earlier.algo, "env_args": earlier.env_args}
     return all(encode(now[name]) == encode(before[name]) for name in now if name in before) and all(
         getattr(earlier.run, name) == getattr(run_config.run, name)
-        for name in ("seed", "num_envs", "workers", "ranks")
+        for name in ("seed", "num_envs", "workers", "ranks", "log_infos")
     )

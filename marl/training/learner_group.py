@@ -27,6 +27,7 @@ from marl.settings.net import Net, has_own_code
 from marl.settings.per_policy import for_policy
 from marl.training.metrics import policy_key
 from marl.training.run_config import RunConfig
+from marl.training.warm_start import WarmStart
 from marl.worlds.spaces import Spaces
 
 Newcomer = tuple[str, list[Any], dict[str, int]]
@@ -49,6 +50,7 @@ class LearnerGroup:
         self._run_config, self._actors, self._comm = run_config, loop.actors, comm
         self._device, self._learners = device, dict[str, Learner[Any]]()
         self._newcomers: list[Newcomer] = []
+        self.warm_start: WarmStart | None = None
 
     @property
     def full(self) -> bool:
@@ -176,6 +178,8 @@ class LearnerGroup:
             raise SettingsError(
                 f"{type(algo).__name__}.make_policy must return a marl.Policy, not {policy!r:.100}"
             )
+        if self.warm_start:
+            self.warm_start.fill(name, policy)
         self.adopt(name, policy.eval())
 
     def warn_of_unused_names(self) -> None:

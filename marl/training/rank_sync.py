@@ -1,16 +1,17 @@
 """What ranks must agree on between updates. With one rank, each agreement is immediate."""
 
+import contextlib
 import dataclasses
 import signal
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from marl.errors import EnvError, MarlError, TrainingError
-from marl.learners.communicator import Communicator
+from marl.learners.communicator import Communicator, T
 from marl.policies.serialization import set_weights, weights_of
 from marl.sampling import saving
 from marl.sampling.rollout_loop import RolloutLoop
@@ -23,6 +24,9 @@ from marl.worlds.workers.worker import WHILE_WAITING
 
 # Why a rank stops, if not for a signal, whose number is positive.
 _WISH, _CALLBACK_FAILED = -1, -2
+_ENV_CALL = -3
+JOIN_ENV_CALL = -1
+"""The command, in place of a target, for local ranks that wait outside `train`."""
 
 
 def join_ranks(launch: Launch, kind: type) -> Communicator:
@@ -57,6 +61,8 @@ class RankSync:
         self._timeout, self._heard_at = timeout, 0.0
         self._failed_rank: int | None = None
         self._versions: list[int] = []
+        self._together = False
+        self.join_env_call: Callable[[], Any] = bool
 
     def share_weights(self) -> None:
         """Start from rank 0's weights, which the user may have changed since the last call."""
@@ -107,7 +113,39 @@ class RankSync:
                 f"a callback, a hook or a write failed on rank {rank}, so training stopped"
             )
 
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Within this, the other ranks are at work too, and need no command to join a call."""
+        before, self._together = self._together, True
+        try:
+            yield
+        finally:
+            self._together = before
+
+    def meet(self) -> None:
+        """After a user's code, which on any rank may call the envs of all."""
+        self._share_reason(0)
+
+    def announce_env_call(self) -> None:
+        if not self._together:
+            self._comm.command(JOIN_ENV_CALL)
+        self._exchange_reasons(_ENV_CALL)
+
+    def join_announced_call(self) -> None:
+        self._exchange_reasons(0)
+        self.join_env_call()
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Every rank gets its result or its error. Long work should call `keep_alive`."""
+        result: T = self._comm.gather(self.sample(bool if self._comm.rank else work))[0]
+        return result
+
     def _share_reason(self, reason: int) -> list[int]:
+        while _ENV_CALL in (reasons := self._exchange_reasons(reason)):
+            self.join_env_call()
+        return reasons
+
+    def _exchange_reasons(self, reason: int) -> list[int]:
         reasons = np.zeros(self._comm.size, np.int64)
         reasons[self._comm.rank] = reason
         shared: list[int] = self._comm.all_reduce_sum(reasons).tolist()

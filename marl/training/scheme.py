@@ -5,9 +5,10 @@ from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
 from marl.learners.communicator import Communicator
-from marl.sampling.actor_table import PolicyBinding
+from marl.sampling.actor_table import AnyPolicy, PolicyBinding
 from marl.sampling.assigners import NamedAssigner, PolicyAssigner
 from marl.sampling.births import with_birth
+from marl.sampling.naming import chosen_name, prefix
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.settings.per_policy import each
 from marl.training.hooks import Hook
@@ -30,6 +31,7 @@ class Scheme(Hook):
         self.launch, self.source, run_config = launch, source, launch.run_config
         self.needs_infos = (
             any(net.info_keys for net in each(run_config.net))
+            or bool(run_config.run.log_infos)
             or with_birth(run_config.assign) is not None
             or any(algo.needs_infos for algo in each(run_config.algo))
             or any(policy.needs_infos for policy in launch.policies.values())
@@ -43,6 +45,14 @@ class Scheme(Hook):
     def before_sampling(self) -> None:
         """Called with the run folder open, before the first tick or the restoring of episodes."""
         return
+
+    def evaluated(self, policies: Mapping[str, AnyPolicy]) -> Mapping[str, AnyPolicy]:
+        """Those of the trainer's policies that stand for the run in an evaluation."""
+        return policies
+
+    def policy_name(self, agent: Hashable, team: str) -> str:
+        """Which of them plays this agent."""
+        return chosen_name(self.launch.run_config.assign, agent, "assign") or prefix(agent)
 
     def stored_config(self, run_config: RunConfig) -> RunConfig:
         return run_config

@@ -28,9 +28,12 @@ from marl.settings.base import Whole, convert
 from marl.settings.net import NetLike
 from marl.settings.per_policy import Naming, each
 from marl.training import ranks
+from marl.training.best import BestCheckpoint
+from marl.training.built_in_hooks import built_in_hooks
 from marl.training.checkpoint_files import Checkpoint, write_checkpoint
 from marl.training.checkpoints import stored_policies
 from marl.training.config_file import write_config
+from marl.training.env_calls import EnvCalls
 from marl.training.hooks import (
     Hook,
     Metrics,
@@ -48,6 +51,7 @@ from marl.training.run_config import RunConfig, encode_run_config
 from marl.training.run_folder import RunFolder, check_unused
 from marl.training.scheme import Scheme
 from marl.training.signals import StopSignals
+from marl.training.warm_start import WarmStart
 from marl.worlds import EnvSource
 from marl.worlds.mask_choice import Mask
 
@@ -131,8 +135,9 @@ class Trainer:
         if self._folder:
             self._folder.write_target(self._target)
         self._comm.command(self._target)
-        with StopSignals() as signals, torch_threads(self._run.threads):
+        with StopSignals() as signals, torch_threads(self._run.threads), self._rank_sync.together():
             with self._saving_on_fault():
+                self._rank_sync.meet()
                 self._rank_sync.share_weights()
                 self._rank_sync.note_weights()
             stop = False
@@ -143,11 +148,24 @@ class Trainer:
                     stop = callback is not None and self._call(callback)
                     if self._folder:
                         self._folder.check_in_place()
+            if self.steps >= self._target:
+                with self._saving_on_fault():
+                    self._rank_sync.meet()
             if self._folder:
                 self.save()
         signals.deliver()
         self._rank_sync.check_callbacks()
         return dict(self._metrics)
+
+    def call_envs(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every training env, in any worker or rank. Returns the answers in order.
+
+        A native env holds many worlds, and answers once for each process. Calls are not stored
+        with the run, so after a resume make them again, as in a hook's `start`.
+        """
+        if self._closed:
+            raise MarlError("this trainer is closed, and so are its envs")
+        return self._env_calls.call(name, args, kwargs)
 
     def save(self) -> None:
         """Write a checkpoint now."""
@@ -198,7 +216,6 @@ class Trainer:
                 if launch.out and writes and not resumed:
                     self._open_folder(launch.out, new=True)
                 self._begin_run(launch)
-                self._start_hooks(launch)
                 self._begin_logs(resumed is not None)
         except BaseException:
             if self._folder:
@@ -221,6 +238,13 @@ class Trainer:
         def make_assigner(loop: RolloutLoop) -> PolicyAssigner:
             self._learner_group = LearnerGroup(run_config, loop, comm, device)
             self._learner_group.steps = launch.checkpoint.steps if launch.checkpoint else 0
+            if run.start_from is not None:
+                self._learner_group.warm_start = WarmStart(
+                    run.start_from,
+                    league=scheme.is_league,
+                    resumed=bool(launch.checkpoint),
+                    warns=not comm.rank,
+                )
             for name, policy in launch.policies.items():
                 self._learner_group.adopt(name, policy)
             return scheme.make_assigner(loop, self._learner_group, comm)
@@ -239,25 +263,39 @@ class Trainer:
         )
         self._cleanup.callback(self._loop.close)
         self._rank_sync = RankSync(comm, self._learner_group, self._loop, run.timeout)
+        self._env_calls = EnvCalls(self._loop.worlds, comm, self._rank_sync)
 
     def _begin_run(self, launch: Launch) -> None:
         if self._folder:
             self._learner_group.folder = self._folder.checkpoint_home
             self._loop.life_cycle.log = LifeLog()
+        best = BestCheckpoint(self._folder, self._stored_config) if self._folder else None
+        self._hooks = built_in_hooks(self._scheme, self._loop, self._comm, self._rank_sync, best)
         self._scheme.before_sampling()
-        if launch.checkpoint is None or not self._restore(launch.checkpoint):
-            self._rank_sync.sample(self._loop.tick)
+        restarts = launch.checkpoint is not None and not self._restore(launch.checkpoint)
+        if launch.checkpoint is None:
+            self._reset_worlds()
         self._learner_group.make_learners()
+        self._start_hooks(launch)
+        if restarts:  # Only now, so that a hook can first put its envs back as they were.
+            self._reset_worlds()
+
+    def _reset_worlds(self) -> None:
+        self._rank_sync.sample(self._loop.tick)
+        if self._learner_group.warm_start:
+            self._learner_group.warm_start.report()
 
     def _start_hooks(self, launch: Launch) -> None:
         own = [hook for hook in launch.hooks if hook.every_rank or not self._comm.rank]
-        self._hooks = sorted(own, key=lambda hook: not hook.every_rank)
+        self._hooks += sorted(own, key=lambda hook: not hook.every_rank)
         if launch.checkpoint:
             load_hook_states(self._hooks, launch.checkpoint.state.get("hook_states", ()))
         launch.checkpoint = None
-        for hook in self._hooks:
-            self._cleanup.callback(hook.close)
-            hook.start(self)
+        with self._rank_sync.together():
+            for hook in self._hooks:
+                self._cleanup.callback(hook.close)
+                hook.start(self)
+            self._rank_sync.meet()
 
     def _begin_logs(self, resumed: bool) -> None:
         if self._folder:
@@ -284,8 +322,7 @@ class Trainer:
         except BaseException as error:
             if not self._closed:
                 self._save_before_raising(error, exact=self._comm.size == 1)
-                if self.steps < self._target:
-                    self._rank_sync.report_failed_callback()
+                self._rank_sync.report_failed_callback()
             raise
 
     @contextlib.contextmanager

@@ -11,9 +11,10 @@ from marl.testing import SCENARIOS
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 COLLECTOR = "test_own_collector.py"
-TESTED_ELSEWHERE = ("play_onnx.py",)
+TESTED_ELSEWHERE = ("play_onnx.py", "track_mlflow.py")
 # Script -> its arguments, and a pattern for what it must print.
 SCRIPTS = {
+    "curriculum.py": (["4000"], r"(?s)at the stop: [2-9].*at the end: [2-9]"),
     "dots_and_boxes.py": ([], r"after each opening: \[1\."),
     "episode_epsilon.py": (["1"], r"world 1, episode 0: \d+ lives, epsilon 0\.\d+"),
     "fixed_slots.py": ([], r"\d+ lives passed through 64 slots"),
@@ -45,6 +46,15 @@ def test_the_example_runs(name, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", [name, *arguments])
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     assert re.search(printed, capsys.readouterr().out)
+
+
+def test_mlflow_gets_every_update_across_a_resume(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    pytest.importorskip("mlflow")
+    monkeypatch.setattr("sys.argv", ["track_mlflow.py", "1", str(tmp_path)])
+    for updates in (1, 2):
+        runpy.run_path(str(EXAMPLES / "track_mlflow.py"), run_name="__main__")
+        assert f"MLflow has {updates} returns" in capsys.readouterr().out
 
 
 def test_the_example_collector_passes_its_own_test():
