@@ -7,9 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from marl.data.batch import Array
-from marl.kernels.returns import advantage_sweep
+from marl.kernels.returns import advantage_sweep, n_step_walk
 
 _LARGEST_LOG_RATIO = 20.0
+_NO_FLAGS = np.zeros(0, np.bool_)
 
 
 def probability_ratio(log_ratio: Tensor) -> Tensor:
@@ -59,20 +60,18 @@ def n_step_returns(
     terminated: Array,
     gamma: float,
     steps: int,
+    explored: Array = _NO_FLAGS,
+    decides: Array = _NO_FLAGS,
 ) -> tuple[Array, Array, Array]:
     """The sum of gamma^k r_k over up to `steps` decisions (Sutton and Barto 2018, eq. 7.1).
 
-    It stops where a life's records end. Returns three arrays [rows]: that sum, the record to
-    bootstrap from, and the discount on that record's value, which is 0 after a termination.
+    It stops where the records end, and before a later one that is `explored`, since what follows a
+    random action says nothing of the greedy policy (Watkins 1989). If `decides` is given, other
+    records add their rewards but are not counted. Returns three arrays [rows]: that sum, the
+    record to bootstrap from, and the discount on its value, which is 0 after a termination.
     """
-    total, discount, at = np.zeros(len(rows)), np.ones(len(rows)), np.array(rows)
-    for _ in range(steps):
-        going = np.flatnonzero(following[at] >= 0)
-        here = at[going]
-        total[going] += discount[going] * reward[here]
-        discount[going] *= gamma * ~terminated[here]
-        at[going] = following[here]
-    return total, at, discount
+    starts = np.asarray(rows, np.int64)
+    return n_step_walk(starts, reward, following, terminated, gamma, steps, explored, decides)
 
 
 def next_values(q_online: Array, q_target: Array, mask: Array | None) -> Array:

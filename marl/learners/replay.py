@@ -9,6 +9,9 @@ from marl.data.batch import Array, Batch, Table, table_of
 from marl.data.lives import grown
 from marl.learners.priorities import Priorities
 
+_ERROR_RANGE = (1e-3, 10.0)
+"""For priorities, in units of the targets' spread: no row is starved, and none takes over."""
+
 
 class Replay:
     """Links only lead to newer records, and the oldest are overwritten first. So a row's
@@ -20,7 +23,8 @@ class Replay:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.table = Table({"next": np.full(capacity, -1, np.int64)})
+        earnings = {"reward": np.zeros(capacity), "terminated": np.zeros(capacity, np.bool_)}
+        self.table = Table({"next": np.full(capacity, -1, np.int64), **earnings})
         self.priorities = Priorities(capacity)
         self.top_priority = 1.0
         self._previous = np.zeros(capacity, np.int64)
@@ -67,6 +71,27 @@ class Replay:
         tails = following[going_on & ~is_row[following]]
         self._open = np.c_[np.delete(waiting, awaited, axis=1), [life[tails], order[tails]]]
 
+    def draw(
+        self, rows: int, window: int, correction: float, rng: np.random.Generator
+    ) -> tuple[Array, Array, Array]:
+        """Windows of up to `window` rows, drawn by priority (Schaul et al. 2016) until they hold
+        `rows`. Returns where each starts, its length, and its importance weight, of mean 1.
+        """
+        if not (self.priorities.total and rows):
+            return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32)
+        starts = self.priorities.draw(rows, rng)
+        lengths = (self.forward(starts, window + 1) >= 0).sum(axis=1) - 1
+        enough = np.searchsorted(np.cumsum(lengths), rows) + 1
+        weights = self.priorities.get(starts[:enough]) ** -correction
+        return starts[:enough], lengths[:enough], (weights / weights.mean()).astype(np.float32)
+
+    def renew_priorities(self, starts: Array, window: Array, error: Array, exponent: float) -> None:
+        """From the errors of rows, each of which is in the `window` with that index."""
+        mean_error = np.nan_to_num(np.bincount(window, np.abs(error)) / np.bincount(window))
+        priorities = np.clip(mean_error, *_ERROR_RANGE) ** exponent
+        self.priorities.set(starts, priorities)
+        self.top_priority = max(self.top_priority, float(priorities.max()))
+
     def forward(self, starts: Array, length: int) -> Array:
         """Places [starts, length] along each life from its start on, then -1."""
         path = np.full((len(starts), length), -1, np.int64)
@@ -108,3 +133,29 @@ class Replay:
         self.priorities.set(np.arange(len(saved["priorities"])), saved["priorities"])
         self.top_priority, self._written = saved["top_priority"], saved["written"]
         self._open = saved["open"]
+
+
+class ReplayPace:
+    """How many gradient steps the rows collected so far have paid for."""
+
+    def __init__(self) -> None:
+        self.rows_seen, self.steps_due = 0, 0.0
+
+    def take_steps(self, fresh_rows: int, warmup: int, steps_per_row: float) -> int:
+        self.rows_seen += fresh_rows
+        if self.rows_seen >= warmup:
+            self.steps_due += fresh_rows * steps_per_row
+        whole, self.steps_due = divmod(self.steps_due, 1.0)
+        return int(whole)
+
+
+def explored(batch: Batch, actions: int) -> Array:
+    """Whether each row's action was no likelier than epsilon alone makes it, given a choice."""
+    legal = batch["mask"].sum(axis=1) if "mask" in batch else actions
+    by_chance: Array = np.exp(batch["log_prob"]) * legal <= batch["epsilon"] * (1 + 1e-5)
+    return by_chance & (legal > 1)
+
+
+def resampled(values: Array, weights: Array, rng: np.random.Generator) -> Array:
+    """Each value as often as its importance weight says, so that priorities leave no trace."""
+    return values.repeat((weights + rng.random(len(weights))).astype(np.int64))

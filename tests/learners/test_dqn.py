@@ -7,6 +7,7 @@ from gymnasium.spaces import Discrete
 
 import marl
 from marl.data.batch import Batch
+from marl.settings.encoding import decode, encode
 from marl.testing import Timeline
 from tests.learners.helpers import assert_same_gradient, flat, learner_for, update
 from tests.policies.helpers import (
@@ -29,7 +30,7 @@ def filled(policy, batches, **settings):
     """A learner with these rows in its ring, and their places there."""
     learner = learner_for(policy, marl.DQN(gamma=0.9, **settings))
     for batch in batches:
-        learner.replay.add(batch)
+        learner.remember(batch)
     return learner, np.flatnonzero(learner.replay.table.columns["next"] >= 0)
 
 
@@ -68,13 +69,25 @@ def plain_q(policy, observations, state=None):
     return found
 
 
-def plain_window(learner, rows, first, start, length, state=None):
+def not_greedy_for(policy, lives):
+    """Whether a row's action differs from this policy's best, found by playing its life again."""
+    best = {}
+    for life, rows in lives.items():
+        values = plain_q(policy, [row.obs for row in rows], torch.zeros(1, policy.state_size))
+        for row, q in zip(rows, values, strict=True):
+            best[life, row.t] = np.where(row.info["action_mask"], q.detach(), -np.inf).argmax()
+    return lambda row: row.action != best[row.life, row.t]
+
+
+def plain_window(learner, rows, first, start, length, is_random, state=None):
     """The Q-value and target of a life's rows from `start`, unrolled from the row `first`."""
     algo, (centre, spread) = learner.algo, learner.target.value_normaliser.units()
     observations = [row.obs for row in rows[first:]] + [rows[-1].next_obs]
     online, judge = (plain_q(net, observations, state) for net in (learner.policy, learner.target))
     for t in range(start, min(start + length, len(rows))):
         used = rows[t : t + algo.n_step]
+        if algo.stop_at_exploration:
+            used = used[: next((k for k in range(1, len(used)) if is_random(used[k])), None)]
         later, legal = t + len(used) - first, np.flatnonzero(used[-1].next_info["action_mask"])
         best = legal[(online if algo.double else judge)[later][legal].argmax()]
         future = 0 if used[-1].terminated else centre + spread * judge[later][best].item()
@@ -87,6 +100,7 @@ def plain_window(learner, rows, first, start, length, state=None):
     [
         ("q", None, {"n_step": 1, "double": False}),
         ("dueling_q", None, {"n_step": 3}),
+        ("dueling_q", None, {"n_step": 3, "stop_at_exploration": False}),
         ("dueling_q", "gru", {"n_step": 2, "burn_in": 0}),
         ("dueling_q", "lstm", {"n_step": 3, "burn_in": 2}),
         ("q", "gru", {"n_step": 1, "burn_in": 2, "double": False}),
@@ -103,7 +117,7 @@ def test_every_window_across_cuts(head, recurrent, settings):
 
     lives, everything = lives_of(batches), marl.Batch.join(batches)
     assert min(map(len, lives.values())) == 1 and len(places) == len(everything)
-    starts = Batch(learner.replay.table, places)
+    starts, is_random = Batch(learner.replay.table, places), not_greedy_for(policy, lives)
     for number, (life, t) in enumerate(zip(starts["life"], starts["t"], strict=True)):
         first, state = max(t - settings.get("burn_in", 0), 0), None
         if recurrent:
@@ -111,7 +125,8 @@ def test_every_window_across_cuts(head, recurrent, settings):
             state = torch.tensor(stored["state"])
         with torch.no_grad():
             length = 3 if recurrent else 1
-            expected = np.array([*plain_window(learner, lives[life], first, t, length, state)])
+            plain = plain_window(learner, lives[life], first, t, length, is_random, state)
+            expected = np.array([*plain])
         own = np.flatnonzero(window == number)
         assert_close(outputs.logits[own, rows["action"][own]], expected[:, 0])
         assert_close(targets[own], expected[:, 1])
@@ -138,7 +153,8 @@ def test_the_loss_weighs_rows_against_their_priorities_and_renews_them():
     for life, t, reward in zip(old["life"], old["t"], old["reward"], strict=True):
         priority[life, t] = 1 + abs(reward)
     weight = torch.tensor([priority.get(key, 1.0) ** -0.4 for key in drawn])
-    pairs = [next(plain_window(reference, lives[life], t, t, 1)) for life, t in drawn]
+    is_random = not_greedy_for(policy, lives)
+    pairs = [next(plain_window(reference, lives[life], t, t, 1, is_random)) for life, t in drawn]
     error = torch.stack([q - (target - 4) / 3 for q, target in pairs])
     loss = (weight / weight.mean() * 0.5 * error.square()).mean()
     expected = flat(torch.autograd.grad(loss, list(reference.policy.parameters())))
@@ -162,3 +178,9 @@ def test_warm_up_replay_ratio_and_target_refreshes():
         refreshed.append(not torch.equal(weights(learner.target), before))
     assert counts == [0, 0, 0, 1, 1, 2, 2, 3, 3]
     assert refreshed[4:] == [False, False, False, True, False]
+
+
+def test_a_stored_run_from_before_a_setting_keeps_its_returns():
+    stored = encode(marl.DQN())
+    del stored["fields"]["stop_at_exploration"]
+    assert decode(stored) == marl.DQN(stop_at_exploration=False)
