@@ -1,0 +1,98 @@
+"""The standard learners on the field's standard tasks, each with its default settings.
+
+Run with `python benchmarks/standard_learners.py [ROW...]`. A name may be a pattern, such as
+`'foraging-*'`. Each run has a fixed number of decisions, and is scored once, at its end, on fresh
+episodes. `--scale 0.1` shortens every run.
+"""
+
+import argparse
+import fnmatch
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import marl
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.learners.tasks import Matching
+
+EVALUATION_SEED = 1_000_000
+
+
+@dataclass(frozen=True)
+class Row:
+    env: object
+    algo: marl.Algorithm
+    decisions: int
+    score: Callable
+    """(row, trained policies) -> figures by name. The first is held against `goal`."""
+    goal: float | None = None
+    env_args: dict = field(default_factory=dict)
+    options: dict = field(default_factory=dict)
+    """More arguments of the Trainer."""
+
+
+def cue_followed(row, policies):
+    """The share of cues that are followed, and the Q-value as a multiple of that play's worth."""
+    policy, cues = policies["agent"], np.eye(4, dtype=np.float32)
+    followed = np.mean([policy.probabilities(cue) @ cue for cue in cues])
+    centre, spread = policy.value_normaliser.units()
+    with torch.no_grad():
+        q = centre + spread * policy({"obs": cues}).logits.max(dim=1).values.mean().item()
+    worth = followed / (1 - row.algo.gamma * (1 - row.env_args["mortality"]))
+    return {"followed": followed, "Q / truth": q / worth}
+
+
+def food_loaded(row, policies):
+    """The team's return, which is the sum over its agents, when each takes its best action."""
+    play = {"env_args": row.env_args, "episodes": 500, "seed": EVALUATION_SEED, "greedy": True}
+    lives = marl.evaluate(row.env, policies, **play).lives
+    return {"team return": sum(life["return"] for life in lives) / play["episodes"]}
+
+
+def foraging(task, algo, decisions, goal=None):
+    """With the food rule of lbforaging 1.1, which the published figures used."""
+    env_args = {"v1_food_levels": True}
+    return Row(f"fast/Foraging-{task}-v3", algo, decisions, food_loaded, goal, env_args)
+
+
+TEAM_PPO = partial(marl.PPO, critic="team")
+ROWS = {
+    "cue-dqn": Row(Matching, marl.DQN(), 200_000, cue_followed, 0.97, {"mortality": 0.02}),
+    "foraging-8x8-ppo": foraging("8x8-2p-2f-coop", TEAM_PPO(), 4_000_000, 0.98),
+}
+
+
+def run(name, seed, scale):
+    """Returns whether the goal was met."""
+    row, started = ROWS[name], time.process_time()
+    with marl.Trainer(
+        row.env, row.algo, env_args=row.env_args, seed=seed, **row.options
+    ) as trainer:
+        trainer.train(round(row.decisions * scale))
+    seconds, figures = time.process_time() - started, row.score(row, trainer.policies)
+    met = row.goal is None or next(iter(figures.values())) >= row.goal
+    scores = ", ".join(f"{figure} {value:.3f}" for figure, value in figures.items())
+    verdict = "" if row.goal is None else f" ({'meets' if met else 'misses'} {row.goal})"
+    cost = f"{trainer.steps:,} decisions, {seconds:.0f} CPU seconds"
+    print(f"{name}, seed {seed}: {scores}{verdict} after {cost}", flush=True)
+    return met
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", default=["*"], help=", ".join(ROWS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--scale", type=float, default=1.0)
+    given = parser.parse_args()
+    if unknown := [pattern for pattern in given.rows if not fnmatch.filter(ROWS, pattern)]:
+        parser.error(f"no row is named {unknown}; the rows are {', '.join(ROWS)}")
+    names = dict.fromkeys(name for pattern in given.rows for name in fnmatch.filter(ROWS, pattern))
+    results = [run(name, seed, given.scale) for name in names for seed in given.seeds]
+    sys.exit(not all(results))
