@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from marl.errors import SettingsError
 from marl.settings.base import Bounds, Positive, Settings, Share, Weight, hints
@@ -101,8 +101,8 @@ class Algorithm(Settings):
         return False
 
     @property
-    def needs_state(self) -> bool:
-        """Whether those records hold the env's `state()`."""
+    def needs_state(self) -> bool | Literal["optional"]:
+        """Whether those records hold the env's `state()`. With "optional", only if it has one."""
         return False
 
     @property

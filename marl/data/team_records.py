@@ -1,4 +1,4 @@
-"""A record per world, team and tick, for the team critic."""
+"""A record per world, team and tick, for the team critic, VDN and QMIX."""
 
 from dataclasses import dataclass
 
@@ -10,10 +10,12 @@ from marl.worlds.spaces import Spaces
 
 
 class Members:
-    """The latest observation of each living member with one pair of spaces, at each record."""
+    """The record, life and latest observation of each living member with one pair of spaces."""
 
-    def __init__(self, spaces: Spaces, record: Array, obs: Array, records: int) -> None:
-        self.spaces, self.obs = spaces, obs
+    def __init__(
+        self, spaces: Spaces, record: Array, obs: Array, life: Array, records: int
+    ) -> None:
+        self.spaces, self.record, self.obs, self.life = spaces, record, obs, life
         self._by_record = np.argsort(record, kind="stable")
         self.counts = np.bincount(record, minlength=records)
         self._starts = starts_of(self.counts)
@@ -40,10 +42,17 @@ class TeamRecords:
     """All that the team was paid in the next tick, rewards that reached no row included."""
     next: Array
     terminated: Array
+    truncated: Array
+    game: Array
+    """One number for each world, episode and team, the same in every policy's records."""
+    tick: Array
+    """Counted from the episode's start."""
     state: Array | None
     members: list[Members]
     awaited: Array
     """The records of rows that are still open, and will come in a later batch."""
+    bonus: Array | float = 0.0
+    """The part of `reward` that the algorithm's own `rewards` added to this policy's rows."""
 
     def head_counts(self) -> Array:
         return sum((members.counts for members in self.members), np.zeros(len(self.next), np.int64))

@@ -62,7 +62,7 @@ def _rewarded(algo: Algorithm, policy: Policy, rollout: Rollout) -> Rollout:
         before[team.next[closed]] = closed
         paid_at = before[np.searchsorted(team.number, batch["next_record"])]
         bonus = np.bincount(paid_at, reward - batch["reward"], len(before))
-        team = dataclasses.replace(team, reward=team.reward + bonus)
+        team = dataclasses.replace(team, reward=team.reward + bonus, bonus=bonus)
     return Rollout(with_columns(batch, reward=reward), team)
 
 

@@ -9,6 +9,7 @@ from marl.sampling.rollout_loop import RolloutLoop
 from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
 from marl.worlds import EnvSource, open_worlds
+from marl.worlds.states import States
 
 
 def open_loop(
@@ -19,7 +20,7 @@ def open_loop(
     rank: int = 0,
     first_world: int = 0,
     infos: bool = False,
-    states: bool = False,
+    states: States = False,
     greedy: bool = False,
     track_teams: bool = False,
     teams: Naming | None = None,

@@ -168,7 +168,7 @@ class RolloutLoop:
         paid = self._pay(tick, seated)
         logs = [binding.team_log for binding in self.actors.recording if binding.team_log]
         for log in logs:
-            log.add(tick, seated, episodes.running, paid, lives)
+            log.add(tick, seated, episodes, paid, lives)
 
         for part in seated:
             group, flags = part.group, part.flags

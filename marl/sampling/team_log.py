@@ -1,5 +1,6 @@
-"""Keeps the team records of one policy that has a team critic."""
+"""Keeps the team records of one policy whose algorithm asks for them."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,17 @@ import numpy as np
 from marl.data.batch import Array
 from marl.data.lives import Lives, grown
 from marl.data.team_records import Members, TeamRecords
+from marl.sampling.episodes import Episodes
 from marl.worlds.spaces import Spaces
+from marl.worlds.states import States
 from marl_envs.ticks import BORN, ENDED, OBSERVED, TRUNCATED, Group, Tick
+
+_COLUMNS: dict[str, Any] = {
+    "reward": np.float64,
+    **dict.fromkeys(("number", "next", "game", "tick"), np.int64),
+    **dict.fromkeys(("terminated", "truncated"), np.bool_),
+}
+_TEAM_BITS = 24
 
 
 @dataclass(slots=True)
@@ -30,32 +40,28 @@ class TeamLog:
     have no row in this policy's batch.
     """
 
-    def __init__(self, binding: int, worlds: int, with_state: bool) -> None:
+    def __init__(self, binding: int, worlds: int, with_state: States) -> None:
         self._binding, self._with_state = binding, with_state
         self._latest = np.full((worlds, 0), -1, np.int64)
         """[worlds, teams]: the open record, or -1."""
         self._made = self._length = 0
-        self._columns: dict[str, Array] = {
-            "number": np.zeros(0, np.int64),
-            "reward": np.zeros(0),
-            "next": np.zeros(0, np.int64),
-            "terminated": np.zeros(0, np.bool_),
-        }
-        self._members: dict[Spaces, list[tuple[Array, Array]]] = {}
+        self._columns = {name: np.zeros(0, dtype) for name, dtype in _COLUMNS.items()}
+        self._members: dict[Spaces, list[tuple[Array, ...]]] = {}
+        """Parts of (record, observation, life)."""
 
     def numbers(self, worlds: Array, teams: Array) -> Array:
         numbers: Array = self._columns["number"][self._latest[worlds, teams]]
         return numbers
 
     def add(
-        self, tick: Tick, seated: Sequence[Seated], ticked: Array, paid: Array, lives: Lives
+        self, tick: Tick, seated: Sequence[Seated], episodes: Episodes, paid: Array, lives: Lives
     ) -> None:
-        """Take in a tick of the worlds `ticked`, in which teams were `paid` [worlds, teams]."""
+        """Take in a tick of the running worlds, in which teams were `paid` [worlds, teams]."""
         if (extra := paid.shape[1] - self._latest.shape[1]) > 0:
             self._latest = np.pad(self._latest, ((0, 0), (0, extra)), constant_values=-1)
         over = np.zeros(len(paid), np.bool_)
         over[tick.done] = True
-        followed = (self._latest >= 0) & ticked[:, None]
+        followed = (self._latest >= 0) & episodes.running[:, None]
         listed, cut_short = np.zeros_like(followed), np.zeros_like(followed)
         for part in seated:
             place = part.group.world, lives.team[part.seats]
@@ -76,6 +82,10 @@ class TeamLog:
         columns["next"][previous] = added[closing]
         columns["reward"][previous] = paid[worlds, teams][closing]
         columns["terminated"][previous] = (over[worlds] & ~cut_short[worlds, teams])[closing]
+        columns["truncated"][previous] = (over[worlds] & cut_short[worlds, teams])[closing]
+        episode = episodes.number[worlds] * len(paid) + worlds
+        columns["game"][added] = (episode << _TEAM_BITS) + teams
+        columns["tick"][added] = episodes.ticks[worlds]
         self._latest[worlds, teams] = added
         if self._with_state:
             self._add_states(added, worlds, tick)
@@ -98,10 +108,18 @@ class TeamLog:
 
     def _add_states(self, added: Array, worlds: Array, tick: Tick) -> None:
         for record, world in zip(added.tolist(), worlds.tolist(), strict=True):
-            if (state := tick.states.get(world)) is not None:
-                if "state" not in self._columns:
-                    self._columns["state"] = grown(state[None][:0], len(self._columns["next"]))
+            if (state := tick.states.get(world)) is None:
+                continue
+            if "state" not in self._columns:
+                self._columns["state"] = grown(state[None][:0], len(self._columns["next"]))
+            if len(state) == self._columns["state"].shape[1]:
                 self._columns["state"][record] = state
+            else:
+                warnings.warn(
+                    "state() has different sizes in different worlds, so only those of the first "
+                    "size are used; give it one size",
+                    stacklevel=2,
+                )
 
     def _add_members(self, part: Seated, over: Array, lives: Lives) -> None:
         group, flags = part.group, part.flags
@@ -114,8 +132,8 @@ class TeamLog:
         records = self._latest[group.world, lives.team[part.seats]]
         ending = flags & ENDED
         alive = (records >= 0) & ((ending == 0) | ((ending == TRUNCATED) & over[group.world]))
-        entries = self._members.setdefault(part.spaces, [])
-        entries.append((records[alive], latest_obs[part.seats[alive]]))
+        entries, seats = self._members.setdefault(part.spaces, []), part.seats[alive]
+        entries.append((records[alive], latest_obs[seats], lives.life[seats]))
 
     def cut(self, awaited: Array) -> TeamRecords:
         """Hand over all records. The open ones also stay, as rows do."""
@@ -125,19 +143,19 @@ class TeamLog:
         new_place = np.full(self._length, -1)
         new_place[carried] = np.arange(len(carried))
         members = []
-        for spaces, (record, obs) in self._joined_members().items():
-            members.append(Members(spaces, record, obs, self._length))
+        for spaces, (record, obs, life) in self._joined_members().items():
+            members.append(Members(spaces, record, obs, life, self._length))
             staying = new_place[record] >= 0
-            self._members[spaces] = [(new_place[record[staying]], obs[staying])]
+            self._members[spaces] = [(new_place[record[staying]], obs[staying], life[staying])]
         self._latest[is_open] = new_place[self._latest[is_open]]
         self._columns = {name: column[carried] for name, column in columns.items()}
         self._length = len(carried)
         state = columns.pop("state", None)
         return TeamRecords(**columns, state=state, members=members, awaited=awaited)
 
-    def _joined_members(self) -> dict[Spaces, tuple[Array, Array]]:
+    def _joined_members(self) -> dict[Spaces, tuple[Array, ...]]:
         return {
-            spaces: (np.concatenate([r for r, _ in parts]), np.concatenate([o for _, o in parts]))
+            spaces: tuple(map(np.concatenate, zip(*parts, strict=True)))
             for spaces, parts in self._members.items()
         }
 
@@ -150,6 +168,12 @@ class TeamLog:
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self._latest, self._made, self._columns = saved["latest"], saved["made"], saved["columns"]
-        self._length = len(self._columns["next"])
-        self._members = {Spaces.from_description(key): [part] for key, part in saved["members"]}
+        self._latest, self._made = saved["latest"], saved["made"]
+        self._length = len(saved["columns"]["next"])
+        # Format 1 lacks the members' lives and some columns, none of which its learners read.
+        blank = {name: np.zeros(self._length, dtype) for name, dtype in _COLUMNS.items()}
+        self._columns = blank | saved["columns"]
+        self._members = {
+            Spaces.from_description(key): [(*part, np.full(len(part[0]), -1))[:3]]
+            for key, part in saved["members"]
+        }

@@ -54,6 +54,7 @@ from marl.training.signals import StopSignals
 from marl.training.warm_start import WarmStart
 from marl.worlds import EnvSource
 from marl.worlds.mask_choice import Mask
+from marl.worlds.states import strictest
 
 
 class Trainer:
@@ -256,7 +257,7 @@ class Trainer:
             make_assigner,
             rank=comm.rank,
             infos=scheme.needs_infos,
-            states=any(algo.needs_state for algo in algos),
+            states=strictest(algo.needs_state for algo in algos),
             track_teams=scheme.is_league or any(algo.needs_team_records for algo in algos),
             teams=run_config.teams,
             keep_lives=run_config.outcome is not None,

@@ -7,6 +7,7 @@ from marl.worlds.faults import Warner
 from marl.worlds.local import open_local
 from marl.worlds.source import EnvSource, list_envs
 from marl.worlds.spaces import Spaces
+from marl.worlds.states import States
 from marl.worlds.styles import env_style
 from marl.worlds.workers.worker_pool import WorkerWorlds
 
@@ -19,7 +20,7 @@ def open_worlds(
     *,
     workers: int = 0,
     infos: bool = False,
-    states: bool = False,
+    states: States = False,
     first_world: int = 0,
     restarts: int = 0,
     timeout: float = 300.0,

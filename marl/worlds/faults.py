@@ -13,6 +13,7 @@ LINGERING_DEAD = "lingering dead"
 LOST_TURN = "lost turn"
 UNKNOWN_PARENT = "unknown parent"
 STALE_STATE = "stale state"
+UNUSABLE_STATE = "unusable state"
 
 OLD_API = (
     "This is the old Gym API, with four values and `done`. Make `reset(seed=None, options=None)` "

@@ -6,6 +6,7 @@ from marl.worlds.adapters.native_worlds import NativeWorlds
 from marl.worlds.base import Worlds
 from marl.worlds.faults import Warner
 from marl.worlds.source import EnvSource
+from marl.worlds.states import States
 from marl.worlds.styles import env_style
 
 
@@ -14,7 +15,7 @@ def open_local(
     num_worlds: int,
     *,
     infos: bool,
-    states: bool,
+    states: States,
     first_world: int,
     warner: Warner,
 ) -> Worlds:

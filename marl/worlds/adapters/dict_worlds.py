@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from marl.errors import EnvError, SettingsError
 from marl.limits import MAX_LIVING_AGENTS
@@ -20,6 +21,7 @@ from marl.worlds.kinds import KindTable
 from marl.worlds.methods import call_method
 from marl.worlds.outcomes import dict_outcome
 from marl.worlds.source import EnvSource
+from marl.worlds.states import States, optional_state
 from marl_envs.native import Indices
 from marl_envs.ticks import Group, Orders, Tick
 
@@ -32,7 +34,7 @@ class DictWorlds(Worlds):
         num_worlds: int,
         *,
         infos: bool,
-        states: bool,
+        states: States,
         first_world: int,
         warner: Warner,
     ) -> None:
@@ -84,8 +86,8 @@ class DictWorlds(Worlds):
                     world.step(actions, entries, tick.strays)
                 else:
                     world.record(world.reset(seed), entries, tick.strays)
-                if self._states:
-                    tick.states[number] = world.state()
+                if self._states and (state := self._state_of(world)) is not None:
+                    tick.states[number] = state
                 if not world.running:
                     done.append(number)
                 ends = not world.running or number in cut
@@ -99,6 +101,12 @@ class DictWorlds(Worlds):
         tick.done = np.array(done, np.int64)
         self._warner.flush()
         return tick
+
+    def _state_of(self, world: World) -> NDArray[np.float32] | None:
+        if self._states != "optional":
+            return world.state()
+        has_method = callable(getattr(world.env, "state", None))
+        return optional_state(world.state, self.name, self._warner) if has_method else None
 
     def _actions(self, worlds: list[World], orders: Sequence[Orders]) -> dict[int, Iterator[Any]]:
         needed: dict[int, int] = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from marl.worlds.groups import ARRAYS, select
 from marl.worlds.methods import call_method
 from marl.worlds.outcomes import native_outcomes
 from marl.worlds.spaces import Spaces
+from marl.worlds.states import States, optional_state
 from marl_envs.masks import space_mask
 from marl_envs.native import Indices, NativeEnv
 from marl_envs.parents import parent_entries
@@ -52,10 +54,10 @@ class NativeWorlds(Worlds):
         num_worlds: int,
         *,
         infos: bool,
-        states: bool,
+        states: States,
         first_world: int,
     ) -> None:
-        self.name, self._env = name, env
+        self.name, self._env, self._warner = name, env, faults.Warner()
         self._infos, self._states, self._first_world = infos, states, first_world
         self._ticks = np.zeros(num_worlds, np.int64)
         self._seeds = np.full(num_worlds, -1, np.int64)
@@ -142,8 +144,20 @@ class NativeWorlds(Worlds):
         tick.strays.sort(key=lambda stray: stray[0])
         tick.outcomes = native_outcomes(self._env, self.teams, done, cut=False)
         if self._states:
-            tick.states = {world: as_state(self._env.state(world)) for world in worlds.tolist()}
+            tick.states = self._read_states(worlds.tolist())
         return tick
+
+    def _read_states(self, worlds: list[int]) -> dict[int, NDArray[np.float32]]:
+        def read(world: int) -> NDArray[np.float32]:
+            return as_state(self._env.state(world))
+
+        if self._states != "optional":
+            return {world: read(world) for world in worlds}
+        if type(self._env).state is NativeEnv.state:
+            return {}
+        found = {w: optional_state(partial(read, w), self.name, self._warner) for w in worlds}
+        self._warner.flush()
+        return {world: state for world, state in found.items() if state is not None}
 
     def _shaped(self, given: Group) -> Group:
         """A group of our own, with the defaults filled in and every column in its right shape."""

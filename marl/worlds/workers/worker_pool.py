@@ -20,6 +20,7 @@ from marl.worlds.faults import Warner
 from marl.worlds.groups import join_ticks
 from marl.worlds.kinds import KindTable
 from marl.worlds.source import EnvSource
+from marl.worlds.states import States
 from marl.worlds.workers import serialization
 from marl.worlds.workers.living_agents import LivingAgents
 from marl.worlds.workers.serialization import Arrays
@@ -56,7 +57,7 @@ class WorkerWorlds(Worlds):
         *,
         workers: int,
         infos: bool,
-        states: bool,
+        states: States,
         first_world: int,
         restarts: int,
         timeout: float,
