@@ -16,11 +16,12 @@ from marl.learners.fused_team import FusedTeamCritic, can_fuse
 from marl.learners.losses import advantages, squared_error
 from marl.learners.minibatches import microbatches
 from marl.learners.step import GradientStep
-from marl.policies.encoders import Encoder, pool
+from marl.policies.encoders import Encoder
 from marl.policies.mlp import MLP
 from marl.policies.normaliser import InputNormaliser, PopArt, Total
 from marl.policies.policy import Policy, seeded_build
 from marl.policies.serialization import set_weights, weights_of
+from marl.policies.set_encoders import pool
 from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
 from marl.worlds.spaces import Spaces

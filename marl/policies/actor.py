@@ -29,6 +29,8 @@ class Actor(ABC):
     """Whether `Observations` must hold infos and agent ids."""
     needs_history: bool = False
     """Whether `Observations.history` must hold the moves of each world's episode."""
+    needs_ids: bool = False
+    """Whether it must hold agent ids, which cost less than infos."""
     spaces: Spaces | None = None
     """The only spaces that it can play, if it cannot play all."""
     checked: ClassVar[bool] = True

@@ -14,56 +14,69 @@ from torch import Tensor, nn
 from marl.data.batch import Array
 from marl.errors import SettingsError
 from marl.policies.flat_parts import FlatParts
-from marl.policies.mlp import MLP
 from marl.policies.normaliser import InputNormaliser, Total
 from marl.policies.patterns import PatternEncoder, is_board
+from marl.policies.set_encoders import AttentionEncoder, Frames, GraphEncoder, SetEncoder
 from marl.policies.tensors import input_name, is_image, observation_tensors
 from marl.settings.net import Net
-from marl.worlds.codecs import ObsCodec, Path, field, nest
+from marl.worlds.codecs import ObsCodec, Path, children, field, nest
 
-Frames = Sequence[Mapping[str, Tensor]]
-"""The latest observations, newest first, each as tensors named "obs" or "obs.<key>"."""
-_ENTITY_WIDTH = 64
 _IMAGE_WIDTH = 128
 _LEVELS = np.array([0, 1 / 128, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1])
 _BRIGHTEST_INPUT = 5.0
 
 
 class Encoder(nn.Module):
-    """Flattens what it can, and gives images, sequences or the user's encoder their own module.
+    """Flattens what it can. An image, a sequence, a graph or an own encoder is a part by itself.
 
     `extras` are more flat inputs, of which `scaled_extras` says which columns to standardise.
     """
 
     def __init__(self, codec: ObsCodec, net: Net, frames: int, scaled_extras: Array) -> None:
         super().__init__()
-        self._codec, self._net, flat = codec, net, []
-        self._parts: list[
-            tuple[Path, _ImageEncoder | _EntityEncoder | _OwnEncoder | PatternEncoder]
-        ] = []
-        if net.encoder is not None:
-            self._parts.append(((), _OwnEncoder(codec, net, net.encoder)))
-        for path, leaf in codec.leaves if net.encoder is None else ():
-            if path[:1] == ("action_mask",) and len(codec.leaves) > 1:
-                continue
-            if isinstance(leaf, spaces.Sequence):
-                self._parts.append((path, _EntityEncoder(codec.items[path], net)))
-            elif is_image(leaf):
-                self._parts.append((path, _ImageEncoder(leaf, frames, net)))
-            elif net.patterns and is_board(leaf):
-                self._parts.append((path, PatternEncoder(leaf.shape or (), net.patterns)))
-            else:
-                flat.append((path, leaf))
-        self.flat_parts = FlatParts(flat, net)
+        self._codec, self._net = codec, net
+        # A graph is one part, though it is stored as several sequences.
+        wholes = {
+            path[:-1] if path[:-1] in codec.graphs else path: leaf for path, leaf in codec.leaves
+        }
+        wholes |= codec.graphs
+        masks = [path for path in wholes if path[:1] == ("action_mask",) and len(wholes) > 1]
+        read = {path: wholes[path] for path in wholes if path not in masks and net.encoder is None}
+        flat = {path: leaf for path, leaf in read.items() if _is_flat(leaf, net)}
+        self.flat_parts = FlatParts(list(flat.items()), net)
         scaled = self.flat_parts.needs_scaling(net.normalise) * frames
         self.normaliser = InputNormaliser(np.concatenate([*scaled, scaled_extras]))
-        self.parts = nn.ModuleList(part for _, part in self._parts)
         self.flat_width: int = self.normaliser.scaling.shape[1]
-        self.width = self.flat_width + sum(part.width(frames) for _, part in self._parts)
+        self._parts = {
+            path: self._part(path, read[path], frames) for path in read if path not in flat
+        }
+        if net.encoder is not None:
+            self._parts[()] = _OwnEncoder(codec, net, net.encoder)
+        self.parts = nn.ModuleList(self._parts.values())
+        self.width = self.flat_width + sum(part.width(frames) for part in self._parts.values())
+
+    def _part(self, path: Path, space: Space[Any], frames: int) -> Any:
+        """A module with `width(frames)`, `forward(frames, name, flat)` and maybe `observe`."""
+        net, items = self._net, self._codec.items
+
+        def of_one(codec: ObsCodec) -> Encoder:
+            return Encoder(codec, net, 1, np.zeros(0, np.bool_))
+
+        if isinstance(space, spaces.Graph):
+            return GraphEncoder({key: items[*path, key] for key, _ in children(space)}, net, of_one)
+        if isinstance(space, spaces.Sequence) and net.attention:
+            return AttentionEncoder(items[path], net, of_one, self.flat_width)
+        if isinstance(space, spaces.Sequence):
+            return SetEncoder(items[path], net, of_one)
+        if is_image(space):
+            return _ImageEncoder(space, frames, net)
+        return PatternEncoder(space.shape or (), net.patterns or 0)
 
     def forward(self, frames: Frames, extras: Sequence[Tensor]) -> Tensor:
         flat = self.normaliser.forward(self.flat_parts.flatten_tensors(frames, extras))
-        encoded = [part(frames, input_name("obs", path)) for path, part in self._parts]
+        encoded = [
+            part(frames, input_name("obs", path), flat) for path, part in self._parts.items()
+        ]
         return torch.cat([flat, *encoded], dim=1) if encoded else flat
 
     def encode(self, packed: Array) -> Tensor:
@@ -75,11 +88,14 @@ class Encoder(nn.Module):
         """Update the running statistics, from packed observations."""
         if self.normaliser.active:
             self.normaliser.observe(self.flat_parts.flatten(frames, extras), total)
-        for path, part in self._parts:
-            if isinstance(part, _EntityEncoder):
-                part.items.observe([part.gather(field(frames[0], path))], (), total)
-            elif isinstance(part, _ImageEncoder):
+        for path, part in self._parts.items():
+            if hasattr(part, "observe"):
                 part.observe(field(frames[0], path), total)
+
+
+def _is_flat(space: Space[Any], net: Net) -> bool:
+    has_parts = isinstance(space, spaces.Graph | spaces.Sequence)
+    return not (has_parts or is_image(space) or (net.patterns and is_board(space)))
 
 
 class _ImageEncoder(nn.Module):
@@ -117,7 +133,7 @@ class _ImageEncoder(nn.Module):
     def width(self, frames: int) -> int:
         return _IMAGE_WIDTH
 
-    def forward(self, frames: Frames, name: str) -> Tensor:
+    def forward(self, frames: Frames, name: str, flat: Tensor | None = None) -> Tensor:
         pictures = [frame[name].movedim(self._picture_axes, (-2, -1)) for frame in frames]
         stacked = torch.cat([picture.unsqueeze(1).flatten(1, -3) for picture in pictures], dim=1)
         stacked.div_(torch.where(self.brightest > 0, self.brightest, 1)).clamp_(
@@ -137,45 +153,6 @@ class _ImageEncoder(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-class _EntityEncoder(nn.Module):
-    """Encodes each item of a Sequence, then pools: mean, maximum and count. Order is ignored."""
-
-    def __init__(self, codec: ObsCodec, net: Net) -> None:
-        super().__init__()
-        self._codec = codec
-        self.items = Encoder(codec, net, 1, np.zeros(0, np.bool_))
-        self.mlp = MLP((self.items.width, _ENTITY_WIDTH, _ENTITY_WIDTH), net.activation, 1.0)
-
-    def width(self, frames: int) -> int:
-        return frames * (2 * _ENTITY_WIDTH + 1)
-
-    def gather(self, cells: Array) -> Array:
-        return np.concatenate([self._codec.blank(0), *cells])
-
-    def forward(self, frames: Frames, name: str) -> Tensor:
-        pooled, root = [], f"{name}.items"
-        for frame in frames:
-            present = frame[f"{name}.present"]
-            owners, places = present.nonzero(as_tuple=True)
-            items = {
-                "obs" + key.removeprefix(root): values[owners, places]
-                for key, values in frame.items()
-                if key.startswith(root)
-            }
-            pooled.append(pool(self.mlp(self.items([items], ())), owners, present.shape[0]))
-        return torch.cat(pooled, dim=1)
-
-
-def pool(members: Tensor, owners: Tensor, count: int) -> Tensor:
-    """Members [n, width] -> [count, 2 * width + 1]: by owner, mean, maximum and log count."""
-    empty = members.new_zeros(count, members.shape[1])
-    heads = empty[:, :1].index_add(0, owners, torch.ones_like(members[:, :1]))
-    mean = empty.index_add(0, owners, members) / heads.clamp(min=1)
-    index = owners[:, None].expand_as(members)
-    largest = empty.scatter_reduce(0, index, members, "amax", include_self=False)
-    return torch.cat([mean, largest, heads.log1p()], dim=1)
-
-
 class _OwnEncoder(nn.Module):
     """The user's module. It gets tensors shaped like the space, with a leading axis of rows."""
 
@@ -183,7 +160,7 @@ class _OwnEncoder(nn.Module):
         super().__init__()
         if codec.items:
             raise SettingsError(
-                "Net(encoder=...) cannot read a Sequence observation; write a marl.Network"
+                "Net(encoder=...) cannot read a Sequence or a Graph; write a marl.Network"
             )
         self._codec = codec
         module = source
@@ -205,7 +182,7 @@ class _OwnEncoder(nn.Module):
     def width(self, frames: int) -> int:
         return frames * self._width
 
-    def forward(self, frames: Frames, name: str) -> Tensor:
+    def forward(self, frames: Frames, name: str, flat: Tensor | None = None) -> Tensor:
         some = next(iter(frames[0].values()))
         if some.shape[0] == 0:  # A team with nobody left. Many modules cannot take zero rows.
             return torch.zeros(0, self.width(len(frames)), device=some.device)

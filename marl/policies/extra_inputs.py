@@ -1,8 +1,9 @@
 """What a network may read besides the observation. Each input is one class and one column."""
 
+import hashlib
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from marl.settings.net import Net
 from marl.worlds.codecs import ActionCodec
 
 Infos = Sequence[Mapping[str, Any]]
+_MANY_IDS = 1000
 
 
 class ExtraInput(ABC):
@@ -92,6 +94,37 @@ class PreviousReward(ExtraInput):
     def read(self, seen: Observations) -> Array:
         earned = np.where(seen.t == 0, 0.0, seen.lives.earned[seen.seats])
         return earned[:, None].astype(np.float32)
+
+
+class AgentId(ExtraInput):
+    """32 signs hashed from the id. Any id has a code, and the same one in every env and process."""
+
+    name = "agent_id"
+    scaled = np.zeros(32, np.bool_)
+
+    def __init__(self) -> None:
+        self._met: set[str] = set()
+
+    def at_birth(self, obs: Array, infos: Infos) -> Array:
+        return np.zeros((len(obs), len(self.scaled)), np.float32)
+
+    def read(self, seen: Observations) -> Array:
+        agents = seen.agent[seen.t == 0]
+        if len(self._met) <= _MANY_IDS:
+            self._met.update(map(str, agents))
+            if len(self._met) > _MANY_IDS:
+                warnings.warn(
+                    f"agent_id has met over {_MANY_IDS:,} ids; the code of an id that never "
+                    "returns is only noise, so put the agent's duty in its observation instead",
+                    stacklevel=2,
+                )
+        return seen.recall(self.name, lambda _: id_codes(agents))
+
+
+def id_codes(agents: Iterable[Hashable]) -> Array:
+    digests = (hashlib.blake2b(str(agent).encode(), digest_size=4).digest() for agent in agents)
+    bits = np.unpackbits(np.frombuffer(b"".join(digests), np.uint8)).reshape(-1, 32)
+    return 2 * bits.astype(np.float32) - 1
 
 
 class InfoValues(ExtraInput):

@@ -12,6 +12,7 @@ from marl.data.observations import Observations
 from marl.errors import SettingsError
 from marl.policies.distribution import full_mask
 from marl.policies.extra_inputs import (
+    AgentId,
     ExtraInput,
     Infos,
     InfoValues,
@@ -52,6 +53,7 @@ class InputLayout:
             infos: bool(net.info_keys),
             PreviousAction(spaces.action): net.previous_action,
             PreviousReward(): net.previous_reward,
+            AgentId(): net.agent_id,
         }
         self.extras: list[ExtraInput] = [extra for extra in wanted if wanted[extra]]
         self._flat = [extra.name for extra in self.extras if len(extra.scaled)]

@@ -27,6 +27,7 @@ class NetworkActor(Actor):
 
     def __init__(self, policy: "Policy") -> None:
         self.policy, self.needs_infos = policy, policy.needs_infos
+        self.needs_ids = policy.net.agent_id
 
     def inputs(self, seen: Observations) -> dict[str, Array]:
         return super().inputs(seen) | self.policy.layout.read(seen)

@@ -77,7 +77,9 @@ class PatternEncoder(nn.Module):
     def width(self, frames: int) -> int:
         return frames * self.table.shape[1]
 
-    def forward(self, frames: Sequence[Mapping[str, Tensor]], name: str) -> Tensor:
+    def forward(
+        self, frames: Sequence[Mapping[str, Tensor]], name: str, flat: Tensor | None = None
+    ) -> Tensor:
         encoded = [self._summed(frame[name].flatten(1, 2)).relu() for frame in frames]
         return encoded[0] if len(encoded) == 1 else torch.cat(encoded, dim=1)
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ from marl.errors import MarlError, SettingsError
 from marl.kernels import choices, gate
 from marl.policies.actor import Actor
 from marl.policies.distribution import Distribution, full_mask
+from marl.policies.extra_inputs import id_codes
 from marl.policies.inputs import Columns, InputLayout, mask_of
 from marl.policies.mlp import MLP
 from marl.policies.network import Network, NetworkSpec, Outputs, check_outputs
@@ -259,7 +260,9 @@ class Policy(RemembersArguments, nn.Module):
         self.network.rescale_values(*self.value_normaliser.observe(targets, total))
 
     @torch.no_grad()
-    def probabilities(self, obs: Any, info: Mapping[str, Any] | None = None) -> Array:
+    def probabilities(
+        self, obs: Any, info: Mapping[str, Any] | None = None, *, agent: Hashable = None
+    ) -> Array:
         """The chance of each Discrete action, as a life's first decision."""
         codec = self.spaces.action
         if not codec.discrete:
@@ -272,6 +275,10 @@ class Policy(RemembersArguments, nn.Module):
         legal = LooseMaskReader().mask(codec, None, obs, {None: info})
         mask = full_mask(codec.pack_masks([legal]), 1, codec)
         columns = self.layout.at_birth(packed, [info]) | {"mask": mask}
+        if self.net.agent_id:
+            if agent is None:
+                raise SettingsError("this policy reads the agent's id, so give it as agent=")
+            columns["agent_id"] = id_codes([agent])
         logits = np.ascontiguousarray(self(columns, value=False).logits.cpu().numpy())
         epsilon = np.full(1, self.evaluation_epsilon)
         chances: Array = choices.choice_probabilities(logits, mask, self.always_greedy, epsilon)[0]

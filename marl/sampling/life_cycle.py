@@ -79,6 +79,9 @@ class LifeCycle:
         ids = self._keep_ids or self.assigner.reads_ids or named_teams
         agents, who = identify(self.worlds, group, born, ids)
         bindings, team = self._assign(part, born, parents, agents, who)
+        # Only now, since assigning may have made the first actor that reads them.
+        if not ids and any(each.actor.needs_ids for each in self.actors.bindings.values()):
+            ids, (agents, who) = True, identify(self.worlds, group, born, ids=True)
         lives.begin(seats, bindings)
         lives.born[seats] = self.episodes.ticks[worlds]
         lives.parent[seats] = (

@@ -24,6 +24,8 @@ class Net(Settings):
     """The width of that memory."""
     patterns: Width | None = None
     """Read a board as a sum of learned vectors of this width, one for each line's pattern."""
+    attention: bool = False
+    """Let the items of a Sequence attend to each other, and to the other inputs."""
     encoder: Callable[..., Any] | None = None
     """Your own torch module, or a function from the observation space to one."""
     network: Callable[..., Any] | None = None
@@ -36,6 +38,8 @@ class Net(Settings):
     """Use the life's previous action as an input."""
     previous_reward: bool = False
     """Use the reward for the life's previous action as an input."""
+    agent_id: bool = False
+    """Use a fixed code of the agent's id as an input, so that equal views can differ in duty."""
     normalise: Literal["auto", "always", "never"] = "auto"
     """Standardise Box observations. "auto" leaves wide ones with bounds of about unit size."""
     pixel_max: Annotated[int, Bounds(1, 255)] | None = None

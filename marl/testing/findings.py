@@ -124,7 +124,7 @@ KINDS: dict[str, tuple[Severity, str]] = {
     "unsupported-space": (
         "note",
         "To train on it, use Box, Discrete, MultiDiscrete, MultiBinary, Dict, Tuple or (for "
-        "observations) Sequence.",
+        "observations) Sequence and Graph.",
     ),
 }
 """Each kind's severity and fix."""

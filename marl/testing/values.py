@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import iterate
 
-from marl.worlds.codecs import infinite_within_bounds
+from marl.worlds.codecs import ObsCodec, infinite_within_bounds
 
 Problem = tuple[str, str]
 """A kind of finding, and words that complete "the observation ..." or "the reward ..."."""
@@ -52,6 +52,8 @@ def observation_problem(obs: Any, space: Space[Any]) -> Problem | None:
             parts = [(key, obs[key], part) for key, part in space.spaces.items()]
         elif isinstance(space, spaces.Tuple):
             parts = list(zip(range(len(space)), obs, space.spaces, strict=True))
+        elif isinstance(space, spaces.Graph):
+            return _graph_problem(obs, space)
         elif isinstance(space, spaces.Sequence):
             items = iterate(space.stacked_feature_space, obs) if space.stack else obs
             parts = [(index, item, space.feature_space) for index, item in enumerate(items)]
@@ -62,6 +64,14 @@ def observation_problem(obs: Any, space: Space[Any]) -> Problem | None:
     for key, value, part in parts:
         if problem := observation_problem(value, part):
             return problem[0], f"[{key!r}] {problem[1]}"
+    return None
+
+
+def _graph_problem(obs: Any, space: Space[Any]) -> Problem | None:
+    try:
+        ObsCodec(space).pack([obs])
+    except ValueError as error:
+        return "not-finite" if "NaN" in str(error) else "wrong-shape", str(error)
     return None
 
 

@@ -25,11 +25,17 @@ RULED_OUT = -1e6
 _NON_ZERO = bytes([0] + [1] * 255)
 _INNER_KEYS = ("observation", "observations", "obs")
 _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
+_LINK = spaces.Box(0, 2**24, (2,), np.int32)
+_PARENTS = spaces.Dict | spaces.Tuple | spaces.Graph
 _BIT: Space[Any] = spaces.Discrete(2)
 
 
 def children(space: Space[Any]) -> list[tuple[Any, Space[Any]]]:
-    """Keys and parts of a Dict or Tuple, in an order that equal Dict spaces share."""
+    """Keys and parts of a Dict, Tuple or Graph, in an order that equal Dict spaces share."""
+    if isinstance(space, spaces.Graph):
+        parts = {"nodes": space.node_space, "edges": space.edge_space, "edge_links": _LINK}
+        present = ((key, part) for key, part in parts.items() if part is not None)
+        return [(key, spaces.Sequence(part, stack=True)) for key, part in present]
     if isinstance(space, spaces.Dict):
         return sorted(space.spaces.items(), key=lambda item: str(item[0]))
     assert isinstance(space, spaces.Tuple)
@@ -37,11 +43,29 @@ def children(space: Space[Any]) -> list[tuple[Any, Space[Any]]]:
 
 
 def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any]]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
+    if isinstance(space, _PARENTS):
         for key, part in children(space):
             yield from leaves(part, (*path, key))
     else:
         yield path, space
+
+
+def _graphs(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any]]]:
+    if isinstance(space, spaces.Graph):
+        yield path, space
+    elif isinstance(space, _PARENTS):
+        for key, part in children(space):
+            yield from _graphs(part, (*path, key))
+
+
+def _graph_problem(graphs: Array) -> str | None:
+    for graph in graphs:
+        nodes, links = len(graph["nodes"]), graph["edge_links"]
+        if (outside := links[(links < 0) | (links >= nodes)]).size:
+            return f"has an edge at node {outside[0]}, but only {nodes} nodes"
+        if "edges" in (graphs.dtype.names or ()) and len(graph["edges"]) != len(links):
+            return f"has {len(graph['edges'])} edges, but {len(links)} edge_links"
+    return None
 
 
 def nest(space: Space[Any], values: Iterator[Any]) -> Any:
@@ -50,6 +74,9 @@ def nest(space: Space[Any], values: Iterator[Any]) -> Any:
         return {key: nest(part, values) for key, part in children(space)}
     if isinstance(space, spaces.Tuple):
         return tuple(nest(part, values) for part in space.spaces)
+    if isinstance(space, spaces.Graph):
+        parts = {key: next(values) for key, _ in children(space)}
+        return spaces.GraphInstance(parts["nodes"], parts.get("edges"), parts["edge_links"])
     return next(values)
 
 
@@ -63,7 +90,10 @@ def field(rows: Array, path: Path) -> Array:
 def _pick(value: Any, path: Path) -> Any:
     try:
         for key in path:
-            value = value[key]
+            if isinstance(value, spaces.GraphInstance):  # One with no edges has None for them.
+                value = () if getattr(value, key) is None else getattr(value, key)
+            else:
+                value = value[key]
     except (KeyError, IndexError, TypeError):
         raise ValueError(f"lacks the part {list(path)}") from None
     return value
@@ -79,7 +109,7 @@ def _pick_all(values: Sequence[Any] | Array, path: Path) -> Sequence[Any] | Arra
 
 
 def _dtype(space: Space[Any]) -> np.dtype[Any]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
+    if isinstance(space, _PARENTS):
         return np.dtype([(str(key), _dtype(part)) for key, part in children(space)])
     if isinstance(space, spaces.Sequence):
         return np.dtype(object)
@@ -138,7 +168,8 @@ class ObsCodec:
     """Packs observations into one array, each part in its own dtype.
 
     Dict and Tuple spaces become structured arrays. A Sequence becomes an object cell that holds
-    its packed items, so that it needs no padding.
+    its packed items, so that it needs no padding. A Graph is a Sequence each of nodes, edges and
+    links.
     """
 
     def __init__(self, space: Space[Any]) -> None:
@@ -152,12 +183,13 @@ class ObsCodec:
             for path, leaf in self.leaves
             if isinstance(leaf, spaces.Sequence)
         }
+        self.graphs = dict(_graphs(space))
         self._nearest_zero = [
             (path, np.clip(0, leaf.start, _last(leaf)))
             for path, leaf in self.leaves
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) and np.any(leaf.start)
         ]
-        self._nested = isinstance(space, spaces.Dict | spaces.Tuple | spaces.Sequence)
+        self._nested = isinstance(space, _PARENTS | spaces.Sequence)
         self._is_dict = isinstance(space, spaces.Dict)
         self._layout = [(path, leaf, leaf.dtype, leaf.shape) for path, leaf in self.leaves]
 
@@ -186,6 +218,9 @@ class ObsCodec:
         for path, leaf in self.leaves:
             if problem := _problem(field(rows, path), leaf, observed=True):
                 return problem
+        for path in self.graphs:
+            if problem := _graph_problem(field(rows, path)):
+                return problem
         return None
 
     def copy_rows(self, values: Sequence[Any] | Array) -> Array:
@@ -199,12 +234,12 @@ class ObsCodec:
             return self._join(values) if many else _stack(values, self.space)
         rows = np.zeros(len(values), self.dtype)
         for path, leaf in self.leaves:
-            parts, target = _pick_all(values, path), field(rows, path)
+            target = field(rows, path)
             if isinstance(leaf, spaces.Sequence):
-                for index, part in enumerate(parts):
-                    target[index] = self.items[path].pack(_sequence_items(leaf, part))
+                for index, value in enumerate(values):
+                    target[index] = self.items[path].pack(_sequence_items(leaf, _pick(value, path)))
             else:
-                target[...] = _stack(parts, leaf)
+                target[...] = _stack(_pick_all(values, path), leaf)
         return rows
 
     def _declared_part(self, value: Any) -> Any:
@@ -266,6 +301,8 @@ class ObsCodec:
 
 
 def _sequence_items(space: spaces.Sequence, value: Any) -> Sequence[Any]:
+    if isinstance(value, tuple) and not value:
+        return []
     try:
         return list(iterate(space.stacked_feature_space, value) if space.stack else value)
     except (TypeError, KeyError):
@@ -297,6 +334,8 @@ class ActionCodec:
     def __init__(self, space: Space[Any]) -> None:
         self.space = space
         self.discrete = isinstance(space, spaces.Discrete)
+        for _, graph in _graphs(space):
+            raise SettingsError(f"{graph!r} is not supported as an action space")
         self.leaves = list(leaves(space))
         self.sizes = np.array([n for _, leaf in self.leaves for n in _choices(leaf)], np.int64)
         self.mask_width = int(self.sizes.sum())

@@ -72,6 +72,10 @@ def describe(space: Space[Any], depth: int = 0) -> dict[str, Any]:
             return {"type": "Dict", "items": list(_describe_items(space, depth))}
         case spaces.Tuple():
             return {"type": "Tuple", "items": [describe(part, depth + 1) for part in space.spaces]}
+        case spaces.Graph():
+            parts = (space.node_space, space.edge_space)
+            nodes, edges = (None if part is None else describe(part, depth + 1) for part in parts)
+            return {"type": "Graph", "nodes": nodes, "edges": edges}
         case spaces.Sequence():
             item = describe(space.feature_space, depth + 1)
             return {"type": "Sequence", "item": item, "stack": bool(space.stack)}
@@ -81,7 +85,7 @@ def describe(space: Space[Any], depth: int = 0) -> dict[str, Any]:
         )
     raise SettingsError(
         f"the space {space!r} is not supported; use Box, Discrete, MultiDiscrete, MultiBinary, "
-        "Dict, Tuple or (for observations) Sequence"
+        "Dict, Tuple or (for observations) Sequence and Graph"
     )
 
 
@@ -128,6 +132,9 @@ def rebuild(description: dict[str, Any]) -> Space[Any]:
             return spaces.Dict([(key, rebuild(part)) for key, part in description["items"]])
         case "Tuple":
             return spaces.Tuple([rebuild(part) for part in description["items"]])
+        case "Graph":
+            edges = description["edges"] and rebuild(description["edges"])
+            return spaces.Graph(rebuild(description["nodes"]), edges)
         case "Sequence":
             return spaces.Sequence(rebuild(description["item"]), stack=description["stack"])
     raise SettingsError(f"unknown kind of space {description['type']!r}")

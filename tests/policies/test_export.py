@@ -13,6 +13,7 @@ from torch import nn
 
 import marl
 from marl.policies.exporting.step import GreedyStep
+from marl.policies.extra_inputs import id_codes
 from marl.policies.network_actors import NetworkActor
 from marl.worlds.spaces import rebuild
 
@@ -115,6 +116,16 @@ def test_q_values_over_any_number_of_items(tmp_path):
         found = run(session, inputs | {"mask": np.ones((longest + 1, 4), np.bool_)})
         wanted = [policy.probabilities(tuple(row[:count])) for count, row in enumerate(items)]
         np.testing.assert_allclose(found["probabilities"], wanted, atol=1e-6)
+
+
+def test_a_graph_attention_and_ids(tmp_path):
+    space = spaces.Dict(near=spaces.Sequence(BOX), map=spaces.Graph(BOX, spaces.Discrete(2)))
+    policy = lively(space, spaces.Discrete(4), marl.Net(attention=True, agent_id=True))
+    space.seed(0)
+    obs, session = space.sample(), session_of(policy, tmp_path)
+    columns = {"obs": policy.spaces.obs.pack([obs]), "agent_id": id_codes(["a"])}
+    found = run(session, policy.layout.arrays(columns))["probabilities"][0]
+    np.testing.assert_allclose(found, policy.probabilities(obs, agent="a"), atol=1e-5)
 
 
 class Summing(marl.Network):

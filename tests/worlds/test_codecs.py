@@ -11,6 +11,7 @@ from gymnasium.spaces import (
     MultiBinary,
     MultiDiscrete,
     Sequence,
+    Text,
     Tuple,
 )
 
@@ -140,7 +141,8 @@ def test_spaces_that_are_refused():
     for _ in range(20):
         deep = Tuple([deep])
     for pair, words in [
-        ((Graph(Discrete(2), None), Discrete(2)), "Graph.*not supported"),
+        ((Discrete(2), Graph(Discrete(2), None)), "Graph.*not supported as an action space"),
+        ((Text(3), Discrete(2)), "Text.*not supported"),
         ((Discrete(2), Sequence(Discrete(2))), "not supported as an action space"),
         ((deep, Discrete(2)), "nested"),
         ((MultiBinary(2**25), Discrete(2)), "limit"),

@@ -29,7 +29,9 @@ def check_player(contest: Contest) -> None:
         if isinstance(policy, Policy):
             net, own_actor = policy.net, type(policy).make_actor is not Policy.make_actor
             remembers = policy.state_size or net.frames > 1
-            known = not (own_actor or remembers or net.previous_action or net.previous_reward)
+            known = not (
+                own_actor or remembers or net.agent_id or net.previous_action or net.previous_reward
+            )
         else:
             known = type(policy) is Random or (
                 type(policy) is Scripted and not policy.makes_scripts

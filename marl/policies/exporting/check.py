@@ -78,6 +78,7 @@ def made_up_lives(policy: Policy, rows: int, rng: np.random.Generator) -> Iterat
     """What some lives see at each of their first decisions."""
     lives, seats, codec = Lives(1, 0), np.arange(rows), policy.spaces.action
     lives.begin(seats, 0)
+    lives.agent[seats] = seats
     sizes = {key: part.stop - part.start for key, part in policy.layout.info_columns.items()}
     for _ in range(_DECISIONS):
         lives.earned[seats] = rng.normal(size=rows)
@@ -104,6 +105,13 @@ def _made_up(codec: ObsCodec, rows: int, rng: np.random.Generator) -> Array:
         else:
             options = 2 if isinstance(leaf, spaces.MultiBinary) else _options(leaf)
             target[...] = rng.integers(options, size=target.shape) + getattr(leaf, "start", 0)
+    for path in codec.graphs:
+        for graph in field(packed, path):
+            nodes = len(graph["nodes"])
+            links = len(graph["edge_links"]) if nodes else 0
+            graph["edge_links"] = rng.integers(max(nodes, 1), size=(links, 2), dtype=np.int32)
+            if (*path, "edges") in codec.items:
+                graph["edges"] = _made_up(codec.items[*path, "edges"], links, rng)
     return packed
 
 
