@@ -136,7 +136,7 @@ class Summing(marl.Network):
         self.layer = nn.Linear(3, spec.logits)
 
     def forward(self, inputs, state):
-        state = state + self.layer(inputs["obs"])
+        state = state + self.layer(inputs["obs"].reshape(len(state), 3))
         return marl.Outputs(state, state, state=state)
 
 

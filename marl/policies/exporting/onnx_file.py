@@ -69,7 +69,7 @@ def _converted(step: GreedyStep) -> Any:
     feed = step.feed(step.policy.make_actor().inputs(seen))
     rows = torch.export.Dim("rows")
     free = tuple({0: rows} | _item_axes(name, feed) for name in feed)
-    with _explained(step, "torch cannot convert"), _quiet():
+    with _explained(step, "torch cannot convert"), _quiet(), _symbolic_len(step):
         program = torch.onnx.export(
             step,
             tuple(map(torch.tensor, feed.values())),
@@ -118,6 +118,25 @@ def _explained(step: GreedyStep, failure: str) -> Iterator[None]:
             "must be pure torch, with no branch on a tensor's values or on the number of rows. "
             f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]:.300}"
         ) from error
+
+
+@contextlib.contextmanager
+def _symbolic_len(step: GreedyStep) -> Iterator[None]:
+    """Python's len() must give an int, so a user's len(x) would fix the batch at the example's."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, torch.Tensor) else len(value)
+
+    forwards = (getattr(kind, "forward", None) for m in step.modules() for kind in type(m).__mro__)
+    scopes = {id(scope): scope for f in forwards if (scope := getattr(f, "__globals__", None))}
+    own = [s for s in scopes.values() if "len" not in s and not s["__name__"].startswith("torch.")]
+    for scope in own:
+        scope["len"] = length
+    try:
+        yield
+    finally:
+        for scope in own:
+            del scope["len"]
 
 
 @contextlib.contextmanager
