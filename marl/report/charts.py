@@ -1,7 +1,6 @@
 """Drawing with matplotlib. Its mathematics is off, so that a user's text stays text."""
 
 import colorsys
-import gc
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -73,7 +72,6 @@ def rendered(drawing: Drawing, kind: str) -> bytes:
     date = "Date" if kind == "svg" else "CreationDate"
     with matplotlib.style.context(["default", _STYLE]):
         drawing().savefig(picture, format=kind, metadata={date: None, "Creator": None})
-    gc.collect()  # A figure is full of cycles, and a dozen would pile up before Python looked.
     return picture.getvalue()
 
 
