@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from marl.worlds.spaces import Spaces
-
 if TYPE_CHECKING:
     from marl.data.sequences import Sequences
+    from marl.worlds.spaces import Spaces  # A report reads archives, and needs no env library.
 
 Array = NDArray[Any]
 
@@ -46,7 +45,7 @@ class Table:
 
     columns: dict[str, Array]
     policy: str = ""
-    spaces: Spaces | None = None
+    spaces: "Spaces | None" = None
     """None if the rows had several spaces. Observations and actions are then Python objects."""
     info_columns: Mapping[str, slice] = field(default_factory=dict)
     """Where each of the policy's `info_keys` is in the column "info_values"."""

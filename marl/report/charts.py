@@ -3,7 +3,7 @@
 import colorsys
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import matplotlib.style
 import numpy as np
@@ -25,7 +25,8 @@ _COLOURS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"),
     *("#56b4e9", "#332288", "#882255", "#999933", "#555555"),
 )
-_DASHES = ("solid", "dashed", "dotted")
+Dash = Literal["solid", "dashed", "dotted"]
+_DASHES: tuple[Dash, ...] = ("solid", "dashed", "dotted")
 _SPIKE_SPANS, _LOG_RATIO = 3, 1000
 _STYLE = {
     "svg.fonttype": "none",
@@ -46,7 +47,7 @@ class Line(NamedTuple):
     label: str
     curve: Curve
     colour: str
-    dash: str = "solid"
+    dash: Dash = "solid"
 
 
 class Palette:
@@ -62,7 +63,7 @@ class Palette:
             return _COLOURS[place]
         return to_hex(colorsys.hls_to_rgb(place * 0.618034 % 1, 0.3 + 0.1 * (place % 4), 0.6))
 
-    def dash(self, name: str) -> str:
+    def dash(self, name: str) -> Dash:
         return _DASHES[self._dashes.setdefault(name, len(self._dashes)) % len(_DASHES)]
 
 

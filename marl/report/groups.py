@@ -44,7 +44,7 @@ def _is_of_task(name: str) -> bool:
 
 
 def _task_names(runs: Sequence[Run]) -> dict[str, str]:
-    names = {}
+    names: dict[str, str] = {}
     by_env = _split(runs, lambda run: run.settings["env"])
     short = {env: re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", env) for env in by_env}
     for env, same in by_env.items():
@@ -56,7 +56,7 @@ def _task_names(runs: Sequence[Run]) -> dict[str, str]:
 
 def _method_names(runs: Sequence[Run], tasks: dict[str, str]) -> dict[str, str]:
     """A setting that differs only between tasks was tuned for each, and makes no new method."""
-    names = {}
+    names: dict[str, str] = {}
     for kind, same in _split(runs, _kind).items():
         rivals = _split(same, lambda run: tasks[run.label]).values()
         keys = _telling_apart(rivals, lambda name: not _is_of_task(name) and name not in _IGNORED)

@@ -37,7 +37,7 @@ def find_opponents(launch: Launch, source: EnvSource) -> dict[str, Opponent]:
     names = launch.run_config.run.eval_against
     if not names and launch.run_config.league is not None:
         names = ("random",)
-    opponents = {}
+    opponents: dict[str, Opponent] = {}
     for name in names:
         found = known[name] if name in known else _from_elsewhere(name, known)
         parts = found if isinstance(found, Mapping) else {name: found}

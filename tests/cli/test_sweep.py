@@ -38,6 +38,17 @@ def test_each_combination_gets_the_settings_that_its_flags_would_give():
     assert [c.env_args for c in (first, last)] == [{"other": 1, "size": s} for s in ([1, 2], "3,4")]
 
 
+def test_an_algorithm_of_your_own_takes_its_own_flags(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import dataclasses, marl\n"
+        "@dataclasses.dataclass(frozen=True, kw_only=True)\n"
+        "class Mine(marl.PPO):\n"
+        "    zest: float = 1.0\n"
+    )
+    trials = grid(f"a --vary algo={tmp_path}/mine.py:Mine --vary zest=2,3 --seeds 0").trials
+    assert [read("train", trial.argv[1:]).run_config.algo.zest for trial in trials] == [2, 3]
+
+
 def test_leagues_and_odd_values_stay_inside_the_folder():
     line = "--league --vary env=../x.py:A,../x.py:a --vary \"matchmaking=pfsp,'latest:1,pfsp:1'\""
     trials = grid(f"{line} --seeds 0").trials

@@ -30,7 +30,8 @@ class GreedyStep(nn.Module):
         self._past = [name for name in shapes if name.partition(".")[0] == "past"]
         self._past = [] if policy.spaces.obs.items else self._past
         kept = [*(["previous_action"] if "previous_action" in shapes else []), *self._past]
-        self._kept = {"state": (policy.state_size,)} if policy.state_size else {}
+        self._kept: dict[str, tuple[int, ...]] = {}
+        self._kept |= {"state": (policy.state_size,)} if policy.state_size else {}
         self._kept |= {name: shapes[name] for name in kept} | ({"begun": ()} if self._past else {})
         self.state_size = sum(map(math.prod, self._kept.values()))
         self.input_names = list(self.feed(policy.layout.blank(1)))
