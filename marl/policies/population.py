@@ -86,7 +86,9 @@ class Population:
         self._make_room(int(max(seats.max(), parents.max())) + 1, int(worlds.max()) + 1)
         parents = np.where(self._row[parents] < 0, -1, parents)
         arrivals = np.flatnonzero((parents < 0) & (ticks > 0))
-        if len(arrivals) and len(living := self.seats):
+        # Before the first death nothing is selected, and copies would only cost variety.
+        selected = self._stock or self._deaths.any()
+        if len(arrivals) and selected and len(living := self.seats):
             parents[arrivals] = rng.choice(living, len(arrivals))
         genomes = rng.standard_normal((len(seats), self._size), np.float32) * self._mutation
         generations = self._generation[parents] + 1

@@ -19,6 +19,9 @@ def test_an_evolved_run_is_played_and_drawn(cli):
     assert "prey: by founder" in Path("lives.svg").read_text()
     assert cli("render run --size 64").status == 0 and Path("run/play.gif").exists()
 
+    played = cli("tournament run --snapshots 1 --games 2 --no-bots --no-random --json").json
+    assert set(played["ratings"]) == {"run", "run/ancestors/prey@0", "run/ancestors/predator@0"}
+
     assert cli("report run").status == 0 and "<h2>Lineages" in Path("run/report.html").read_text()
     Path("run/lives.json").write_text("[{")
     assert cli("report run").status == 0

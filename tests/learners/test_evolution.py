@@ -73,6 +73,8 @@ def test_after_an_extinction_founders_come_from_the_16_latest_lives(episode_ends
 def test_a_stranger_copies_one_of_the_living_and_memory_follows_them():
     world = World()
     living = kinds(world.bear(range(10)))
+    assert not kinds(world.bear([10], tick=1)) & living
+    world.end([10])
     for tick in range(1, 300):
         new, old = (range(10 * (n % 2), 10 * (n % 2) + 10) for n in (tick, tick + 1))
         assert kinds(world.bear(new, tick=tick)) <= living

@@ -8,6 +8,7 @@ from gymnasium import spaces
 import marl
 from marl.testing import Timeline
 from tests.sampling.dynasty import Dynasty, house_of
+from tests.testing.savanna_bugs import savanna_with
 
 HOUSES = {"house0": marl.Random(), "house1": marl.Random()}
 ECOSYSTEM = "churn/ecosystem-v0"
@@ -195,3 +196,9 @@ def test_parents_carry_on_exactly_after_a_resume(tmp_path):
 
     whole = run(tmp_path / "a", [1500])
     assert whole == run(tmp_path / "b", [700, 1500]) and max(whole[1]) > 60
+
+
+def test_an_env_that_wants_the_action_of_an_unobserved_newborn_is_told_why_it_has_none():
+    forgetful = savanna_with("newborns are not observed")
+    with pytest.raises(marl.EnvError, match="the last tick gave it no observation"):
+        marl.evaluate(forgetful, {"any": marl.Random()}, episodes=1)

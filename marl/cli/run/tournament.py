@@ -28,6 +28,7 @@ def run(options: Tournament) -> int:
         runs = [StoredRun(path, options) for path in options.runs]
         first = runs[0]
         _check_comparable(runs)
+        first.require_separate_worlds(options.num_envs, options.workers)
         standings = tournament(
             first.source,
             _players(runs, options),
@@ -75,7 +76,10 @@ def _players(runs: Sequence[StoredRun], options: Tournament) -> dict[str, Any]:
         names = [str(stored.path.resolve()) for stored in runs]
     for name, stored in zip(names, runs, strict=True):
         players[name] = _final_player(stored)
-        if options.snapshots and stored.pool is None:
+        if options.snapshots and (stored.path / "ancestors").is_dir():
+            store = PolicyStore(stored.path / "ancestors")
+            players[f"{name}/ancestors"] = store, _generations(store, options.snapshots)
+        elif options.snapshots and stored.pool is None:
             warnings.warn(f"{stored.path} is not a league, so it has no snapshots", stacklevel=2)
         elif options.snapshots and stored.pool is not None:
             store = PolicyStore(stored.path / "pool", net=stored.net)
@@ -119,9 +123,21 @@ def _spread(pool: Pool, store: PolicyStore, count: int) -> list[str]:
     chosen = []
     for side in pool.layout.sides:
         own = [p.name for p in pool.side(side).players if p.line == "main" and p.name in store]
-        places = np.linspace(0, len(own) - 1, min(count, len(own))).round().astype(int)
-        chosen += [own[place] for place in places]
+        chosen += _evenly(own, count)
     return chosen
+
+
+def _generations(store: PolicyStore, count: int) -> list[str]:
+    """Ancestors of each policy, from a founder to the latest."""
+    by_policy: dict[str, list[str]] = {}
+    for name in store:
+        by_policy.setdefault(name.rpartition("@")[0], []).append(name)
+    return [name for names in by_policy.values() for name in _evenly(names, count)]
+
+
+def _evenly(names: Sequence[str], count: int) -> list[str]:
+    places = np.linspace(0, len(names) - 1, min(count, len(names))).round().astype(int)
+    return [names[place] for place in places]
 
 
 def _plain(standings: Standings, names: Sequence[str]) -> dict[str, Any]:

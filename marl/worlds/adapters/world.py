@@ -221,7 +221,15 @@ class World:
     def explain(self, error: Exception) -> Exception:
         if isinstance(error, Fault):
             return faults.explain(self.place(error.agent), error)
+        acting = {agent for agents in self.acting.values() for agent in agents}
+        waiting = [agent for agent in self._kinds if agent not in acting]
+        key = error.args[0] if isinstance(error, KeyError) and error.args else None
         mover = self._driver.mover() if self._driver and self.tick else None
+        if mover is None and key is not None and repr(key) in map(repr, waiting):
+            error.add_note(
+                f"({key!r} is in `agents`, but the last tick gave it no observation, so it got no "
+                "action. Observe a newborn in the step of its birth; `marl check` tells more.)"
+            )
         return faults.explain(self.place(mover), error)
 
     def _warn(self, topic: str, problem: str, agent: Hashable) -> None:
