@@ -22,6 +22,7 @@ _REPEATED = {
     "teams": "PATTERN=NAME",
     "vary": "KEY=A,B,...",
 }
+_ADDING = ("--log-infos", "--eval-against")
 _METAVARS = {
     "env": "ENV",
     "as_": "AGENT",
@@ -107,7 +108,7 @@ def parse(
     try:
         parsed: Any = tyro.cli(
             dataclasses.make_dataclass("Command", fields),
-            args=argv,
+            args=_gathered(argv),
             prog=f"marl {command}",
             description=about,
             config=(tyro.conf.OmitArgPrefixes, tyro.conf.HelptextFromCommentsOff),
@@ -124,6 +125,23 @@ def parse(
         for name, value in values.items()
         if name in typed or (flags[name].positional and value)
     }
+
+
+def _gathered(argv: Sequence[str]) -> list[str]:
+    """`--log-infos a --log-infos b` means both, where the parser would keep the last."""
+    kept: list[str] = []
+    lists: dict[str, list[str]] = {}
+    target = kept
+    for word in argv:
+        if word.startswith("--"):
+            flag, _, value = word.partition("=")
+            if (flag := flag.replace("_", "-")) in _ADDING:
+                target = lists.setdefault(flag, [flag])
+                target += [value] if value else []
+                continue
+            target = kept
+        target.append(word)
+    return [*kept, *(word for words in lists.values() for word in words)]
 
 
 def pairs(name: str, texts: Iterable[str]) -> dict[str, str]:

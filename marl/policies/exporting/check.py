@@ -95,7 +95,7 @@ def _made_up(codec: ObsCodec, rows: int, rng: np.random.Generator) -> Array:
         target = field(packed, path)
         if isinstance(leaf, spaces.Sequence):
             for row in range(rows):
-                target[row] = _made_up(codec.items[path], rng.integers(_MOST_ITEMS), rng)
+                target[row] = _made_up(codec.items[path], int(rng.integers(_MOST_ITEMS)), rng)
         elif isinstance(leaf, spaces.Box):
             # Of ordinary size where the bounds are loose, or a normaliser would clip them all.
             reach = 3 if target.dtype.kind == "f" else 255
