@@ -10,17 +10,25 @@ import re
 import sys
 from pathlib import Path
 
+from marl.algorithms import PATHS
 from marl.cli.commands import OPTIONS
 from marl.cli.flags import flags_of, spelled
 from marl.cli.plan import training_flags
 from marl.data.batch import Transition
+from marl.data.observations import Observations
+from marl.league.best_response.result import BestResponse
 from marl.league.payoff import Result
-from marl.policies.network import Outputs
+from marl.learners.communicator import Communicator
+from marl.learners.step import GradientStep
+from marl.policies.distribution import Distribution
+from marl.policies.network import NetworkSpec, Outputs
 from marl.policies.store import StoreStats
 from marl.sampling.episodes import LifeRecord
+from marl.sampling.rollout_loop import Rollout
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.testing.findings import Population
 from marl.training.evaluation import Evaluation
+from marl_envs.compiled import kernel
 from marl_envs.registry import NATIVE_ENVS
 
 PINNED = Path(__file__).with_name("public-api.txt")
@@ -30,23 +38,32 @@ MODULES = (
     "marl.report",
     "marl.testing",
     "marl_envs",
+    "marl_envs.boards",
     "marl_envs.ecosystem",
     "marl_envs.games",
     "marl_envs.skirmish",
 )
 # Users meet these without importing them.
-RESULTS = (Evaluation, Outputs, Population, Result, StoreStats, Transition)
+RESULTS = (BestResponse, Evaluation, Outputs, Population, Result, StoreStats, Transition)
+RESULTS += (Communicator, Distribution, GradientStep, NetworkSpec, Observations, Rollout)
 SETTINGS = (LeagueSettings, RunSettings)
 # Only the library makes these, so their constructors are not promised.
 MADE_BY_US = {"Batch", "CheckReport", "Episode", "Field", "Finding", "Rating", "Standings"}
 # Members that other packages of the library use. They have no underscore, but are not promised.
 INTERNAL = {
     "*": "from_mapping from_text",
+    "Actor": "begin_lives checked end_lives follows_lives inputs load make_actor sharing_key unload",
+    "Algorithm": "at",
+    "Communicator": "close command local_rank share writes",
+    "GradientStep": "buffer finish gradients track_parameters",
+    "NetworkSpec": "head layout",
+    "Network": "unroll",
+    "Observations": "lives pick seats",
     "Group": "ids infos",
     "PayoffTable": "forget rename",
-    "Policy": "action_log_std actor critic distribution encoder features layout log_std memory "
+    "Policy": "action_log_std fused layout log_std plays_the_rest "
     "observe_inputs observe_targets state_size value_normaliser values",
-    "Scripted": "act makes_scripts",
+    "Scripted": "act makes_scripts run_script",
     "Tick": "broken outcomes states strays",
 }
 SPECIAL = re.compile(r"__(call|contains|delitem|enter|exit|getitem|iter|len)__")
@@ -71,7 +88,8 @@ def members(kind):
             names |= {*vars(base), *vars(base).get("__annotations__", ())}
             text = inspect.getsource(base)
             names |= set(re.findall(r"\bself\.(\w+)(?=(?:, self\.\w+)*(?:: .+)? = )", text))
-    hidden = f"{INTERNAL['*']} {INTERNAL.get(kind.__name__, '')}".split()
+    owners = ["*", *(base.__name__ for base in kind.__mro__)]
+    hidden = " ".join(INTERNAL.get(owner, "") for owner in owners).split()
     for name in sorted(names.difference(hidden)):
         if SPECIAL.fullmatch(name):
             yield name
@@ -100,8 +118,11 @@ def describe(name, value):
 def command_line():
     for command, options in OPTIONS.items():
         trains = command in ("train", "league")
-        groups = training_flags(command == "league").values() if trains else [flags_of(options)]
-        for flag in (flag for group in groups for flag in group.values()):
+        by_algorithm = (training_flags(command == "league", algo) for algo in PATHS)
+        groups = (
+            [g for each in by_algorithm for g in each.values()] if trains else [flags_of(options)]
+        )
+        for flag in {name: group[name] for group in groups for name in group}.values():
             yield f"$ marl {command} {flag.name.upper() if flag.positional else spelled(flag.name)}"
 
 
@@ -114,6 +135,7 @@ def current():
     rng = importlib.import_module("marl_envs.rng")
     for name in ("below", "new_streams", "uniform"):
         lines += describe(f"marl_envs.rng.{name}", getattr(rng, name))
+    lines += describe("marl_envs.compiled.kernel", kernel)
     for kind in (*RESULTS, *SETTINGS):
         lines += (f"<{kind.__name__}>.{member}" for member in members(kind))
     lines += (f"<LifeRecord>[{key}]" for key in LifeRecord.__annotations__)
