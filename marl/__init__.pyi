@@ -7,6 +7,7 @@ from .algorithms.alphazero import AlphaZero as AlphaZero
 from .algorithms.base import Algorithm as Algorithm
 from .algorithms.dqn import DQN as DQN
 from .algorithms.evolution import Evolution as Evolution
+from .algorithms.klent import KLENT as KLENT
 from .data.batch import Batch as Batch
 from .data.sequences import Sequences as Sequences
 from .errors import EnvError as EnvError

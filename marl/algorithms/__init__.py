@@ -11,6 +11,7 @@ PATHS = {
     "dqn": "marl.algorithms.dqn:DQN",
     "alphazero": "marl.algorithms.alphazero:AlphaZero",
     "evolution": "marl.algorithms.evolution:Evolution",
+    "klent": "marl.algorithms.klent:KLENT",
 }
 """The short names that `--algo` takes."""
 TORCH_FREE = ("ppo", "a2c", "dqn")

@@ -3,12 +3,15 @@
 Targets run over records that link forward: `following[i]` is a later record, or -1 for a tail.
 """
 
+from typing import TypeVar
+
 import numpy as np
 from torch import Tensor
 
 from marl.data.batch import Array
 from marl.kernels.returns import advantage_sweep, n_step_walk
 
+Values = TypeVar("Values", Tensor, Array)
 _LARGEST_LOG_RATIO = 20.0
 _NO_FLAGS = np.zeros(0, np.bool_)
 
@@ -95,4 +98,39 @@ def search_returns(value: Array, onward: Array, weight: Array) -> Array:
     plies = zip(value.tolist(), onward.tolist(), weight.tolist(), strict=True)
     for ply, (own, expected, share) in reversed(list(enumerate(plies))):
         returns[ply] = later = own + share * (later - expected)
+
+
+def centred(advantage: Values, p: Values) -> Values:
+    """A - sum(p A), so that V + A has the mean V under the policy. All are [rows, actions]."""
+    return advantage - (p * advantage).sum(1)[:, None]
+
+
+def regularised_greedy(
+    log_p: Tensor, advantage: Tensor, legal: Tensor, entropy_coef: float, kl_coef: float
+) -> Tensor:
+    """softmax((b log p + A) / (a + b)) over the legal actions. All are [rows, actions].
+
+    This q maximises E_q[A] + a H(q) - b KL(q, p): a step of magnetic mirror descent with a uniform
+    magnet (Sokota et al. 2023). `a` is `entropy_coef`, and `b` is `kl_coef`.
+    """
+    logits = (kl_coef * log_p + advantage) / (entropy_coef + kl_coef)
+    return logits.masked_fill(~legal, -np.inf).softmax(dim=1)
+
+
+def expected_sarsa_returns(
+    reward: Array,
+    value: Array,
+    advantage: Array,
+    following: Array,
+    terminated: Array,
+    gamma: float,
+    lam: float,
+) -> Array:
+    """G = r + gamma (V' + lam (G' - Q')), Q = V + A (Sutton and Barto 2018, section 12.9).
+
+    All are [records]; `advantage` is that of the action taken. Taking Q' out of G' removes the
+    luck of the later actions. A tail gives its value alone.
+    """
+    gains = advantage_sweep(reward - advantage, value, following, terminated, gamma, lam)
+    returns: Array = gains + value + advantage
     return returns

@@ -15,6 +15,7 @@ ALGORITHMS = {
     "ppo": lambda **more: marl.PPO(**{"batch_size": 32, "epochs": 2} | more),
     "a2c": lambda **more: marl.A2C(**{"batch_size": 32, "lr": 2e-3} | more),
     "team": lambda **more: marl.A2C(**{"batch_size": 32, "lr": 2e-3, "critic": "team"} | more),
+    "klent": lambda **more: marl.KLENT(**{"batch_size": 32, "gamma": 0.97} | more),
     "dqn": lambda **more: marl.DQN(**{"batch_size": 32, "minibatch_size": 32, "warmup": 0} | more),
 }
 every_algorithm = pytest.mark.parametrize("algo", ALGORITHMS.values(), ids=ALGORITHMS)

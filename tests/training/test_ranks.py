@@ -100,13 +100,14 @@ def test_ranks_hold_equal_weights_with_every_learner(processes):
     recurrent = marl.Net(hidden=(8,), recurrent="gru", memory_size=8)
     dqn = marl.DQN(batch_size=32, minibatch_size=16, warmup=0)
     team = marl.PPO(batch_size=32, epochs=1, critic="team")
+    klent = marl.KLENT(batch_size=32, minibatch_size=8)
 
     def work(rank):
         # Each rank meets a policy that the other has no rows for, and another size of "red".
         lives = {"red_0": 3 + rank, "red_1": 2, f"only{rank}_0": 4}
         lopsided = {"env": Arena, "env_args": {"lives": lives, "sizes": {"red_0": 3 + rank}}}
         cases = [
-            *((marl.Trainer, lopsided | {"algo": algo}) for algo in (QUICK, dqn, team)),
+            *((marl.Trainer, lopsided | {"algo": algo}) for algo in (QUICK, dqn, team, klent)),
             (marl.Trainer, lopsided | {"algo": dqn, "net": recurrent}),
             (marl.League, SKIRMISH | {"algo": QUICK, "snapshot_every": 50, "payoff_games": 3}),
         ]

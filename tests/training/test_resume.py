@@ -47,6 +47,10 @@ EXACT = {
         {"env": Counter, "algo": marl.A2C(batch_size=9), "workers": 1},
     ),
     "dqn": (marl.Trainer, SKIRMISH | {"algo": marl.DQN(**DQN)}),
+    "klent with openings": (
+        marl.League,
+        LEAGUE | {"env": "fast/tictactoe-v3", "algo": marl.KLENT(batch_size=48, opening_moves=4)},
+    ),
     "league": (marl.League, SKIRMISH | LEAGUE | {"algo": PPO}),
     "recurrent league": (marl.League, SKIRMISH | LEAGUE | {"algo": TEAM, "net": REMEMBERING}),
     "league with exploiters": (marl.League, KUHN | LEAGUE | EXPLOITERS | {"algo": PPO}),

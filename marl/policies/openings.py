@@ -1,0 +1,51 @@
+"""Random opening moves in self-play."""
+
+from typing import Any
+
+import numpy as np
+
+from marl.data.batch import Array
+from marl.data.observations import Observations
+from marl.policies.actor import Actor
+
+
+class RandomOpenings(Actor):
+    """Begins each game with 0 to `most_moves` random moves, counted over all of its players.
+
+    Only where one policy has every seat, so that no rated game is handicapped. The column
+    "in_opening" marks the rows that a random move follows, whose returns say nothing of the policy.
+    """
+
+    checked = False
+
+    def __init__(self, actor: Actor, most_moves: int) -> None:
+        self._actor, self._most_moves, self.needs_infos = actor, most_moves, actor.needs_infos
+
+    def inputs(self, seen: Observations) -> dict[str, Array]:
+        return self._actor.inputs(seen)
+
+    def load(self, binding: int, policy: Any) -> None:
+        self._actor.load(binding, policy)
+
+    def decide(
+        self, seen: Observations, rng: np.random.Generator, greedy: bool
+    ) -> dict[str, Array]:
+        lives = seen.lives
+        living = np.flatnonzero(lives.binding >= 0)
+
+        def per_world(values: Array) -> Array:
+            return np.bincount(living % lives.worlds, values[living]).astype(np.int64)[seen.world]
+
+        others = per_world(lives.binding != lives.binding[seen.seats[0]])
+        # Hashed from the lives' numbers, so that there is no state for a checkpoint to keep.
+        length = _mixed(per_world(lives.life), lives.seed) % (self._most_moves + 1)
+        left = np.where(others, 0, length - per_world(lives.t))
+        lives.epsilon[seen.seats] = left > 0
+        return {**self._actor.decide(seen, rng, greedy), "in_opening": left > 1}
+
+
+def _mixed(numbers: Array, seed: int) -> Array:
+    for _ in range(2):
+        numbers = (numbers + seed % 2**31) % 2**31 * 0x45D9F3B % 2**31
+        numbers ^= numbers >> 15
+    return numbers
