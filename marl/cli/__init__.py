@@ -19,6 +19,7 @@ _COMMANDS = {
     "resume": ("DIR", "Carry on from a run's newest checkpoint."),
     "eval": ("DIR", "Play a run's policies, and print returns and win rates."),
     "tournament": ("DIR...", "Rate runs, their snapshots and bots against each other."),
+    "exploit": ("DIR", "Find what a best response earns against a run."),
     "play": ("DIR", "Play a turn-based game against a run, in the terminal."),
     "render": ("DIR", "Write a GIF of a run's policies at play."),
     "report": ("DIR...", "Compare runs: one HTML page, figures and tables."),

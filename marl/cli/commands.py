@@ -109,6 +109,29 @@ class Tournament(Measure):
 
 
 @dataclass(frozen=True)
+class Exploit(Play):
+    """Find a best response to a run's newest policies for each team, and print what it earns."""
+
+    run: str
+    """The run's folder."""
+    _: KW_ONLY
+    steps: Count = 500_000
+    """Decisions that the response trains for, in each team."""
+    episodes: Count | None = None
+    """Test games for each team. By default a tenth as many as it trained on, from 100 to 10,000."""
+    greedy: bool = False
+    """Let the run's policies always take their likeliest action."""
+    exact: bool = True
+    """Search a small deterministic game whole, in place of training."""
+    num_envs: WorldCount | None = None
+    """Worlds to play in at once. By default 16, or more of a compiled game."""
+    workers: Few = 0
+    """Processes that step envs. They never change results."""
+    json: bool = False
+    """Print only JSON."""
+
+
+@dataclass(frozen=True)
 class Render(Play):
     """Write a GIF of a run's newest policies at play, or show them in a window."""
 
@@ -206,6 +229,7 @@ OPTIONS: dict[str, type[Settings]] = {
     "resume": Resume,
     "eval": Eval,
     "tournament": Tournament,
+    "exploit": Exploit,
     "play": PersonPlays,
     "render": Render,
     "report": Report,

@@ -55,9 +55,13 @@ class TrainOptions(Settings):
 class LeagueOptions(TrainOptions):
     """Train by self-play against a pool of snapshots. Numbers may be written as 2M or 1e6."""
 
+    algo: str = "ppo"
+    """The learning algorithm: a built-in one, or your own as file.py:Name. With --help, its
+    settings are listed too. Without it or any of its settings, one is chosen for the game."""
     matchmaking: str | None = None
     """Whom the mains play: latest, uniform, recent(N), pfsp, pfsp-variance, equilibrium or
-    forgotten, or a mix. By default "latest:0.35,pfsp:0.5,forgotten:0.15"."""
+    forgotten, or a mix. By default "latest:0.35,pfsp:0.5,forgotten:0.15", unless a chosen
+    algorithm brings its own."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,9 @@ class Plan:
     out: Path | None
     choose_workers: bool
     print_only: bool
+    choose_method: bool
+    given: frozenset[str]
+    """The settings that a flag or the config file names."""
 
 
 def chosen_algorithm(argv: Sequence[str]) -> str:
@@ -144,7 +151,16 @@ def make_plan(given: Mapping[str, Any], league: bool, algo: str) -> Plan:
         from marl.league.matchmaking import parse_matchmaker
 
         parse_matchmaker(options.matchmaking)
-    return Plan(run_config, _folder(options.out), "workers" not in values, options.print_config)
+    # Any setting of an algorithm is for PPO, as is a preset, unless another one is named.
+    named = config.algorithms or values.keys() & {"algo", "preset", *groups["algorithm"]}
+    return Plan(
+        run_config,
+        _folder(options.out),
+        choose_workers="workers" not in values,
+        print_only=options.print_config,
+        choose_method=league and not named,
+        given=frozenset(values),
+    )
 
 
 def _pick(values: Mapping[str, Any], kind: type) -> dict[str, Any]:

@@ -1,12 +1,14 @@
-"""What kind of game an env is, as a few ticks of random play show."""
+"""What kind of game an env is, as a little random play shows."""
 
+import dataclasses
 import warnings
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from marl.errors import EnvError
 from marl.league.layout import Layout, find_layout
 from marl.learners.communicator import Communicator
 from marl.policies.scripted import Random
@@ -16,7 +18,7 @@ from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
 from marl.worlds import EnvSource
 
-_TICKS = 32
+_FEWEST_TICKS, _MOST_TICKS, _GAMES = 16, 600, 24
 
 
 @dataclass(frozen=True)
@@ -28,32 +30,42 @@ class GameKind:
     discrete: bool
     """Whether every agent has Discrete actions."""
     largest_team: int
-
-    @property
-    def num_envs(self) -> int:
-        """Where worlds are cheap, enough to share a tick's fixed cost among many decisions."""
-        return 256 if self.native and self.largest_team == 1 else RunSettings.num_envs
+    moves: float | None
+    """The mean length of a random turn-based game, if any ended."""
 
 
-def find_game_kind(source: EnvSource, teams: Naming | None) -> GameKind:
-    """Plays one world, always from the same seed, so that every rank finds the same."""
-    loop = open_loop(
-        source,
-        RunSettings(num_envs=1),
-        lambda loop: NamedAssigner(loop.actors, {"random": Random()}, None),
-        track_teams=True,
-        teams=teams,
-    )
+def find_game_kind(source: EnvSource, teams: Naming | None, run: RunSettings) -> GameKind:
+    """Plays one world, always from the same seed, so that every rank and every run agrees."""
+    one = dataclasses.replace(run, seed=0, num_envs=1, ranks=1, workers=min(run.workers, 1))
     most_acting, largest_team = 0, 1
-    # The run itself will warn of whatever is wrong with the env.
-    with closing(loop), warnings.catch_warnings(action="ignore"):
-        assert loop.teams is not None
-        layout, _ = find_layout(loop.worlds, loop.episodes, loop.teams, Communicator())
-        loop.teams.close(list(layout.teams), solo=layout.solo)
-        for _ in range(_TICKS):
-            loop.tick()
-            most_acting = max(most_acting, sum(len(turn.seen) for turn in loop.turns))
-            members = Counter(loop.lives.team[np.flatnonzero(loop.lives.binding >= 0)].tolist())
-            largest_team = max([largest_team, *(n for team, n in members.items() if team)])
-        discrete = all(spaces.action.discrete for spaces in loop.worlds.kinds)
-        return GameKind(layout, bool(loop.worlds.teams), most_acting <= 1, discrete, largest_team)
+    # The run itself meets the env's faults, and reports them with a checkpoint.
+    with warnings.catch_warnings(action="ignore"):
+        loop = open_loop(
+            source,
+            one,
+            lambda loop: NamedAssigner(loop.actors, {"random": Random()}, None),
+            track_teams=True,
+            teams=teams,
+        )
+        with closing(loop):
+            assert loop.teams is not None
+            layout, _ = find_layout(loop.worlds, loop.episodes, loop.teams, Communicator())
+            loop.teams.close(list(layout.teams), solo=layout.solo)
+            with suppress(EnvError):
+                for tick in range(_MOST_TICKS):
+                    loop.tick()
+                    most_acting = max(most_acting, sum(len(turn.seen) for turn in loop.turns))
+                    members = Counter(loop.lives.team[np.flatnonzero(loop.lives.binding >= 0)])
+                    largest_team = max([largest_team, *(n for team, n in members.items() if team)])
+                    games, _, ticks = loop.episodes.totals
+                    if tick >= _FEWEST_TICKS and (most_acting > 1 or games >= _GAMES):
+                        break
+    games, _, ticks = loop.episodes.totals.tolist()
+    return GameKind(
+        layout,
+        native=bool(loop.worlds.teams),
+        turn_based=most_acting <= 1,
+        discrete=all(spaces.action.discrete for spaces in loop.worlds.kinds),
+        largest_team=largest_team,
+        moves=ticks / games if games and most_acting <= 1 else None,
+    )

@@ -6,6 +6,7 @@ from typing import Any
 
 from marl.algorithms.base import Algorithm
 from marl.errors import SettingsError
+from marl.league.defaults import with_default_method
 from marl.league.matchmaking import Matchmaker
 from marl.league.opponents import Opponents
 from marl.league.payoff import PayoffTable
@@ -17,7 +18,7 @@ from marl.sampling.results import Outcome
 from marl.settings.net import NetLike
 from marl.settings.per_policy import Naming
 from marl.training.hooks import Hook
-from marl.training.launch import new_launch
+from marl.training.launch import Launch, new_launch
 from marl.training.trainer import Trainer
 from marl.worlds.mask_choice import Mask
 
@@ -28,6 +29,9 @@ class League(Trainer):
     `settings` are the fields of `RunSettings` and of `LeagueSettings`, such as capacity and
     snapshot_every. `policies` gives learners networks to start from. A line-up, not `assign`,
     decides who plays an agent, so `assign` is only another way to say `teams`.
+
+    With no `algo` and no `policies`, it looks at the game and chooses the algorithm, and with it
+    `matchmaking` and `num_envs` unless they are given.
     """
 
     _scheme_class = SelfPlay
@@ -57,7 +61,16 @@ class League(Trainer):
         arguments |= {"policies": policies, "teams": assign if teams is None else teams}
         arguments |= {"matchmaking": matchmaking, "opponents": opponents, "outcome": outcome}
         arguments |= {"mask": mask, "hooks": hooks}
-        self._start(lambda: new_launch(arguments, settings, league=True))
+
+        def make_launch() -> Launch:
+            launch = new_launch(arguments, settings, league=True)
+            if algo is None and not policies:
+                launch.run_config, _ = with_default_method(
+                    launch.run_config, settings, has_opponents=bool(opponents)
+                )
+            return launch
+
+        self._start(make_launch)
 
     @property
     def store(self) -> PolicyStore:

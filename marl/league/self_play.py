@@ -8,6 +8,7 @@ from typing import Any
 
 from marl.errors import MarlError, SettingsError
 from marl.league.assigner import LeagueAssigner
+from marl.league.best_response.periodic import PeriodicExploit
 from marl.league.layout import Layout, find_layout
 from marl.league.learners import LeagueLearners
 from marl.league.matchmaking import Matchmaker, format_matchmaker, parse_matchmaker
@@ -30,9 +31,10 @@ from marl.sampling.assigners import PolicyAssigner, family
 from marl.sampling.results import Referee, check_outcome
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.settings.per_policy import each
-from marl.training.hooks import Metrics
+from marl.training.hooks import Hook, Metrics
 from marl.training.launch import Launch
 from marl.training.learner_group import LearnerGroup
+from marl.training.rank_sync import RankSync
 from marl.training.run_config import RunConfig
 from marl.training.scheme import Scheme
 from marl.training.trainer import Trainer
@@ -160,6 +162,9 @@ class SelfPlay(Scheme):
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def built_in_hooks(self, rank_sync: RankSync) -> list[Hook]:
+        return [PeriodicExploit(self, rank_sync)] if self._settings.exploit_every else []
 
     def evaluated(self, policies: Mapping[str, AnyPolicy]) -> Mapping[str, AnyPolicy]:
         """The first main player of each side."""

@@ -38,7 +38,7 @@ _TITLES = {
 }
 _BOOKKEEPING = {
     *("steps", "ticks", "update", "seconds", "rows", "lives", "episodes"),
-    *("time/env", "time/act", "time/learn", "time/other"),
+    *("time/env", "time/act", "time/learn", "time/other", "time/exploit"),
 }
 
 
@@ -69,6 +69,7 @@ def _sections(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
     logged = dict.fromkeys(metric for run in runs for metric in run.log.curves)
     titled = {metric for titles in _TITLES.values() for metric in titles}
     others = [metric for metric in logged if metric not in titled | _BOOKKEEPING]
+    others = [name for name in others if not name.startswith("exploit/")]  # Beside the ratings.
     others.sort(key=lambda metric: "/" not in metric)  # A hook's come before a learner's losses.
     sections = {
         "Evaluation": {name: name for name in others if name.startswith("eval/")},

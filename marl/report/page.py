@@ -53,7 +53,7 @@ def page(
     if len(runs) > 1:
         body += [tag("h2", "Which is better?"), *scores, tag("h2", "Runs")]
     body += _summary(runs, exhibits)
-    body += _leagues([run for run in runs if run.is_league], exhibits, alone=len(runs) == 1)
+    body += _leagues([run for run in runs if run.is_league], exhibits, x, alone=len(runs) == 1)
     body += lineage_sections(runs, exhibits)
     if any(len(seeds) > 1 for methods in groups.values() for seeds in methods.values()):
         body.append(note("Below, a line is the mean over seeds and its band is their range."))
@@ -75,7 +75,7 @@ def page(
     return f"<!doctype html>\n{tag('html', head, tag('body', *body), lang='en')}\n"
 
 
-def _leagues(runs: Sequence[Run], exhibits: Exhibits, alone: bool) -> list[Markup]:
+def _leagues(runs: Sequence[Run], exhibits: Exhibits, x: str, alone: bool) -> list[Markup]:
     parts = []
     for run in runs[:_MAX_LEAGUES]:
         # Imported here, so that a report on plain runs needs none of the league's memory.
@@ -84,7 +84,7 @@ def _leagues(runs: Sequence[Run], exhibits: Exhibits, alone: bool) -> list[Marku
 
         pool = pool_from_tree(read_checkpoint(run.folder, with_state=True).state["pool"])
         parts.append(tag("h2", "League" if alone else f"League: {run.label}"))
-        parts += standings(pool, exhibits, "" if alone else run.label)
+        parts += standings(pool, run.log, x, exhibits, "" if alone else run.label)
     if len(runs) > _MAX_LEAGUES:
         parts.append(note(f"The ratings of {len(runs) - _MAX_LEAGUES:,} more are not shown."))
     return parts

@@ -11,18 +11,33 @@ from marl.league.payoff import PayoffTable
 from marl.league.pool import Pool
 from marl.league.ratings import Rating
 from marl.report.exhibits import Exhibits
-from marl.report.logs import Curve, thinned
+from marl.report.logs import Curve, Log, thinned
 from marl.report.markup import Markup, note, table, tag
 
 _LEADERS = 10
 _MAP_SIDE = 24
 
+_UNMEASURED = (
+    "These ratings compare the league only with its own past. To see what a best response earns "
+    "against it, run `marl exploit`, or train with --exploit-every."
+)
+_RESPONSE_CHARTS = {
+    "Return of a best response": {
+        "against sampled actions": "exploit/return",
+        "against the likeliest actions": "exploit/return_against_greedy",
+    },
+    "Win rate of a best response": {"against sampled actions": "exploit/win_rate"},
+}
 
-def standings(pool: Pool, exhibits: Exhibits, scope: str = "") -> list[Markup]:
-    ratings = pool.ratings()
+
+def standings(pool: Pool, log: Log, x: str, exhibits: Exhibits, scope: str = "") -> list[Markup]:
+    ratings, responses = pool.ratings(), _best_responses(log, x, exhibits, scope)
     rated = [name for name in pool.entrants if ratings[name].games]
     if not rated:
-        return [note("No rated games yet. Games of a learner against itself are not rated.")]
+        return [
+            note("No rated games yet. Games of a learner against itself are not rated."),
+            *responses,
+        ]
     exhibits.keep_table(
         f"{scope} ratings",
         ("player", "elo", "elo_low", "elo_high", "games"),
@@ -32,7 +47,23 @@ def standings(pool: Pool, exhibits: Exhibits, scope: str = "") -> list[Markup]:
     if curves := _rating_curves(pool, ratings):
         title = "Elo of snapshots, with 95% intervals"
         parts.insert(0, exhibits.chart(title, exhibits.lines(curves), "decisions", scope))
-    return [tag("div", *parts, class_="pair"), *_heat_map(pool)]
+    return [tag("div", *parts, class_="pair"), *responses, *_heat_map(pool)]
+
+
+def _best_responses(log: Log, x: str, exhibits: Exhibits, scope: str) -> list[Markup]:
+    """Elo compares a league with its own past, so it can climb while play stays weak."""
+    if "exploit/return" not in log.curves:
+        return [note(_UNMEASURED)]
+    charts = []
+    for title, metrics in _RESPONSE_CHARTS.items():
+        curves = {label: log.curves[key][""] for label, key in metrics.items() if key in log.curves}
+        charts += [exhibits.chart(title, exhibits.lines(curves), x, scope)]
+    found = "an exact search" if log.last.get("exploit/exact") else "training, so may fall short"
+    last = (
+        f"When last measured, a best response earned {log.last['exploit/return']:.3g} and won "
+        f"{log.last['exploit/win_rate']:.0%} of games. Lower is stronger. It was found by {found}."
+    )
+    return [tag("div", *charts, class_="pair"), note(last)]
 
 
 def _rating_curves(pool: Pool, ratings: Mapping[str, Rating]) -> dict[str, Curve]:

@@ -62,6 +62,7 @@ class PolicyBinding:
     policy: AnyPolicy
     spaces: Spaces
     actor: Actor
+    greedy: bool = False
     explorer: Explorer | None = None
     started: int = 0
     """The run's decisions when its learner's clock began. Schedules count from there."""
@@ -98,16 +99,18 @@ class ActorTable:
         actor: Actor | None = None,
         record: bool = False,
         exploration: EpsilonGreedy | None = None,
+        greedy: bool = False,
     ) -> PolicyBinding:
-        """`actor` decides in place of the policy's own."""
+        """`actor` decides in place of the policy's own. `greedy` holds for this policy alone."""
+        greedy |= self._greedy
         actor = policy.make_actor() if actor is None else actor
         if not isinstance(actor, Actor):
             raise SettingsError(f"make_actor must give {name!r} a marl.Actor, not {actor!r:.100}")
         if actor.sharing_key is not None:
-            actor = self._shared.setdefault(actor.sharing_key, actor)
+            actor = self._shared.setdefault((actor.sharing_key, greedy), actor)
         number = next(free for free in range(len(self.bindings) + 1) if free not in self.bindings)
-        binding = PolicyBinding(number, name, policy, spaces, actor)
-        if exploration is None and isinstance(policy, Policy) and not self._greedy:
+        binding = PolicyBinding(number, name, policy, spaces, actor, greedy)
+        if exploration is None and isinstance(policy, Policy) and not greedy:
             epsilon = policy.evaluation_epsilon
             binding.explorer = Explorer(EpsilonGreedy(epsilon)) if epsilon else None
         elif exploration is not None:
@@ -183,7 +186,7 @@ class ActorTable:
                 "set needs_infos = True on the algorithm or the policy that made it"
             )
         try:
-            decided: Mapping[str, Array] = actor.decide(seen, self.rng, self._greedy)
+            decided: Mapping[str, Array] = actor.decide(seen, self.rng, leader.greedy)
             decided = check_decisions(decided, seen) if actor.checked else decided
             for binding in self.recording:
                 if binding.actor is actor and binding.rows and binding.spaces == seen.spaces:

@@ -106,5 +106,9 @@ class LeagueSettings(Settings):
     """An exploiter's own decisions after which it is snapshotted anyway."""
     payoff_games: Whole = 0
     """Games that each new snapshot plays against each of its closest rivals, without learning."""
+    exploit_every: Count | None = None
+    """Decisions between measurements of what a best response earns against the main players."""
+    exploit_steps: Count = 200_000
+    """Decisions that such a response trains for in each team, unless the game can be searched."""
     symmetric: bool | None = None
     """Whether one learner plays every team. By default, if all teams have the same spaces."""

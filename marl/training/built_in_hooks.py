@@ -24,6 +24,7 @@ def built_in_hooks(
         hooks.append(InfoMetrics(config.run.log_infos, loop, comm))
     if config.run.eval_every:
         hooks.append(PeriodicEvaluation(scheme, rank_sync, best))
+    hooks += scheme.built_in_hooks(rank_sync)
     if config.env_args and (config.run.workers or comm.size > 1) and not comm.rank:
         hooks.append(EnvArgsWatch(config.env_args))
     return hooks

@@ -175,7 +175,7 @@ def _summarise(
             ResultWarning,
             stacklevel=3,
         )
-    means = {name: _mean_over_lives(values, distinct) for name, values in returns.items()}
+    means = {name: mean_over_lives(values, distinct) for name, values in returns.items()}
     wins = {name: fmean(won for won, _ in games) for name, games in results.items()}
     return Evaluation(
         episodes=len(episodes),
@@ -184,7 +184,7 @@ def _summarise(
         win_rate=wins,
         draw_rate={name: fmean(drawn for _, drawn in games) for name, games in results.items()},
         win_interval={
-            name: _wilson(rate, len(results[name]) if distinct > 1 else 1)
+            name: wilson_interval(rate, len(results[name]) if distinct > 1 else 1)
             for name, rate in wins.items()
         },
         lives=[life for episode in episodes for life in episode.lives],
@@ -223,7 +223,7 @@ def _results(episode: Episode, scores: Mapping[str, float]) -> dict[str, tuple[f
     return {name: (share, 0.0) if won else (0.0, share) for name, share in shares.items()}
 
 
-def _mean_over_lives(by_episode: list[list[float]], distinct: int) -> tuple[float, float]:
+def mean_over_lives(by_episode: list[list[float]], distinct: int) -> tuple[float, float]:
     """The mean and its interval's half-width, by the delta method for a ratio of sums."""
     from scipy.special import stdtrit
 
@@ -235,7 +235,7 @@ def _mean_over_lives(by_episode: list[list[float]], distinct: int) -> tuple[floa
     return mean, float(stdtrit(episodes - 1, 0.975) * error)
 
 
-def _wilson(rate: float, games: int) -> tuple[float, float]:
+def wilson_interval(rate: float, games: int) -> tuple[float, float]:
     pull = 1.96**2 / games
     centre = (rate + pull / 2) / (1 + pull)
     half = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)

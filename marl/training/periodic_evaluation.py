@@ -62,7 +62,7 @@ class PeriodicEvaluation(Hook):
     def _find_opponents(self) -> None:
         """Now, so that a mistake does not wait for the first evaluation."""
         source = self._scheme.source
-        with _own_random_streams(self._run.seed):
+        with own_random_streams(self._run.seed):
             self._opponents = find_opponents(self._scheme.launch, source)
             if self._opponents and len(self._starters.teams) < 2:
                 raise SettingsError(f"eval_against is set, but {source.name} has only one agent")
@@ -83,7 +83,7 @@ class PeriodicEvaluation(Hook):
         own = self._scheme.evaluated(policies)
         trained = [name for name, p in own.items() if isinstance(p, Policy) and p.trainable]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_own_random_streams(self._run.seed))
+            stack.enter_context(own_random_streams(self._run.seed))
             if self._has_played:  # The same warnings would come every time.
                 stack.enter_context(warnings.catch_warnings(action="ignore"))
             self._has_played = True
@@ -195,7 +195,7 @@ class PeriodicEvaluation(Hook):
 
 
 @contextlib.contextmanager
-def _own_random_streams(seed: int) -> Iterator[None]:
+def own_random_streams(seed: int) -> Iterator[None]:
     """Envs and bots may draw from the global streams, which training's envs may use too."""
     pythons, numpys = random.getstate(), np.random.get_state()
     gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None

@@ -14,6 +14,7 @@ from marl.settings.per_policy import each
 from marl.training.hooks import Hook
 from marl.training.launch import Launch
 from marl.training.learner_group import LearnerGroup
+from marl.training.rank_sync import RankSync
 from marl.training.run_config import RunConfig
 from marl.worlds import EnvSource, Spaces
 
@@ -45,6 +46,10 @@ class Scheme(Hook):
     def before_sampling(self) -> None:
         """Called with the run folder open, before the first tick or the restoring of episodes."""
         return
+
+    def built_in_hooks(self, rank_sync: RankSync) -> list[Hook]:
+        """Those that its own settings ask for."""
+        return []
 
     def evaluated(self, policies: Mapping[str, AnyPolicy]) -> Mapping[str, AnyPolicy]:
         """Those of the trainer's policies that stand for the run in an evaluation."""

@@ -15,7 +15,7 @@ from marl.league.pool import Pool
 from marl.report import write_report
 from marl.report.comparison import over_seeds
 from marl.report.exhibits import Exhibits
-from marl.report.logs import Curve
+from marl.report.logs import Curve, Log
 from marl.report.runs import read_runs
 from marl.report.standings import standings
 from tests.league.bids import Bids
@@ -108,7 +108,7 @@ def test_a_pool_of_thousands_makes_a_small_section():
         if number:
             pool.payoff.record("main", f"main@{number // 2}", 1.0)
         pool.add_snapshot(Player(f"main@{number}", "snapshot", steps=number, **main))
-    text = "".join(standings(pool, Exhibits()))
+    text = "".join(standings(pool, Log(), "decisions", Exhibits()))
     assert len(text) < 100_000
     cells = re.findall(r'title="main@(\d+) [^"]*against main@(\d+)[^"]*">(\d+)<', text)
     assert len(cells) > 24

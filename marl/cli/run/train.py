@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import marl
-from marl.cli.output import show
+from marl.cli.output import show, stdout_kept_clean
 from marl.cli.plan import Plan
 from marl.data.archive import writing
-from marl.errors import SettingsError
+from marl.errors import MarlError, SettingsError
 from marl.training.config_file import config_text
 from marl.training.run_config import RunConfig
 from marl.training.run_folder import check_unused
@@ -60,6 +60,7 @@ def run(plan: Plan) -> int:
             f"(--workers {worlds}). {shared.message}",
             stacklevel=1,
         )
+    run_config, choice = _with_method(plan)
     if may_choose:
         workers = worlds if shared else choose_workers(source, run_config.run)
         chosen = dataclasses.replace(run_config.run, workers=workers)
@@ -74,13 +75,29 @@ def run(plan: Plan) -> int:
                 f"{method} on {source.name}: {run_config.run.num_envs} worlds, "
                 f"{run_config.run.workers} workers, folder {out}"
             )
+            if choice:
+                show(choice)
             if hint := twin_hint(source):
                 show(hint)
         return drive(trainer, out)
 
 
+def _with_method(plan: Plan) -> tuple[RunConfig, str]:
+    if not plan.choose_method:
+        return plan.run_config, ""
+    from marl.league.defaults import with_default_method
+
+    return with_default_method(plan.run_config, plan.given)
+
+
 def _print_config(plan: Plan) -> None:
-    text = config_text(plan.run_config)
+    run_config = plan.run_config
+    try:
+        with stdout_kept_clean():
+            run_config, _ = _with_method(plan)
+    except MarlError as error:
+        warnings.warn(f"this shows PPO, as no method can be chosen: {error}", stacklevel=1)
+    text = config_text(run_config)
     if plan.choose_workers:  # Given back, the file must leave that choice open too.
         text = re.sub(r"(?m)^workers = 0\n", "", text, count=1)
     if isinstance(sys.stdout, io.TextIOWrapper):

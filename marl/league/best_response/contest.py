@@ -27,6 +27,8 @@ class Contest:
     assign: Naming | None = None
     teams: Naming | None = None
     outcome: Outcome | None = None
+    keep_alive: Callable[[], object] = bool
+    """Called often, for the sake of any ranks that wait."""
 
     @property
     def needs_infos(self) -> bool:

@@ -78,6 +78,7 @@ def explore(contest: Contest, referee: Referee, native: bool) -> GameGraph:
             loop.tick()
         explorer.check_estimated_size()
         while explorer.find_open_moves():
+            contest.keep_alive()
             for _ in range(_TICKS_PER_SWEEP):
                 loop.tick()
     return explorer.graph()

@@ -11,11 +11,9 @@ import numpy as np
 
 from marl.algorithms.base import Algorithm
 from marl.data.batch import Array
-from marl.data.observations import Observations
 from marl.league.best_response.contest import Contest
 from marl.league.best_response.result import TeamResult, won_and_drawn
 from marl.learners.communicator import Communicator
-from marl.policies.actor import Actor
 from marl.sampling.actor_table import AnyPolicy, PolicyBinding
 from marl.sampling.assigners import Births, NamedAssigner, PolicyAssigner
 from marl.sampling.episodes import Episode
@@ -23,7 +21,7 @@ from marl.sampling.results import Referee, game_key
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.settings.net import Net
 from marl.settings.run import RunSettings
-from marl.training.evaluation import _mean_over_lives, _wilson
+from marl.training.evaluation import mean_over_lives, wilson_interval
 from marl.training.launch import Launch
 from marl.training.learner_group import LearnerGroup
 from marl.training.run_config import RunConfig
@@ -36,22 +34,8 @@ _FEWEST_TESTS, _MOST_TESTS = 100, 10_000
 _TRAINING_GAMES_PER_TEST = 10
 
 
-class _Greedy(Actor):
-    """Another actor, made to take its likeliest actions while others in its games sample."""
-
-    checked = False
-
-    def __init__(self, actor: Actor) -> None:
-        self._actor, self.needs_infos = actor, actor.needs_infos
-        vars(self).update(checked=actor.checked, needs_history=getattr(actor, "needs_history", 0))
-
-    def decide(
-        self, seen: Observations, rng: np.random.Generator, greedy: bool
-    ) -> Mapping[str, Array]:
-        return self._actor.decide(seen, rng, True)
-
-    def load(self, binding: int, policy: Any) -> None:
-        self._actor.load(binding, policy)
+class TrainingInterrupted(KeyboardInterrupt):
+    """A signal stopped the response's training, and its handler did not raise."""
 
 
 class _ResponseAssigner(PolicyAssigner):
@@ -83,9 +67,8 @@ class _ResponseAssigner(PolicyAssigner):
 
     def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
         if (name, spaces) not in self._bindings:
-            policy = self._contest.player[name]
-            actor = _Greedy(policy.make_actor()) if self._contest.greedy else None
-            self._bindings[name, spaces] = self.actors.add(name, policy, spaces, actor=actor)
+            policy, greedy = self._contest.player[name], self._contest.greedy
+            self._bindings[name, spaces] = self.actors.add(name, policy, spaces, greedy=greedy)
         return self._bindings[name, spaces]
 
 
@@ -100,7 +83,7 @@ class _ResponseScheme(Scheme):
     def make_assigner(
         self, loop: RolloutLoop, learner_group: LearnerGroup, comm: Communicator
     ) -> PolicyAssigner:
-        own = TrainingAssigner(loop.actors, learner_group, None)
+        own = TrainingAssigner(loop, learner_group, self.launch.run_config)
         own._sole = _RESPONSE
         return _ResponseAssigner(loop, self._contest, self._team, own)
 
@@ -130,8 +113,7 @@ class _TestAssigner(_ResponseAssigner):
 
 class _GreedyAssigner(NamedAssigner):
     def enlist(self, name: str, spaces: Spaces) -> PolicyBinding:
-        policy = self.policies[name]
-        return self.actors.add(name, policy, spaces, actor=_Greedy(policy.make_actor()))
+        return self.actors.add(name, self.policies[name], spaces, greedy=True)
 
 
 def learned_response(
@@ -146,11 +128,16 @@ def learned_response(
     run = dataclasses.replace(contest.run, max_ticks=contest.max_ticks)
     run_config = RunConfig(env=contest.source, algo=algo, net=net, teams=contest.teams, run=run)
     played: list[float] = []
+
+    def after_update(_: Trainer, metrics: Mapping[str, float]) -> None:
+        played.append(metrics["episodes"])
+        contest.keep_alive()
+
     with _ResponseTrainer(contest, team, run_config) as trainer:
-        trainer.train(run.steps, lambda _, metrics: played.append(metrics["episodes"]))
+        trainer.train(run.steps, after_update)
         response = {name: policy.frozen() for name, policy in trainer.policies.items()}
-    if trainer.steps < run.steps:  # A signal came, and its handler did not raise.
-        raise KeyboardInterrupt
+    if trainer.steps < run.steps:
+        raise TrainingInterrupted
     if episodes is None:
         episodes = int(np.clip(sum(played) / _TRAINING_GAMES_PER_TEST, _FEWEST_TESTS, _MOST_TESTS))
 
@@ -182,6 +169,7 @@ def _play(
         assigner.quota, assigner.finished = (np.arange(run.num_envs) + games) // run.num_envs, []
         while len(assigner.finished) < games:
             loop.tick()
+            contest.keep_alive()
     return assigner.finished
 
 
@@ -189,9 +177,15 @@ def _summary(games: list[Episode], team: str, referee: Referee) -> TeamResult:
     returns = [[life["return"] for life in game.lives if life["team"] == team] for game in games]
     wins, draws = zip(*(won_and_drawn(referee.scores(game), team) for game in games), strict=True)
     # One game that is played over and over is evidence only once.
-    evidence = len(games) if len(set(map(game_key, games))) > 1 else 1
-    mean, half = _mean_over_lives(returns[:evidence])
+    distinct = len(set(map(game_key, games)))
+    evidence = len(games) if distinct > 1 else 1
+    mean, half = mean_over_lives(returns, distinct)
     won = fmean(wins)
     return TeamResult(
-        mean, (mean - half, mean + half), won, _wilson(won, evidence), fmean(draws), len(games)
+        mean,
+        (mean - half, mean + half),
+        won,
+        wilson_interval(won, evidence),
+        fmean(draws),
+        len(games),
     )

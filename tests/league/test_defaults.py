@@ -1,0 +1,54 @@
+import tomllib
+
+import pytest
+
+import marl
+from marl.cli import main
+from tests.league.sticks import Sticks
+
+STICKS = "tests.league.sticks:Sticks"
+
+
+def printed(capfd, *words):
+    assert main(["league", *words, "--print-config"]) == 0
+    return tomllib.loads(capfd.readouterr().out)
+
+
+def test_the_method_follows_the_kind_of_game(capfd):
+    board = printed(capfd, "fast/tictactoe-v3")
+    assert (board["algo"], board["klent"]["opening_moves"], board["num_envs"]) == ("klent", 6, 512)
+    assert printed(capfd, STICKS)["algo"] == "klent"
+    for hidden in (["churn/kuhn-v0"], [STICKS, "--env-arg", "blind=true"]):
+        assert printed(capfd, *hidden)["ppo"]["kl_coef"] > 0
+    assert printed(capfd, "churn/skirmish-v0")["ppo"]["critic"] == "team"
+    assert printed(capfd, "churn/rps-v0") == printed(capfd, "churn/rps-v0", "--algo", "ppo")
+
+
+@pytest.mark.parametrize("flags", ["--lr 1e-3", "--clip 0.2", "--batch-size 2048"])
+def test_a_setting_of_an_algorithm_still_means_ppo(flags, capfd):
+    assert printed(capfd, STICKS, *flags.split()) == printed(capfd, STICKS, "--algo", "ppo")
+
+
+def test_what_the_user_gives_is_kept_and_the_choice_is_said_and_stored(tmp_path, capfd):
+    flags = f"--num-envs 3 --hidden 8 --matchmaking uniform --steps 0 --workers 0 --out {tmp_path}"
+    assert main(["league", STICKS, *flags.split()]) == 0
+    assert "Chose KLENT with random openings" in capfd.readouterr().out
+    stored = tomllib.loads((tmp_path / "config.toml").read_text())
+    assert (stored["algo"], stored["num_envs"], stored["matchmaking"]) == ("klent", 3, "uniform")
+    assert stored["net"]["hidden"] == [8]
+
+    with marl.League(Sticks, policies={"main": new_policy()}) as league:
+        assert "policy/main/clipfrac" in league.train(1)
+
+
+def new_policy():
+    return marl.Policy(Sticks().observation_space(0), Sticks().action_space(0))
+
+
+def test_with_no_settings_a_league_wins_wherever_a_win_can_be_forced():
+    env_args = {"sticks": 10, "prize": 1000.0}
+    with marl.League(Sticks, env_args=env_args) as league:
+        before = marl.exploit(Sticks, league.policies, env_args=env_args, greedy=True)
+        league.train(16_000)
+    after = marl.exploit(Sticks, league.policies, env_args=env_args, greedy=True)
+    assert (before.win_rate["player_1"], after.win_rate["player_1"]) == (1, 0)
