@@ -12,7 +12,7 @@ from marl.data.observations import Observations
 from marl.learners.base import Learner, LearnerContext
 from marl.learners.losses import search_returns, squared_error
 from marl.learners.minibatches import parts_of
-from marl.learners.replay import Replay
+from marl.learners.replay import Replay, ReplayPace
 from marl.policies.policy import Policy
 from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
@@ -58,7 +58,7 @@ class AlphaZeroLearner(Learner[AlphaZero]):
         super().__init__(context)
         self.step = self.gradient_step(self.policy)
         self.replay = Replay(-(-self.algo.replay_size // self.comm.size))
-        self._steps_due = 0.0
+        self._pace = ReplayPace()
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         algo, batch = self.algo, rollout.batch
@@ -69,9 +69,7 @@ class AlphaZeroLearner(Learner[AlphaZero]):
         self.replay.add(with_columns(batch, value_target=targets))
         self.observe_inputs(batch)
         lr, share = value_at(algo.lr, self.steps), len(self.comm.share(algo.minibatch_size))
-        self._steps_due += rows * algo.replay_ratio / algo.minibatch_size
-        while self._steps_due >= 1:
-            self._steps_due -= 1
+        for _ in range(self._pace.take_steps(rows, 0, algo.replay_ratio / algo.minibatch_size)):
             held = self.replay.priorities  # 1 for each row, so the draw is uniform.
             drawn = held.draw(share, self.rng) if held.total and share else np.zeros(0, np.int64)
             parts = parts_of(Batch(self.replay.table, drawn), algo.microbatch_size)
@@ -99,12 +97,12 @@ class AlphaZeroLearner(Learner[AlphaZero]):
         return {
             "step": self.step.state_dict(),
             "replay": self.replay.save(),
-            "due": self._steps_due,
+            "due": self._pace.steps_due,
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.step.load_state_dict(saved["step"])
-        self._steps_due, self.replay = saved["due"], Replay(saved["replay"]["capacity"])
+        self._pace.steps_due, self.replay = saved["due"], Replay(saved["replay"]["capacity"])
         like = Table({}, self.name, self.policy.spaces, self.policy.layout.info_columns)
         self.replay.restore(saved["replay"], like)
 

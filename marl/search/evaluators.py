@@ -82,7 +82,7 @@ class CompiledEvaluator(Evaluator):
         if self._encoder.flat_width:
             features = self._encoder.flat_parts.flatten([positions.obs], ())
         else:
-            ((path, board),) = self._encoder._parts
+            ((path, board),) = self._encoder._parts.items()
             assert isinstance(board, PatternEncoder)
             features = board.encode(field(positions.obs, path))
         first = np.zeros(len(features), np.int64)
