@@ -23,6 +23,7 @@ _COMMANDS = {
     "play": ("DIR", "Play a turn-based game against a run, in the terminal."),
     "render": ("DIR", "Write a GIF of a run's policies at play."),
     "report": ("DIR...", "Compare runs: one HTML page, figures and tables."),
+    "export": ("DIR", "Write a policy as an ONNX file."),
     "check": ("ENV", "Test that an env keeps the lifecycle rules."),
     "envs": ("", "List the registered env ids."),
 }

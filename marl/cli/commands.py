@@ -48,6 +48,8 @@ class Resume(Settings):
 class Play(Settings):
     """What the commands that play stored policies share."""
 
+    checkpoint: Literal["newest", "best"] = "newest"
+    """Play the newest policies, or those that did best in evaluation during training."""
     seed: Whole = 0
     """Seeds the worlds and the policies' choices."""
     env: str | None = None
@@ -174,6 +176,23 @@ class PersonPlays(Play):
 
 
 @dataclass(frozen=True)
+class Export(Settings):
+    """Write a policy as an ONNX file, once onnxruntime has played it as marl does."""
+
+    run: str
+    """The run's folder, or a snapshot as RUN/pool/NAME."""
+    _: KW_ONLY
+    out: str | None = None
+    """The file to write. By default policy.onnx in the run's folder."""
+    policy: str | None = None
+    """Which policy, if the run has several."""
+    checkpoint: Literal["newest", "best"] = "newest"
+    """Take the newest policy, or the one that did best in evaluation during training."""
+    net: str | None = None
+    """Your own network or encoder again, as file.py:Name, if it has moved or has no path."""
+
+
+@dataclass(frozen=True)
 class Report(Settings):
     """Write one self-contained HTML page about a run, or comparing many over their seeds."""
 
@@ -233,6 +252,7 @@ OPTIONS: dict[str, type[Settings]] = {
     "play": PersonPlays,
     "render": Render,
     "report": Report,
+    "export": Export,
     "check": Check,
     "envs": Envs,
 }

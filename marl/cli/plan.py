@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import typing
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -171,7 +172,8 @@ def _as_meant(flag: Flag, value: Any) -> Any:
     """The forms that flags and TOML need for None, and for a list or a mapping in one word."""
     if flag.is_list and isinstance(value, tuple) and flag.name != "env_arg":
         words = [word for item in value for word in item.strip("[]").split(",") if word]
-        if words and all("=" in word for word in words):
+        takes_mapping = any(typing.get_origin(choice) is dict for choice in flag.choices)
+        if takes_mapping and words and all("=" in word for word in words):
             return dict(word.split("=", 1) for word in words)
         return words
     takes_none = type(None) in flag.choices and str not in flag.choices

@@ -30,7 +30,7 @@ class StoredRun:
 
     def __init__(self, path: str, options: Play) -> None:
         self.path = Path(path).expanduser()
-        checkpoint = read_checkpoint(self.path)
+        checkpoint = read_checkpoint(self.path, best=options.checkpoint == "best")
         typed = env_args(options.env_arg)
         import_own_code(checkpoint.run_config.setdefault("mask", None))
         fields = decode_fields(

@@ -1,6 +1,5 @@
 """marl tournament."""
 
-import importlib
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -16,11 +15,11 @@ from marl.errors import SettingsError
 from marl.league.matches import Standings, tournament
 from marl.league.pool import Pool
 from marl.policies.policy import Policy
-from marl.policies.scripted import Random, Scripted
+from marl.policies.scripted import Random
 from marl.policies.store import PolicyStore
 from marl.sampling.actor_table import AnyPolicy
 from marl.sampling.assigners import family, variant
-from marl_envs.registry import NATIVE_ENVS
+from marl.training.eval_opponents import env_bots
 
 
 def run(options: Tournament) -> int:
@@ -89,11 +88,8 @@ def _players(runs: Sequence[StoredRun], options: Tournament) -> dict[str, Any]:
 
 def _bots(stored: StoredRun) -> dict[str, Any]:
     """Bots that are named after teams each play only their own, so they enter as one player."""
-    if stored.env not in NATIVE_ENVS:
-        return {}
-    home = importlib.import_module(NATIVE_ENVS[stored.env].partition(":")[0])
-    bots = {name: Scripted(bot) for name, bot in getattr(home, "BOTS", {}).items()}
-    if bots.keys() == set(stored.starters.teams):
+    bots = env_bots(stored.env)
+    if bots and bots.keys() == set(stored.starters.teams):
         return {"bots": bots}
     return {f"bot/{name}": bot for name, bot in bots.items()}
 

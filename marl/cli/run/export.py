@@ -1,0 +1,34 @@
+"""marl export."""
+
+import shlex
+from pathlib import Path
+
+from marl.cli.commands import Export
+from marl.cli.output import show
+from marl.cli.own_code import own_net
+from marl.errors import SettingsError
+from marl.policies.exporting.onnx_file import export
+from marl.policies.serialization import policy_from_tree
+from marl.settings.base import suggestion
+from marl.settings.encoding import import_own_code
+from marl.training.checkpoint_files import BEST
+from marl.training.stored_players import networks_at
+
+
+def run(options: Export) -> int:
+    folder = Path(options.run).expanduser()
+    trees, _ = networks_at(folder / BEST if options.checkpoint == "best" else folder)
+    name = options.policy or next(iter(trees), "")
+    if name not in trees or (options.policy is None and len(trees) > 1):
+        hint = suggestion(name, trees) if options.policy else ""
+        raise SettingsError(
+            f"{folder} has the networks {list(trees)}; name one with --policy{hint}"
+        )
+    if options.out is None and not (folder / "checkpoints").is_dir():
+        raise SettingsError("give --out, as in --out policy.onnx")
+    import_own_code(trees[name])
+    policy = policy_from_tree(trees[name], name, own_net(options.net) if options.net else None)
+    out = Path(options.out).expanduser() if options.out else folder / "policy.onnx"
+    export(policy, out)
+    show(f"Wrote {name} to {shlex.quote(str(out))}. In onnxruntime it plays as it does in marl.")
+    return 0
