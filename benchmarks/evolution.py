@@ -74,7 +74,7 @@ def compete(evolved, rivals, episodes, seed):
     return Counter(life["policy"] == "prey" for life in prey)
 
 
-def speed(size: int = 200, rounds: int = 8) -> None:
+def speed(size: int = 250, rounds: int = 8) -> None:
     """Decisions sampled per second in one large world, env included, in alternating rounds."""
     net, batch = marl.Evolution.default_net, 100_000
     shared = marl.PPO(batch_size=batch, minibatch_size=batch, epochs=1, lr=0)
