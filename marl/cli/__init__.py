@@ -38,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return _dispatch(list(sys.argv[1:] if argv is None else argv))
         except MarlError as error:
-            print(f"marl: error: {error}", file=sys.stderr)
+            notes = getattr(error, "__notes__", ())
+            print(f"marl: error: {error}", *notes, sep="\n", file=sys.stderr)
             return 2 if isinstance(error, SettingsError) else 1
         except KeyboardInterrupt:
             print("marl: interrupted", file=sys.stderr)
