@@ -26,7 +26,7 @@ _NON_ZERO = bytes([0] + [1] * 255)
 _INNER_KEYS = ("observation", "observations", "obs")
 _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 _LINK = spaces.Box(0, 2**24, (2,), np.int32)
-_PARENTS = spaces.Dict | spaces.Tuple | spaces.Graph
+_PARENTS = (spaces.Dict, spaces.Tuple, spaces.Graph)
 _BIT: Space[Any] = spaces.Discrete(2)
 
 
@@ -189,7 +189,7 @@ class ObsCodec:
             for path, leaf in self.leaves
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) and np.any(leaf.start)
         ]
-        self._nested = isinstance(space, _PARENTS | spaces.Sequence)
+        self._nested = isinstance(space, (*_PARENTS, spaces.Sequence))
         self._is_dict = isinstance(space, spaces.Dict)
         self._layout = [(path, leaf, leaf.dtype, leaf.shape) for path, leaf in self.leaves]
 
