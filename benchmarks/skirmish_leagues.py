@@ -1,4 +1,4 @@
-"""Plain self-play, PFSP and the full league on skirmish, at an equal budget.
+"""Plain self-play, PFSP, the default and the full league on skirmish, at an equal budget.
 
 Each final main policy meets the scripted bots, which it never saw in training, and a fresh
 exploiter that is trained against it alone. The budget counts every learner's decisions.
@@ -16,6 +16,7 @@ ENV = "churn/skirmish-v0"
 LEAGUES = {
     "self-play": {"matchmaking": "latest"},
     "pfsp": {"matchmaking": "pfsp"},
+    "default": {},
     "full": {"main_exploiters": 1, "league_exploiters": 1},
 }
 
