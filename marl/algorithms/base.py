@@ -108,7 +108,8 @@ class Algorithm(Settings):
     @property
     def needs_exploration(self) -> EpsilonGreedy | None:
         """How the policy explores while it trains. By default its field `exploration`, if any."""
-        return getattr(self, "exploration", None)
+        field = getattr(self, "exploration", None)
+        return field if isinstance(field, EpsilonGreedy) else None
 
     def rewards(self, policy: "Policy", batch: "Batch") -> "Array":
         """The reward [rows] to learn from, once for each fresh row. Logged returns ignore it."""
@@ -118,9 +119,7 @@ class Algorithm(Settings):
         self, policy: "Policy", batch: "Batch", outputs: "Outputs"
     ) -> Mapping[str, "Tensor"]:
         """More losses [rows], each added to the algorithm's own and logged under its name."""
-        if self.extra_loss is None:
-            return {}
-        return {"extra_loss": self.extra_loss(policy, batch, outputs)}
+        return {}
 
     def at(self, steps: int) -> Self:
         """A copy in which each schedule is the number that it has reached."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from marl.algorithms import TORCH_FREE, find_algorithm, table_of
 from marl.algorithms.base import Algorithm
-from marl.cli.config import EXPLORATION
+from marl.cli.config import EXPLORATION, explores
 from marl.cli.flags import Flag, flags_of, spelled
 from marl.cli.own_code import takes_code, with_code
 from marl.errors import SettingsError
@@ -20,7 +20,7 @@ def _own_flags(algo: str) -> dict[str, Flag]:
     for name, hint in hints(kind).items():
         if takes_code(hint) and name not in flags and name not in hints(Algorithm):
             flags[name] = Flag(name, str, "", "A function or a class, as file.py:Name.")
-    if "exploration" in hints(kind):
+    if explores(kind):
         for key, flag in flags_of(EpsilonGreedy, _default_exploration(kind)).items():
             flags[EXPLORATION[key]] = dataclasses.replace(flag, name=EXPLORATION[key])
     return {name: dataclasses.replace(flag, positional=False) for name, flag in flags.items()}
@@ -60,7 +60,7 @@ def make_algorithm(
             )
     settings = with_code(kind, {name: values[name] for name in hints(kind) if name in values})
     exploration = {key: values[name] for key, name in EXPLORATION.items() if name in values}
-    if exploration and "exploration" in hints(kind):
+    if exploration and explores(kind):
         changes = with_code(EpsilonGreedy, exploration)
         settings["exploration"] = dataclasses.replace(_default_exploration(kind), **changes)
     if preset is None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from marl.algorithms import PATHS, find_algorithm, table_of
+from marl.cli.flags import alternatives
 from marl.cli.toml_file import read_toml
 from marl.errors import SettingsError
 from marl.settings.base import Count, Settings, convert, hints, refuse_unknown
@@ -26,6 +27,11 @@ class Config:
     algorithms: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Tables such as [ppo] and [dqn]. Only the chosen algorithm's applies."""
     unstored: tuple[str, ...] = ()
+
+
+def explores(kind: type[Settings]) -> bool:
+    """A user's field of this name may be something else, such as the weight of a bonus."""
+    return EpsilonGreedy in alternatives(hints(kind).get("exploration"))
 
 
 def algorithm_in(path: Path) -> str | None:
@@ -93,7 +99,7 @@ def _section(
     title: str, kind: type[Settings], table: Mapping[str, Any], names: Collection[str]
 ) -> dict[str, Any]:
     section, known = _with_underscores(table), [*hints(kind)]
-    if "exploration" in known:
+    if explores(kind):
         known += EXPLORATION.values()
         inner = section.pop("exploration", {})
         if not isinstance(inner, dict):

@@ -24,8 +24,8 @@ def own_net(path: str) -> Net:
 
 
 def takes_code(hint: Any) -> bool:
-    origins: list[Any] = [typing.get_origin(choice) for choice in alternatives(hint)]
-    return Callable in origins
+    origins: list[Any] = [typing.get_origin(choice) or choice for choice in alternatives(hint)]
+    return Callable in origins or type in origins
 
 
 def with_code(kind: type[Settings], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The one place that says when a kernel may stand in for torch."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,12 +25,19 @@ def replaces(module: nn.Module) -> bool:
 
 def is_unmodified(module: nn.Module) -> bool:
     """Whether it is our exact class, and nothing in it is a user's class, hook or method."""
-    return type(module).__module__ == "marl.policies.policy" and not any(
-        not type(part).__module__.startswith(("marl.", "torch.nn.modules."))
-        or part._forward_hooks
-        or part._forward_pre_hooks
-        or "forward" in vars(part)
-        for part in module.modules()
+    return type(module).__module__ == "marl.policies.policy" and are_plain(module.modules())
+
+
+def are_plain(layers: Iterable[nn.Module]) -> bool:
+    """Whether each does just what its class says, which pruning or a hook would change."""
+    return not any(
+        not type(layer).__module__.startswith(("marl.", "torch.nn.modules."))
+        or layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or "forward" in vars(layer)
+        for layer in layers
     )
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from marl.algorithms.base import Algorithm
 from marl.data.batch import Batch
 from marl.errors import SettingsError
+from marl.learners.attributes import load_attributes, save_attributes
 from marl.learners.communicator import Communicator
 from marl.learners.means import Means
 from marl.learners.minibatches import Part, parts_of
@@ -23,6 +23,8 @@ from marl.policies.policy import Policy
 from marl.sampling.rollout_loop import Rollout
 
 Algo = TypeVar("Algo", bound=Algorithm)
+_NOT_STATE = {"_context", "_means", "_gradient_steps", "_adds_losses"}
+_NOT_STATE |= {"name", "policy", "policies", "comm", "algo", "rng"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Learner(Generic[Algo]):
         """Its clock: the run's decisions from its policy's start or last reset to this update."""
         self.rng = self._stream(0)
         """A new stream for each update, so that a checkpoint has none to keep."""
+        self._gradient_steps: list[GradientStep] = []
+        self._adds_losses = False
 
     def update(self, rollout: Rollout) -> Mapping[str, float] | None:
         """Learn from `rollout.batch`, this rank's fresh rows. May return metrics."""
@@ -76,7 +80,9 @@ class Learner(Generic[Algo]):
 
     def gradient_step(self, module: nn.Module) -> GradientStep:
         """An optimiser of the module, for all ranks together. A learner may have any number."""
-        return GradientStep(self.name, module, self.comm, self.algo.max_grad_norm)
+        step = GradientStep(self.name, module, self.comm, self.algo.max_grad_norm)
+        self._gradient_steps.append(step)
+        return step
 
     def minibatches(self, batch: Batch, size: int, epochs: int = 1) -> Iterator[Iterator[Part]]:
         """Shuffled minibatches of about `size` rows over all ranks, each for one gradient step.
@@ -103,8 +109,12 @@ class Learner(Generic[Algo]):
         self._means.add(per_row)
 
     def with_auxiliary_losses(self, loss: Tensor, batch: Batch, outputs: Outputs) -> Tensor:
-        """The loss [rows] plus the algorithm's `auxiliary_losses`, which are logged."""
-        for name, extra in self.algo.auxiliary_losses(self.policy, batch, outputs).items():
+        """The loss [rows] plus the algorithm's `auxiliary_losses` and `extra_loss`, each logged."""
+        algo, self._adds_losses = self.algo, True
+        losses = dict(algo.auxiliary_losses(self.policy, batch, outputs))
+        if algo.extra_loss is not None:
+            losses["extra_loss"] = algo.extra_loss(self.policy, batch, outputs)
+        for name, extra in losses.items():
             loss = loss + check_per_row(name, extra, len(loss))
             self.log(**{name: extra})
         return loss
@@ -112,33 +122,13 @@ class Learner(Generic[Algo]):
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint keeps, as plain values, arrays and tensors in dicts and lists.
 
-        By default: each attribute that is a number, an array or a tensor, or has a `state_dict`.
+        By default, every attribute that can be kept. A warning names any other that holds data.
         """
-        return {
-            name: value.state_dict() if hasattr(value, "state_dict") else value
-            for name, value in vars(self).items()
-            if hasattr(value, "state_dict")
-            or isinstance(value, int | float | np.number | np.ndarray | Tensor)
-            if not any(value is policy for policy in self.policies.values())
-        }
+        own = {name: value for name, value in vars(self).items() if name not in _NOT_STATE}
+        return save_attributes(type(self).__name__, own, self.policies.values())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, saved in state.items():
-            own: Any = getattr(self, name, None)
-            if hasattr(own, "load_state_dict"):
-                own.load_state_dict(saved)
-            elif isinstance(saved, Mapping):
-                raise SettingsError(
-                    f"{type(self).__name__}.{name} was saved, but is not there to load into; "
-                    "make it in __init__, or override load_state_dict"
-                )
-            elif isinstance(own, Tensor) and own.shape == saved.shape:
-                with torch.no_grad():  # In place, as an optimiser may hold it.
-                    own.copy_(saved)
-            else:
-                setattr(
-                    self, name, saved.to(self.policy.device) if torch.is_tensor(saved) else saved
-                )
+        load_attributes(self, state, self.policy.device)
 
     def forget_open_rows(self) -> None:
         """Hear that the lives that were running will not go on, because their episodes restart."""

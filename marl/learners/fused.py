@@ -28,7 +28,7 @@ def fusable_network(policy: Policy, rows: int) -> StandardNetwork | None:
     plain = policy.spaces.action.discrete and not network.encoder.parts
     small = sum(layer.weight.numel() for layer in network.actor.linears) <= MOST_WEIGHTS
     held = 0 < rows * network.encoder.width <= MOST_INPUTS
-    trained = all(parameter.requires_grad for parameter in policy.parameters())
+    trained = all(w.requires_grad and not w._backward_hooks for w in policy.parameters())
     return network if plain and small and held and trained else None
 
 

@@ -26,19 +26,22 @@ class GradientStep:
     def __init__(self, name: str, module: nn.Module, comm: Communicator, max_norm: float) -> None:
         self._name, self._module, self._comm, self._max_norm = name, module, comm, max_norm
         self._state: dict[str, list[Tensor]] = {}
+        self._parameters: list[Tensor] = []
         self.count = 0
         self.norm = 0.0
         """The last gradient's norm, before clipping."""
         self.track_parameters()
 
     def track_parameters(self) -> None:
-        """Call again after the module has gained parameters."""
+        """Call again after parameters have been added, replaced, frozen or thawed."""
         named = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
+        if named and [*map(id, named.values())] == [*map(id, self._parameters)]:
+            return
         for name, parameter in named.items():
-            if name not in self._state:
+            if name not in self._state or self._state[name][0].shape != parameter.shape:
                 moments = [parameter.new_zeros(parameter.shape) for _ in range(2)]
                 self._state[name] = [*moments, parameter.new_zeros(())]
-        self._parameters: list[Tensor] = list(named.values())
+        self._parameters = list(named.values())
         self._columns = [[self._state[name][part] for name in named] for part in range(3)]
         if named:
             # One buffer, so that ranks exchange one message. It ends with the loss and the rows.
@@ -58,6 +61,10 @@ class GradientStep:
 
     def __call__(self, parts: Iterable[Part], loss: Callable[[Part], Tensor], lr: float) -> None:
         """`loss(part)` gives one value per row. A rank may have no parts."""
+        if not self._parameters:
+            raise SettingsError(
+                f"{self._name!r} has no weights to train; pass policy.frozen() to keep it as it is"
+            )
         for parameter in self._parameters:
             # Adam walks weights, gradients and moments in memory order, strides ignored.
             if not parameter.is_contiguous():

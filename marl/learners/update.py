@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,9 @@ def run_update(
     own_code = (
         algo.extra_loss or not is_built_in(algo) or any(map(runs_own_code, policies.values()))
     )
+    for step in learner._gradient_steps:  # A hook may have frozen, thawed or replaced a layer.
+        step.track_parameters()
+    steps_before = sum(step.count for step in learner._gradient_steps)
     with contextlib.ExitStack() as stack:
         if own_code:  # It may draw from torch's stream, as dropout does.
             seed = int(learner._stream(run_steps).integers(2**63))
@@ -39,6 +43,8 @@ def run_update(
         returned = learner.update_all(rollouts)
     if learner.comm.size > 1 and not is_built_in(learner):
         _check_ranks_agree(learner)
+    if sum(step.count for step in learner._gradient_steps) > steps_before:
+        _check_losses_were_added(learner)
     source = f"{type(learner).__name__}.update"
     return learner._means.result(learner.comm) | checked_metrics(returned, source)
 
@@ -64,6 +70,19 @@ def _rewarded(algo: Algorithm, policy: Policy, rollout: Rollout) -> Rollout:
         bonus = np.bincount(paid_at, reward - batch["reward"], len(before))
         team = dataclasses.replace(team, reward=team.reward + bonus, bonus=bonus)
     return Rollout(with_columns(batch, reward=reward), team)
+
+
+def _check_losses_were_added(learner: Learner[Any]) -> None:
+    algo = learner.algo
+    if not (algo.extra_loss or type(algo).auxiliary_losses is not Algorithm.auxiliary_losses):
+        return
+    # A rank without rows steps too, but computes no loss.
+    if not any(learner.comm.gather(learner._adds_losses)):
+        warnings.warn(
+            f"{type(learner).__name__} never calls with_auxiliary_losses, so "
+            f"{'extra_loss' if algo.extra_loss else 'auxiliary_losses'} has no effect",
+            stacklevel=1,
+        )
 
 
 def _check_ranks_agree(learner: Learner[Any]) -> None:

@@ -30,7 +30,8 @@ class Memory(nn.Module):
 
         Takes one state per sequence. Returns features per row, and each sequence's last state.
         """
-        if gate.takes(self, rows) and self.core.hidden_size % NARROW == 0:
+        fits = self.core.hidden_size % NARROW == 0
+        if fits and gate.takes(self, rows) and gate.are_plain((self.embed, self.core)):
             both: tuple[Tensor, Tensor] = _FusedMemory.apply(
                 rows, state, lengths, *self.parameters()
             )

@@ -35,7 +35,7 @@ class MLP(nn.Module):
         return sparse_rows(inputs, self.widths[1]) if has_hidden else None
 
     def forward(self, inputs: Tensor, sparse: SparseRows | None = None) -> Tensor:
-        if gate.takes(self, inputs):
+        if gate.takes(self, inputs) and gate.are_plain(self.linears):
             weights = [part for layer in self.linears for part in (layer.weight, layer.bias)]
             outputs: Tensor = _FusedMLP.apply(inputs, sparse, self.relu, *weights)
             return outputs

@@ -1,6 +1,6 @@
 """The actors of networks: torch for any, and one compiled call for many small ones."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -61,12 +61,39 @@ class StackActor(Actor):
         self._stack, self._greedy = Stack(network), policy.always_greedy
         self._flatten = network.encoder.flat_parts.flatten
         self.sharing_key: Hashable = (policy.spaces.key, self._stack.shape, policy.head)
+        self._unloaded: Actor | None = NetworkActor(policy)
+        """Decides for a caller that never loads, such as a user's actor that wraps this one."""
+        self._modified: dict[int, Actor] = {}
+        """For policies that have been given a hook or another layer since they were bound."""
 
     def load(self, binding: int, policy: "Policy") -> None:
-        assert isinstance(policy.network, StandardNetwork)
-        self._stack.put(binding, policy.network)
+        self.unload(binding)
+        self._unloaded = None
+        if network := flat_network(policy, _MOST_STACKED_WEIGHTS):
+            self._stack.put(binding, network)
+        else:
+            self._modified[binding] = NetworkActor(policy)
+
+    def unload(self, binding: int) -> None:
+        self._modified.pop(binding, None)
 
     def decide(
+        self, seen: Observations, rng: np.random.Generator, greedy: bool
+    ) -> Mapping[str, Array]:
+        if self._unloaded:
+            return self._unloaded.decide(seen, rng, greedy)
+        if not self._modified:
+            return self._stacked(seen, rng, greedy)
+        bindings, decided = seen.lives.binding[seen.seats], dict[str, Array]()
+        for binding in dict.fromkeys(bindings.tolist()):
+            own, actor = bindings == binding, self._modified.get(binding)
+            decide = actor.decide if actor else self._stacked
+            for name, values in decide(seen.pick(own), rng, greedy).items():
+                column = np.zeros((len(seen), *values.shape[1:]), values.dtype)
+                decided.setdefault(name, column)[own] = values
+        return decided
+
+    def _stacked(
         self, seen: Observations, rng: np.random.Generator, greedy: bool
     ) -> dict[str, Array]:
         logits = self._stack.logits(self._flatten([seen.obs], ()), seen.lives.binding[seen.seats])

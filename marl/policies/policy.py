@@ -202,6 +202,10 @@ class Policy(RemembersArguments, nn.Module):
     def _first_states(self, columns: Columns, lengths: Array | None) -> Tensor | None:
         if not self.state_size:
             return None
+        if "state" not in columns:
+            raise SettingsError(
+                "the network has a memory, whose state these rows lack; only its own actor adds it"
+            )
         stored = columns["state"]
         return tensor(stored if lengths is None else stored[starts_of(lengths)], self.device)
 

@@ -1,14 +1,15 @@
 """A policy as a tree of plain values and arrays."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import nn
 
+from marl.data.archive import why_unstorable
 from marl.data.batch import Array
 from marl.errors import SettingsError, StorageError
 from marl.policies.policy import Policy, seeded
@@ -19,16 +20,17 @@ from marl.settings.encoding import (
     decode,
     encode,
     encode_argument,
-    found_code,
+    found_class,
     is_whole,
     unstored_parts,
 )
 from marl.settings.net import Net
-from marl.settings.own_code import class_path
+from marl.settings.own_code import class_path, is_built_in
 from marl.worlds.codecs import ObsCodec
 from marl.worlds.spaces import describe, rebuild
 
 _TENSOR = "torch.Tensor"
+_LOST = "marl.unsaved"
 
 
 def weights_of(module: nn.Module) -> dict[str, Array]:
@@ -40,7 +42,10 @@ def set_weights(module: nn.Module, weights: Mapping[str, Array]) -> None:
 
 
 def storable(owner: Any) -> Any:
-    """A learner's or a hook's `state_dict`, with its tensors as arrays that say what they were."""
+    """A learner's or a hook's `state_dict`, with its tensors as arrays that say what they were.
+
+    One that cannot be kept is left out with a warning, so that the weights are saved all the same.
+    """
 
     def convert(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -49,14 +54,33 @@ def storable(owner: Any) -> Any:
             return {key: convert(item) for key, item in value.items()}
         if type(value) in (list, tuple):
             return type(value)(map(convert, value))
-        if value is None or isinstance(value, int | float | str | np.generic | np.ndarray):
-            return value
-        raise SettingsError(
-            f"{type(owner).__name__}.state_dict() holds a {type(value).__name__}, which cannot be "
-            "stored; use plain values, arrays and tensors, in dicts and lists"
-        )
+        return value
 
-    return convert(owner.state_dict())
+    try:
+        state = convert(owner.state_dict())
+        cause = None if is_built_in(owner) else why_unstorable(state)
+    except Exception as error:
+        if is_built_in(owner):
+            raise
+        cause = f"it raised {type(error).__name__}: {error}"
+    if cause is None:
+        return state
+    warnings.warn(
+        f"the run is saved without {type(owner).__name__}.state_dict(), as {cause}; "
+        "it must give plain values, arrays and tensors, in dicts and lists",
+        stacklevel=1,
+    )
+    return {_LOST: cause}
+
+
+def load_stored_state(owner: Any, stored: Any) -> None:
+    if isinstance(stored, dict) and _LOST in stored:
+        warnings.warn(
+            f"{type(owner).__name__} starts afresh: its state was not saved, as {stored[_LOST]}",
+            stacklevel=1,
+        )
+    else:
+        owner.load_state_dict(from_storable(stored))
 
 
 def from_storable(value: Any) -> Any:
@@ -149,7 +173,7 @@ def _rebuilt(tree: Mapping[str, Any], net: Net) -> Policy:
             return rebuild(stored["space"])
         return net if "net" in stored else decode(stored["value"])
 
-    kind: type[Policy] = found_code(subclass["class"], Policy)
+    kind: type[Policy] = found_class(subclass["class"], Policy)
     kwargs = {name: argument(stored) for name, stored in subclass["kwargs"].items()}
     with seeded(0):
         return kind(*map(argument, subclass["args"]), **kwargs).eval()

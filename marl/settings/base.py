@@ -9,9 +9,11 @@ import numbers
 import re
 import types
 import typing
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from enum import Enum, EnumType
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
 
@@ -82,12 +84,38 @@ def _hints(cls: Any) -> dict[str, Any]:
     }
     # Left as they are, a subclass's new fields and defaults would be ignored in silence.
     if not {"__dataclass_fields__", "__init__"} & vars(cls).keys():
-        changed = {name: hint for name, hint in inherited.items() if name in vars(cls)}
-        if annotations := changed | inspect.get_annotations(cls):
+        annotations = {name: inherited[name] for name in _with_new_defaults(cls, inherited)}
+        annotations |= inspect.get_annotations(cls)
+        # The first base's constructor knows nothing of the second's fields.
+        if annotations or sum(issubclass(base, Settings) for base in cls.__bases__) > 1:
             cls.__annotations__ = annotations
             dataclass(frozen=True, kw_only=True)(cls)
+    elif "__dataclass_fields__" in vars(cls):
+        annotated = inspect.get_annotations(cls)
+        for name in [name for name in inherited if name in vars(cls) and name not in annotated]:
+            warnings.warn(
+                f"{cls.__name__}.{name} has no type annotation, so @dataclass ignores it; "
+                "annotate it, or leave the decorator out",
+                stacklevel=1,
+            )
     found = typing.get_type_hints(cls, include_extras=True)
     return {field.name: found[field.name] for field in dataclasses.fields(cls)}
+
+
+def _with_new_defaults(cls: type, fields: Iterable[str]) -> Iterator[str]:
+    """The fields that the class sets, or that it gets from another base than dataclass would use.
+
+    A dataclass takes each field from its first base that has it, even if only by inheritance.
+    """
+    for name in fields:
+        setter = next((base for base in cls.__mro__ if name in vars(base)), None)
+        first = next(base for base in cls.__mro__ if base is not cls and _has_field(base, name))
+        if setter is not None and setter not in first.__mro__:
+            yield name
+
+
+def _has_field(cls: type, name: str) -> bool:
+    return name in getattr(cls, "__dataclass_fields__", ())
 
 
 def is_made_from_fields(cls: type[Settings]) -> bool:
@@ -116,6 +144,16 @@ def convert(name: str, value: Any, hint: Any) -> Any:
         raise SettingsError(f"{name} must be {_wanted(hint)}, not {value!r:.200}") from None
     except SettingsError as error:
         raise SettingsError(f"{name}: {error}") from None
+
+
+def field_values(settings: Settings) -> dict[str, Any]:
+    """With each member of an Enum as its name, which the field's annotation turns back."""
+    values = {}
+    for name, hint in hints(type(settings)).items():
+        value = getattr(settings, name)
+        typed = isinstance(value, Enum) and type(value) in (hint, *typing.get_args(hint))
+        values[name] = value.name if typed else value
+    return values
 
 
 def from_numpy(value: Any) -> Any:
@@ -160,6 +198,10 @@ def _convert(value: Any, hint: Any) -> Any:
             return value
     elif hint in (int, float):
         return _number(value, hint)
+    elif hint in (tuple, list) and isinstance(value, list | tuple):
+        return hint(value)
+    elif isinstance(hint, EnumType) and isinstance(value, str) and value in hint.__members__:
+        return hint.__members__[value]
     elif hint is Any or isinstance(value, origin or hint):
         return value
     elif isinstance(value, str) and hint is Path:
@@ -197,6 +239,8 @@ def _wanted(hint: Any) -> str:
         return f"a mapping, each value {_wanted(arguments[1])}"
     if origin is Callable:
         return "a function"
+    if isinstance(hint, EnumType):
+        return " or ".join(map(repr, hint.__members__))
     plain = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
     name = f"marl.{hint.__name__}" if hint.__module__.startswith("marl.") else hint.__name__
     return "None" if hint is type(None) else plain.get(hint, name)

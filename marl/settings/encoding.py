@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from marl.settings import own_code
-from marl.settings.base import Settings, from_numpy, hints, is_made_from_fields
+from marl.settings.base import Settings, field_values, from_numpy, is_made_from_fields
 from marl.settings.exploration import Ladder
 from marl.settings.per_world import PerWorld
 from marl.settings.run import LeagueSettings, RunSettings
@@ -43,7 +43,7 @@ def encode(value: Any) -> Any:
 
 def _encode_settings(value: Settings) -> Any:
     kind = type(value)
-    fields = {name: encode_argument(getattr(value, name)) for name in hints(kind)}
+    fields = {name: encode_argument(item) for name, item in field_values(value).items()}
     stored = {"settings": kind.__name__, "fields": fields}
     if own_code.is_built_in(value):
         return stored
@@ -165,11 +165,18 @@ def found_code(where: Mapping[str, Any], base: type | None) -> Any:
     return code
 
 
+def found_class(where: Mapping[str, Any], base: type) -> Any:
+    """A stored run says what to call it with, so it must not be just any function."""
+    if not isinstance(kind := found_code(where, base), type):
+        raise Unstored(f"{where['import']} is no {base.__name__}")
+    return kind
+
+
 def _settings_class(stored: Mapping[str, Any], given: Any) -> Any:
     name = stored["settings"]
     if "class" in stored:
         passed_again = isinstance(given, Settings) and type(given).__name__ == name
-        return type(given) if passed_again else found_code(stored["class"], Settings)
+        return type(given) if passed_again else found_class(stored["class"], Settings)
     return _UNEXPORTED.get(name) or getattr(importlib.import_module("marl"), name)
 
 

@@ -2,8 +2,10 @@
 
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 from marl.errors import MarlError, SettingsError
@@ -12,6 +14,8 @@ from marl.settings.base import suggestion
 
 _known: dict[str, Any] = {}
 """What this process has recorded or imported itself, by path."""
+_failed: dict[str, str] = {}
+"""Why a recorded path could not be imported."""
 _MAIN_GUARD = re.compile(r"(?m)^if +\(?__name__ *== *['\"]__main__['\"]")
 
 
@@ -63,6 +67,10 @@ def already_imported(path: str, base: type | None) -> Any:
     found = [kind for kind in named if class_path(kind) == path] or [
         kind for kind in named if _has_moved(kind, home)
     ]
+    if not found and (home == "__main__" or (home.endswith(".py") and not Path(home).exists())):
+        found = [kind for kind in named if class_path(kind).rpartition(":")[0].endswith(".py")]
+        if len(found) == 1:
+            warnings.warn(f"{path} is gone, so {class_path(found[0])} is used", stacklevel=1)
     return found[0] if len(found) == 1 else None
 
 
@@ -83,7 +91,16 @@ def _has_moved(kind: type, old_home: str) -> bool:
     if not home.endswith(".py"):
         return home == "__main__" or home not in sys.modules
     same_name = Path(home).name == Path(old_home).name or kind.__module__ == "__main__"
-    return same_name and not Path(old_home).exists()
+    return (same_name and not Path(old_home).exists()) or _is_imported_by(kind, old_home)
+
+
+def _is_imported_by(kind: type, home: str) -> bool:
+    """Whether the module that used to define the class is loaded, and now imports it."""
+    return any(
+        home in (name, vars(module).get("__file__")) and vars(module).get(kind.__name__) is kind
+        for name, module in list(sys.modules.items())
+        if isinstance(module, ModuleType)
+    )
 
 
 def import_code(path: str) -> Any:
@@ -110,6 +127,7 @@ def import_code(path: str) -> Any:
 def import_recorded(path: str, from_script: bool) -> None:
     """Import what a trusted run names, if that can be done without running a script again."""
     home, _, name = path.rpartition(":")
+    _failed.pop(path, None)
     if path in _known or home == "__main__" or "<" in name:
         return
     if home.endswith(".py"):
@@ -122,10 +140,15 @@ def import_recorded(path: str, from_script: bool) -> None:
             from_script and not _MAIN_GUARD.search(file.read_text("utf-8", "replace"))
         ):
             return
-    _known[path] = import_code(path)
+    try:
+        _known[path] = import_code(path)
+    except SettingsError as error:  # It may have moved, and be given again.
+        _failed[path] = str(error)
 
 
 def why_not_found(path: str) -> str:
+    if path in _failed:
+        return _failed[path]
     home, _, name = path.rpartition(":")
     if not home.endswith(".py"):
         return f"{name} of the module {home} is not imported"

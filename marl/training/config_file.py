@@ -9,7 +9,7 @@ import tomli_w
 
 from marl.algorithms import name_of, table_of
 from marl.data.archive import FORMAT_VERSION, check_version, write_atomically
-from marl.settings.base import Settings, hints
+from marl.settings.base import Settings, field_values, hints
 from marl.settings.exploration import Ladder
 from marl.settings.own_code import path_of
 from marl.settings.per_world import PerWorld
@@ -44,12 +44,18 @@ class _Unfit:
 
 
 def _plain(value: Any, where: str, unstored: list[str]) -> Any:
-    """The TOML form, or None. A setting that is None is left out, as that is its default."""
+    """The TOML form, or None. A setting that is None is left out, where that is its default."""
     if isinstance(value, Linear | Ladder | PerWorld):
         return str(value)
     if isinstance(value, Settings):
-        fields = ((name, getattr(value, name)) for name in hints(type(value)))
-        value = {name: (callable(item) and path_of(item)) or item for name, item in fields}
+        fields = field_values(value).items()
+        defaults = type(value)
+        value = {
+            name: "none"
+            if item is None and getattr(defaults, name, None) is not None
+            else (callable(item) and path_of(item)) or item
+            for name, item in fields
+        }
     if isinstance(value, Path) and not where.startswith("env_args"):
         return str(value)
     if isinstance(value, bool | int | float | str):

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from marl.errors import SettingsError
 from marl.learners.means import checked_metrics
-from marl.policies.serialization import from_storable, storable
+from marl.policies.serialization import load_stored_state, storable
 from marl.settings.encoding import (
     Unstored,
     code_location,
     decode,
     encode_argument,
-    found_code,
+    found_class,
 )
 from marl.settings.own_code import RemembersArguments
 
@@ -35,7 +35,7 @@ class Hook(RemembersArguments):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         made = super().__new__(cls)
         # Encoded now, since the hook may go on to change a list that it was given.
-        made._arguments = (
+        vars(made)["_arguments"] = (
             tuple(map(encode_argument, args)),
             {name: encode_argument(value) for name, value in kwargs.items()},
         )
@@ -97,7 +97,7 @@ def describe_hooks(hooks: Sequence[Hook]) -> list[dict[str, Any]]:
 def rebuilt_hook(stored: Mapping[str, Any]) -> Hook | None:
     """None if its class or an argument cannot be had back."""
     try:
-        kind = found_code(stored["class"], Hook) if stored["class"] else None
+        kind = found_class(stored["class"], Hook) if stored["class"] else None
         args = [decode(value) for value in stored["args"]]
         kwargs = {name: decode(value) for name, value in stored["kwargs"].items()}
     except Unstored:
@@ -115,4 +115,4 @@ def load_hook_states(hooks: Sequence[Hook], saved: Sequence[tuple[str, Any]]) ->
     for hook in hooks:
         names = [name for name, _ in unused]
         if type(hook).__name__ in names:
-            hook.load_state_dict(from_storable(unused.pop(names.index(type(hook).__name__))[1]))
+            load_stored_state(hook, unused.pop(names.index(type(hook).__name__))[1])

@@ -18,7 +18,7 @@ from marl.learners.communicator import Communicator
 from marl.learners.update import run_update
 from marl.policies.extra_inputs import info_sizes
 from marl.policies.policy import Policy, seeded
-from marl.policies.serialization import from_storable, set_weights, storable
+from marl.policies.serialization import load_stored_state, set_weights, storable
 from marl.sampling.actor_table import AnyPolicy, PolicyBinding
 from marl.sampling.assigners import family, variant
 from marl.sampling.rollout_loop import Rollout, RolloutLoop
@@ -32,6 +32,12 @@ from marl.worlds.spaces import Spaces
 
 Newcomer = tuple[str, list[Any], dict[str, int]]
 """A policy that one rank has made: its name, its spaces and the sizes of its info inputs."""
+
+
+def _kinds(learner: Learner[Any]) -> list[str]:
+    """Learners that share one of these classes can read each other's state."""
+    classes = [kind for kind in type(learner).__mro__ if issubclass(kind, Learner)]
+    return [kind.__name__ for kind in classes[:-1]]
 
 
 class LearnerGroup:
@@ -55,6 +61,18 @@ class LearnerGroup:
     @property
     def full(self) -> bool:
         return len(self.trained) >= self._run_config.run.max_policies
+
+    @property
+    def networks(self) -> dict[str, Policy]:
+        """The frozen ones too."""
+        return {name: each for name, each in self.policies.items() if isinstance(each, Policy)}
+
+    def refresh_frozen(self) -> None:
+        """Take up what a hook or a callback has copied into a frozen policy."""
+        frozen = {id(policy) for policy in self.networks.values() if not policy.trainable}
+        for binding in self._actors.bindings.values() if frozen else ():
+            if id(binding.policy) in frozen:
+                binding.actor.load(binding.number, binding.policy)
 
     @property
     def learners(self) -> dict[str, Learner[Any]]:
@@ -113,6 +131,7 @@ class LearnerGroup:
     def state_dict(self) -> dict[str, Any]:
         return {
             "learners": {name: storable(learner) for name, learner in self.learners.items()},
+            "learner_kinds": {name: _kinds(learner) for name, learner in self.learners.items()},
             "clocks": {name: binding.started for name, binding in self.bindings.items()},
         }
 
@@ -120,7 +139,15 @@ class LearnerGroup:
         for name, started in state.get("clocks", dict.fromkeys(state["learners"], 0)).items():
             self.bindings[name].started = started
         for name, saved in state["learners"].items():
-            self.learners[name].load_state_dict(from_storable(saved))
+            learner, kinds = self.learners[name], state.get("learner_kinds", {}).get(name)
+            if not kinds or {*kinds} & {*_kinds(learner)}:
+                load_stored_state(learner, saved)
+            else:
+                warnings.warn(
+                    f"{name!r} keeps its weights, but its {type(learner).__name__} starts afresh, "
+                    f"since the saved optimisers and other state were a {kinds[0]}'s",
+                    stacklevel=1,
+                )
 
     def _algo(self, name: str) -> Algorithm:
         algo: Algorithm | None = for_policy(self._run_config.algo, name)
@@ -145,7 +172,7 @@ class LearnerGroup:
                 raise SettingsError(
                     f"the network {name!r} is given twice; give it once and share it with assign"
                 )
-            self.prepare(policy)
+            self.prepare(policy).eval()
         self.policies[name] = policy
         if not isinstance(policy, Policy) or not policy.trainable:
             return

@@ -5,6 +5,7 @@ import dataclasses
 import signal
 import time
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -67,7 +68,7 @@ class RankSync:
     def share_weights(self) -> None:
         """Start from rank 0's weights, which the user may have changed since the last call."""
         if self._comm.size > 1:
-            networks = self._learner_group.trained
+            networks = self._learner_group.networks
             own = {} if self._comm.rank else {name: weights_of(p) for name, p in networks.items()}
             for name, weights in self._comm.gather(own)[0].items():
                 set_weights(networks[name], weights)
@@ -82,8 +83,10 @@ class RankSync:
             self._versions = self._weight_versions()
 
     def _weight_versions(self) -> list[int]:
-        """Torch counts each tensor's changes in place."""
-        return [w._version for p in self._learner_group.trained.values() for w in p.parameters()]
+        """Checksums, since torch's own count of changes misses those made through `.data`."""
+        networks = self._learner_group.networks.values()
+        arrays = (array for policy in networks for array in weights_of(policy).values())
+        return [zlib.crc32(array.tobytes()) for array in arrays]
 
     def anyone(self, wish: bool) -> bool:
         return bool(self._comm.all_reduce_sum(np.array([wish], np.float64))[0])

@@ -25,6 +25,8 @@ def overlaid(stored: Any, given: Any) -> Any:
 
     So `Net(encoder=f)` only lends its encoder, while `PPO(extra_loss=f, lr=1e-4)` changes the rate.
     """
+    if stored is given:  # Nothing of it was stored.
+        return given
     if isinstance(stored, Settings) and type(given).__name__ == type(stored).__name__:
         changes = {
             field.name: value

@@ -346,6 +346,7 @@ class Trainer:
             if self._rank_sync.should_stop(stop, signals):
                 return False
             self._rank_sync.share_changed_weights()
+            self._learner_group.refresh_frozen()
             if not self._rank_sync.sample(lambda: loop.run(rows, interrupted)):
                 return False
         before = self.steps
