@@ -30,24 +30,28 @@ class ActorCritic(Algorithm):
     """The weight of the entropy bonus: a number or "linear(start, end, steps)"."""
     value_coef: Weight = 0.5
     """The weight of the value loss."""
-    critic: Literal["local", "team"] = "local"
-    """"team" pools over living teammates and credits an agent with all that its team earns."""
-    critic_state: bool = False
-    """Give the team critic the env's state() too."""
+    critic: Literal["local", "central", "team"] = "local"
+    """"central" also sees living teammates. "team" sees them, and credits an agent with all that
+    its team earns."""
+    critic_state: bool | None = None
+    """Whether that critic reads the env's state(). By default only a central one does, if the env
+    has one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._refuse_larger("microbatch_size", "batch_size")
-        if self.critic_state and self.critic != "team":
-            raise SettingsError('critic_state is for the team critic; add critic="team"')
+        if self.critic_state and self.critic == "local":
+            raise SettingsError('a local critic reads no state(); add critic="team" or "central"')
 
     @property
     def needs_team_records(self) -> bool:
-        return self.critic == "team"
+        return self.critic != "local"
 
     @property
-    def needs_state(self) -> bool:
-        return self.critic_state
+    def needs_state(self) -> bool | Literal["optional"]:
+        if self.critic_state is None and self.critic == "central":
+            return "optional"
+        return bool(self.critic_state)
 
     def make_learner(self, context: "LearnerContext") -> "Learner[Any]":
         from marl.algorithms.actor_critic_learner import ActorCriticLearner

@@ -1,12 +1,13 @@
 """The learners of A2C and PPO. A2C is one epoch of one minibatch, with no ratio to clip."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from marl.algorithms.actor_critic import PPO, ActorCritic
 from marl.data.batch import Array, Batch, table_of, with_columns
@@ -14,10 +15,12 @@ from marl.kernels.actor_critic import Coefficients
 from marl.learners import fused, losses
 from marl.learners.action_floor import needs_floor, rarity_bonus
 from marl.learners.base import Learner, LearnerContext, check_per_row
+from marl.learners.central_critic import Critic
 from marl.learners.minibatches import Part, parts_of, slices
 from marl.learners.team_critic import TeamLearner
 from marl.policies.distribution import full_mask
 from marl.policies.inputs import mask_of
+from marl.policies.network import Outputs
 from marl.policies.policy import Policy
 from marl.policies.serialization import set_weights, weights_of
 from marl.policies.tensors import tensor
@@ -34,10 +37,28 @@ class ActorCriticLearner(Learner[Algo]):
 
     def __init__(self, context: LearnerContext) -> None:
         super().__init__(context)
-        self.step = self.gradient_step(self.policy)
+        policy, self._central = self.policy, None
+        if self.algo.critic == "central":
+            self._central = Critic(policy, True, context.seed, heads=1, actions=0)
+        # One step for both, so that the value loss trains the policy's encoder and memory too.
+        both = self._central and nn.ModuleDict({"policy": policy, "critic": self._central})
+        self.step = self.gradient_step(both or policy)
         self._team = TeamLearner(self, context.seed) if self.algo.critic == "team" else None
 
     def update(self, rollout: Rollout) -> dict[str, float]:
+        if not (self._central and self._central.team and rollout.team):
+            return self._learn(rollout)
+        if self._central.team.take_in(rollout.team, self.comm):
+            self._track_new_layers(self._central)
+        metrics = self._learn(rollout)
+        self._central.team.history.keep(rollout.team.awaited)
+        return metrics
+
+    def _track_new_layers(self, critic: Critic) -> None:
+        critic.follow(self.policy)
+        self.step.track_parameters()
+
+    def _learn(self, rollout: Rollout) -> dict[str, float]:
         algo, batch = self.algo, rollout.batch
         rows, lr = self.count_rows(batch), value_at(algo.lr, self.steps)
         if not rows and not self._team:
@@ -51,7 +72,7 @@ class ActorCriticLearner(Learner[Algo]):
         if self._team:
             advantage, value = self._team.update(rollout, epochs, minibatches, lr)
         else:
-            advantage, value = self._local_advantages(batch)
+            advantage, value = self._own_advantages(batch)
         if not rows:
             return {}
         batch, explained_variance = self._with_targets(batch, advantage, value)
@@ -75,24 +96,39 @@ class ActorCriticLearner(Learner[Algo]):
     def _advantage_bonus(self, batch: Batch) -> Array | float:
         return 0.0
 
+    def _values(self, batch: Batch) -> Tensor:
+        """Normalised, and each row's from its own stored state."""
+        if self._central is None:
+            return self.policy.values(batch)
+        values = self._outputs(batch, None).value
+        assert values is not None
+        return values
+
+    def _outputs(self, batch: Batch, lengths: Array | None) -> Outputs:
+        outputs: Outputs = self.policy(batch, lengths, value=self.algo.critic == "local")
+        if self._central is None:
+            return outputs
+        values = self._central(self._central.inputs(outputs.features, batch))[0]
+        return dataclasses.replace(outputs, value=values)
+
     @torch.no_grad()
-    def _local_advantages(self, batch: Batch) -> tuple[Array, Array]:
+    def _own_advantages(self, batch: Batch) -> tuple[Array, Array]:
         """Advantages and values of the batch's rows, from one pass over them and their tails."""
-        policy, algo, total = self.policy, self.algo, self.comm.all_reduce_sum
-        policy.value_normaliser.guess(batch["reward"], batch["terminated"], algo.gamma, total)
+        critic, algo, total = self._central or self.policy, self.algo, self.comm.all_reduce_sum
+        critic.value_normaliser.guess(batch["reward"], batch["terminated"], algo.gamma, total)
         table, index = table_of(batch)
         reward, following, terminated = (table.columns[x] for x in ("reward", "next", "terminated"))
         value, needed = np.zeros(len(table)), np.ones(len(table), np.bool_)
         needed[following[terminated]] = False
         records = np.flatnonzero(needed)
         for part in slices(len(records), algo.microbatch_size or 2048):
-            value[records[part]] = policy.values(Batch(table, records[part])).cpu().numpy()
-        centre, spread = policy.value_normaliser.units()
+            value[records[part]] = self._values(Batch(table, records[part])).cpu().numpy()
+        centre, spread = critic.value_normaliser.units()
         value = centre + spread * value
         advantage = losses.advantages(
             reward, value, following, terminated, algo.gamma, algo.gae_lambda
         )
-        policy.observe_targets((advantage + value)[index], total)
+        critic.observe_targets((advantage + value)[index], total)
         return advantage[index], value[index]
 
     def _with_targets(self, batch: Batch, advantage: Array, value: Array) -> tuple[Batch, float]:
@@ -106,7 +142,7 @@ class ActorCriticLearner(Learner[Algo]):
         deviation = variance[0] ** 0.5 + 1e-6 * abs(mean[0]) + 1e-12
         normalised = ((advantage - mean[0]) / deviation).astype(np.float32)
         normalised += self._advantage_bonus(batch)
-        centre, spread = self.policy.value_normaliser.units()
+        centre, spread = (self._central or self.policy).value_normaliser.units()
         target = ((both[1] - centre) / spread).astype(np.float32)
         explained = float(1 - variance[0] / variance[1]) if variance[1] > 1e-24 else 0.0
         return with_columns(batch, advantage=normalised, target=target), explained
@@ -116,7 +152,7 @@ class ActorCriticLearner(Learner[Algo]):
         units = batch.sequences(algo.sequence_length) if policy.state_size else batch
         compiled, plain_loss = None, is_built_in(self) and is_built_in(algo) and not algo.extra_loss
         # Sequences keep their activations, which only microbatches can bound.
-        plain_loss &= not (policy.state_size and algo.microbatch_size)
+        plain_loss &= not (policy.state_size and algo.microbatch_size) and not self._central
         if plain_loss and (network := fused.fusable_network(policy, len(batch))):
             compiled = fused.FusedLoss(policy, network, units, self._reference, not self._team)
         for epoch in range(epochs):
@@ -134,7 +170,7 @@ class ActorCriticLearner(Learner[Algo]):
 
     def _loss(self, coefficients: Coefficients, logged: bool, part: Part) -> Tensor:
         policy, (batch, lengths) = self.policy, part
-        outputs = policy(batch, lengths, value=self._team is None)
+        outputs = self._outputs(batch, lengths)
         distribution = policy.distribution(batch, outputs)
         log_prob, entropy = distribution.log_prob_and_entropy(batch["action"])
         log_ratio = log_prob - tensor(batch["log_prob"], policy.device)
@@ -159,9 +195,16 @@ class ActorCriticLearner(Learner[Algo]):
         return self.with_auxiliary_losses(loss, batch, outputs)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.step.state_dict(), "team": self._team and self._team.state_dict()}
+        return {
+            "step": self.step.state_dict(),
+            "team": self._team and self._team.state_dict(),
+            "central": self._central and self._central.save(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._central and state.get("central"):
+            self._central.restore(state["central"])
+            self._track_new_layers(self._central)
         self.step.load_state_dict(state["step"])
         if self._team and state["team"]:
             self._team.load_state_dict(state["team"])
@@ -169,6 +212,8 @@ class ActorCriticLearner(Learner[Algo]):
     def forget_open_rows(self) -> None:
         if self._team:
             self._team.forget_open_rows()
+        if self._central and self._central.team:
+            self._central.team.history.renumber()
 
 
 class PPOLearner(ActorCriticLearner[PPO]):

@@ -1,7 +1,7 @@
 """A critic of the whole team, however many members it has just now."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -12,6 +12,7 @@ from marl.data.batch import Array
 from marl.data.team_records import TeamRecords
 from marl.kernels.gate import set_fused
 from marl.learners.base import Learner
+from marl.learners.communicator import Communicator
 from marl.learners.fused_team import FusedTeamCritic, can_fuse
 from marl.learners.losses import advantages, squared_error
 from marl.learners.minibatches import microbatches
@@ -27,20 +28,20 @@ from marl.sampling.rollout_loop import Rollout
 from marl.worlds.spaces import Spaces
 
 
-class TeamCritic(nn.Module):
-    """Encodes each member by its spaces, pools them with the head count, and adds the state."""
+class MemberEncoders(nn.Module):
+    """An encoder and an embedding for each pair of spaces that a team's members have shown."""
 
-    def __init__(self, policy: Policy, state_width: int) -> None:
+    def __init__(self, policy: Policy) -> None:
         super().__init__()
         self._own_spaces, self._net = policy.spaces, policy.net
         self.width = policy.net.hidden[-1] if policy.net.hidden else 64
         self.encoders, self.embeddings = nn.ModuleDict(), nn.ModuleDict()
-        self.state_normaliser = InputNormaliser(np.ones(state_width, np.bool_))
-        widths = (2 * self.width + 1 + state_width, *policy.net.hidden, 1)
-        self.head = MLP(widths, policy.net.activation, 0.0)
-        self.value_normaliser = PopArt()
+        self.known: dict[str, Spaces] = {}
 
     def add_members(self, spaces: Spaces, seed: int) -> None:
+        if spaces.key in self.known:
+            return
+        self.known[spaces.key] = spaces
         net = (
             self._net
             if spaces == self._own_spaces
@@ -56,6 +57,32 @@ class TeamCritic(nn.Module):
 
     def parts_for(self, spaces: Spaces) -> tuple[Encoder, MLP]:
         return cast(Encoder, self.encoders[spaces.key]), cast(MLP, self.embeddings[spaces.key])
+
+    def observe_members(self, records: TeamRecords, total: Total) -> None:
+        seen = {members.spaces.key: members.obs for members in records.members}
+        for key, spaces in self.known.items():
+            encoder, _ = self.parts_for(spaces)
+            encoder.observe([seen.get(key, spaces.obs.blank(0))], (), total)
+
+
+def new_inputs(
+    records: TeamRecords, known: Container[str], comm: Communicator
+) -> tuple[list[Any], int]:
+    """Over all ranks: descriptions of the members' spaces that are new, and the state's width."""
+    new = [m.spaces.description for m in records.members if m.spaces.key not in known]
+    news = comm.gather((new, 0 if records.state is None else records.state.shape[1]))
+    return [description for met, _ in news for description in met], max(w for _, w in news)
+
+
+class TeamCritic(MemberEncoders):
+    """Encodes each member by its spaces, pools them with the head count, and adds the state."""
+
+    def __init__(self, policy: Policy, state_width: int) -> None:
+        super().__init__(policy)
+        self.state_normaliser = InputNormaliser(np.ones(state_width, np.bool_))
+        widths = (2 * self.width + 1 + state_width, *policy.net.hidden, 1)
+        self.head = MLP(widths, policy.net.activation, 0.0)
+        self.value_normaliser = PopArt()
 
     def forward(self, records: TeamRecords, chosen: Array) -> Tensor:
         """Normalised values of the chosen records."""
@@ -82,7 +109,6 @@ class TeamLearner:
         self._learner, self._name, self._policy = learner, learner.name, learner.policy
         self._algo, self._comm, self._seed = learner.algo, learner.comm, seed
         self._critic: TeamCritic | None = None
-        self._known: dict[str, Spaces] = {}
         self.forget_open_rows()
 
     def forget_open_rows(self) -> None:
@@ -95,9 +121,7 @@ class TeamLearner:
         if self._critic is None:
             self._critic = seeded_build(lambda: TeamCritic(policy, state_width), self._seed)
         for spaces in map(Spaces.from_description, descriptions):
-            if spaces.key not in self._known:
-                self._known[spaces.key] = spaces
-                self._critic.add_members(spaces, self._seed + 1)
+            self._critic.add_members(spaces, self._seed + 1)
         set_fused(self._critic.to(policy.device), policy.fused)
         if fresh:
             name = f"{self._name}'s team critic"
@@ -111,12 +135,9 @@ class TeamLearner:
         """Returns the advantage and the value of each row."""
         records, algo, total = rollout.team, self._algo, self._comm.all_reduce_sum
         assert records is not None
-        new = [m.spaces.description for m in records.members if m.spaces.key not in self._known]
-        news = self._comm.gather((new, 0 if records.state is None else records.state.shape[1]))
-        descriptions = [description for met, _ in news for description in met]
-        critic = (
-            self._fit_to(descriptions, max(w for _, w in news)) if descriptions else self._critic
-        )
+        critic = self._critic
+        descriptions, state_width = new_inputs(records, critic.known if critic else (), self._comm)
+        critic = self._fit_to(descriptions, state_width) if descriptions else critic
         if critic is None:
             return np.zeros(0), np.zeros(0)
         self._observe_inputs(critic, records, total)
@@ -172,10 +193,7 @@ class TeamLearner:
         return of_rows[0], of_rows[1]
 
     def _observe_inputs(self, critic: TeamCritic, records: TeamRecords, total: Total) -> None:
-        seen = {members.spaces.key: members.obs for members in records.members}
-        for key, spaces in self._known.items():
-            encoder, _ = critic.parts_for(spaces)
-            encoder.observe([seen.get(key, spaces.obs.blank(0))], (), total)
+        critic.observe_members(records, total)
         if critic.state_normaliser.active:
             none = np.zeros((0, len(critic.state_normaliser.mean)))
             critic.state_normaliser.observe(none if records.state is None else records.state, total)
@@ -184,7 +202,7 @@ class TeamLearner:
         if self._critic is None:
             return None
         return {
-            "spaces": [spaces.description for spaces in self._known.values()],
+            "spaces": [spaces.description for spaces in self._critic.known.values()],
             "state_width": len(self._critic.state_normaliser.mean),
             "weights": weights_of(self._critic),
             "step": self._step.state_dict(),
