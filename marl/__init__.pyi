@@ -38,5 +38,6 @@ from .training.hooks import Hook as Hook
 from .training.trainer import Trainer as Trainer
 
 __version__: str
+from .algorithms.sac import SAC as SAC
 from .league.best_response.exploit import exploit as exploit
 from .settings.per_world import PerWorld as PerWorld

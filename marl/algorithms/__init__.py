@@ -9,6 +9,7 @@ PATHS = {
     "ppo": "marl.algorithms.actor_critic:PPO",
     "a2c": "marl.algorithms.actor_critic:A2C",
     "dqn": "marl.algorithms.dqn:DQN",
+    "sac": "marl.algorithms.sac:SAC",
     "alphazero": "marl.algorithms.alphazero:AlphaZero",
     "evolution": "marl.algorithms.evolution:Evolution",
     "klent": "marl.algorithms.klent:KLENT",

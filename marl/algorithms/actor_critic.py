@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from marl.learners.base import Learner, LearnerContext
+    from marl.policies.policy import Policy
 
 # High at first: self-play that settles early has seen too little to beat anyone but itself.
 _FADING_ENTROPY = Linear(0.04, 0.01, 1_000_000)
@@ -52,6 +53,16 @@ class ActorCritic(Algorithm):
         if self.critic_state is None and self.critic == "central":
             return "optional"
         return bool(self.critic_state)
+
+    def check_policy(self, name: str, policy: "Policy") -> None:
+        from marl.policies.squashed import SquashedPolicy
+
+        super().check_policy(name, policy)
+        if isinstance(policy, SquashedPolicy):
+            raise SettingsError(
+                f"{type(self).__name__} cannot train {name!r}, whose actions are squashed; "
+                "use SAC, or pass policy.frozen()"
+            )
 
     def make_learner(self, context: "LearnerContext") -> "Learner[Any]":
         from marl.algorithms.actor_critic_learner import ActorCriticLearner

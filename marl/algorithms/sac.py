@@ -15,7 +15,7 @@ from marl.data.batch import Array, Batch, Table
 from marl.errors import SettingsError
 from marl.learners import losses
 from marl.learners.base import Learner, LearnerContext
-from marl.learners.central_critic import Critic, wanted_state
+from marl.learners.central_critic import Critic
 from marl.learners.fused_soft import FusedSoftLoss, SoftTerms, can_fuse
 from marl.learners.minibatches import microbatches
 from marl.learners.replay import Replay, ReplayPace
@@ -87,7 +87,9 @@ class SAC(Algorithm):
 
     @property
     def needs_state(self) -> bool | Literal["optional"]:
-        return "optional" if self.critic_state is None and self.needs_team_records else bool(self.critic_state)
+        if self.critic_state is None and self.critic == "central":
+            return "optional"
+        return bool(self.critic_state)
 
     def make_learner(self, context: LearnerContext) -> "SACLearner":
         return SACLearner(context)
@@ -131,7 +133,11 @@ class SACLearner(Learner[SAC]):
         self._found: list[Array] = [np.zeros((2, 0))]
         """Normalised targets, and log-densities of the policy's actions, in this update."""
         lr, own_code = value_at(algo.lr, self.steps), algo.extra_loss or not is_built_in(algo)
-        if not own_code and is_built_in(self) and can_fuse(self.policy, self.critic, algo.microbatch_size):
+        if (
+            not own_code
+            and is_built_in(self)
+            and can_fuse(self.policy, self.critic, algo.microbatch_size)
+        ):
             for start in range(0, steps, _LONGEST_ROUND):
                 self._compiled_steps(min(steps - start, _LONGEST_ROUND), lr)
         else:
@@ -155,7 +161,7 @@ class SACLearner(Learner[SAC]):
 
     def loss(self, starts: Array) -> Tensor:
         """Of each row in the windows from these starts: the critic's, actor's and temperature's."""
-        policy, critic, device = self.policy, self.critic, self.policy.device
+        critic, device = self.critic, self.policy.device
         batch, ahead, outputs, next_outputs, terms = self._replayed(starts)
         noise = tensor(terms.noise, device)
         temperature = self.log_temperature.detach().exp() * terms.temperature_unit

@@ -42,7 +42,9 @@ class TeamView(MemberEncoders):
         if self._state_width:
             none = np.zeros((0, self._state_width), np.float32)
             normaliser = cast(InputNormaliser, self.state[0])
-            normaliser.observe(none if records.state is None else records.state, comm.all_reduce_sum)
+            normaliser.observe(
+                none if records.state is None else records.state, comm.all_reduce_sum
+            )
         return grew
 
     def _extend(self, descriptions: list[Any], state_width: int) -> bool:
@@ -82,12 +84,15 @@ class TeamView(MemberEncoders):
         count = np.bincount(owner, minlength=len(numbers))[record] - (own < len(owner))
         heads, at = tensor(count.astype(np.float32)[:, None], device), tensor(record, device)
         others = sums.index_select(0, at) - members.index_select(0, tensor(own, device))
-        return torch.cat([others / heads.clamp(min=1), heads.log1p(), states.index_select(0, at)], 1)
+        return torch.cat(
+            [others / heads.clamp(min=1), heads.log1p(), states.index_select(0, at)], 1
+        )
 
-    def save(self) -> dict[str, Any]:
+    def save(self, with_history: bool) -> dict[str, Any]:
         """All but the weights."""
+        history = (self.history if with_history else TeamHistory()).save()
         spaces = [spaces.description for spaces in self.known.values()]
-        return {"spaces": spaces, "state_width": self._state_width, "history": self.history.save()}
+        return {"spaces": spaces, "state_width": self._state_width, "history": history}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self._extend(saved["spaces"], saved["state_width"])
@@ -140,8 +145,8 @@ class Critic(nn.Module):
         for head in self.heads:
             cast(MLP, head).rescale(*change)
 
-    def save(self) -> dict[str, Any]:
-        return {"team": self.team and self.team.save(), "weights": weights_of(self)}
+    def save(self, with_history: bool = True) -> dict[str, Any]:
+        return {"team": self.team and self.team.save(with_history), "weights": weights_of(self)}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         if self.team:

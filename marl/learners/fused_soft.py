@@ -40,7 +40,9 @@ def can_fuse(policy: Policy, critic: Critic, microbatch_size: int | None) -> boo
         return False
     flat = not (network.memory or network.encoder.parts or critic.team or microbatch_size)
     small = sum(weight.numel() for weight in critic.heads[0].parameters()) <= MOST_WEIGHTS
-    usable = gate.takes(policy, network.actor.linears[0].weight) and not gate.has_own_parts(policy)
+    usable = gate.takes(policy, network.actor.linears[0].weight) and gate.are_plain(
+        policy.modules()
+    )
     return flat and small and usable
 
 

@@ -134,3 +134,19 @@ def expected_sarsa_returns(
     gains = advantage_sweep(reward - advantage, value, following, terminated, gamma, lam)
     returns: Array = gains + value + advantage
     return returns
+
+
+def soft_value(q: Tensor, log_density: Tensor, temperature: Tensor) -> Tensor:
+    """The lowest Q less temperature * log p (Haarnoja et al. 2018b, eq. 3), for an action drawn
+    from the policy. Its negative is the actor's loss (eq. 9).
+
+    `q` is [heads, rows], whose minimum counters overestimation (Fujimoto et al. 2018).
+    """
+    return q.amin(dim=0) - temperature * log_density
+
+
+def temperature_loss(log_temperature: Tensor, log_density: Tensor, wanted: float) -> Tensor:
+    """-log T (log p + wanted), so T rises while entropy is below `wanted` (Haarnoja et al. 2018b,
+    eq. 18). The paper has T for log T; this way its steps do not depend on its size.
+    """
+    return -log_temperature * (log_density.detach() + wanted)

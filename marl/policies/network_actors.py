@@ -37,19 +37,25 @@ class NetworkActor(Actor):
         self, seen: Observations, rng: np.random.Generator, greedy: bool
     ) -> dict[str, Array]:
         policy, columns = self.policy, self.inputs(seen)
-        outputs, log_std = policy(columns, value=False), policy.action_log_std()
-        decided = sample_actions(
+        outputs = policy(columns, value=False)
+        decided = self.sample(outputs.logits, seen, rng, greedy)
+        state = {} if outputs.state is None else {"next_state": outputs.state.cpu().numpy()}
+        policy.layout.remember(seen, columns | decided | state)
+        return decided
+
+    def sample(
+        self, logits: torch.Tensor, seen: Observations, rng: np.random.Generator, greedy: bool
+    ) -> dict[str, Array]:
+        policy, log_std = self.policy, self.policy.action_log_std()
+        return sample_actions(
             policy.spaces.action,
-            np.ascontiguousarray(outputs.logits.cpu().numpy()),
+            np.ascontiguousarray(logits.cpu().numpy()),
             None if log_std is None else log_std.cpu().numpy(),
             seen.mask,
             seen.epsilon,
             greedy or policy.always_greedy,
             rng,
         )
-        state = {} if outputs.state is None else {"next_state": outputs.state.cpu().numpy()}
-        policy.layout.remember(seen, columns | decided | state)
-        return decided
 
 
 class StackActor(Actor):

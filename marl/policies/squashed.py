@@ -13,6 +13,7 @@ from torch.nn import functional
 from marl.data.batch import Array
 from marl.data.observations import Observations
 from marl.errors import SettingsError
+from marl.kernels.soft import HIGHEST_LOG_STD, LOG_STD_SHIFT, LOWEST_LOG_STD
 from marl.policies.distribution import Distribution
 from marl.policies.inputs import Columns
 from marl.policies.network import Network, NetworkSpec, Outputs
@@ -22,9 +23,6 @@ from marl.policies.standard_network import StandardNetwork
 from marl.policies.tensors import tensor
 from marl.settings.net import NetLike
 
-LOG_STD_RANGE = (-5.0, 2.0)
-LOG_STD_SHIFT = math.log(-LOG_STD_RANGE[0] / LOG_STD_RANGE[1])
-"""With it, an output of 0 is a deviation of 1, so a new policy's actions are about uniform."""
 _WIDEST = 1e6
 
 
@@ -33,8 +31,8 @@ def squashed_sample(logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
 
     `logits` is [rows, means + deviations], and `noise` and a are [rows, means].
     """
-    (low, high), (mean, raw) = LOG_STD_RANGE, logits.chunk(2, dim=1)
-    log_std = low + (high - low) * (raw + LOG_STD_SHIFT).sigmoid()
+    mean, raw = logits.chunk(2, dim=1)
+    log_std = LOWEST_LOG_STD + (HIGHEST_LOG_STD - LOWEST_LOG_STD) * (raw + LOG_STD_SHIFT).sigmoid()
     drawn = mean + log_std.exp() * noise
     # log(1 - tanh^2), in a form that stays finite where tanh rounds to 1.
     log_slope = 2 * (math.log(2) - drawn - functional.softplus(-2 * drawn))
@@ -90,7 +88,8 @@ class SquashedPolicy(Policy):
 
     def to_bounds(self, unit: Array, log_density: Array) -> dict[str, Array]:
         """The columns "action" and "log_prob", in the env's units, from those of -1 to 1."""
-        actions = self._centre + self._radius * unit
+        actions = np.zeros(len(unit), self.spaces.action.dtype)
+        actions[:] = self._centre + self._radius * unit
         return {"action": actions, "log_prob": log_density - np.log(self._radius).sum()}
 
     def to_unit(self, actions: Array) -> Array:
