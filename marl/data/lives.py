@@ -21,8 +21,19 @@ def grown(column: Array, length: int, fill: Any = 0) -> Array:
 class Lives:
     """Columns indexed by seat. A birth overwrites its seat, so nothing outlives a life."""
 
-    _SAVED = ("life", "binding", "row", "t", "team", "earned", "total", "epsilon", "agent")
-    _SAVED += ("parent", "born")
+    _SAVED = (
+        "life",
+        "binding",
+        "row",
+        "t",
+        "team",
+        "earned",
+        "total",
+        "epsilon",
+        "agent",
+        "parent",
+        "born",
+    )
 
     def __init__(self, worlds: int, seed: int) -> None:
         self.worlds, self.seed = worlds, seed

@@ -69,12 +69,13 @@ class Population:
     def sample(self, count: int, rng: np.random.Generator) -> Array:
         """Up to so many genomes of the living, or while there are none, of the latest lives."""
         if len(seats := self.seats):
-            return self._genomes[self._row[rng.choice(seats, min(count, len(seats)), False)]]
-        left = [self._latest[world, :deaths] for world, deaths in enumerate(self._deaths)]
+            rows = self._row[rng.choice(seats, min(count, len(seats)), False)]
+            return self._genomes.take(rows, axis=0)
+        dead = [self._latest[world, :deaths] for world, deaths in enumerate(self._deaths)]
         left = np.concatenate(
-            [self._genomes[:0], *left, *dict(sorted(self._stock.items())).values()]
+            [self._genomes[:0], *dead, *dict(sorted(self._stock.items())).values()]
         )
-        return left[rng.choice(len(left), min(count, len(left)), False)]
+        return left.take(rng.choice(len(left), min(count, len(left)), False), axis=0)
 
     def begin(
         self, seats: Array, worlds: Array, parents: Array, ticks: Array, rng: np.random.Generator

@@ -74,7 +74,7 @@ def lineage_figure(lives: Genealogy) -> Figure:
     ticks = np.unique(np.linspace(0, max(lives.end - 1, 0), _MAX_POINTS).astype(np.int64))
     kinds = _commonest(lives.kind, _MAX_KINDS) if (lives.parent >= 0).any() else []
     figure = Figure(figsize=(9, 7.5 if kinds else 2.6), layout="constrained")
-    rows = figure.subfigures(2, height_ratios=(1, 2.3)) if kinds else [figure]
+    rows: Any = figure.subfigures(2, height_ratios=(1, 2.3)) if kinds else [figure]
     splits = {"kind": lives.kind}
     if len(set(zip(lives.kind, lives.policy, strict=True))) > len(set(lives.kind)):
         splits["policy"] = lives.policy

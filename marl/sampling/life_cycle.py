@@ -140,7 +140,7 @@ class LifeCycle:
         elif teams is not None:
             team[rest] = [teams.number_of(agents[index]) for index in who.tolist()]
         if len(entries):
-            infos = group.infos and objects([group.infos[entry] for entry in entries.tolist()])
+            infos = None if group.infos is None else objects([group.infos[i] for i in entries])
             worlds = group.world[entries]
 
             def describe(index: int) -> Birth:
