@@ -68,13 +68,14 @@ class AlphaZeroLearner(Learner[AlphaZero]):
         targets = _value_targets(batch, algo.td_lambda)
         self.replay.add(with_columns(batch, value_target=targets))
         self.observe_inputs(batch)
+        # Before the steps: until a search first reaches an end, the targets have no spread at all.
+        self.policy.observe_targets(targets, self.comm.all_reduce_sum)
         lr, share = value_at(algo.lr, self.steps), len(self.comm.share(algo.minibatch_size))
         for _ in range(self._pace.take_steps(rows, 0, algo.replay_ratio / algo.minibatch_size)):
             held = self.replay.priorities  # 1 for each row, so the draw is uniform.
             drawn = held.draw(share, self.rng) if held.total and share else np.zeros(0, np.int64)
             parts = parts_of(Batch(self.replay.table, drawn), algo.microbatch_size)
             self.step(parts, lambda part: self._loss(part[0]), lr)
-        self.policy.observe_targets(targets, self.comm.all_reduce_sum)
         return {"learning_rate": lr, "grad_norm": self.step.norm}
 
     def _loss(self, batch: Batch) -> Tensor:

@@ -30,8 +30,9 @@ class Search(Actor):
 
     needs_history = True
     checked = False
-    _value_scale = 0.3
-    _prior_weight = 1.0
+    _value_scale = 1.0
+    _prior_weight = 0.5
+    """A trained policy is surer than it should be, and would keep the search from refuting it."""
 
     def __init__(self, policy: Policy, simulations: int = 200) -> None:
         if not isinstance(policy, Policy):

@@ -78,6 +78,19 @@ def test_a_resumed_run_equals_one_that_went_on(tmp_path):
     assert not torch.equal(weights(resumed), before)
 
 
+def test_it_trains_through_the_first_result_of_a_long_game():
+    algo = marl.AlphaZero(simulations=2, batch_size=64, minibatch_size=64, replay_ratio=1)
+    losses = []
+
+    class Watch(marl.Hook):
+        def after_update(self, trainer, metrics):
+            losses.extend(value for key, value in metrics.items() if key.endswith("value_loss"))
+
+    with marl.Trainer("churn/othello-v0", algo, num_envs=8, hooks=[Watch()]) as trainer:
+        trainer.train(400)
+    assert losses[0] == 0 and 0 < max(losses) < 100
+
+
 def test_it_learns_a_plain_pettingzoo_game():
     """The 1 and a second move earn 1 + 5 - 4. Taking the 4 earns 4 - 5 + 1."""
     algo = marl.AlphaZero(simulations=8, batch_size=32, minibatch_size=32, lr=1e-2)
