@@ -60,6 +60,7 @@ class MaskReader:
         self._always = choice is not None or self._method is not None
         """Whether there may be a mask even where observations are arrays and infos are empty."""
         self._found = False
+        self._first_look = not self._always
 
     def read(
         self, codec: ActionCodec, agent: Hashable, obs: Any, infos: Mapping[Any, Any]
@@ -73,6 +74,8 @@ class MaskReader:
             return self._read_chosen(codec, agent, obs, info, infos)
         if (mask := find_mask(obs, info)) is not None:
             return mask
+        if self._first_look:
+            self._warn_of_bare_mask(codec, agent, obs, info)
         for holder in (obs, info, infos):
             if isinstance(holder, dict) and not _NAMES.isdisjoint(holder):
                 for name in MASK_NAMES:
@@ -99,6 +102,8 @@ class MaskReader:
     ) -> list[Any] | None:
         """A mask or None for each agent, or just None. Most envs need no Python per agent."""
         nested = isinstance(observations[0], dict)
+        if self._first_look:
+            self._warn_of_bare_mask(codec, agents[0], observations[0], infos.get(agents[0]))
         if not self._always:
             try:
                 if not nested and not any(infos.values()):
@@ -135,6 +140,19 @@ class MaskReader:
             return None
         finally:
             self._warn, self._env, self._method = state
+
+    def _warn_of_bare_mask(self, codec: ActionCodec, agent: Hashable, obs: Any, info: Any) -> None:
+        """Some envs keep legal actions under "mask", and others which entities are in view."""
+        self._first_look = False
+        keys = {k: v for part in (info, obs) if isinstance(part, dict) for k, v in part.items()}
+        if _NAMES.isdisjoint(keys) and isinstance(value := keys.get("mask"), list | np.ndarray):
+            with suppress(ValueError):
+                codec.pack_masks([value])
+                problem = (
+                    "has a `mask` with a flag for each action, but that name may mean other "
+                    "things, so it is not used. If it tells the legal actions, pass mask='mask'"
+                )
+                self._warn("bare mask", problem, agent)
 
     def _read_chosen(
         self, codec: ActionCodec, agent: Hashable, obs: Any, info: Any, infos: Mapping[Any, Any]

@@ -34,6 +34,13 @@ def in_info(key, *values, space=THREE, mask=None):
     return masks(lambda: Script(*frames, pairs={"a": (BOX, space)}), len(values), mask)
 
 
+def test_a_key_named_mask_is_pointed_out_if_it_fits_the_actions():
+    with pytest.warns(UserWarning, match="pass mask='mask'"):
+        assert in_info("mask", [1, 0, 1]) == [None]
+    assert in_info("mask", [1, 0, 1], mask="mask") == ["101"]
+    assert in_info("mask", [1, 0, 1, 1]) == [None]
+
+
 @pytest.mark.parametrize("name", MASK_NAMES)
 def test_each_listed_name_is_read_in_infos_and_observations(name):
     flags = np.array([1, 0, 1])
