@@ -95,7 +95,7 @@ def members(kind):
             yield name
         elif not name.startswith("_"):
             value = getattr(kind, name, None)
-            yield name + (signature(value) if inspect.isroutine(value) else "")
+            yield name + (signature(value) if inspect.isroutine(value) and callable(value) else "")
 
 
 def constructor(kind):
