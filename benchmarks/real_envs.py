@@ -35,7 +35,9 @@ CASES = {
     "battle-per-side": BATTLE,
     "knights": Case("train", "butterfly/knights_archers_zombies-v11", 400_000, 100, {}),
     "tictactoe": Case("train", "classic/tictactoe-v3", 150_000, 1000, {}, SEATS),
-    "tictactoe-league": Case("league", "classic/tictactoe-v3", 150_000, 1000, {}, SEATS),
+    "tictactoe-league": Case(
+        "league", "classic/tictactoe-v3", 150_000, 1000, {}, SEATS, ("--algo", "ppo")
+    ),
 }
 
 
