@@ -6,6 +6,7 @@ episodes. `--scale 0.1` shortens every run.
 """
 
 import argparse
+import dataclasses
 import fnmatch
 import sys
 import time
@@ -23,6 +24,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.learners.tasks import Matching
 
 EVALUATION_SEED = 1_000_000
+PARTS = 10
+"""Progress is shown this often."""
+WIDE = {"num_envs": 128}
 
 
 @dataclass(frozen=True)
@@ -50,22 +54,32 @@ def cue_followed(row, policies):
 
 
 def food_loaded(row, policies):
-    """The team's return, which is the sum over its agents, when each takes its best action."""
-    play = {"env_args": row.env_args, "episodes": 500, "seed": EVALUATION_SEED, "greedy": True}
-    lives = marl.evaluate(row.env, policies, **play).lives
-    return {"team return": sum(life["return"] for life in lives) / play["episodes"]}
+    """The team's return, which is the sum over its agents."""
+    episodes, figures = 500, {}
+    play = {"env_args": row.env_args, "episodes": episodes, "seed": EVALUATION_SEED}
+    for name, greedy in {"team return": False, "greedy": True}.items():
+        lives = marl.evaluate(row.env, policies, greedy=greedy, num_envs=100, **play).lives
+        figures[name] = sum(life["return"] for life in lives) / episodes
+    return figures
 
 
 def foraging(task, algo, decisions, goal=None):
     """With the food rule of lbforaging 1.1, which the published figures used."""
-    env_args = {"v1_food_levels": True}
-    return Row(f"fast/Foraging-{task}-v3", algo, decisions, food_loaded, goal, env_args)
+    env, env_args = f"fast/Foraging-{task}-v3", {"v1_food_levels": True}
+    return Row(env, algo, decisions, food_loaded, goal, env_args, WIDE)
 
 
 TEAM_PPO = partial(marl.PPO, critic="team")
+NOISY_QMIX = marl.QMIX(exploration=dataclasses.replace(marl.QMIX().exploration, evaluation=0.05))
+"""It trains as the default does, and goes on playing with its last epsilon."""
 ROWS = {
-    "cue-dqn": Row(Matching, marl.DQN(), 200_000, cue_followed, 0.97, {"mortality": 0.02}),
+    "cue-dqn": Row(Matching, marl.DQN(), 300_000, cue_followed, 0.97, {"mortality": 0.02}),
     "foraging-8x8-ppo": foraging("8x8-2p-2f-coop", TEAM_PPO(), 4_000_000, 0.98),
+    "foraging-8x8-qmix": foraging("8x8-2p-2f-coop", NOISY_QMIX, 3_000_000, 0.9),
+    "foraging-10x10-ppo": foraging("10x10-3p-3f", TEAM_PPO(), 4_000_000, 0.95),
+    "foraging-10x10-qmix": foraging("10x10-3p-3f", NOISY_QMIX, 3_000_000),
+    "foraging-15x15-ppo": foraging("15x15-4p-5f", TEAM_PPO(), 4_000_000),
+    "foraging-15x15-qmix": foraging("15x15-4p-5f", NOISY_QMIX, 3_000_000),
 }
 
 
@@ -75,7 +89,10 @@ def run(name, seed, scale):
     with marl.Trainer(
         row.env, row.algo, env_args=row.env_args, seed=seed, **row.options
     ) as trainer:
-        trainer.train(round(row.decisions * scale))
+        for part in range(1, PARTS + 1):
+            metrics = trainer.train(max(round(row.decisions * scale * part / PARTS) - trainer.steps, 1))
+            returns = [f"{value:.3f}" for key, value in metrics.items() if key.endswith("/return")]
+            print(f"  {trainer.steps:,}: a life's return is", *returns, file=sys.stderr)
     seconds, figures = time.process_time() - started, row.score(row, trainer.policies)
     met = row.goal is None or next(iter(figures.values())) >= row.goal
     scores = ", ".join(f"{figure} {value:.3f}" for figure, value in figures.items())

@@ -10,6 +10,8 @@ PATHS = {
     "a2c": "marl.algorithms.actor_critic:A2C",
     "dqn": "marl.algorithms.dqn:DQN",
     "sac": "marl.algorithms.sac:SAC",
+    "vdn": "marl.algorithms.qmix:VDN",
+    "qmix": "marl.algorithms.qmix:QMIX",
     "alphazero": "marl.algorithms.alphazero:AlphaZero",
     "evolution": "marl.algorithms.evolution:Evolution",
     "klent": "marl.algorithms.klent:KLENT",

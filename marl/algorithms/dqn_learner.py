@@ -10,9 +10,10 @@ from torch import Tensor
 from marl.algorithms.dqn import DQN
 from marl.data.batch import Array, Batch, Table, with_columns
 from marl.learners.base import Learner, LearnerContext
+from marl.learners.fused_q import FusedQ, can_fuse
 from marl.learners.losses import n_step_returns, next_values, squared_error
 from marl.learners.minibatches import microbatches
-from marl.learners.replay import Replay, ReplayPace, explored, resampled
+from marl.learners.replay import ROWS_AT_ONCE, Replay, ReplayPace, explored, resampled, rounds
 from marl.policies.inputs import mask_of
 from marl.policies.network import Outputs
 from marl.policies.policy import Policy
@@ -36,69 +37,96 @@ class DQNLearner(Learner[DQN]):
         self._pace = ReplayPace()
 
     def update(self, rollout: Rollout) -> dict[str, float]:
-        algo, policy, total = self.algo, self.policy, self.comm.all_reduce_sum
+        algo, policy = self.algo, self.policy
         self.remember(rollout.batch)
         if rows := self.count_rows(rollout.batch):
             self.observe_inputs(rollout.batch)
         steps = self._pace.take_steps(rows, algo.warmup, algo.replay_ratio / algo.minibatch_size)
-        if not steps:
-            return {}
-        if not policy.value_normaliser.count:
+        if steps and not policy.value_normaliser.count:
             self._start_values()
-        lr, typical_targets = value_at(algo.lr, self.steps), [np.zeros(0)]
-
-        def loss(part: tuple[Array, Array]) -> Tensor:
-            starts, importance = part
-            batch, window, outputs, targets = self.replayed(starts)
-            centre, spread = policy.value_normaliser.units()
-            q = outputs.logits.gather(1, tensor(batch["action"], policy.device)[:, None])[:, 0]
-            target = tensor(((targets - centre) / spread).astype(np.float32), policy.device)
-            td_loss, weight = squared_error(q, target), importance[window]
-
-            error = (q - target).detach().cpu().numpy()
-            self.replay.renew_priorities(starts, window, error, algo.priority_exponent)
-            typical_targets.append(resampled(targets, weight, self.rng))
-            self.log(td_loss=td_loss, q_values=centre + spread * q)
-            weighted = td_loss * tensor(weight, policy.device)
-            return self.with_auxiliary_losses(weighted, batch, outputs)
-
-        for _ in range(steps):
+        lr = value_at(algo.lr, self.steps)
+        for count in rounds(self.step.count, steps, algo.target_every):
             if self.step.count % algo.target_every == 0:
                 self.target.load_state_dict(policy.state_dict())
-            self.step(self._draw_minibatch(), loss, lr)
-        policy.observe_targets(np.concatenate(typical_targets), total)
-        return {"learning_rate": lr, "grad_norm": self.step.norm}
+            self._learn(count, lr)
+        return {"learning_rate": lr, "grad_norm": self.step.norm} if steps else {}
+
+    def _learn(self, steps: int, lr: float) -> None:
+        """Gradient steps that share a target network, so their targets are found in one pass."""
+        algo, policy, replay = self.algo, self.policy, self.replay
+        wanted = steps * len(self.comm.share(algo.minibatch_size))
+        correction = value_at(algo.importance_exponent, self.steps)
+        starts, lengths, importance = replay.draw(wanted, self._window, correction, self.rng)
+        window, first_row = np.repeat(np.arange(len(starts)), lengths), np.r_[0, lengths.cumsum()]
+        targets, weight = self.targets(starts, lengths), importance[window]
+        centre, spread = policy.value_normaliser.units()
+        target, q = ((targets - centre) / spread).astype(np.float32), np.zeros(len(targets))
+
+        def loss(windows: Array) -> Tensor:
+            rows = slice(first_row[windows[0]], first_row[windows[-1] + 1])
+            batch, outputs = self.replayed(starts[windows])
+            taken = outputs.logits.gather(1, tensor(batch["action"], policy.device)[:, None])[:, 0]
+            q[rows] = taken.detach().cpu().numpy()
+            td_loss = squared_error(taken, tensor(target[rows], policy.device))
+            weighted = td_loss * tensor(weight[rows], policy.device)
+            return self.with_auxiliary_losses(weighted, batch, outputs)
+
+        drawn = Batch(replay.table, starts)
+        fused = FusedQ(policy, drawn) if can_fuse(algo, policy, len(drawn)) else None
+        for windows in np.array_split(np.arange(len(starts)), steps):
+            if fused:
+                actions = drawn[windows]["action"]
+                q[windows] = taken = fused.values(windows)[np.arange(len(windows)), actions]
+                pulls = weight[windows] * (error := taken - target[windows])
+                fused.gradient(windows, actions, pulls, self.step.buffer)
+                self.step.finish(0.5 * float(pulls @ error), len(windows), lr)
+            else:
+                parts = microbatches(lengths[windows], algo.microbatch_size)
+                self.step((windows[part] for part in parts), loss, lr)
+
+        replay.renew_priorities(starts, window, q - target, algo.priority_exponent)
+        policy.observe_targets(resampled(targets, weight, self.rng), self.comm.all_reduce_sum)
+        values, weights = torch.from_numpy(q), torch.from_numpy(weight)
+        td_loss = squared_error(values, torch.from_numpy(target))
+        self.log(td_loss=weights * td_loss, q_values=weights * (centre + spread * values))
 
     def remember(self, batch: Batch) -> None:
         actions = self.policy.spaces.action.mask_width
         self.replay.add(with_columns(batch, explored=explored(batch, actions)))
 
-    def replayed(self, starts: Array) -> tuple[Batch, Array, Outputs, Array]:
-        """The windows' rows; and for each row its window, the policy's outputs and its target."""
-        algo, table = self.algo, self.replay.table
-        path = self.replay.forward(starts, self._window + algo.n_step)
-        window, step = np.nonzero(path[:, 1 : self._window + 1] >= 0)
-        rows = path[window, step]
-        earned, last, discount = self._n_step_returns(rows)
-        batch, ahead = Batch(table, rows), Batch(table, last)
-        if self.policy.state_size:
-            place = np.cumsum(path >= 0).reshape(path.shape)[window, step] - 1
-            later = place + ahead["t"] - batch["t"]
-            unrolled = self._unroll(self.policy, path)
-            extras = {name: values[place] for name, values in unrolled.extras.items()}
-            outputs = Outputs(unrolled.features[place], unrolled.logits[place], extras=extras)
-            with torch.no_grad():
-                q_target = self._unroll(self.target, path).logits[later]
-                q_online = unrolled.logits[later] if algo.double else q_target
-        else:
-            outputs = self.policy(batch)
-            with torch.no_grad():
-                q_target = self.target(ahead).logits
-                q_online = self.policy(ahead, value=False).logits if algo.double else q_target
-        best = next_values(q_online.cpu().numpy(), q_target.cpu().numpy(), mask_of(ahead))
+    def replayed(self, starts: Array) -> tuple[Batch, Outputs]:
+        """The rows of these windows, and the policy's outputs for them."""
+        if not self.policy.state_size:
+            batch = Batch(self.replay.table, starts)
+            return batch, self.policy(batch)
+        path = self.replay.forward(starts, self._window + 1)
+        closed = np.where(path[:, 1:] >= 0, path[:, :-1], -1)
+        return Batch(self.replay.table, closed[closed >= 0]), self._unroll(self.policy, closed)
+
+    @torch.no_grad()
+    def targets(self, starts: Array, lengths: Array) -> Array:
+        """For each row of these windows: its n-step return, then the best value that follows."""
+        algo, table, found = self.algo, self.replay.table, [np.zeros(0)]
         centre, spread = self.target.value_normaliser.units()
-        targets = earned + discount * (centre + spread * best.astype(np.float64))
-        return batch, window, outputs, targets
+        fuses = can_fuse(algo, self.policy, len(starts))
+        at_once = None if fuses else algo.microbatch_size or ROWS_AT_ONCE
+        for part in microbatches(lengths, at_once):
+            path = self.replay.forward(starts[part], self._window + algo.n_step)
+            window, step = np.nonzero(path[:, 1 : self._window + 1] >= 0)
+            earned, last, discount = self._n_step_returns(path[window, step])
+            ahead, values = Batch(table, last), []
+            for network in (self.policy, self.target) if algo.double else (self.target,):
+                if fuses:
+                    values.append(FusedQ(network, ahead).values(np.arange(len(ahead))))
+                elif network.state_size:
+                    place = np.cumsum(path >= 0).reshape(path.shape)[window, step] - 1
+                    later = place + ahead["t"] - table.columns["t"][path[window, step]]
+                    values.append(self._unroll(network, path).logits[later].cpu().numpy())
+                else:
+                    values.append(network(ahead).logits.cpu().numpy())
+            best = next_values(values[0], values[-1], mask_of(ahead)).astype(np.float64)
+            found.append(earned + discount * (centre + spread * best))
+        return np.concatenate(found)
 
     def _start_values(self) -> None:
         """At the constant that fits the ring best, in the units of the targets that this gives."""
@@ -114,14 +142,6 @@ class DQNLearner(Learner[DQN]):
         if algo.stop_at_exploration and "explored" in columns:
             return n_step_returns(rows, *links, algo.gamma, algo.n_step, columns["explored"])
         return n_step_returns(rows, *links, algo.gamma, algo.n_step)
-
-    def _draw_minibatch(self) -> list[tuple[Array, Array]]:
-        """Microbatches of (where each window starts, its importance weight)."""
-        algo, wanted = self.algo, len(self.comm.share(self.algo.minibatch_size))
-        correction = value_at(algo.importance_exponent, self.steps)
-        starts, lengths, weights = self.replay.draw(wanted, self._window, correction, self.rng)
-        parts = microbatches(lengths, algo.microbatch_size)
-        return [(starts[part], weights[part]) for part in parts]
 
     def _unroll(self, network: Policy, path: Array) -> Outputs:
         """Run along each path, from one stored state: that of its earliest burn-in row."""

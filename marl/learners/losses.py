@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
+from torch.nn import functional
 
 from marl.data.batch import Array
 from marl.kernels.returns import advantage_sweep, n_step_walk
@@ -82,9 +83,37 @@ def next_values(q_online: Array, q_target: Array, mask: Array | None) -> Array:
 
     All are [rows, actions]. Pass the target network's values as both for plain DQN.
     """
-    best = (q_online if mask is None else np.where(mask, q_online, -np.inf)).argmax(axis=1)
-    values: Array = q_target[np.arange(len(best)), best]
+    values: Array = q_target[np.arange(len(q_target)), greedy_actions(q_online, mask)]
     return values
+
+
+def greedy_actions(q: Array, mask: Array | None) -> Array:
+    """The best legal action [rows] by values [rows, actions]."""
+    best: Array = (q if mask is None else np.where(mask, q, -np.inf)).argmax(axis=1)
+    return best
+
+
+def additive_mix(utilities: Tensor, owner: Tensor, teams: int) -> Tensor:
+    """Q_tot [teams] = the sum of Q_i over the team's members (Sunehag et al. 2018, section 3).
+
+    `utilities` and `owner`, the index of each member's team, are [members].
+    """
+    return utilities.new_zeros(teams).index_add(0, owner, utilities)
+
+
+def monotonic_mix(
+    utilities: Tensor, owner: Tensor, weights: Tensor, bias: Tensor, output: Tensor
+) -> Tensor:
+    """Q_tot [teams] = |output| . elu(mean of Q_i |weights_i| + bias) / sqrt(width).
+
+    No rise in a Q_i can lower it (Rashid et al. 2018, section 4). The paper sums over a fixed team;
+    a mean keeps one scale at any size. `weights` is [members, width], and `bias` and `output` are
+    [teams, width].
+    """
+    heads = additive_mix(utilities.new_ones(len(owner)), owner, len(bias))
+    hidden = bias.index_add(0, owner, (utilities / heads[owner])[:, None] * weights.abs())
+    mixed: Tensor = (functional.elu(hidden) * output.abs()).sum(dim=1) / bias.shape[1] ** 0.5
+    return mixed
 
 
 def search_returns(value: Array, onward: Array, weight: Array) -> Array:

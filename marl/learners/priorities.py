@@ -22,5 +22,10 @@ class Priorities:
     def set(self, places: Array, priorities: Array) -> None:
         sum_tree.set_leaves(self._tree, places + self._leaves, priorities.astype(np.float64))
 
+    def clear(self, chosen: Array) -> None:
+        """Set those to 0 that a flag per place has chosen."""
+        places = np.flatnonzero(chosen & (self._tree[self._leaves :][: len(chosen)] > 0))
+        self.set(places, np.zeros(len(places)))
+
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         return sum_tree.find_leaves(self._tree, rng.random(count) * self.total) - self._leaves

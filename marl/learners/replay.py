@@ -1,6 +1,7 @@
 """The sampler's rows and tails in a ring of fixed size, with their links."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,10 @@ from marl.learners.priorities import Priorities
 
 _ERROR_RANGE = (1e-3, 10.0)
 """For priorities, in units of the targets' spread: no row is starved, and none takes over."""
+ROWS_AT_ONCE = 1024
+"""In one torch pass for targets, which needs no gradient."""
+_LONGEST_ROUND = 32
+"""Steps whose rows are drawn together. It bounds memory, and how stale priorities can be."""
 
 
 class Replay:
@@ -90,7 +95,7 @@ class Replay:
         mean_error = np.nan_to_num(np.bincount(window, np.abs(error)) / np.bincount(window))
         priorities = np.clip(mean_error, *_ERROR_RANGE) ** exponent
         self.priorities.set(starts, priorities)
-        self.top_priority = max(self.top_priority, float(priorities.max()))
+        self.top_priority = max(self.top_priority, float(priorities.max(initial=0)))
 
     def forward(self, starts: Array, length: int) -> Array:
         """Places [starts, length] along each life from its start on, then -1."""
@@ -147,6 +152,15 @@ class ReplayPace:
             self.steps_due += fresh_rows * steps_per_row
         whole, self.steps_due = divmod(self.steps_due, 1.0)
         return int(whole)
+
+
+def rounds(taken: int, steps: int, target_every: int) -> Iterator[int]:
+    """Split the next gradient steps where the target network is due for a refresh."""
+    end = taken + steps
+    while taken < end:
+        count = min(end - taken, target_every - taken % target_every, _LONGEST_ROUND)
+        taken += count
+        yield count
 
 
 def explored(batch: Batch, actions: int) -> Array:

@@ -92,10 +92,11 @@ def test_real_envs(env, env_args, learners):
         (marl.PPO(batch_size=64, lr=0.02), NET),
         (marl.A2C(batch_size=32, lr=0.05), NET),
         (marl.DQN(batch_size=64, minibatch_size=64, warmup=64, lr=0.02), NET),
+        (marl.QMIX(batch_size=64, minibatch_size=64, warmup=64, lr=0.02, target_every=8), NET),
         (marl.PPO(batch_size=128, lr=0.03), marl.Net(hidden=(4,), recurrent="gru", memory_size=4)),
         (marl.PPO(batch_size=128, lr=0.03, critic="team"), NET),
     ],
-    ids=["ppo", "a2c", "dqn", "recurrent", "team critic"],
+    ids=["ppo", "a2c", "dqn", "qmix", "recurrent", "team critic"],
 )
 def test_every_algorithm_learns_to_outbid_random_play(algo, net):
     options = {"env_args": {"lengths": (2,)}, "snapshot_every": 200, "capacity": 2, "num_envs": 8}

@@ -128,3 +128,20 @@ class Door(Task):
         reward = np.array([0.5, 1, -1])[room] * ~through
         self.secret[worlds] = np.where(acted, 1, start * 3)
         return ~acted, ~(through & self.truncates), reward, np.eye(3)[self.secret[worlds]]
+
+
+class TwoStep(Task):
+    """The game of Rashid et al. 2018, section 5. Slot 0's first action picks the second step.
+
+    After action 0 the team gets 7 whatever it does, and after action 1 the payoff below.
+    """
+
+    slots, ticks, features, actions = 2, 2, 4, 2
+    PAYOFF = np.array([[0, 1], [1, 8]])
+
+    def play(self, worlds, acted, actions, *dice):
+        tick, step = self.tick[worlds, None], self.secret[worlds]
+        paid = np.where(step[:, 0] == 1, 7, self.PAYOFF[actions[:, 0], actions[:, 1]])
+        self.secret[worlds] = (tick == 1) * (1 + actions[:, :1])
+        obs = np.eye(4)[self.secret[worlds]] + [[0, 0, 0, 0], [0, 0, 0, 1]]
+        return tick == 0, tick == 2, (tick == 2) * paid[:, None] / 2, obs

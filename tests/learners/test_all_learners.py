@@ -17,6 +17,7 @@ ALGORITHMS = {
     "team": lambda **more: marl.A2C(**{"batch_size": 32, "lr": 2e-3, "critic": "team"} | more),
     "klent": lambda **more: marl.KLENT(**{"batch_size": 32, "gamma": 0.97} | more),
     "dqn": lambda **more: marl.DQN(**{"batch_size": 32, "minibatch_size": 32, "warmup": 0} | more),
+    "qmix": lambda **more: marl.QMIX(**{"batch_size": 32, "minibatch_size": 4, "warmup": 0} | more),
 }
 every_algorithm = pytest.mark.parametrize("algo", ALGORITHMS.values(), ids=ALGORITHMS)
 
@@ -41,7 +42,7 @@ def test_contradictory_sizes_say_what_to_change(kind, settings, small, large):
 @pytest.mark.parametrize("net", [{}, {"recurrent": "gru", "frames": 2, "previous_reward": True}])
 def test_policies_with_no_rows_or_one(algo, net):
     env = Timeline("a starts, b is born at 9, b dies at 10, the episode ends at 14")
-    idle = policy_for(env, "q" if isinstance(algo(), marl.DQN) else "actor_critic", **net)
+    idle = policy_for(env, algo().head, **net)
     before, history = weights(idle), []
     options = {"net": marl.Net(**net), "policies": {"idle": idle}, "num_envs": 1, "device": "cpu"}
     with marl.Trainer(env, algo(batch_size=4), assign=str, **options) as trainer:

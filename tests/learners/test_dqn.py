@@ -7,6 +7,8 @@ from gymnasium.spaces import Discrete
 
 import marl
 from marl.data.batch import Batch
+from marl.kernels.gate import set_fused
+from marl.learners.fused_q import can_fuse
 from marl.settings.encoding import decode, encode
 from marl.testing import Timeline
 from tests.learners.helpers import assert_same_gradient, flat, learner_for, update
@@ -34,6 +36,14 @@ def filled(policy, batches, **settings):
     return learner, np.flatnonzero(learner.replay.table.columns["next"] >= 0)
 
 
+def replayed(learner, places):
+    """The rows of the windows that start there; and for each its window, outputs and target."""
+    lengths = (learner.replay.forward(places, learner._window + 1) >= 0).sum(axis=1) - 1
+    rows, outputs = learner.replayed(places)
+    window = np.repeat(np.arange(len(places)), lengths)
+    return rows, window, outputs, learner.targets(places, lengths)
+
+
 def constant_q(space, values):
     policy = marl.Policy(space, Discrete(len(values)), head="q")
     policy.actor.linears[-1].bias.data[:] = torch.tensor(values)
@@ -45,7 +55,7 @@ def test_the_target_never_takes_a_masked_action(double):
     policy = constant_q(UNIT_BOX, [9, 1, 2])
     (batch,) = collect(lambda: Noise(action=Discrete(3), masks=lambda _: [0, 1, 1]), policy, 1)
     learner, places = filled(policy, [batch], double=double, n_step=1)
-    rows, _, _, targets = learner.replayed(places)
+    rows, _, _, targets = replayed(learner, places)
     assert targets - rows["reward"] == pytest.approx(np.where(rows["terminated"], 0, 1.8))
 
 
@@ -54,7 +64,7 @@ def test_only_truncation_bootstraps(ending, target):
     env = Timeline(f"rewards are 1, a {ending} at 1")
     policy = constant_q(env().observation_space("a"), [20, 0, 0, 0])
     learner, places = filled(policy, collect(env, policy, 2))
-    assert learner.replayed(places)[3] == pytest.approx([target] * 2)
+    assert replayed(learner, places)[3] == pytest.approx([target] * 2)
 
 
 def plain_q(policy, observations, state=None):
@@ -113,7 +123,7 @@ def test_every_window_across_cuts(head, recurrent, settings):
     learner, places = filled(policy, batches, sequence_length=3, **settings)
     # Neither network is now the one that stored the states.
     shaken(learner.policy, 1), shaken(learner.target, 2)
-    rows, window, outputs, targets = learner.replayed(places)
+    rows, window, outputs, targets = replayed(learner, places)
 
     lives, everything = lives_of(batches), marl.Batch.join(batches)
     assert min(map(len, lives.values())) == 1 and len(places) == len(everything)
@@ -164,6 +174,21 @@ def test_the_loss_weighs_rows_against_their_priorities_and_renews_them():
     columns = learner.replay.table.columns
     at = [np.argmax((columns["life"] == life) & (columns["t"] == t)) for life, t in drawn]
     assert_close(learner.replay.priorities.get(np.array(at)), error.abs() ** 0.7, 1e-4)
+
+
+@pytest.mark.parametrize("head", ["q", "dueling_q"])
+def test_compiled_calls_and_microbatches_give_torchs_gradient(head):
+    policy, found = policy_for(masked_noise, head), []
+    (batch,) = collect(masked_noise, policy, 70, **EXPLORING)
+    for fused, microbatch in ((True, None), (False, None), (False, 9)):
+        set_fused(policy, fused)
+        settings = {"minibatch_size": 70, "replay_ratio": 2, "warmup": 0, "lr": 0.0}
+        learner = learner_for(policy, marl.DQN(**settings, microbatch_size=microbatch))
+        assert can_fuse(learner.algo, learner.policy, 1) == fused
+        update(learner, batch)
+        found.append(flat(learner.step.gradients))
+    assert_same_gradient(found[0], found[1])
+    assert_same_gradient(found[2], found[1])
 
 
 def test_warm_up_replay_ratio_and_target_refreshes():

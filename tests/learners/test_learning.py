@@ -1,81 +1,102 @@
-"""Small tasks are learned, and their controls are not. Training stops once a score is reached."""
+"""Small tasks are learned, and their controls are not. Each score is that at the end of its run."""
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 
 import marl
-from tests.learners.tasks import Cue, Door, Matching, Scout
+from tests.learners.tasks import Cue, Door, Matching, Scout, TwoStep
 from tests.policies.helpers import collect
 
 
-def learn(env, algo, score, goal, steps, every, seed=0, **options):
-    """The last score, and the decisions that it took."""
+def trained(env, algo, steps, seed=0, **options):
     with marl.Trainer(env, algo, seed=seed, device="cpu", **options) as trainer:
-        while True:
-            trainer.train(every)
-            reached = score(env, trainer.policies["agent"])
-            if reached >= goal or trainer.steps >= steps:
-                print(f"scored {reached:.3f} after {trainer.steps:,} decisions")
-                return reached, trainer.steps
+        trainer.train(steps)
+    return trainer.policies["agent"]
 
 
 def matched(env, policy):
     return collect(env, policy, 2000, num_envs=16, seed=99)[0]["reward"].mean()
 
 
-def recalled(env, policy):
-    (rows,) = collect(env, policy, 4000, num_envs=32, seed=99)
+def recalled(policy):
+    (rows,) = collect(Cue, policy, 4000, num_envs=32, seed=99)
     assert len(set(rows["agent"])) == 4
     return rows["reward"][rows["terminated"]].mean()
 
 
-def takes_action_1(obs):
-    return lambda env, policy: policy.probabilities(np.float32(obs))[1]
-
-
-@pytest.mark.parametrize("algo", [marl.A2C(), marl.DQN()], ids=["a2c", "dqn"])
-def test_default_settings_match_colours_under_churn(algo, seed=0):
-    score, steps = learn(Matching, algo, matched, 0.95, 300_000, 5000, seed)
-    assert score >= 0.95
-    assert learn(lambda: Matching(blind=True), algo, matched, 1, steps, steps, seed)[0] < 0.3
-
-
-@pytest.mark.parametrize("algo", [marl.A2C(lr=2e-3), marl.DQN()], ids=["a2c", "dqn"])
-def test_a_large_constant_wage_does_not_hide_the_reward(algo, seed=0):
-    def env():
-        return Matching(wage=100, mortality=1)
-
-    assert learn(env, algo, matched, 100.9, 30_000, 3000, seed)[0] >= 100.9
+def chance_of_action_1(policy, obs):
+    return policy.probabilities(np.float32(obs))[1]
 
 
 @pytest.mark.parametrize(
-    ("algo", "recurrent"),
-    [
-        (marl.PPO(batch_size=512, lr=3e-3), "gru"),
-        (marl.A2C(lr=5e-3), "lstm"),
-        (marl.DQN(lr=3e-3, replay_ratio=2), "gru"),
-    ],
-    ids=["ppo", "a2c", "dqn"],
+    ("algo", "steps"), [(marl.A2C(), 20_000), (marl.DQN(), 20_000)], ids=["a2c", "dqn"]
 )
-def test_a_cue_at_birth_is_recalled_while_ids_are_reused(algo, recurrent, seed=0):
-    def run(recurrent, *span):
+def test_default_settings_match_colours_under_churn(algo, steps):
+    def blind():
+        return Matching(blind=True)
+
+    assert matched(Matching, trained(Matching, algo, steps)) >= 0.95
+    assert matched(blind, trained(blind, algo, 5000)) < 0.3
+
+
+def test_dqn_ends_with_the_true_values_when_deaths_are_rare():
+    policy, cues = trained(lambda: Matching(mortality=0.02), marl.DQN(), 80_000), torch.eye(4)
+    centre, spread = policy.value_normaliser.units()
+    q = centre + spread * policy({"obs": cues}).logits.detach().numpy()
+    assert q.argmax(axis=1).tolist() == [0, 1, 2, 3]
+    assert q.max(axis=1) == pytest.approx(1 / (1 - 0.99 * 0.98), rel=0.1)
+
+
+@pytest.mark.parametrize("algo", [marl.A2C(lr=2e-3), marl.DQN()], ids=["a2c", "dqn"])
+def test_a_large_constant_wage_does_not_hide_the_reward(algo):
+    def env():
+        return Matching(wage=100, mortality=1)
+
+    assert matched(env, trained(env, algo, 12_000)) >= 100.9
+
+
+@pytest.mark.parametrize(
+    ("algo", "recurrent", "steps"),
+    [
+        (marl.PPO(batch_size=512, lr=3e-3), "gru", 12_000),
+        (marl.A2C(lr=5e-3), "lstm", 20_000),
+        (marl.DQN(lr=3e-3, replay_ratio=2), "gru", 12_000),
+        (marl.VDN(batch_size=512, lr=3e-3, replay_ratio=4, gamma=0.5), "gru", 16_000),
+    ],
+    ids=["ppo", "a2c", "dqn", "vdn"],
+)
+def test_a_cue_at_birth_is_recalled_while_ids_are_reused(algo, recurrent, steps):
+    def run(recurrent):
         net = marl.Net(hidden=(32,), recurrent=recurrent, memory_size=32)
-        return learn(Cue, algo, recalled, 0.9, *span, seed, net=net, num_envs=32)
+        return recalled(trained(Cue, algo, steps, net=net, num_envs=32))
 
-    score, steps = run(recurrent, 100_000, 4000)
-    assert score >= 0.9
-    assert run(None, steps, steps)[0] == pytest.approx(0.5, abs=0.07)
+    assert run(recurrent) >= 0.9
+    assert run(None) == pytest.approx(0.5, abs=0.07)
 
 
-def test_a_scout_dies_for_its_team_only_with_the_team_critic(seed=0):
-    def run(critic, *span):
-        algo = marl.PPO(batch_size=512, lr=3e-3, critic=critic)
-        return learn(Scout, algo, takes_action_1([1, 1, 0]), 0.9, *span, seed, num_envs=64)
+@pytest.mark.parametrize(
+    ("algo", "leaves"),
+    [
+        (marl.PPO(batch_size=512, lr=3e-3, critic="team"), True),
+        (marl.PPO(batch_size=512, lr=3e-3), False),
+        (marl.VDN(), True),
+        (marl.QMIX(), True),
+        (marl.DQN(), False),
+    ],
+    ids=["team critic", "local critic", "vdn", "qmix", "dqn"],
+)
+def test_a_scout_dies_for_its_team_only_if_it_is_credited_after_its_death(algo, leaves):
+    chance = chance_of_action_1(trained(Scout, algo, 20_000, num_envs=64), [1, 1, 0])
+    assert chance >= 0.9 if leaves else chance < 0.5
 
-    score, steps = run("team", 40_000, 1000)
-    assert score >= 0.9
-    assert run("local", steps, steps)[0] < 0.5
+
+@pytest.mark.parametrize(("kind", "earned"), [(marl.QMIX, 8), (marl.VDN, 7)])
+def test_only_qmix_solves_the_two_step_game_under_full_exploration(kind, earned):
+    policy = trained(TwoStep, kind(exploration=marl.EpsilonGreedy(1)), 30_000, num_envs=64)
+    lives = marl.evaluate(TwoStep, {"agent": policy}, episodes=1).lives
+    assert sum(life["return"] for life in lives) == earned
 
 
 @pytest.mark.parametrize(
@@ -83,22 +104,25 @@ def test_a_scout_dies_for_its_team_only_with_the_team_critic(seed=0):
     [marl.PPO(batch_size=256, lr=3e-3), marl.A2C(), marl.DQN(target_every=10)],
     ids=["ppo", "a2c", "dqn"],
 )
-def test_a_door_that_pays_only_through_truncation(algo, seed=0):
-    through = takes_action_1([1, 0, 0])
-    score, steps = learn(Door, algo, through, 0.9, 40_000, 4000, seed)
-    assert score >= 0.9
-    assert learn(lambda: Door(truncates=False), algo, through, 1, steps, steps, seed)[0] < 0.1
+def test_a_door_that_pays_only_through_truncation(algo):
+    def through(truncates):
+        return chance_of_action_1(trained(lambda: Door(truncates), algo, 12_000), [1, 0, 0])
+
+    assert through(truncates=True) >= 0.9
+    assert through(truncates=False) < 0.1
 
 
-@pytest.mark.parametrize("algo", [marl.A2C(), marl.DQN()], ids=["a2c", "dqn"])
-def test_default_settings_balance_a_pole(algo, seed=0):
+@pytest.mark.parametrize(
+    ("algo", "steps"), [(marl.A2C(), 30_000), (marl.DQN(), 15_000)], ids=["a2c", "dqn"]
+)
+def test_default_settings_balance_a_pole(algo, steps):
     """benchmarks/cartpole.py goes on to 475."""
 
-    def balanced(env, policy):
+    def balanced(policy):
         return marl.evaluate(env, {"a": policy}, episodes=8, seed=99).mean_return["a"]
 
     def env():
         return gymnasium.make("CartPole-v1")
 
-    assert learn(env, algo, balanced, 100, 100_000, 5000, seed)[0] >= 100
-    assert balanced(env, marl.Random()) < 50
+    assert balanced(trained(env, algo, steps)) >= 100
+    assert balanced(marl.Random()) < 50

@@ -99,6 +99,7 @@ def test_the_gradient_equals_that_of_the_joined_batch(processes, started_by):
 def test_ranks_hold_equal_weights_with_every_learner(processes):
     recurrent = marl.Net(hidden=(8,), recurrent="gru", memory_size=8)
     dqn = marl.DQN(batch_size=32, minibatch_size=16, warmup=0)
+    qmix = marl.QMIX(batch_size=32, minibatch_size=16, warmup=0)
     team = marl.PPO(batch_size=32, epochs=1, critic="team")
     klent = marl.KLENT(batch_size=32, minibatch_size=8)
 
@@ -108,6 +109,7 @@ def test_ranks_hold_equal_weights_with_every_learner(processes):
         lopsided = {"env": Arena, "env_args": {"lives": lives, "sizes": {"red_0": 3 + rank}}}
         cases = [
             *((marl.Trainer, lopsided | {"algo": algo}) for algo in (QUICK, dqn, team, klent)),
+            (marl.Trainer, lopsided | {"algo": qmix}),
             (marl.Trainer, lopsided | {"algo": dqn, "net": recurrent}),
             (marl.League, SKIRMISH | {"algo": QUICK, "snapshot_every": 50, "payoff_games": 3}),
         ]

@@ -51,6 +51,11 @@ EXACT = {
         marl.League,
         LEAGUE | {"env": "fast/tictactoe-v3", "algo": marl.KLENT(batch_size=48, opening_moves=4)},
     ),
+    "qmix": (marl.Trainer, ECOSYSTEM | {"algo": marl.QMIX(**DQN), "teams": {"*": "all"}}),
+    "recurrent vdn league": (
+        marl.League,
+        SKIRMISH | LEAGUE | {"algo": marl.VDN(**DQN), "net": REMEMBERING},
+    ),
     "league": (marl.League, SKIRMISH | LEAGUE | {"algo": PPO}),
     "recurrent league": (marl.League, SKIRMISH | LEAGUE | {"algo": TEAM, "net": REMEMBERING}),
     "league with exploiters": (marl.League, KUHN | LEAGUE | EXPLOITERS | {"algo": PPO}),
