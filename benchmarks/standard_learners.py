@@ -90,7 +90,9 @@ def run(name, seed, scale):
         row.env, row.algo, env_args=row.env_args, seed=seed, **row.options
     ) as trainer:
         for part in range(1, PARTS + 1):
-            metrics = trainer.train(max(round(row.decisions * scale * part / PARTS) - trainer.steps, 1))
+            metrics = trainer.train(
+                max(round(row.decisions * scale * part / PARTS) - trainer.steps, 1)
+            )
             returns = [f"{value:.3f}" for key, value in metrics.items() if key.endswith("/return")]
             print(f"  {trainer.steps:,}: a life's return is", *returns, file=sys.stderr)
     seconds, figures = time.process_time() - started, row.score(row, trainer.policies)

@@ -14,9 +14,9 @@ from marl.learners.fused_q import FusedQ, can_fuse
 from marl.learners.losses import n_step_returns, next_values, squared_error
 from marl.learners.minibatches import microbatches
 from marl.learners.replay import ROWS_AT_ONCE, Replay, ReplayPace, explored, resampled, rounds
+from marl.learners.windows import unroll
 from marl.policies.inputs import mask_of
 from marl.policies.network import Outputs
-from marl.policies.policy import Policy
 from marl.policies.serialization import set_weights, weights_of
 from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
@@ -101,7 +101,8 @@ class DQNLearner(Learner[DQN]):
             return batch, self.policy(batch)
         path = self.replay.forward(starts, self._window + 1)
         closed = np.where(path[:, 1:] >= 0, path[:, :-1], -1)
-        return Batch(self.replay.table, closed[closed >= 0]), self._unroll(self.policy, closed)
+        outputs = unroll(self.policy, self.replay, closed, self.algo.burn_in)
+        return Batch(self.replay.table, closed[closed >= 0]), outputs
 
     @torch.no_grad()
     def targets(self, starts: Array, lengths: Array) -> Array:
@@ -121,7 +122,8 @@ class DQNLearner(Learner[DQN]):
                 elif network.state_size:
                     place = np.cumsum(path >= 0).reshape(path.shape)[window, step] - 1
                     later = place + ahead["t"] - table.columns["t"][path[window, step]]
-                    values.append(self._unroll(network, path).logits[later].cpu().numpy())
+                    unrolled = unroll(network, self.replay, path, algo.burn_in)
+                    values.append(unrolled.logits[later].cpu().numpy())
                 else:
                     values.append(network(ahead).logits.cpu().numpy())
             best = next_values(values[0], values[-1], mask_of(ahead)).astype(np.float64)
@@ -142,23 +144,6 @@ class DQNLearner(Learner[DQN]):
         if algo.stop_at_exploration and "explored" in columns:
             return n_step_returns(rows, *links, algo.gamma, algo.n_step, columns["explored"])
         return n_step_returns(rows, *links, algo.gamma, algo.n_step)
-
-    def _unroll(self, network: Policy, path: Array) -> Outputs:
-        """Run along each path, from one stored state: that of its earliest burn-in row."""
-        table = self.replay.table
-        state = tensor(table.columns["state"][path[:, 0]], network.device)
-        earlier = self.replay.backward(path[:, 0], self.algo.burn_in)
-        lengths = (earlier >= 0).sum(axis=1)
-        if lengths.any():
-            with torch.no_grad():
-                rows = Batch(table, earlier[earlier >= 0])
-                warmed = network(rows, lengths[lengths > 0], value=False).state
-            assert warmed is not None
-            state[np.flatnonzero(lengths)] = warmed
-        outputs: Outputs = network(
-            Batch(table, path[path >= 0]), (path >= 0).sum(axis=1), state=state
-        )
-        return outputs
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
@@ -13,7 +14,7 @@ from torch import Tensor
 from marl.algorithms.base import Rows
 from marl.algorithms.dqn import QLearning
 from marl.data.batch import Array, Batch
-from marl.learners.base import Learner, LearnerContext, check_per_row
+from marl.learners.base import Learner, LearnerContext
 from marl.learners.fused_q import FusedTeamQ, can_fuse_team
 from marl.learners.losses import greedy_actions, n_step_returns, squared_error
 from marl.learners.minibatches import microbatches
@@ -223,9 +224,8 @@ class TeamQLearner(Learner[TeamQLearning]):
         for name, policy in self.policies.items():
             fresh = rollouts[name].batch.shuffled(self.rng)
             if len(batch := fresh[: self.algo.microbatch_size or self.algo.minibatch_size]):
-                for key, extra in self.algo.auxiliary_losses(policy, batch, policy(batch)).items():
-                    total = total + check_per_row(key, extra, len(batch)).mean()
-                    self.log(**{key: extra})
+                none = torch.zeros(len(batch), device=policy.device)
+                total += self.with_auxiliary_losses(none, batch, policy(batch), policy).mean()
         return total
 
     @property
@@ -275,18 +275,20 @@ class TeamQLearner(Learner[TeamQLearning]):
         if self.algo.save_replay:
             saved |= {"replay": self.replay.save(), "rows_seen": self._pace.rows_seen}
         if self._has_mixer:
-            saved["state_width"], saved["step"] = (
-                self.online.mixer.state_width,
-                self.step.state_dict(),
-            )
-            saved["mixer"], saved["target"] = weights_of(self.online.mixer), weights_of(self.target)
+            mixer = self.online.mixer
+            saved |= {"mixer": weights_of(mixer), "mixer_class": type(mixer).__name__}
+            saved |= {"state_width": mixer.state_width, "target": weights_of(self.target)}
+            saved["step"] = self.step.state_dict()
         return saved
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._pace.rows_seen, self._pace.steps_due = saved.get("rows_seen", 0), saved["steps_due"]
         if "replay" in saved:
             self.replay.restore(saved["replay"])
-        if "mixer" in saved:
+        if "mixer" in saved and saved["mixer_class"] != self.algo.mixer_class.__name__:
+            problem = f"its mixer starts afresh, since the saved one was a {saved['mixer_class']}"
+            warnings.warn(f"{self.name!r} keeps its weights, but {problem}", stacklevel=1)
+        elif "mixer" in saved:
             self._make_networks(saved["state_width"])
             set_weights(self.online.mixer, saved["mixer"])
             set_weights(self.target, saved["target"])

@@ -108,12 +108,17 @@ class Learner(Generic[Algo]):
         """Report each tensor's mean over this update's calls and over ranks, as a metric."""
         self._means.add(per_row)
 
-    def with_auxiliary_losses(self, loss: Tensor, batch: Batch, outputs: Outputs) -> Tensor:
-        """The loss [rows] plus the algorithm's `auxiliary_losses` and `extra_loss`, each logged."""
-        algo, self._adds_losses = self.algo, True
-        losses = dict(algo.auxiliary_losses(self.policy, batch, outputs))
+    def with_auxiliary_losses(
+        self, loss: Tensor, batch: Batch, outputs: Outputs, policy: Policy | None = None
+    ) -> Tensor:
+        """The loss [rows] plus the algorithm's `auxiliary_losses` and `extra_loss`, each logged.
+
+        A learner of several policies says which one gave the outputs.
+        """
+        algo, policy, self._adds_losses = self.algo, policy or self.policy, True
+        losses = dict(algo.auxiliary_losses(policy, batch, outputs))
         if algo.extra_loss is not None:
-            losses["extra_loss"] = algo.extra_loss(self.policy, batch, outputs)
+            losses["extra_loss"] = algo.extra_loss(policy, batch, outputs)
         for name, extra in losses.items():
             loss = loss + check_per_row(name, extra, len(loss))
             self.log(**{name: extra})
