@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from marl.learners.losses import additive_mix, monotonic_mix
-from marl.policies.encoders import pool
 from marl.policies.mlp import MLP
 from marl.policies.normaliser import InputNormaliser, PopArt
 from marl.policies.policy import Policy, seeded_build
+from marl.policies.set_encoders import pool
 
 MIXING_WIDTH = 32
 _HIDDEN = 64
