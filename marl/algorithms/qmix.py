@@ -34,7 +34,7 @@ from marl.settings.schedule import Linear, value_at
 
 _EXPLORATION = EpsilonGreedy(Linear(1.0, 0.05, 300_000))
 """Slower than DQN's, since what pays may take a rare choice from several members at once."""
-_LR = Linear(2e-3, 3e-4, 3_000_000)
+_LR = Linear(2e-3, 3e-4, 1_000_000)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -296,7 +296,8 @@ def test_the_state_is_used_where_there_is_one(env, use_state, width, warning):
 @pytest.mark.parametrize("before", [marl.VDN, marl.DQN])
 def test_a_resume_with_another_algorithm_says_what_starts_afresh(before, tmp_path):
     small = {"batch_size": 20, "minibatch_size": 8, "warmup": 0, "dueling": False}
-    with marl.Trainer("churn/kuhn-v0", before(**small), assign=str, out=tmp_path) as trainer:
+    apart = {"player_0": "player_0", "*": "other"}
+    with marl.Trainer("churn/kuhn-v0", before(**small), assign=apart, out=tmp_path) as trainer:
         trainer.train(20)
     with pytest.warns(UserWarning, match="starts afresh"):
         trainer = marl.Trainer.resume(tmp_path, algo=marl.QMIX(**small))
