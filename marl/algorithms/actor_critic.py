@@ -94,6 +94,8 @@ class PPO(ActorCritic):
     """The weight of a KL pull towards a reference copy of the policy."""
     reference_every: Count = 200_000
     """Decisions between refreshes of that copy."""
+    barrier_coef: Weight | Linear = 0.0
+    """The weight of a log barrier, which keeps each legal action likely enough to come back."""
     action_floor: Share | Linear = _FADING_FLOOR
     """With 12 or more actions and 96 or more inputs: reward actions rarer than this share of their
     rate under random play."""
@@ -124,11 +126,12 @@ class PPO(ActorCritic):
             "epochs": 1,
             "gamma": 1.0,
             "gae_lambda": 0.95,
-            "lr": Linear(2e-3, 0, steps),
-            "entropy_coef": Linear(0.2, 0.05, steps),
+            "lr": Linear(2e-3, 2e-4, steps),
+            "entropy_coef": Linear(0.05, 0.0, max(int(steps) // 2, 1)),
+            "barrier_coef": Linear(0.02, 0.005, max(int(steps) // 2, 1)),
             "action_floor": 0.0,
-            "kl_coef": 0.2,
-            "reference_every": max(int(steps) // 50, 1),
+            "kl_coef": 0.4,
+            "reference_every": max(int(steps) // 16, 1),
         }
         return cls.from_mapping(preset | settings)
 

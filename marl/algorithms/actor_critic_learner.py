@@ -188,6 +188,8 @@ class ActorCriticLearner(Learner[Algo]):
                 anchor = self._reference(batch, lengths, value=False)
             divergence = distribution.kl(self._reference.distribution(batch, anchor))
             loss = loss + coefficients.kl * divergence
+        if coefficients.barrier:
+            loss = loss + coefficients.barrier * distribution.log_barrier()
         if logged:
             change = losses.probability_ratio(log_ratio.detach()) - 1
             self.log(policy_loss=policy_loss, entropy=entropy, approx_kl=change - log_ratio)
@@ -228,7 +230,8 @@ class PPOLearner(ActorCriticLearner[PPO]):
 
     def _coefficients(self) -> Coefficients:
         clip, kl = (value_at(each, self.steps) for each in (self.algo.clip, self.algo.kl_coef))
-        return super()._coefficients()._replace(clip=clip, kl=kl)
+        barrier = value_at(self.algo.barrier_coef, self.steps)
+        return super()._coefficients()._replace(clip=clip, kl=kl, barrier=barrier)
 
     def _advantage_bonus(self, batch: Batch) -> Array | float:
         floor = value_at(self.algo.action_floor, self.steps)

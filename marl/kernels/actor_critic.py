@@ -16,6 +16,7 @@ class Coefficients(NamedTuple):
     entropy: float
     value: float
     kl: float
+    barrier: float = 0.0
 
 
 class Rows(NamedTuple):
@@ -99,6 +100,12 @@ def _policy_loss(actor: Workspace, data: Rows, block: Array, c: Coefficients, su
                     pull += c.kl * (log_p - data.reference[row, i] - kl)
                 pulls[place, i] = p[i] * pull
         pulls[place, data.action[row]] -= weight
+        if c.barrier:
+            legal = mask[row].sum()
+            for i in range(options):
+                if mask[row, i]:
+                    pulls[place, i] += c.barrier * (legal * p[i] - 1)
+                    sums[0] -= c.barrier * (logits[place, i] - log_total)
 
         sums[0] += c.kl * kl - weight * log_prob - c.entropy * entropy
         sums[1] -= advantage * (min(max(ratio, 1 - c.clip), 1 + c.clip) if clipped else ratio)

@@ -71,9 +71,11 @@ def _league_method(kind: GameKind, source: EnvSource, run: RunSettings) -> Metho
         return Method(algo, reason, _MOSTLY_SELF_PLAY)
     # Fixed horizons, since a league does not know how long it will be trained for.
     algo = PPO.regularised(
-        lr=Linear(2e-3, 2e-4, 20_000_000),
-        entropy_coef=Linear(0.2, 0.04, 10_000_000),
-        reference_every=200_000,
+        lr=Linear(2e-3, 3e-4, 20_000_000),
+        entropy_coef=Linear(0.05, 0.0, 10_000_000),
+        barrier_coef=Linear(0.02, 0.007, 10_000_000),
+        kl_coef=0.3,
+        reference_every=1_000_000,
     )
     reason = "regularised PPO, as this is a game of turns that may have chance or hidden cards"
     return Method(algo, reason, _MOSTLY_SELF_PLAY)

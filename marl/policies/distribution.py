@@ -110,6 +110,11 @@ class Distribution:
             entropy = entropy + (self._log_std + _HALF_LOG_TAU + 0.5).sum()
         return log_prob, entropy
 
+    def log_barrier(self) -> Tensor:
+        """-sum(log p) over the legal options. Unlike entropy's, its pull lasts as p nears 0."""
+        log_p = self.log_p
+        return -(log_p if self._mask is None else log_p * tensor(self._mask, log_p.device)).sum(1)
+
     def kl(self, other: "Distribution") -> Tensor:
         """KL(self || other), for the same rows and masks."""
         divergence = (self.log_p.exp() * (self.log_p - other.log_p)).sum(dim=1)

@@ -11,6 +11,8 @@ from marl.learners.fused import fusable_network
 from tests.learners.helpers import assert_same_gradient, flat, learner_for, update
 from tests.policies.helpers import shaken
 
+REGULARISERS = {"kl_coef": 0.2, "barrier_coef": 0.05}
+
 
 def one_step_lives(policy, rows, density):
     rng, (width,) = np.random.default_rng(0), policy.observation_space.shape
@@ -43,7 +45,7 @@ def test_any_shape(activation, inputs, hidden, actions, rows, density):
     net = marl.Net(hidden=hidden, activation=activation)
     policy = shaken(marl.Policy(Box(-1, 1, (inputs,)), Discrete(actions), net), size=0.05)
     batch = one_step_lives(policy, rows, density)
-    algo = marl.PPO(batch_size=rows, minibatch_size=rows, epochs=2, lr=0, kl_coef=0.2)
+    algo = marl.PPO(batch_size=rows, minibatch_size=rows, epochs=2, lr=0, **REGULARISERS)
     found = []
     for fused in (True, False):
         set_fused(policy, fused)
