@@ -127,6 +127,7 @@ def search_returns(value: Array, onward: Array, weight: Array) -> Array:
     plies = zip(value.tolist(), onward.tolist(), weight.tolist(), strict=True)
     for ply, (own, expected, share) in reversed(list(enumerate(plies))):
         returns[ply] = later = own + share * (later - expected)
+    return returns
 
 
 def centred(advantage: Values, p: Values) -> Values:
