@@ -55,6 +55,8 @@ class TeamQLearning(QLearning):
     """Decisions that the policies collect before they start to learn."""
     target_every: Count = 192
     """Gradient steps between refreshes of the target networks, once training is under way."""
+    double: bool = True
+    """Choose the next actions with the online networks, and take the lower of the two values."""
     dueling: bool = False
     """Learn a state value and advantages separately."""
     burn_in: Annotated[int, Bounds(0, 2**16)] = 4
@@ -124,7 +126,7 @@ class TeamQLearner(Learner[TeamQLearning]):
         steps_per_row = ticks / sum(rows) * algo.replay_ratio / algo.minibatch_size
         steps = self._pace.take_steps(int(sum(rows)), algo.warmup, steps_per_row)
         lr = value_at(algo.lr, self.steps)
-        # Young values move fast and have not yet been overrated, so the target follows sooner.
+        # At first values have far to travel, so the target networks follow sooner.
         period = min(algo.target_every, max(2 ** self.step.count.bit_length() // 16, 8))
         for count in rounds(self.step.count, steps, period):
             untrained = not self.online.mixer.value_normaliser.count
@@ -191,6 +193,7 @@ class TeamQLearner(Learner[TeamQLearning]):
         """The team's n-step return, then the target networks' value of its best joint action.
 
         That is each member's own best, since a mixer is monotonic. One that waits keeps its last.
+        With `double`, the online networks' value is taken if it is lower (Fujimoto et al. 2018).
         """
         algo, columns = self.algo, self.replay.columns
         if not len(drawn.records):
@@ -211,9 +214,10 @@ class TeamQLearner(Learner[TeamQLearning]):
                 rows = q_online.members[index].batch
                 greedy = greedy_actions(utilities, mask_of(rows))
                 actions[index] = np.where(rows["decides"], greedy, rows["action"])
-            best[part] = q_target.values(actions)
-        centre, spread = self.target.mixer.value_normaliser.units()
-        targets: Array = earned + discount * (heads > 0) * (centre + spread * best)
+            best[part] = self.target.in_rewards(q_target.values(actions))
+            if algo.double:
+                best[part] = best[part].clip(max=self.online.in_rewards(q_online.values(actions)))
+        targets: Array = earned + discount * (heads > 0) * best
         return targets
 
     def _auxiliary_loss(self, rollouts: Mapping[str, Rollout]) -> Tensor | float:

@@ -33,6 +33,11 @@ class TeamNetworks(nn.Module):
         self.mixer.add_policy(policy, seed)
         set_fused(self.mixer.to(policy.device), policy.fused)
 
+    def in_rewards(self, values: Array) -> Array:
+        """Normalised values in the reward's units."""
+        centre, spread = self.mixer.value_normaliser.units()
+        return centre + spread * values.astype(np.float64)
+
     def empty_twin(self) -> "TeamNetworks":
         """With a copy of the mixer, before any policy is added."""
         return TeamNetworks(copy.deepcopy(self.mixer))

@@ -63,7 +63,9 @@ class Policy(RemembersArguments, nn.Module):
         if head not in ("actor_critic", "q", "dueling_q"):
             raise SettingsError(f"head must be 'actor_critic', 'q' or 'dueling_q', not {head!r}")
         if head != "actor_critic" and not self.spaces.action.discrete:
-            raise SettingsError(f"DQN needs Discrete actions, not {action_space}; use PPO or A2C")
+            raise SettingsError(
+                f"DQN needs Discrete actions, as do VDN and QMIX, not {action_space}; use PPO"
+            )
         self.net, self.head = as_net(net), head
         self.trainable = True
         self.evaluation_epsilon = 0.0

@@ -102,8 +102,12 @@ def plain_team_value(networks, tick, actions):
 
 
 def plain_targets(learner, behaviour, episodes):
-    algo, (centre, spread) = learner.algo, learner.target.mixer.value_normaliser.units()
+    algo = learner.algo
     chooser = (learner.online if algo.double else learner.target).policies
+
+    def in_rewards(networks, tick, actions):
+        centre, spread = networks.mixer.value_normaliser.units()
+        return centre + spread * plain_team_value(networks, tick, actions).item()
 
     def explored(tick):
         return any(tick["did"][a] != plain_best(behaviour, tick, a) for a in tick["legal"])
@@ -121,7 +125,8 @@ def plain_targets(learner, behaviour, episodes):
             )
             if last["seen"]:
                 actions = last["did"] | {a: plain_best(chooser, last, a) for a in last["legal"]}
-                value = centre + spread * plain_team_value(learner.target, last, actions).item()
+                judges = [learner.target, learner.online][: 1 + algo.double]
+                value = min(in_rewards(networks, last, actions) for networks in judges)
                 total += 0.9 ** (t - start) * value
             yield total
 
@@ -183,6 +188,7 @@ def test_a_team_with_nobody_left_is_credited_with_what_it_earns_later():
         trainer.train(2)
         learner = trainer._learner_group.learners["agent"]
         learner.target.mixer.offset.data += 16
+        learner.online.mixer.offset.data += 32
         assert learner.targets(learner.windows(drawable(learner))).tolist() == [1 + 2 + 1, 1]
 
 
