@@ -42,7 +42,9 @@ class EnvSimulator(Simulator):
 
     def _positions(self, lines: Sequence[Line]) -> Positions:
         movers, rewards, masks, obs, infos = zip(*map(self._turn, lines), strict=True)
-        return Positions(*map(np.array, (movers, rewards, masks)), np.concatenate(obs), infos)
+        return Positions(
+            np.array(movers), np.array(rewards), np.array(masks), np.concatenate(obs), infos
+        )
 
     def _turn(self, line: Line) -> Turn:
         (start, moves), env, reward = line, self._spare, None

@@ -91,20 +91,22 @@ def _grow(
     (count, width), size, stakes = noise.shape, simulations + 1, simulator.stakes
     nodes, edges = np.empty((count, size), _NODE), np.empty((count, size, width), _EDGE)
     values = np.empty((count, size, 3, len(stakes.slope)), np.float32)
-    tree, scale = (nodes, edges, values), value_scale / stakes.spread
+    tree: Any = (nodes, edges, values)
+    scale = value_scale / stakes.spread
     candidates, scores = np.zeros((count, width), np.bool_), np.zeros(width)
     trees, parents, moves = np.arange(count), np.full(count, -1), np.zeros(count, np.int64)
+    limits: Any = (stakes.slope, stakes.offset, stakes.worst, stakes.best)
     positions = simulator.begin(roots, size)
     for node in range(size):
         if node:
-            round_ = (noise, candidates, node, simulations)
-            count = _descend(*tree, *round_, scale, scores, trees, parents, moves)
+            count = _descend(
+                *tree, noise, candidates, node, simulations, scale, scores, trees, parents, moves
+            )
             if not count:
                 break
             positions = simulator.expand(trees[:count], parents[:count], moves[:count], node)
         logits, estimates = evaluate(positions)
-        leaves = (positions.mover, positions.reward, positions.mask, logits, estimates)
-        limits = (stakes.slope, stakes.offset, stakes.worst, stakes.best)
+        leaves: Any = (positions.mover, positions.reward, positions.mask, logits, estimates)
         _attach(*tree, trees[:count], parents, node, *leaves, *limits)
     found = Found(moves, *np.zeros((4, *noise.shape), np.float32))
     _conclude(*tree, noise, candidates, scale, stakes.slope, stakes.worst, scores, *found)
@@ -115,7 +117,7 @@ def _grow(
 
 
 @kernel(_nrt=False, fastmath={"afn", "contract", "arcp"}, error_model="numpy")
-def _completed(nodes: Any, edges: Any, values: Any, node: int, q: Any) -> float:
+def _completed(nodes: Any, edges: Any, values: Any, node: Any, q: Any) -> float:
     """Fill in each move's q, and return sigma's factor. Untried moves get a blend of the rest."""
     mover, count = nodes[node].mover, nodes[node].edges
     visits, most, weight, weighted = 0, 0, 1e-30, 0.0
@@ -230,7 +232,7 @@ def _descend(
         for index in range(nodes[0].edges):
             edge = edges[0, index]
             scores[index] = noise[tree, edge.move] + edge.logit + sigma * scores[index]
-        node = 0
+        node: Any = 0
         index = _root_choice(nodes, edges, scores, candidates[tree], new_node, simulations)
         while edges[node, index].child:
             node = np.int64(edges[node, index].child)

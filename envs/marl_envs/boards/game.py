@@ -259,5 +259,5 @@ class BoardGame(NativeEnv):
 
 
 def _shape(name: str, shape: Shape) -> tuple[int, ...]:
-    sizes = tuple(shape) if isinstance(shape, tuple | list) and shape else (shape,)
+    sizes: tuple[Any, ...] = tuple(shape) if isinstance(shape, tuple | list) and shape else (shape,)
     return tuple(whole(f"Each size of {name}", size, 1, _MOST) for size in sizes)

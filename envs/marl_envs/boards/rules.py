@@ -71,7 +71,7 @@ def _bundle(
     moves: int,
     trace: Any,
 ) -> Rules:
-    return Rules(start, legal, play, result, observe, shape, players, moves, trace)
+    return Rules(start, legal, play, result, observe, shape, players, moves, trace)  # type: ignore[no-untyped-call]
 
 
 @lru_cache(maxsize=256)
@@ -158,7 +158,7 @@ def begin(rules: Rules, state: States, mask: Any, scores: Any) -> None:
 
 
 @kernel
-def play_one(rules: Rules, state: States, move: int, mask: Any, scores: Any) -> None:
+def play_one(rules: Rules, state: States, move: Any, mask: Any, scores: Any) -> None:
     """Make a legal move in place. Then `mask` and `scores` are those of the new state."""
     rules.trace[0] = _PLAY
     player = rules.play(state[:-1].reshape(rules.shape), np.int64(state[-1]), move)
@@ -201,7 +201,7 @@ def score_rows(rules: Rules, states: States, scores: Any) -> None:
 
 
 @kernel
-def observe_one(rules: Rules, state: States, player: int, obs: Any) -> None:
+def observe_one(rules: Rules, state: States, player: Any, obs: Any) -> None:
     rules.trace[0] = _OBSERVE
     rules.observe(state[:-1].reshape(rules.shape), player, obs)
 

@@ -61,7 +61,8 @@ class _Game:
         self, env: Any, source: EnvSource, stored: StoredRun, options: PersonPlays
     ) -> None:
         self._env, self._stored, self._simulations = env, stored, options.simulations
-        self._mask, self._masks = source.mask, LooseMaskReader(source.mask, env)
+        self._mask: Any = source.mask
+        self._masks = LooseMaskReader(self._mask, env)
         self._person = _chosen_agent(env, options.as_)
         if not isinstance(space := env.action_space(self._person), Discrete):
             raise SettingsError(f"marl play needs Discrete actions, not {space}")
@@ -71,7 +72,7 @@ class _Game:
             greedy=options.greedy,
             seed=options.seed,
             env=env,
-            mask=source.mask,
+            mask=self._mask,
         )
         self._shows_text = "ansi" in env.metadata.get("render_modes", ()) and self._all_is_public()
         self._searches: dict[Hashable, Search] = {}
