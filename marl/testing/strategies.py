@@ -10,7 +10,7 @@ try:
     from hypothesis import strategies as st
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "timelines() needs hypothesis: pip install 'marl-churn[testing]'", name=error.name
+        "timelines() needs hypothesis: pip install hypothesis", name=error.name
     ) from error
 
 _ENDINGS = (

@@ -183,7 +183,7 @@ def test_bad_arguments_are_named(tmp_path, monkeypatch):
     with pytest.raises(marl.SettingsError, match="only a network"):
         marl.export(marl.Random(), tmp_path / "p.onnx")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(marl.MarlError, match=r"marl-churn\[export\]"):
+    with pytest.raises(marl.MarlError, match="pip install onnxruntime onnxscript"):
         marl.export(policy, tmp_path / "p.onnx")
 
 

@@ -58,7 +58,7 @@ def _runtime() -> Any:
         runtime = importlib.import_module("onnxruntime")
     except ModuleNotFoundError as error:
         raise MarlError(
-            f"export needs the package {error.name}: pip install 'marl-churn[export]'"
+            f"export needs the package {error.name}: pip install onnxruntime onnxscript"
         ) from None
     runtime.disable_telemetry_events()
     return runtime
