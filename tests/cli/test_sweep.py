@@ -57,6 +57,15 @@ def test_leagues_and_odd_values_stay_inside_the_folder():
     assert all(len(Path(t.name).parts) == 3 and ".." not in Path(t.name).parts for t in trials)
 
 
+def test_a_league_that_chose_its_method_is_not_taken_for_one_with_the_defaults(cli):
+    line = "fast/tictactoe-v3 --league --seeds 0 --steps 1"
+    with open_sweep(Path("sweep"), trials := grid(line).trials) as folder:
+        assert main(folder.command(trials[0])) == 0
+    for flag in ("--algo ppo", "--num-envs 16"):
+        status, _, err = cli(f"sweep {line} {flag} --out sweep")
+        assert status == 2 and "= (chosen for the game), but this command gives" in err
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

@@ -11,6 +11,7 @@ from marl.cli.sweep.display import SweepDisplay
 from marl.cli.sweep.folder import SweepFolder, open_sweep
 from marl.cli.sweep.grid import Grid, Trial
 from marl.cli.sweep.process import RunProcess
+from marl.cli.sweep.results import write_results
 from marl.errors import StorageError
 from marl.limits import usable_cores
 from marl.training.signals import StopSignals
@@ -33,7 +34,7 @@ def run(grid: Grid) -> int:
             print("Stopped. Run the same command again to finish the sweep.", file=sys.stderr)
             return stop.code if isinstance(stop, SystemExit) and isinstance(stop.code, int) else 130
         finally:
-            results = folder.write_results(errors)
+            results = write_results(folder, errors)
     show(f"Wrote {results}. Next: marl report {shlex.quote(str(grid.out))}")
     if errors:
         first = folder.trials[next(iter(errors))]

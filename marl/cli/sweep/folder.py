@@ -1,12 +1,11 @@
-"""A sweep's folder: who may write to it, which runs it has, and results.csv."""
+"""A sweep's folder: who may write to it, and which runs it has."""
 
 import contextlib
 import dataclasses
 import json
-import re
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -21,12 +20,7 @@ from marl.data.archive import (
 )
 from marl.errors import SettingsError, StorageError
 from marl.report.groups import BESIDE_THE_RESULT
-from marl.report.logs import DEFAULT_SCORES, split_key
-from marl.report.runs import read_run
-from marl.report.tables import Cell, write_csv
 from marl.training.checkpoint_files import read_checkpoint
-
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d{1,2})?")
 
 
 class SweepFolder:
@@ -81,50 +75,9 @@ class SweepFolder:
     def log_of(self, trial: Trial) -> Path:
         return self.path / f"{trial.name}.log"
 
-    def write_results(self, errors: Mapping[str, str]) -> Path:
-        """No column depends on the clock, so the same sweep gives the same table."""
-        trials = sorted(self.trials.values(), key=lambda t: (t.name.rpartition("/")[0], t.seed))
-        varied = dict.fromkeys(key for trial in trials for key in trial.varied if key != "env")
-        results = [self._results(trial) for trial in trials]
-        found = sorted({key for result in results for key in result})
-        measured = list(dict.fromkeys(["steps", "metric", "final", "best", *found]))
-        rows = [
-            [
-                trial.name,
-                trial.env,
-                *(_cell(trial.varied.get(key)) for key in varied),
-                trial.seed,
-                "failed" if trial.name in errors else self._status(trial),
-                *map(result.get, measured),
-                errors.get(trial.name),
-            ]
-            for trial, result in zip(trials, results, strict=True)
-        ]
-        # The column "steps" is what a run did, and a varied one what it was asked to do.
-        keys = [f"{key} (setting)" if key in measured else key for key in varied]
-        path = self.path / "results.csv"
-        write_csv(path, ["run", "env", *keys, "seed", "status", *measured, "error"], rows)
-        return path
-
     def is_finished(self, trial: Trial) -> bool:
         started = any((self.path / trial.name).glob("checkpoints/[!.]*"))
         return started and self.saved_steps(trial) >= trial.steps
-
-    def _status(self, trial: Trial) -> str:
-        return "finished" if self.is_finished(trial) else "unfinished"
-
-    def _results(self, trial: Trial) -> dict[str, Cell]:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                log = read_run(self.path / trial.name, trial.name).log
-        except StorageError:
-            return {}
-        results: dict[str, Cell] = {k: v for k, v in log.last.items() if _is_result(k)}
-        # A run that stopped early has no final score to set beside the others.
-        if self.is_finished(trial) and (scored := [n for n in DEFAULT_SCORES if n in log.scores]):
-            score = log.scores[scored[0]]
-            results |= {"metric": scored[0], "final": score.final, "best": score.highest}
-        return results
 
 
 @contextlib.contextmanager
@@ -161,15 +114,3 @@ def _check_same(trial: Trial, earlier: Trial | None, path: Path) -> None:
                 f"command gives {new.get(key, '(unset)')}; give the same settings to finish the "
                 "sweep, or choose another --out"
             )
-
-
-def _is_result(key: str) -> bool:
-    metric = split_key(key, ())[0]
-    whole_run = key in ("steps", "ticks", "episode_return", "episode_length")
-    return whole_run or metric in ("return", "win_rate") or key.startswith(("eval/", "info/"))
-
-
-def _cell(text: str | None) -> Cell:
-    if text is None or not _NUMBER.fullmatch(text):
-        return text
-    return int(text) if text.lstrip("-").isdigit() else float(text)

@@ -18,6 +18,7 @@ from marl.settings.base import Settings, Whole
 from marl.settings.run import Some
 
 MAX_RUNS = 10_000
+_CHOSEN = "(chosen for the game)"
 _ENV_ARG = re.compile(r"env[_-]args?\.(.+)")
 _REFUSED = {
     "seed": "give --seeds instead",
@@ -181,6 +182,8 @@ def _trials(
     if plan.choose_workers and not run.worker_restarts:
         argv.append("--workers=0")  # The cores go to other runs.
     settings = _flat(tomllib.loads(config_text(plan.run_config)))
+    if plan.choose_method:  # The plan holds PPO until the run itself has looked at the game.
+        settings |= {name: _CHOSEN for name in ("algo", "num_envs") if name not in plan.given}
     folder = "/".join(_folder_name(key, value) for key, value in varied.items())
     return [
         Trial(
