@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import random
 import time
 import warnings
@@ -21,7 +22,9 @@ from marl.sampling.actor_table import AnyPolicy
 from marl.sampling.assigners import family, sole_name
 from marl.sampling.births import Birth, with_birth
 from marl.sampling.naming import prefix
+from marl.sampling.results import Outcome
 from marl.sampling.starters import Starters
+from marl.settings.run import RunSettings
 from marl.training.best import BestCheckpoint
 from marl.training.eval_opponents import Opponent, find_opponents
 from marl.training.evaluation import Evaluation, play_episodes
@@ -57,15 +60,26 @@ class PeriodicEvaluation(Hook):
 
     def start(self, trainer: "Trainer") -> None:
         self._steps = trainer.steps
-        self._rank_sync.on_first_rank(self._find_opponents)
+        self._rank_sync.on_first_rank(lambda: self._find_opponents(trainer.policies))
 
-    def _find_opponents(self) -> None:
+    def _find_opponents(self, policies: Mapping[str, AnyPolicy]) -> None:
         """Now, so that a mistake does not wait for the first evaluation."""
         source = self._scheme.source
         with own_random_streams(self._run.seed):
             self._opponents = find_opponents(self._scheme.launch, source)
             if self._opponents and len(self._starters.teams) < 2:
                 raise SettingsError(f"eval_against is set, but {source.name} has only one agent")
+            if self._opponents:
+                self._try_opponents(policies)
+
+    def _try_opponents(self, policies: Mapping[str, AnyPolicy]) -> None:
+        """A few ticks against random play. Two teams' turns put an opponent on every team."""
+        ticks = 2 * len(self._starters.teams)
+        brief = dataclasses.replace(self._run, eval_episodes=1, max_ticks=ticks)
+        teams = self._trained_teams(_trainable(self._scheme.evaluated(policies)))[:2]
+        with warnings.catch_warnings(action="ignore"):
+            for opponent, team in itertools.product(self._opponents, teams):
+                self._play_as(team, {}, opponent, brief, outcome=None)
 
     def after_update(self, trainer: "Trainer", metrics: Metrics) -> Metrics:
         before, self._steps, every = self._steps, trainer.steps, self._run.eval_every
@@ -81,7 +95,7 @@ class PeriodicEvaluation(Hook):
     def _evaluate(self, policies: Mapping[str, AnyPolicy]) -> tuple[Metrics, list[float]]:
         """The metrics, and the score by which checkpoints are compared."""
         own = self._scheme.evaluated(policies)
-        trained = [name for name, p in own.items() if isinstance(p, Policy) and p.trainable]
+        trained = _trainable(own)
         with contextlib.ExitStack() as stack:
             stack.enter_context(own_random_streams(self._run.seed))
             if self._has_played:  # The same warnings would come every time.
@@ -103,7 +117,8 @@ class PeriodicEvaluation(Hook):
         return score
 
     def _together(self, policies: dict[str, AnyPolicy], trained: list[str]) -> Metrics:
-        result = self._play(policies, self._config.assign, self._config.teams)
+        config = self._config
+        result = self._play(policies, config.assign, config.teams, self._run, config.outcome)
         totals: dict[tuple[int, int], float] = defaultdict(float)
         for life in result.lives:
             totals[life["world"], life["episode"]] += life["return"]
@@ -126,12 +141,10 @@ class PeriodicEvaluation(Hook):
 
     def _against_opponents(self, policies: dict[str, AnyPolicy], trained: list[str]) -> Metrics:
         """Each team with a trainable policy takes its turn, and the opponent plays all others."""
-        families, starters = {family(name) for name in trained}, self._starters
-        teams = [t for agent, t in starters.agents.items() if self._own_name(agent) in families]
         found: dict[str, list[float]] = defaultdict(list)
         for opponent in self._opponents:
-            for team in dict.fromkeys(teams or starters.teams):
-                result = self._play_as(team, policies, opponent)
+            for team in self._trained_teams(trained):
+                result = self._play_as(team, policies, opponent, self._run, self._config.outcome)
                 for metric, field in _RESULTS.items():
                     for name in [name for name in trained if name in getattr(result, field)]:
                         value = getattr(result, field)[name]
@@ -139,7 +152,19 @@ class PeriodicEvaluation(Hook):
                         found[f"eval/{name}/against/{opponent}/{metric}"].append(value)
         return {key: fmean(values) for key, values in found.items()}
 
-    def _play_as(self, team: str, policies: dict[str, AnyPolicy], opponent: str) -> Evaluation:
+    def _trained_teams(self, trained: list[str]) -> list[str]:
+        families, starters = {family(name) for name in trained}, self._starters
+        teams = [t for agent, t in starters.agents.items() if self._own_name(agent) in families]
+        return list(dict.fromkeys(teams or starters.teams))
+
+    def _play_as(
+        self,
+        team: str,
+        policies: dict[str, AnyPolicy],
+        opponent: str,
+        run: RunSettings,
+        outcome: Outcome | None,
+    ) -> Evaluation:
         parts, starters = self._opponents[opponent], self._starters
 
         def name_of(agent: Hashable) -> str:
@@ -165,7 +190,8 @@ class PeriodicEvaluation(Hook):
         by_birth = with_birth(self._config.assign)
         rivals = {_RIVAL + name: policy for name, policy in parts.items()}
         teams = starters.team_of if starters.solo else self._config.teams
-        return self._play(policies | rivals, name_by_birth if by_birth else name_of, teams)
+        assign = name_by_birth if by_birth else name_of
+        return self._play(policies | rivals, assign, teams, run, outcome)
 
     def _own_name(self, agent: Hashable) -> str:
         """The policy that plays this agent in training, or "" if its id alone does not tell."""
@@ -173,16 +199,23 @@ class PeriodicEvaluation(Hook):
             return ""
         return self._scheme.policy_name(agent, self._starters.team_of(agent))
 
-    def _play(self, policies: dict[str, AnyPolicy], assign: Any, teams: Any) -> Evaluation:
+    def _play(
+        self,
+        policies: dict[str, AnyPolicy],
+        assign: Any,
+        teams: Any,
+        run: RunSettings,
+        outcome: Outcome | None,
+    ) -> Evaluation:
         return play_episodes(
             self._scheme.source,
-            self._run,
+            run,
             policies,
             assign,
-            episodes=self._run.eval_episodes,
-            greedy=self._run.eval_greedy,
+            episodes=run.eval_episodes,
+            greedy=run.eval_greedy,
             teams=teams,
-            outcome=self._config.outcome,
+            outcome=outcome,
             first_world=self._first_world,
             in_training=self._rank_sync.keep_alive,
         )
@@ -192,6 +225,10 @@ class PeriodicEvaluation(Hook):
         return Starters(
             self._scheme.source, self._config.teams, self._run.num_envs, self._first_world
         )
+
+
+def _trainable(policies: Mapping[str, AnyPolicy]) -> list[str]:
+    return [name for name, p in policies.items() if isinstance(p, Policy) and p.trainable]
 
 
 @contextlib.contextmanager

@@ -96,6 +96,16 @@ def test_it_is_due_at_each_multiple_and_at_the_end_of_the_run(tmp_path):
     assert [*logged(tmp_path)] == [72, 120, 144]
 
 
+def test_an_opponent_that_cannot_play_is_refused_before_training(tmp_path):
+    with small(env_args={"width": 3}, out=tmp_path / "wider"):
+        pass
+    with pytest.raises(marl.SettingsError, match=r"assigned to the policy '\(opponent\) "):
+        small(eval_every=10**6, eval_against=[str(tmp_path / "wider")], out=tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+    with pytest.raises(marl.SettingsError, match="none is named after the team"):
+        marl.League("churn/skirmish-v0", marl.PPO(), eval_every=10**6, eval_against=["bots"])
+
+
 def test_what_cannot_show_progress_is_named():
     with pytest.raises(marl.SettingsError, match="did you mean 'random'"):
         small(eval_every=24, eval_against="randm")
