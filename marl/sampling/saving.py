@@ -26,7 +26,10 @@ def restore_counters(loop: RolloutLoop, saved: dict[str, int]) -> None:
 
 
 def save_loop(loop: RolloutLoop) -> dict[str, Any] | None:
-    """Everything, between two ticks. None if the env cannot be saved."""
+    """Everything, between two ticks. None if the env cannot be saved.
+
+    "cast" and "roles" are the names under which stored runs have the assigner and the bindings.
+    """
     worlds, assigner = loop.worlds.save(), loop.assigner.save()
     if worlds is None or assigner is None:
         return None

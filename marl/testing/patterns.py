@@ -97,7 +97,7 @@ class Patterns:
         self._refuted.add("stillborn")
         if (obs := frame.obs.get(agent)) is None:
             return
-        # Zeros may be an ordinary sight in this env.
+        # Zeros may be an ordinary observation in this env.
         others = (frame.obs[other] for other in frame.actors if other in older)
         if is_blank(obs) and not any(map(is_blank, others)):
             message = "Every newborn's first observation is all zeros."

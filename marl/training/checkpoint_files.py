@@ -57,7 +57,7 @@ def write_checkpoint(run: Path, checkpoint: Checkpoint, keep: int, *, best: bool
             draft.mkdir(parents=True)
             head = {
                 "steps": checkpoint.steps,
-                "recipe": checkpoint.run_config,
+                "recipe": checkpoint.run_config,  # The key that every stored run has.
                 "policies": checkpoint.policies,
             }
             write_archive(draft / "policies.safetensors", head)

@@ -109,7 +109,7 @@ class RankSync:
         self._share_reason(_CALLBACK_FAILED)
 
     def check_callbacks(self) -> None:
-        """A job that another rank's error cut short must not look finished."""
+        """A run that another rank's error cut short must not look finished."""
         rank, self._failed_rank = self._failed_rank, None
         if rank is not None:
             raise ranks.CallbackFailed(

@@ -25,7 +25,7 @@ class CallbackFailed(TrainingError):
 
 def lost_rank(cause: str) -> RankLost:
     return RankLost(
-        f"a rank was lost ({cause}), so the job stops; "
+        f"a rank was lost ({cause}), so the run stops; "
         "the run can be resumed, with any number of ranks"
     )
 

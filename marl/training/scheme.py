@@ -18,8 +18,6 @@ from marl.training.rank_sync import RankSync
 from marl.training.run_config import RunConfig
 from marl.worlds import EnvSource, Spaces
 
-"""Prefixes left with no policy, before we conclude that the env never stops inventing them."""
-
 
 class Scheme(Hook):
     """Each agent plays the policy that its id names. It is the first of a trainer's hooks."""

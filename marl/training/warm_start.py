@@ -33,7 +33,7 @@ class WarmStart:
         except MarlError as error:
             return self._warn(f"{name!r} starts afresh: {error}")
         namesakes = [other for other in trees if family(other) == family(name)]
-        # A league names its own learners, so there another name is no sign of another role.
+        # A league names its own learners, so there another name may play the same agents.
         candidates = namesakes or (list(trees) if self._league or from_league else [])
         problem = self._take(name, policy, candidates) if candidates else "it has no namesake"
         if problem and self._begun:

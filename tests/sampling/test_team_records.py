@@ -17,7 +17,7 @@ Estimates = namedtuple("Estimates", "advantage value")
 
 @pytest.fixture
 def train(monkeypatch):
-    """Trains with weights held still. Gives each update's harvest, rows' estimates and learner."""
+    """Trains with weights held still. Gives each update's rollout, rows' estimates and learner."""
 
     def run(env, steps, name="agent", algo=(), **options):
         updates, update = [], TeamLearner.update

@@ -53,18 +53,18 @@ def on_machines(processes, work, size=2):
         return processes.together(*(partial(main, rank) for rank in range(size)))
 
 
-def gradient(peers, rows):
-    return prepared_gradient(peers, rows)()
+def gradient(comm, rows):
+    return prepared_gradient(comm, rows)()
 
 
-def prepared_gradient(peers, rows):
+def prepared_gradient(comm, rows):
     """Of one A2C update, on these rows of a batch that is the same in every process."""
     net = marl.Net(hidden=(8,), normalise="always")
     policy = marl.Policy(spaces.Box(-1, 1, (2,)), spaces.Discrete(3), net)
     with marl.Sampler(Arena, {"main": policy}, num_envs=4) as sampler:
         batch = sampler.collect(48)["main"]
     algo = marl.A2C(microbatch_size=7, max_grad_norm=1e9)
-    learner = learner_for(policy, algo, peers)
+    learner = learner_for(policy, algo, comm)
 
     def gradient():
         update(learner, batch[rows])
@@ -76,9 +76,9 @@ def prepared_gradient(peers, rows):
 def linked_gradients(shares):
     pairs = [multiprocessing.Pipe() for _ in shares[1:]]
     links = [[near for near, _ in pairs], *([far] for _, far in pairs)]
-    peers = [SocketCommunicator(own, rank, len(shares)) for rank, own in enumerate(links)]
+    comms = [SocketCommunicator(own, rank, len(shares)) for rank, own in enumerate(links)]
     # Building a network borrows torch's global generator, so only the updates run side by side.
-    updates = [*map(prepared_gradient, peers, shares)]
+    updates = [*map(prepared_gradient, comms, shares)]
     with ThreadPoolExecutor(len(shares)) as threads:
         return [threads.submit(update) for update in updates]
 
