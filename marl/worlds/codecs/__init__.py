@@ -1,0 +1,18 @@
+"""From the values of an env's spaces to rows of arrays, and back."""
+
+from marl.worlds.codecs.actions import RULED_OUT, ActionCodec, find_mask
+from marl.worlds.codecs.observations import ObsCodec
+from marl.worlds.codecs.parts import Path, children, field, infinite_within_bounds, leaves, nest
+
+__all__ = [
+    "RULED_OUT",
+    "ActionCodec",
+    "ObsCodec",
+    "Path",
+    "children",
+    "field",
+    "find_mask",
+    "infinite_within_bounds",
+    "leaves",
+    "nest",
+]
