@@ -17,6 +17,7 @@ from marl.learners.action_floor import needs_floor, rarity_bonus
 from marl.learners.base import Learner, LearnerContext, check_per_row
 from marl.learners.central_critic import Critic
 from marl.learners.minibatches import Part, parts_of, slices
+from marl.learners.signalling import Signalling
 from marl.learners.team_critic import TeamLearner
 from marl.policies.distribution import full_mask
 from marl.policies.inputs import mask_of
@@ -43,6 +44,7 @@ class ActorCriticLearner(Learner[Algo]):
         # One step for both, so that the value loss trains the policy's encoder and memory too.
         both = self._central and nn.ModuleDict({"policy": policy, "critic": self._central})
         self.step = self.gradient_step(both or policy)
+        self._signalling = Signalling(policy, self.comm.all_reduce_sum)
         self._team = TeamLearner(self, context.seed) if self.algo.critic == "team" else None
 
     def update(self, rollout: Rollout) -> dict[str, float]:
@@ -75,7 +77,7 @@ class ActorCriticLearner(Learner[Algo]):
             advantage, value = self._own_advantages(batch)
         if not rows:
             return {}
-        batch, explained_variance = self._with_targets(batch, advantage, value)
+        batch, explained_variance = self._with_targets(rollout, advantage, value)
         self._optimise(batch, epochs, minibatches, lr)
         if not first:
             self.observe_inputs(batch)
@@ -83,7 +85,7 @@ class ActorCriticLearner(Learner[Algo]):
             "explained_variance": explained_variance,
             "learning_rate": lr,
             "grad_norm": self.step.norm,
-        }
+        } | ({"is_speaker": 1.0} if self._signalling.is_speaker else {})
 
     def _passes(self, rows: int) -> tuple[int, int]:
         """Epochs, and minibatches in each."""
@@ -131,9 +133,11 @@ class ActorCriticLearner(Learner[Algo]):
         critic.observe_targets((advantage + value)[index], total)
         return advantage[index], value[index]
 
-    def _with_targets(self, batch: Batch, advantage: Array, value: Array) -> tuple[Batch, float]:
+    def _with_targets(
+        self, rollout: Rollout, advantage: Array, value: Array
+    ) -> tuple[Batch, float]:
         """Add normalised "advantage" and "target" columns. Also gives the explained variance."""
-        both = np.stack([advantage, advantage + value])
+        batch, both = rollout.batch, np.stack([advantage, advantage + value])
         sums = self.comm.all_reduce_sum(
             np.r_[both.sum(axis=1), np.square(both).sum(axis=1), len(batch)]
         )
@@ -142,6 +146,8 @@ class ActorCriticLearner(Learner[Algo]):
         deviation = variance[0] ** 0.5 + 1e-6 * abs(mean[0]) + 1e-12
         normalised = ((advantage - mean[0]) / deviation).astype(np.float32)
         normalised += self._advantage_bonus(batch)
+        weight = value_at(self.algo.signal_bonus, self.steps)
+        normalised += self._signalling.bonus(batch, rollout.others, weight)
         centre, spread = (self._central or self.policy).value_normaliser.units()
         target = ((both[1] - centre) / spread).astype(np.float32)
         explained = float(1 - variance[0] / variance[1]) if variance[1] > 1e-24 else 0.0
@@ -201,6 +207,7 @@ class ActorCriticLearner(Learner[Algo]):
             "step": self.step.state_dict(),
             "team": self._team and self._team.state_dict(),
             "central": self._central and self._central.save(),
+            "babbled": self._signalling.babbled,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -208,6 +215,7 @@ class ActorCriticLearner(Learner[Algo]):
             self._central.restore(state["central"])
             self._track_new_layers(self._central)
         self.step.load_state_dict(state["step"])
+        self._signalling.babbled = state.get("babbled", 0.0)
         if self._team and state["team"]:
             self._team.load_state_dict(state["team"])
 

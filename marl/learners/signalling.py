@@ -24,6 +24,9 @@ _LITTLE_INFORMATION = 0.1
 _SHARED_REWARD = 0.9
 _LITTLE_EFFECT = 0.02
 _WORLD_BITS = 24
+_CERTAINTY = 0.5
+"""The bonus is the entropy of all words, less this times the entropy given the view. At 1 that is
+the mutual information, which lets a word fall out of use while two views share another."""
 
 
 class Signalling:
@@ -42,13 +45,14 @@ class Signalling:
             return 0.0
         counts = total(np.bincount(batch["action"], minlength=codec.mask_width).astype(np.float64))
         rows = counts.sum()
-        # Its mean is the mutual information of action and view, and it gives that one's gradient.
-        information = batch["log_prob"] - np.log(counts[batch["action"]] / rows)
+        rarity = -np.log(counts[batch["action"]] / rows)
         if self.is_speaker:
-            paid: Array = (weight * information).astype(np.float32)
+            paid: Array = (weight * (rarity + _CERTAINTY * batch["log_prob"])).astype(np.float32)
             return paid
+        information = rarity + batch["log_prob"]  # Its mean is that between action and view.
         babbles = (
-            total(np.array([information.sum()]))[0] / rows < _LITTLE_INFORMATION * np.log(len(counts))
+            total(np.array([information.sum()]))[0] / rows
+            < _LITTLE_INFORMATION * np.log(len(counts))
             and any(reward_correlation(batch, other, total) > _SHARED_REWARD for other in others)
             and not self._changes_its_view(batch, counts)
         )

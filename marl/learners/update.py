@@ -69,7 +69,7 @@ def _rewarded(algo: Algorithm, policy: Policy, rollout: Rollout) -> Rollout:
         paid_at = before[np.searchsorted(team.number, batch["next_record"])]
         bonus = np.bincount(paid_at, reward - batch["reward"], len(before))
         team = dataclasses.replace(team, reward=team.reward + bonus, bonus=bonus)
-    return Rollout(with_columns(batch, reward=reward), team)
+    return dataclasses.replace(rollout, batch=with_columns(batch, reward=reward), team=team)
 
 
 def _check_losses_were_added(learner: Learner[Any]) -> None:

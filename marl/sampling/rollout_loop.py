@@ -42,6 +42,8 @@ class Rollout:
 
     batch: Batch
     team: TeamRecords | None = None
+    others: Sequence[Batch] = ()
+    """The fresh rows of the run's other trainable policies, in the same order on every rank."""
 
 
 class RolloutLoop:

@@ -153,6 +153,8 @@ def _with_earlier_behaviour(kind: str, fields: Mapping[str, Any]) -> Mapping[str
         exploiters = fields["main_exploiters"] + fields["league_exploiters"]
         share = exploiters / (exploiters + fields["mains"])
         return {**fields, "exploiter_share": share} if exploiters else fields
+    if kind in ("PPO", "A2C"):
+        return {"signal_bonus": 0.0, **fields}
     if kind == "DQN":
         return {"stop_at_exploration": False, **fields}
     return fields

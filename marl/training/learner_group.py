@@ -115,7 +115,13 @@ class LearnerGroup:
         """Learn from rollouts that hold `fresh` decisions over all ranks. Returns metrics."""
         metrics: dict[str, float] = {}
         for first, learner in self.learners.items():
-            own = {name: rollouts[self.bindings[name]] for name in learner.policies}
+            others = [
+                rollouts[self.bindings[x]].batch for x in self.trained if x not in learner.policies
+            ]
+            own = {
+                name: dataclasses.replace(rollouts[self.bindings[name]], others=others)
+                for name in learner.policies
+            }
             learned = run_update(learner, own, self.steps, self.bindings[first].started)
             metrics |= {policy_key(first, metric): value for metric, value in learned.items()}
         self.steps += fresh
