@@ -37,10 +37,13 @@ def test_targets_equal_a_plain_reference(monkeypatch, batch_size):
         critic, life, tick = learner._central, int(obs[2]), int(obs[3])
         others = []
         for mate in TEAM[tick].keys() - {life}:
-            spaces = next(s for s in critic.team.known.values() if (s == learner.policy.spaces) != (mate == D))
+            spaces = next(
+                s for s in critic.team.known.values() if (s == learner.policy.spaces) != (mate == D)
+            )
             encoder, embedding = critic.team.parts_for(spaces)
             entries = critic.team.history.tables[spaces]
-            (view, *_) = [o for o in entries["obs"] if (o[2], o[3]) == (mate, TEAM[tick][mate])]
+            wanted = [*obs[:2], mate, TEAM[tick][mate]]
+            (view, *_) = [seen for seen in entries["obs"] if seen[:4].tolist() == wanted]
             others.append(plain_mlp(embedding, encoder.encode(view[None]))[0])
         own = learner.policy({"obs": obs[None]}).features[0]
         count, no_state = torch.tensor([math.log1p(len(others))]), torch.zeros(critic.team.width)

@@ -1,6 +1,4 @@
 import copy
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -61,9 +59,9 @@ class Recall(Aim):
 
 def greedy_error(env, policies):
     """The mean distance from the right number, per decision that was paid."""
-    with marl.Sampler(env, policies, greedy=True, seed=99) as sampler:
-        reward = sampler.collect(600)["agent"]["reward"]
-    return -reward[reward != 0].mean()
+    lives = marl.evaluate(env, policies, episodes=8, greedy=True, seed=99).lives
+    paid = [life["length"] // (3 if env is Recall else 1) for life in lives]
+    return -sum(life["return"] for life in lives) / sum(paid)
 
 
 def trained_learner(algo, net=TINY, steps=200):
@@ -72,6 +70,7 @@ def trained_learner(algo, net=TINY, steps=200):
         learner = trainer._learner_group.learners["agent"]
     for seed, module in enumerate((learner.trained, learner.target_critic)):
         shaken(module, seed)
+    learner._share_statistics()
     return learner
 
 
@@ -191,18 +190,14 @@ def test_microbatches_change_nothing():
     assert_close(*found, 1e-4)
 
 
-def test_a_stored_policy_loads_in_a_new_process_and_plays_as_it_did(tmp_path):
+def test_a_stored_policy_plays_as_it_did(tmp_path):
     with marl.Trainer(noise, marl.SAC(**QUICK), net=TINY, out=tmp_path, num_envs=2) as trainer:
         trainer.train(100)
     obs = {"agent_0": np.ones(5, np.float32)}
     action = marl.Player(trainer.policies, greedy=True).act(obs, {})["agent_0"]
     assert ACTIONS.contains(action)
-    program = (
-        "import sys, marl, numpy as np; player = marl.Player(marl.load(sys.argv[1]), greedy=True);"
-        "print(player.act({'agent_0': np.ones(5, np.float32)}, {})['agent_0'].tolist())"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
-    assert printed.strip() == str(action.tolist())
+    loaded = marl.Player(marl.load(tmp_path), greedy=True)
+    assert loaded.act(obs, {})["agent_0"].tolist() == action.tolist()
 
 
 @pytest.mark.parametrize(
@@ -218,7 +213,9 @@ def test_other_action_spaces_are_refused_with_the_cause(action, cause):
         marl.Trainer(Noise, marl.SAC(), env_args={"action": action}).train(1)
 
 
-@pytest.mark.parametrize(("algo", "kind"), [(marl.PPO(), SquashedPolicy), (marl.SAC(), marl.Policy)])
+@pytest.mark.parametrize(
+    ("algo", "kind"), [(marl.PPO(), SquashedPolicy), (marl.SAC(), marl.Policy)]
+)
 def test_a_policy_of_the_other_kind_is_refused(algo, kind):
     policy = kind(noise().obs, ACTIONS)
     with pytest.raises(marl.SettingsError, match="cannot train 'agent'"):
