@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import torch
 
@@ -63,6 +64,27 @@ def food_loaded(row, policies):
     return figures
 
 
+def greedy_return(row, policies):
+    play = {"env_args": row.env_args, "episodes": 200, "seed": EVALUATION_SEED, "greedy": True}
+    return {"return": marl.evaluate(row.env, policies, **play).mean_return["agent"]}
+
+
+def right_landmark(row, policies):
+    """The share of episodes at whose end the listener is nearest the speaker's goal.
+
+    Both sample their actions, as in training.
+    """
+    with marl.Sampler(row.env, policies, seed=EVALUATION_SEED, num_envs=100) as sampler:
+        batches = sampler.collect(50_000)
+    speaker, listener = (batches[x][batches[x]["truncated"]] for x in ("speaker", "listener"))
+    distances = np.linalg.norm(listener["next_obs"][:, 2:8].reshape(-1, 3, 2), axis=2)
+    return {"nearest": np.mean(distances.argmin(axis=1) == speaker["obs"].argmax(axis=1))}
+
+
+def pendulum():
+    return gymnasium.make("Pendulum-v1")
+
+
 def foraging(task, algo, decisions, goal=None):
     """With the food rule of lbforaging 1.1, which the published figures used."""
     env, env_args = f"fast/Foraging-{task}-v3", {"v1_food_levels": True}
@@ -72,6 +94,7 @@ def foraging(task, algo, decisions, goal=None):
 TEAM_PPO = partial(marl.PPO, critic="team")
 NOISY_QMIX = marl.QMIX(exploration=dataclasses.replace(marl.QMIX().exploration, evaluation=0.05))
 """It trains as the default does, and goes on playing with its last epsilon."""
+SPREAD, THRUST = "fast/simple_spread-v4", {"continuous_actions": True}
 ROWS = {
     "cue-dqn": Row(Matching, marl.DQN(), 200_000, cue_followed, 0.97, {"mortality": 0.02}),
     "foraging-8x8-ppo": foraging("8x8-2p-2f-coop", TEAM_PPO(), 4_000_000, 0.98),
@@ -80,6 +103,13 @@ ROWS = {
     "foraging-10x10-qmix": foraging("10x10-3p-3f", NOISY_QMIX, 2_500_000),
     "foraging-15x15-ppo": foraging("15x15-4p-5f", TEAM_PPO(), 4_000_000),
     "foraging-15x15-qmix": foraging("15x15-4p-5f", NOISY_QMIX, 2_500_000),
+    "speaker-ppo": Row(
+        "fast/simple_speaker_listener-v4", marl.PPO(), 600_000, right_landmark, 0.95
+    ),
+    "pendulum-sac": Row(pendulum, marl.SAC(), 30_000, greedy_return, -200),
+    "thrust-ppo": Row(SPREAD, marl.PPO(), 900_000, greedy_return, env_args=THRUST),
+    "thrust-sac": Row(SPREAD, marl.SAC(), 300_000, greedy_return, env_args=THRUST),
+    "spread-a2c": Row(SPREAD, marl.A2C(), 300_000, greedy_return),
 }
 
 

@@ -31,7 +31,7 @@ class ActorCritic(Algorithm):
     """The weight of the entropy bonus: a number or "linear(start, end, steps)"."""
     value_coef: Weight = 0.5
     """The weight of the value loss."""
-    signal_bonus: Weight | Linear = 0.2
+    signal_bonus: Weight | Linear = 0.4
     """What a speaker, whose actions can only serve as signals to another learning policy, is paid
     for making them depend on what it sees."""
     critic: Literal["local", "central", "team"] = "local"

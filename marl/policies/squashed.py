@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,28 @@ def squashed_sample(logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     return drawn.tanh(), log_density.sum(dim=1)
 
 
+class SoftNetwork(StandardNetwork):
+    """Only the critics, which belong to the learner, train its encoder and its memory.
+
+    The actor's gradient would move the very features that they read (Yarats et al. 2021).
+    """
+
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__(spec)
+        self.critic = None
+
+    def forward(
+        self,
+        inputs: Mapping[str, Tensor],
+        state: Tensor | None,
+        lengths: Array | None = None,
+        value: bool = True,
+    ) -> Outputs:
+        features, state = self.features(inputs, state, lengths)
+        held = features.detach()
+        return Outputs(features, self.actor(held, self.actor.sparse_form(held)), None, state)
+
+
 class SquashedPolicy(Policy):
     """Its network gives a mean for each number of the action, then a deviation for each."""
 
@@ -67,10 +90,8 @@ class SquashedPolicy(Policy):
                 f"SAC squashes actions into their bounds, which {codec.space} leaves open or too "
                 f"wide (beyond {_WIDEST:g} together); give it the bounds that matter, or use PPO"
             )
-        network = super().make_network(dataclasses.replace(spec, logits=2 * spec.logits))
-        if isinstance(network, StandardNetwork):
-            network.critic = None  # Q-values belong to the learner.
-        return network
+        spec = dataclasses.replace(spec, logits=2 * spec.logits)
+        return SoftNetwork(spec) if spec.net.network is None else super().make_network(spec)
 
     def make_actor(self) -> "SquashedActor":
         return SquashedActor(self)

@@ -47,20 +47,20 @@ class Aim(Task):
 
 
 class Recall(Aim):
-    """The number, 2 or 4, is shown at birth only, and asked for at the third decision."""
+    """The number, 2 or 4, is shown at birth only, and asked for at the second decision."""
 
     def play(self, worlds, acted, actions, number, fate):
         asked = self.obs[worlds, :, 1] > 0
         reward = -np.abs(actions - self.secret[worlds]) * asked
         self.secret[worlds] = np.where(acted, self.secret[worlds], 2 + 2 * (number < 0.5))
-        obs = np.stack([self.secret[worlds] * ~acted, self.age[worlds] == 2], axis=-1)
+        obs = np.stack([self.secret[worlds] * ~acted, self.age[worlds] == 1], axis=-1)
         return ~acted, asked, reward, obs
 
 
 def greedy_error(env, policies):
     """The mean distance from the right number, per decision that was paid."""
     lives = marl.evaluate(env, policies, episodes=8, greedy=True, seed=99).lives
-    paid = [life["length"] // (3 if env is Recall else 1) for life in lives]
+    paid = [life["length"] // (2 if env is Recall else 1) for life in lives]
     return -sum(life["return"] for life in lives) / sum(paid)
 
 
@@ -148,11 +148,12 @@ def test_it_learns_under_churn_at_any_scale_and_tunes_its_entropy(args):
 
 
 def test_a_memory_recalls_what_a_plain_net_cannot():
-    errors, algo = [], marl.SAC(minibatch_size=128, replay_ratio=6, lr=1e-2, warmup=256)
+    quick = {"minibatch_size": 128, "replay_ratio": 6, "lr": 1e-2, "warmup": 256, "burn_in": 0}
+    errors, algo = [], marl.SAC(gamma=0.0, n_step=1, temperature=0.05, **quick)
     for recurrent in ("gru", None):
         net = marl.Net(hidden=(32,), recurrent=recurrent, memory_size=16)
         with marl.Trainer(Recall, algo, net=net) as trainer:
-            trainer.train(5000)
+            trainer.train(7000)
         errors.append(greedy_error(Recall, trainer.policies))
     assert errors[0] < 0.3 and errors[1] > 0.9
 

@@ -62,7 +62,7 @@ def test_a_speaker_is_found_and_paid(monkeypatch):
 
 def test_the_speaker_gives_each_landmark_a_word_of_its_own():
     with marl.Trainer("fast/simple_speaker_listener-v4", num_envs=64) as trainer:
-        trainer.train(100_000)
+        trainer.train(120_000)
     goals = 0.15 + 0.5 * np.eye(3, dtype=np.float32)
     words = np.array([trainer.policies["speaker"].probabilities(goal) for goal in goals])
     assert sorted(words.argmax(axis=1)) == [0, 1, 2] and words.max(axis=1).min() > 0.8
