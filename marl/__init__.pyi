@@ -6,10 +6,10 @@ from .algorithms.actor_critic import PPO as PPO
 from .algorithms.alphazero import AlphaZero as AlphaZero
 from .algorithms.base import Algorithm as Algorithm
 from .algorithms.dqn import DQN as DQN
-from .algorithms.qmix import QMIX as QMIX
-from .algorithms.qmix import VDN as VDN
 from .algorithms.evolution import Evolution as Evolution
 from .algorithms.klent import KLENT as KLENT
+from .algorithms.qmix import QMIX as QMIX
+from .algorithms.qmix import VDN as VDN
 from .data.batch import Batch as Batch
 from .data.sequences import Sequences as Sequences
 from .errors import EnvError as EnvError
