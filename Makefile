@@ -18,9 +18,10 @@ setup: .venv/.dev
 	touch $@
 
 demo: .venv/.base
-	$(BIN)/marl league churn/skirmish-v0 --steps 12M --capacity 4 --critic team --gamma 0.99 \
-		--batch-size 8192 --num-envs 128 --ranks 2 --out $(RUN)
-	$(BIN)/python examples/judge_league.py $(RUN)
+	$(BIN)/marl league churn/skirmish-v0 --steps 5M --out $(RUN)
+	$(BIN)/marl exploit $(RUN)
+	$(BIN)/marl report $(RUN)
+	$(BIN)/marl render $(RUN)
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -19,7 +19,6 @@ SCRIPTS = {
     "episode_epsilon.py": (["1"], r"world 1, episode 0: \d+ lives, epsilon 0\.\d+"),
     "fixed_slots.py": ([], r"\d+ lives passed through 64 slots"),
     "frame_stack_leak.py": ([], r"tick 5: a starts life 2, but .* from lives \[0, 0, 2\]"),
-    "judge_league.py": (["format-1/league"], r"wins \d+% against random\n.* against main@1"),
     "league_asymmetric.py": (["1"], "learners: adversary, agent"),
     "league_battle.py": (["1"], "main_exploiter"),
     "league_connect_four.py": (["1"], "pool/main@0"),
