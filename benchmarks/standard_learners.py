@@ -110,6 +110,7 @@ ROWS = {
     "thrust-ppo": Row(SPREAD, marl.PPO(), 900_000, greedy_return, env_args=THRUST),
     "thrust-sac": Row(SPREAD, marl.SAC(), 300_000, greedy_return, env_args=THRUST),
     "spread-a2c": Row(SPREAD, marl.A2C(), 300_000, greedy_return),
+    "spread-a2c-quick-critic": Row(SPREAD, marl.A2C(critic_lr_scale=8), 300_000, greedy_return),
 }
 
 

@@ -147,3 +147,10 @@ class A2C(ActorCritic):
     """Decisions collected for each update, summed over the trainable policies."""
     lr: Weight | Linear = 5e-4
     """Adam's learning rate: a number or "linear(start, end, steps)"."""
+    critic_lr_scale: Positive = 1.0
+    """The critic's own layers learn this many times as fast as the policy."""
+
+    def make_learner(self, context: "LearnerContext") -> "Learner[Any]":
+        from marl.algorithms.actor_critic_learner import A2CLearner
+
+        return A2CLearner(context)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.actor_critic import PPO, ActorCritic
+from marl.algorithms.actor_critic import A2C, PPO, ActorCritic
 from marl.data.batch import Array, Batch, table_of, with_columns
+from marl.errors import SettingsError
 from marl.kernels.actor_critic import Coefficients
 from marl.learners import fused, losses
 from marl.learners.action_floor import needs_floor, rarity_bonus
@@ -24,6 +25,7 @@ from marl.policies.inputs import mask_of
 from marl.policies.network import Outputs
 from marl.policies.policy import Policy
 from marl.policies.serialization import set_weights, weights_of
+from marl.policies.standard_network import StandardNetwork
 from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
 from marl.settings.own_code import is_built_in
@@ -72,7 +74,7 @@ class ActorCriticLearner(Learner[Algo]):
         if first:
             self.observe_inputs(batch)
         if self._team:
-            advantage, value = self._team.update(rollout, epochs, minibatches, lr)
+            advantage, value = self._team.update(rollout, epochs, minibatches, self._critic_lr(lr))
         else:
             advantage, value = self._own_advantages(batch)
         if not rows:
@@ -86,6 +88,9 @@ class ActorCriticLearner(Learner[Algo]):
             "learning_rate": lr,
             "grad_norm": self.step.norm,
         } | ({"is_speaker": 1.0} if self._signalling.is_speaker else {})
+
+    def _critic_lr(self, lr: float) -> float:
+        return lr
 
     def _passes(self, rows: int) -> tuple[int, int]:
         """Epochs, and minibatches in each."""
@@ -224,6 +229,27 @@ class ActorCriticLearner(Learner[Algo]):
             self._team.forget_open_rows()
         if self._central and self._central.team:
             self._central.team.history.renumber()
+
+
+class A2CLearner(ActorCriticLearner[A2C]):
+    def _critic_lr(self, lr: float) -> float:
+        return lr * self.algo.critic_lr_scale
+
+    def _optimise(self, batch: Batch, epochs: int, minibatches: int, lr: float) -> None:
+        scale, network = self.algo.critic_lr_scale, self.policy.network
+        if scale == 1 or self._team:
+            return super()._optimise(batch, epochs, minibatches, lr)
+        critic = self._central or (network.critic if isinstance(network, StandardNetwork) else None)
+        if critic is None:
+            raise SettingsError(
+                f"critic_lr_scale cannot tell which layers of {type(network).__name__} are its "
+                'critic; leave it out, or use critic="central"'
+            )
+        weights = [weight.detach() for weight in critic.parameters()]
+        before = [weight.clone() for weight in weights]
+        super()._optimise(batch, epochs, minibatches, lr)
+        # Adam's step is proportional to its learning rate, so a longer step is a higher rate.
+        torch._foreach_lerp_(weights, before, 1 - scale)
 
 
 class PPOLearner(ActorCriticLearner[PPO]):

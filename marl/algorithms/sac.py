@@ -117,6 +117,8 @@ class SACLearner(Learner[SAC]):
         """The policy's mean entropy in the last update. At first, that of uniform actions."""
         self._window = algo.sequence_length if policy.state_size else 1
         self._history_kept = 0
+        self._found: list[Array] = []
+        """Normalised targets, and log-densities of the policy's actions, in this update."""
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         algo, batch, total = self.algo, rollout.batch, self.comm.all_reduce_sum
@@ -130,8 +132,7 @@ class SACLearner(Learner[SAC]):
         if not self.critic.value_normaliser.count:
             self._start_values()
         self._share_statistics()
-        self._found: list[Array] = [np.zeros((2, 0))]
-        """Normalised targets, and log-densities of the policy's actions, in this update."""
+        self._found = [np.zeros((2, 0))]
         lr, own_code = value_at(algo.lr, self.steps), algo.extra_loss or not is_built_in(algo)
         if (
             not own_code
@@ -317,6 +318,11 @@ class SACLearner(Learner[SAC]):
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if (saved["critic"]["team"] is None) != (self.critic.team is None):
+            raise SettingsError(
+                f"a resume keeps the critics of {self.name!r}, so it cannot change them to "
+                f"{self.algo.critic!r}; start a new run with start_from="
+            )
         self.critic.restore(saved["critic"])
         self._track_new_layers()
         self.step.load_state_dict(saved["step"])

@@ -10,7 +10,7 @@ import marl
 from marl.algorithms.actor_critic_learner import ActorCriticLearner
 from marl.testing import Timeline
 from tests.learners.tasks import Task
-from tests.policies.helpers import Noise, assert_close, masked_noise, plain_mlp, shaken
+from tests.policies.helpers import Noise, assert_close, masked_noise, plain_mlp, shaken, weights
 
 STORY = (
     "a dies at 2, b waits from 1 to 3, c is truncated at 3, d starts with other spaces, "
@@ -136,3 +136,18 @@ def test_only_the_records_of_open_rows_are_kept():
 def test_a_state_that_is_asked_for_must_exist():
     with pytest.raises(marl.EnvError, match="state"):
         marl.Trainer(Noise, marl.PPO(critic="central", critic_state=True)).train(1)
+
+
+@pytest.mark.parametrize("critic", ["local", "central", "team"])
+def test_a2c_can_give_any_critic_a_rate_of_its_own(critic):
+    def after_one_step(**settings):
+        algo = marl.A2C(batch_size=30, critic=critic, **settings)
+        with marl.Trainer(Noise, algo, net=marl.Net(hidden=(8,)), num_envs=2) as trainer:
+            trainer.train(1)
+            learner = trainer._learner_group.learners["agent"]
+        own = learner._team._critic if learner._team else learner._central or learner.policy.critic
+        return weights(learner.policy.actor), weights(own)
+
+    actor, values = after_one_step(lr=0.01, critic_lr_scale=8)
+    assert_close(actor, after_one_step(lr=0.01)[0])
+    assert_close(values, after_one_step(lr=0.08)[1])
