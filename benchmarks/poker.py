@@ -1,6 +1,6 @@
 """Exact exploitability of leagues on Kuhn poker, Leduc poker and biased rock-paper-scissors.
 
-python benchmarks/poker.py [--only kuhn leduc rps] [--seeds 0 1 2]
+python benchmarks/poker.py [--only kuhn leduc leduc-default rps] [--seeds 0 1 2]
 """
 
 import argparse
@@ -23,6 +23,12 @@ def regularised_self_play(game, steps, seed):
         return exploitability(game, league.policies["main"])
 
 
+def default_league(game, steps, seed):
+    with marl.League(game, seed=seed) as league:
+        league.train(steps)
+        return exploitability(game, league.policies["main"])
+
+
 def psro(game, steps, seed):
     """The pool's equilibrium mixture is judged, since each policy in it is exploitable."""
     options = {"num_envs": 512, "snapshot_every": 30_000, "payoff_games": 4_000, "seed": seed}
@@ -36,6 +42,7 @@ def psro(game, steps, seed):
 CASES = {
     "kuhn": (regularised_self_play, 10_000_000),
     "leduc": (regularised_self_play, 25_000_000),
+    "leduc-default": (default_league, 25_000_000),
     "rps": (psro, 900_000),
 }
 
@@ -50,7 +57,7 @@ def main():
         run, steps = CASES[name]
         for seed in options.seeds:
             started = time.process_time()
-            found = run(f"churn/{name}-v0", steps, seed)
+            found = run(f"churn/{name.removesuffix('-default')}-v0", steps, seed)
             seconds = time.process_time() - started
             print(f"| {name} | {steps:,} | {seed} | {found:.3f} | {seconds:.0f} |", flush=True)
 

@@ -44,7 +44,7 @@ def responses(seeds):
     for env in ("churn/kuhn-v0", GAMES["tictactoe"]):
         for seed in seeds:
             with marl.League(env, seed=seed) as league:
-                for label, steps in (("weak", 1), ("strong", 1_500_000)):
+                for label, steps in (("weak", 1), ("strong", 750_000)):
                     league.train(steps)
                     player = league.policies["main"]
                     learned = marl.exploit(env, player, seed=seed, exact=False)

@@ -54,7 +54,7 @@ class KLENT(Algorithm):
     anneal_after: Count | None = 1_000_000
     """From this many decisions on, lr and entropy_coef fall with the square root of decisions."""
     opening_moves: Whole = 0
-    """Self-play games begin with up to this many random moves. Not for hidden information."""
+    """In self-play, one player is random for up to this many first moves. Not for hidden cards."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

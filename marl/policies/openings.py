@@ -10,10 +10,11 @@ from marl.policies.actor import Actor
 
 
 class RandomOpenings(Actor):
-    """Begins each game with 0 to `most_moves` random moves, counted over all of its players.
+    """For the first 0 to `most_moves` moves of each game, one of its players moves at random.
 
-    Only where one policy has every seat, so that no rated game is handicapped. The column
-    "in_opening" marks the rows that a random move follows, whose returns say nothing of the policy.
+    That reaches just the positions that an opponent could force. It happens only where one policy
+    has every seat, so that no rated game is handicapped. The column "in_opening" marks the rows
+    that a random move may follow, whose returns say nothing of the policy.
     """
 
     checked = False
@@ -38,9 +39,10 @@ class RandomOpenings(Actor):
 
         others = per_world(lives.binding != lives.binding[seen.seats[0]])
         # Hashed from the lives' numbers, so that there is no state for a checkpoint to keep.
-        length = _mixed(per_world(lives.life), lives.seed) % (self._most_moves + 1)
+        seat, length = np.divmod(_mixed(per_world(lives.life), lives.seed), self._most_moves + 1)
+        at_random = (seen.seats // lives.worlds - seat) % per_world(lives.binding >= 0) == 0
         left = np.where(others, 0, length - per_world(lives.t))
-        lives.epsilon[seen.seats] = left > 0
+        lives.epsilon[seen.seats] = at_random & (left > 0)
         return {**self._actor.decide(seen, rng, greedy), "in_opening": left > 1}
 
 

@@ -56,8 +56,9 @@ def test_openings_have_each_length_equally_often_and_only_in_self_play():
     left_out = [batch["in_opening"][moves == ply].mean() for ply in range(5)]
     assert left_out == pytest.approx([0.6, 0.4, 0.2, 0, 0], abs=0.08)
     uniform = np.isclose(batch["log_prob"], -np.log(9 - moves), atol=1e-6)
-    assert uniform[batch["in_opening"]].all()
-    assert [uniform[moves == ply].mean() for ply in (3, 4)] == pytest.approx([0.2, 0], abs=0.08)
+    # Only one of the two players is random.
+    at_random = [uniform[moves == ply].mean() for ply in range(1, 5)]
+    assert at_random == pytest.approx([0.3, 0.2, 0.1, 0], abs=0.07)
     assert not one_batch(matchmaking="uniform")[1]["in_opening"].any()
 
 
