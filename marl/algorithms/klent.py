@@ -169,13 +169,15 @@ class KLENTLearner(Learner[KLENT]):
 
     def _loss(self, entropy_coef: float, kl_coef: float, part: Part) -> Tensor:
         policy, (batch, lengths) = self.policy, part
-        rows = Targets(*(tensor(batch[name], policy.device) for name in Targets._fields))
+        legal, action, target, counted, old_p, old_log_p = (
+            tensor(batch[name], policy.device) for name in Targets._fields
+        )
         outputs = policy(batch, lengths)
-        advantage = losses.centred(self.advantages(outputs.features), rows.old_p)
-        q = outputs.value + advantage.gather(1, rows.action[:, None])[:, 0]
-        value_loss = losses.squared_error(q, rows.target) * rows.counted
+        advantage = losses.centred(self.advantages(outputs.features), old_p)
+        q = outputs.value + advantage.gather(1, action[:, None])[:, 0]
+        value_loss = losses.squared_error(q, target) * counted
         wanted = losses.regularised_greedy(
-            rows.old_log_p, advantage.detach(), rows.mask, entropy_coef, kl_coef
+            old_log_p, advantage.detach(), legal, entropy_coef, kl_coef
         )
         policy_loss = -(wanted * policy.distribution(batch, outputs).log_p).sum(dim=1)
         self.log(policy_loss=policy_loss, value_loss=value_loss)
@@ -187,7 +189,7 @@ class KLENTLearner(Learner[KLENT]):
             is_built_in(self) and is_built_in(algo) and not (algo.extra_loss or policy.state_size)
         )
         network = fusable_network(policy, len(records)) if plain else None
-        return network and FusedPasses(policy, network, self.advantages, records)
+        return FusedPasses(policy, network, self.advantages, records) if network else None
 
     def _fused_steps(
         self, fused: FusedPasses, batch: Batch, at: Array, weights: tuple[float, float], lr: float

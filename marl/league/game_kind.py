@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
@@ -55,8 +54,8 @@ def find_game_kind(source: EnvSource, teams: Naming | None, run: RunSettings) ->
                 for tick in range(_MOST_TICKS):
                     loop.tick()
                     most_acting = max(most_acting, sum(len(turn.seen) for turn in loop.turns))
-                    members = Counter(loop.lives.team[np.flatnonzero(loop.lives.binding >= 0)])
-                    largest_team = max([largest_team, *(n for team, n in members.items() if team)])
+                    members = np.bincount(loop.lives.team[loop.lives.binding >= 0])
+                    largest_team = int(members[1:].max(initial=largest_team))  # 0 is no team.
                     games, _, ticks = loop.episodes.totals
                     if tick >= _FEWEST_TICKS and (most_acting > 1 or games >= _GAMES):
                         break

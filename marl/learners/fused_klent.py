@@ -30,7 +30,8 @@ class FusedPasses:
         self, records: Array, data: Targets, rows: Array, weights: tuple[float, float], out: Array
     ) -> Array:
         """Write the summed loss's gradient. Returns the sums of the policy and the value loss."""
-        nets, at = tuple(layers.loaded() for layers in self._layers), 0
+        actor, critic, head = (layers.loaded() for layers in self._layers)
+        nets, at = (actor, critic, head), 0
         sums: Array = backpropagate(nets, *self._inputs, records, data, rows, *weights)
         for layers in self._layers:
             layers.store_gradient(out[at : (at := at + layers.size)])

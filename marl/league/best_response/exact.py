@@ -93,7 +93,7 @@ def _chances(policy: AnyPolicy, turns: list[Turn], legal: Array, greedy: bool) -
     columns = policy.layout.at_birth(obs, infos) | {"mask": legal}
     logits = np.ascontiguousarray(policy(columns, value=False).logits.cpu().numpy())
     epsilon = np.full(len(turns), 0.0 if greedy else policy.evaluation_epsilon)
-    return cast(Array, choice_probabilities(logits, legal, greedy or policy.always_greedy, epsilon))
+    return choice_probabilities(logits, legal, greedy or policy.always_greedy, epsilon)
 
 
 def _script_moves(script: Scripted, turns: list[Turn], legal: Array) -> Array:
