@@ -129,12 +129,11 @@ class PPO(ActorCritic):
             "epochs": 1,
             "gamma": 1.0,
             "gae_lambda": 0.95,
-            "lr": Linear(2e-3, 2e-4, steps),
-            "entropy_coef": Linear(0.05, 0.0, max(int(steps) // 2, 1)),
-            "barrier_coef": Linear(0.02, 0.005, max(int(steps) // 2, 1)),
+            "lr": Linear(2e-3, 0, steps),
+            "entropy_coef": Linear(0.2, 0.05, steps),
             "action_floor": 0.0,
-            "kl_coef": 0.4,
-            "reference_every": max(int(steps) // 16, 1),
+            "kl_coef": 0.2,
+            "reference_every": max(int(steps) // 50, 1),
         }
         return cls.from_mapping(preset | settings)
 
