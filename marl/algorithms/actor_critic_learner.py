@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -275,6 +276,13 @@ class PPOLearner(ActorCriticLearner[PPO]):
         return rarity_bonus(batch["action"], legal, floor, self.comm.all_reduce_sum)
 
     def _optimise(self, batch: Batch, epochs: int, minibatches: int, lr: float) -> None:
+        actor = self._context.actor
+        if actor and actor.checked and len(batch) and not batch["log_prob"].any():
+            warnings.warn(
+                f'{type(actor).__name__} gave no "log_prob", so PPO takes each action to have been '
+                "certain, and its ratios are wrong; return that column from decide()",
+                stacklevel=1,
+            )
         era = self.steps // self.algo.reference_every
         if self._reference and era != self._reference_era:
             self._reference.load_state_dict(self.policy.state_dict())

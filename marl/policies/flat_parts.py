@@ -36,7 +36,8 @@ class FlatParts:
         if self._capped:
             columns = [np.where(np.isinf(part), np.copysign(FAR, part), part) for part in columns]
         columns += extras
-        if len(columns) == 1:
+        # One record's field counts as contiguous, though torch refuses the stride that it keeps.
+        if len(columns) == 1 and len(columns[0]) > 1:
             return np.ascontiguousarray(columns[0], np.float32)
         return np.concatenate([np.zeros((len(frames[0]), 0)), *columns], axis=1, dtype=np.float32)
 

@@ -166,7 +166,7 @@ def test_a_bad_file_is_told_its_cause(cli, text, cause):
         ("train x --algo dqn --clip 0.1", "--clip is a setting of ppo, but the algorithm is dqn"),
         ("train x --epsilon 0.1", "--algo dqn"),
         ("train x --algo a2c --preset regularised", "is for ppo"),
-        ("train x --algo sac", "'ppo' or 'a2c' or 'dqn'"),
+        ("train x --algo td3", "'ppo' or 'a2c' or 'dqn'"),
         ("train x --gamma 1.5", "at most 1"),
         ("train x --steps -1", "at least 0"),
         ("train x --steps", "--steps"),

@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils import prune
 
 import marl
+from tests.seams import parts
 from tests.training.envs import BOXES, THREE, Arena
 from tests.training.runs import QUICK, SMALL, updates
 
@@ -123,3 +124,13 @@ class WrappedPPO(marl.PPO):
 def test_an_actor_may_wrap_a_policys_own(net):
     with marl.Trainer(Arena, WrappedPPO(batch_size=64, lr=0.01), net=net, num_envs=2) as trainer:
         assert trainer.train(1000)["policy/red/return"] > 7.5  # Of 8.
+
+
+def test_ppo_names_an_actor_that_gives_no_log_prob():
+    class Blind(marl.PPO):
+        def make_actor(self, policy):
+            return parts.Cycling()
+
+    trainer = marl.Trainer(Arena, Blind(batch_size=32), **SMALL)
+    with trainer, pytest.warns(UserWarning, match='Cycling gave no "log_prob"'):
+        trainer.train(1)

@@ -55,7 +55,7 @@ def test_what_is_no_count_is_refused_by_name(typed):
         (PPO, {"lr": "linear(1, 0)"}, "lr: .* takes 3 numbers"),
         (PPO, {"lr": "linear(1, 0, 0)"}, "lr: steps must be"),
         (PPO, {"batch_size": 64, "minibatch_size": 128}, "lower minibatch_size to at most 64"),
-        (PPO, {"critic": "central"}, "'local' or 'team'"),
+        (PPO, {"critic": "global"}, "'local' or .*'team'"),
         (PPO, {"critic_state": True}, 'add critic="team"'),
         (PPO, {"bacth_size": 1}, "did you mean 'batch_size'"),
         (A2C, {"microbatch_size": 10**6}, "larger than batch_size"),

@@ -37,5 +37,5 @@ def test_a_test_may_choose_its_scenarios(churn_scenario):
 
 
 def test_an_unknown_name_is_an_attribute_error():
-    with pytest.raises(AttributeError, match="no attribute 'Timelines'"):
+    with pytest.raises(AttributeError, match="attribute Timelines"):
         testing.Timelines  # noqa: B018

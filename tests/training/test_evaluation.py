@@ -29,10 +29,13 @@ def test_means_lives_and_wins_match_hand_worked_numbers():
     assert result.win_rate == {"red": 1, "blue": 0}
     assert result.draw_rate == {"red": 0, "blue": 0}
     assert len(result.lives) == 15
-    shared = {"world": 0, "episode": 0, "ended": "terminated"}
+    shared = {"world": 0, "episode": 0, "ended": "terminated", "parent": None, "born": 0}
+    lives = [(0, "red_0", "red", 3), (2, "blue_0", "blue", 4), (1, "red_1", "red", 5)]
     assert result.lives[:3] == [
-        shared | {"agent": agent, "policy": team, "team": team, "return": n, "length": n}
-        for agent, team, n in [("red_0", "red", 3), ("blue_0", "blue", 4), ("red_1", "red", 5)]
+        shared
+        | {"life": life, "agent": agent, "policy": team, "team": team}
+        | dict.fromkeys(("return", "length", "died"), n)
+        for life, agent, team, n in lives
     ]
 
 

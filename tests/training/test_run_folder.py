@@ -54,7 +54,7 @@ def test_a_new_run_has_its_files_and_a_checkpoint_at_step_0(tmp_path):
         assert checkpoint_steps(out) == [0]
         assert weights(marl.load(out)) == weights(trainer.policies)
         config = tomllib.loads((out / "config.toml").read_text())
-        assert (config["version"], config["seed"], config["ppo"]["batch_size"]) == (1, 7, 32)
+        assert (config["version"], config["seed"], config["ppo"]["batch_size"]) == (2, 7, 32)
         lines = []
         trainer.train(100, lambda _, metrics: lines.append((logged(out)[-1], metrics)))
         assert lines and all(line == {"version": 2, **metrics} for line, metrics in lines)
