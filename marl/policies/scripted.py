@@ -1,5 +1,6 @@
 """Actors that are not networks. They fit any spaces."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -42,7 +43,7 @@ class Scripted(Actor):
     checked = False
 
     def __init__(self, act: Script) -> None:
-        if not callable(act):
+        if not _takes_two_arguments(act):
             raise SettingsError(f"Scripted takes a function (obs, info) -> action, not {act!r}")
         self.act = act
         self.makes_scripts = False
@@ -81,3 +82,14 @@ class Scripted(Actor):
             exploring = rng.random(len(seen)) < epsilon
             actions[exploring] = Random().decide(seen, rng, greedy)["action"][exploring]
         return {"action": actions}
+
+
+def _takes_two_arguments(function: Any) -> bool:
+    try:
+        # A decorator may supply arguments of the function that it wraps.
+        inspect.signature(function, follow_wrapped=False).bind(None, None)
+    except TypeError:
+        return False
+    except ValueError:  # Compiled functions may have no signature.
+        pass
+    return True

@@ -9,6 +9,7 @@ from marl.errors import SettingsError
 from marl.policies.scripted import Random, Scripted
 from marl.policies.serialization import policy_from_tree
 from marl.sampling.actor_table import AnyPolicy, check_policies
+from marl.sampling.starters import Starters
 from marl.settings.base import suggestion
 from marl.settings.own_code import import_code
 from marl.training.launch import Launch
@@ -32,7 +33,9 @@ def find_opponents(launch: Launch, source: EnvSource) -> dict[str, Opponent]:
     """A league's games against itself measure nothing, so it always gets some."""
     fixed = {name: player for team in launch.opponents.values() for name, player in team.items()}
     bots = env_bots(source.reference)
-    known: dict[str, Any] = {"random": Random(), **({"bots": bots} if bots else {}), **bots}
+    # A bot that is named after a team can play no other.
+    by_team = bool(bots) and bots.keys() == set(Starters(source, None).teams)
+    known: dict[str, Any] = {"random": Random(), **({"bots": bots} if by_team else bots)}
     known |= fixed | dict(launch.eval_opponents)
     names = launch.run_config.run.eval_against
     if not names and launch.run_config.league is not None:

@@ -45,7 +45,9 @@ def check_run(path: Path) -> None:
             raise StorageError(f"there is no run folder at {path}")
         _refuse_links(path)
         if not (path / "checkpoints").is_dir():
-            raise StorageError(f"{path} has no checkpoints, so it is not a run folder")
+            is_best = path.name == "best" and (path.parent / "checkpoints").is_dir()
+            hint = f"; give {path.parent} instead, and choose the checkpoint best" * is_best
+            raise StorageError(f"{path} has no checkpoints, so it is not a run folder{hint}")
 
 
 def _has_checkpoint(path: Path) -> bool:

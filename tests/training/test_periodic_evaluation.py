@@ -102,8 +102,17 @@ def test_an_opponent_that_cannot_play_is_refused_before_training(tmp_path):
     with pytest.raises(marl.SettingsError, match=r"assigned to the policy '\(opponent\) "):
         small(eval_every=10**6, eval_against=[str(tmp_path / "wider")], out=tmp_path / "new")
     assert not (tmp_path / "new").exists()
-    with pytest.raises(marl.SettingsError, match="none is named after the team"):
-        marl.League("churn/skirmish-v0", marl.PPO(), eval_every=10**6, eval_against=["bots"])
+    with pytest.raises(marl.SettingsError, match=r"takes a function \(obs, info\)"):
+        small(eval_every=10**6, eval_against={"blind": lambda obs: 0})
+
+
+def test_bots_that_play_one_team_each_enter_together():
+    options = {"num_envs": 1, "max_ticks": 2, "eval_every": 1, "eval_episodes": 1}
+    env, algo = "churn/ecosystem-v0", marl.Evolution(batch_size=8)
+    with pytest.raises(marl.SettingsError, match="has 'prey', but takes random, bots, "):
+        marl.Trainer(env, algo, eval_against=["prey"], **options)
+    with marl.Trainer(env, algo, eval_against=["bots"], **options) as trainer:
+        assert "eval/prey/against/bots/return" in trainer.train(8)
 
 
 def test_what_cannot_show_progress_is_named():
