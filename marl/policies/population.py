@@ -70,7 +70,8 @@ class Population:
         """Up to so many genomes of the living, or while there are none, of the latest lives."""
         if len(seats := self.seats):
             rows = self._row[rng.choice(seats, min(count, len(seats)), False)]
-            return self._genomes.take(rows, axis=0)
+            living: Array = self._genomes.take(rows, axis=0)
+            return living
         dead = [self._latest[world, :deaths] for world, deaths in enumerate(self._deaths)]
         left = np.concatenate(
             [self._genomes[:0], *dead, *dict(sorted(self._stock.items())).values()]
