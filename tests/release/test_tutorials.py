@@ -19,6 +19,7 @@ PAGES = sorted((Path(__file__).parents[2] / "docs" / "tutorials").glob("*.md"))
 SMALLER = {
     r"--(steps|eval-every|exploit-every) \w+": r"--\1 1k",
     r"--seeds( \d+)+": "--seeds 0",
+    r"(marl train \S+)": r"\1 --workers 0",
     r"(episodes[ =])\d+": r"\g<1>2",
 }
 
