@@ -96,7 +96,7 @@ NOISY_QMIX = marl.QMIX(exploration=dataclasses.replace(marl.QMIX().exploration, 
 """It trains as the default does, and goes on playing with its last epsilon."""
 SPREAD, THRUST = "fast/simple_spread-v4", {"continuous_actions": True}
 ROWS = {
-    "cue-dqn": Row(Matching, marl.DQN(), 200_000, cue_followed, 0.97, {"mortality": 0.02}),
+    "cue-dqn": Row(Matching, marl.DQN(), 150_000, cue_followed, 0.97, {"mortality": 0.02}),
     "foraging-8x8-ppo": foraging("8x8-2p-2f-coop", TEAM_PPO(), 4_000_000, 0.98),
     "foraging-8x8-qmix": foraging("8x8-2p-2f-coop", NOISY_QMIX, 2_500_000, 0.9),
     "foraging-10x10-ppo": foraging("10x10-3p-3f", TEAM_PPO(), 4_000_000, 0.95),

@@ -31,7 +31,7 @@ def chance_of_action_1(policy, obs):
 
 
 @pytest.mark.parametrize(
-    ("algo", "steps"), [(marl.A2C(), 20_000), (marl.DQN(), 20_000)], ids=["a2c", "dqn"]
+    ("algo", "steps"), [(marl.A2C(), 120_000), (marl.DQN(), 20_000)], ids=["a2c", "dqn"]
 )
 def test_default_settings_match_colours_under_churn(algo, steps):
     def blind():
@@ -100,20 +100,25 @@ def test_only_qmix_solves_the_two_step_game_under_full_exploration(kind, earned)
 
 
 @pytest.mark.parametrize(
-    "algo",
-    [marl.PPO(batch_size=256, lr=3e-3), marl.A2C(), marl.DQN(target_every=10)],
+    ("algo", "steps"),
+    [
+        (marl.PPO(batch_size=256, lr=3e-3), 12_000),
+        (marl.A2C(), 40_000),
+        (marl.DQN(target_every=10), 12_000),
+    ],
     ids=["ppo", "a2c", "dqn"],
 )
-def test_a_door_that_pays_only_through_truncation(algo):
+def test_a_door_that_pays_only_through_truncation(algo, steps):
     def through(truncates):
-        return chance_of_action_1(trained(lambda: Door(truncates), algo, 12_000), [1, 0, 0])
+        policy = trained(lambda: Door(truncates), algo, steps, num_envs=64)
+        return chance_of_action_1(policy, [1, 0, 0])
 
     assert through(truncates=True) >= 0.9
     assert through(truncates=False) < 0.1
 
 
 @pytest.mark.parametrize(
-    ("algo", "steps"), [(marl.A2C(), 30_000), (marl.DQN(), 15_000)], ids=["a2c", "dqn"]
+    ("algo", "steps"), [(marl.A2C(), 50_000), (marl.DQN(), 50_000)], ids=["a2c", "dqn"]
 )
 def test_default_settings_balance_a_pole(algo, steps):
     """benchmarks/cartpole.py goes on to 475."""
