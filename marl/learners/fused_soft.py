@@ -105,7 +105,7 @@ class FusedSoftLoss:
             found = np.zeros((len(lower), inputs.shape[1]), f32)
             blocks.pull(head, inputs, NO_ENTRIES, lower, own[lower, None], found)
             slopes[lower] += found[:, width:]
-        pulls = soft.logit_pulls(logits, noise[:, 1].copy(), action, slopes, temperature)
+        pulls = soft.logit_pulls(logits, noise[:, 1].copy(), action, slopes, float(temperature))
         blocks.pull(actor, self._now, NO_ENTRIES, rows, pulls, NO_ROWS)
         self._actor.store_gradient(out)
         out[place] = -(log_density + terms.target_entropy).sum()
