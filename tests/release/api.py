@@ -52,7 +52,8 @@ MADE_BY_US = {"Batch", "CheckReport", "Episode", "Field", "Finding", "Rating", "
 # Members that other packages of the library use. They have no underscore, but are not promised.
 INTERNAL = {
     "*": "from_mapping from_text",
-    "Actor": "begin_lives checked end_lives follows_lives inputs load make_actor sharing_key unload",
+    "Actor": "begin_lives checked end_lives follows_lives inputs load make_actor "
+    "sharing_key unload",
     "Algorithm": "at",
     "Communicator": "close command local_rank share writes",
     "GradientStep": "buffer finish gradients track_parameters",
