@@ -56,7 +56,7 @@ def find_game_kind(source: EnvSource, teams: Naming | None, run: RunSettings) ->
                     most_acting = max(most_acting, sum(len(turn.seen) for turn in loop.turns))
                     members = np.bincount(loop.lives.team[loop.lives.binding >= 0])
                     largest_team = int(members[1:].max(initial=largest_team))  # 0 is no team.
-                    games, _, ticks = loop.episodes.totals
+                    games = loop.episodes.totals.tolist()[0]
                     if tick >= _FEWEST_TICKS and (most_acting > 1 or games >= _GAMES):
                         break
     games, _, ticks = loop.episodes.totals.tolist()

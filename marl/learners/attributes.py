@@ -15,7 +15,7 @@ from marl.errors import SettingsError
 from marl.settings.base import Settings
 
 _PLAIN = int | float | str | np.generic | np.ndarray | Tensor | None
-_LISTED = list | tuple | set | deque
+_LISTED = (list, tuple, set, deque)
 _STATE, _ITEMS, _DICT, _STREAM, _POLICY = "<state>", "<items>", "<dict>", "<stream>", "<policy>"
 """Tags, which tell how a stored part goes back."""
 _KINDS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": deque}

@@ -100,7 +100,7 @@ class FusedTeamQ:
             owners.append(members.owner[rows] - start)
         self._taken, self._owners = np.concatenate(taken), np.concatenate(owners)
         if self._hypernetwork is None:
-            return np.bincount(self._owners, self._taken, stop - start) + self._offset
+            return np.asarray(np.bincount(self._owners, self._taken, stop - start) + self._offset)
         self._nets, embedded = {}, [np.zeros((0, MIXING_WIDTH), f32)]
         for index, rows in self._rows.items():
             self._nets[index], inputs = self._embeddings[index].loaded(), self._q[index].inputs
@@ -113,7 +113,7 @@ class FusedTeamQ:
         made = blocks.outputs(self._net, self._context, NO_ENTRIES, self._every)
         self._mixing = self._taken, self._owners, self._counts, self._embedded, made
         values, self._hidden = mixing.forward(*self._mixing)
-        return values + self._offset
+        return np.asarray(values + self._offset)
 
     def gradient(self, actions: Mapping[int, Array], pulls: Array, out: Array) -> None:
         """Write that of all the networks, given that of the last `values`."""

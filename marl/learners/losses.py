@@ -132,7 +132,8 @@ def search_returns(value: Array, onward: Array, weight: Array) -> Array:
 
 def centred(advantage: Values, p: Values) -> Values:
     """A - sum(p A), so that V + A has the mean V under the policy. All are [rows, actions]."""
-    return advantage - (p * advantage).sum(1)[:, None]
+    mean: Values = (p * advantage).sum(1)[:, None]
+    return advantage - mean
 
 
 def regularised_greedy(

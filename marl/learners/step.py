@@ -112,7 +112,8 @@ class GradientStep:
         gradient *= float(min(1.0, self._max_norm / (self.norm + 1e-12)) / rows)
         if self._views:
             for parameter, views in zip(self._parameters, self._views, strict=True):
-                adam.step(parameter.detach().numpy().reshape(-1), *views, float(lr))
+                weights = parameter.detach().numpy().reshape(-1)
+                adam.step(weights, *views, float(lr))  # type: ignore[call-arg, arg-type]
         else:
             self._torch_adam(lr)
         self.count += 1

@@ -85,7 +85,7 @@ class _FusedMemory(torch.autograd.Function):
         ctx.kept = recurrent.Unrolled(
             np.empty((len(rows), 4 * size), f32), np.empty((len(rows), last.shape[1]), f32)
         )
-        recurrent.forward(
+        recurrent.forward(  # type: ignore[call-arg]
             torch.addmm(input_bias, embedded, of_input.T).numpy(),
             of_state.detach().T.contiguous().numpy(),
             state_bias.detach().numpy(),
@@ -106,7 +106,7 @@ class _FusedMemory(torch.autograd.Function):
             len(embed),
         )
         recurrent_weight = of_state.detach().contiguous().numpy()
-        found = recurrent.backward(
+        found = recurrent.backward(  # type: ignore[call-arg]
             pulls.numpy(), recurrent_weight, state_pulls, *ctx.sequences, ctx.kept
         )
         to_input, to_state = map(torch.from_numpy, found)

@@ -99,7 +99,7 @@ def _grow(
     positions = simulator.begin(roots, size)
     for node in range(size):
         if node:
-            count = _descend(
+            count = _descend(  # type: ignore[call-arg]
                 *tree, noise, candidates, node, simulations, scale, scores, trees, parents, moves
             )
             if not count:
@@ -107,9 +107,11 @@ def _grow(
             positions = simulator.expand(trees[:count], parents[:count], moves[:count], node)
         logits, estimates = evaluate(positions)
         leaves: Any = (positions.mover, positions.reward, positions.mask, logits, estimates)
-        _attach(*tree, trees[:count], parents, node, *leaves, *limits)
+        _attach(*tree, trees[:count], parents, node, *leaves, *limits)  # type: ignore[call-arg]
     found = Found(moves, *np.zeros((4, *noise.shape), np.float32))
-    _conclude(*tree, noise, candidates, scale, stakes.slope, stakes.worst, scores, *found)
+    _conclude(  # type: ignore[call-arg]
+        *tree, noise, candidates, scale, stakes.slope, stakes.worst, scores, *found
+    )
     return found
 
 

@@ -1,6 +1,7 @@
 """The opponents that `eval_against` names."""
 
 import importlib
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,12 @@ def find_opponents(launch: Launch, source: EnvSource) -> dict[str, Opponent]:
 
 def _as_policy(bot: Any) -> Any:
     if isinstance(bot, type):
+        try:
+            inspect.signature(bot).bind()
+        except TypeError as error:
+            raise SettingsError(
+                f"eval_against cannot make a {bot.__name__}: {error}. Name an instance of it"
+            ) from error
         return bot()
     return Scripted(bot) if callable(bot) and not isinstance(bot, AnyPolicy) else bot
 

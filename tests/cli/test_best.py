@@ -19,6 +19,7 @@ def test_eval_and_export_take_the_best_checkpoint(cli):
     assert cli("train BIDS --steps 64 --hidden 8 --start-from run/best --out next").status == 0
     assert "no best checkpoint" in cli("eval next --checkpoint best").err
 
+    assert "give --out" in cli("export run --policy red")[2]
     assert cli("export run --policy red --checkpoint best --out red.onnx").status == 0
     inputs = {"obs": np.ones((1, 1), np.float32), "mask": np.ones((1, 2), np.bool_)}
     (found,) = onnxruntime.InferenceSession(Path("red.onnx")).run(["probabilities"], inputs)

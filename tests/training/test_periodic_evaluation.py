@@ -96,6 +96,11 @@ def test_it_is_due_at_each_multiple_and_at_the_end_of_the_run(tmp_path):
     assert [*logged(tmp_path)] == [72, 120, 144]
 
 
+def test_a_class_of_opponent_that_needs_arguments_is_named():
+    with pytest.raises(marl.SettingsError, match="cannot make a Scripted"):
+        small(eval_every=24, eval_against={"bot": marl.Scripted})
+
+
 def test_an_opponent_that_cannot_play_is_refused_before_training(tmp_path):
     with small(env_args={"width": 3}, out=tmp_path / "wider"):
         pass

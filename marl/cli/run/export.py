@@ -24,7 +24,8 @@ def run(options: Export) -> int:
         raise SettingsError(
             f"{folder} has the networks {list(trees)}; name one with --policy{hint}"
         )
-    if options.out is None and not (folder / "checkpoints").is_dir():
+    # One default name for several networks would write each over the last.
+    if options.out is None and (len(trees) > 1 or not (folder / "checkpoints").is_dir()):
         raise SettingsError("give --out, as in --out policy.onnx")
     import_own_code(trees[name])
     policy = policy_from_tree(trees[name], name, own_net(options.net) if options.net else None)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium.spaces import Discrete
@@ -61,7 +61,7 @@ class _Game:
         self, env: Any, source: EnvSource, stored: StoredRun, options: PersonPlays
     ) -> None:
         self._env, self._stored, self._simulations = env, stored, options.simulations
-        self._mask: Any = source.mask
+        self._mask = cast(Any, source.mask)
         self._masks = LooseMaskReader(self._mask, env)
         self._person = _chosen_agent(env, options.as_)
         if not isinstance(space := env.action_space(self._person), Discrete):
