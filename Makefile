@@ -23,8 +23,11 @@ demo: .venv/.base
 	$(BIN)/marl report $(RUN)
 	$(BIN)/marl render $(RUN)
 
+# Tests start many processes, which would each compile the source where bytecode is not written.
+# The two test processes get a thread each, as idle threads spin on the other's core.
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m compileall -q marl envs
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
