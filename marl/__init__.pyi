@@ -1,15 +1,16 @@
 from . import league as league
 from . import report as report
 from . import testing as testing
-from .algorithms.actor_critic import A2C as A2C
-from .algorithms.actor_critic import PPO as PPO
-from .algorithms.alphazero import AlphaZero as AlphaZero
+from .algorithms.actor_critic.settings import A2C as A2C
+from .algorithms.actor_critic.settings import PPO as PPO
+from .algorithms.alphazero.settings import AlphaZero as AlphaZero
 from .algorithms.base import Algorithm as Algorithm
-from .algorithms.dqn import DQN as DQN
-from .algorithms.evolution import Evolution as Evolution
-from .algorithms.klent import KLENT as KLENT
-from .algorithms.qmix import QMIX as QMIX
-from .algorithms.qmix import VDN as VDN
+from .algorithms.common.learner import Learner as Learner
+from .algorithms.dqn.settings import DQN as DQN
+from .algorithms.evolution.learner import Evolution as Evolution
+from .algorithms.klent.learner import KLENT as KLENT
+from .algorithms.qmix.learner import QMIX as QMIX
+from .algorithms.qmix.learner import VDN as VDN
 from .data.batch import Batch as Batch
 from .data.sequences import Sequences as Sequences
 from .errors import EnvError as EnvError
@@ -17,8 +18,8 @@ from .errors import MarlError as MarlError
 from .errors import SettingsError as SettingsError
 from .errors import StorageError as StorageError
 from .errors import TrainingError as TrainingError
+from .evaluation.evaluate import evaluate as evaluate
 from .league.league import League as League
-from .learners.base import Learner as Learner
 from .policies.actor import Actor as Actor
 from .policies.exporting.onnx_file import export as export
 from .policies.network import Network as Network
@@ -27,6 +28,7 @@ from .policies.policy import Policy as Policy
 from .policies.scripted import Random as Random
 from .policies.scripted import Scripted as Scripted
 from .policies.store import PolicyStore as PolicyStore
+from .runs.checkpoints import load as load
 from .sampling.births import Birth as Birth
 from .sampling.player import Player as Player
 from .sampling.sampler import Sampler as Sampler
@@ -34,12 +36,10 @@ from .search.actor import Search as Search
 from .settings.exploration import EpsilonGreedy as EpsilonGreedy
 from .settings.net import Net as Net
 from .settings.schedule import Linear as Linear
-from .training.checkpoints import load as load
-from .training.evaluation import evaluate as evaluate
 from .training.hooks import Hook as Hook
 from .training.trainer import Trainer as Trainer
 
 __version__: str
-from .algorithms.sac import SAC as SAC
-from .league.best_response.exploit import exploit as exploit
+from .algorithms.sac.learner import SAC as SAC
+from .evaluation.best_response.exploit import exploit as exploit
 from .settings.per_world import PerWorld as PerWorld

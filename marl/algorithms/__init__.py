@@ -6,15 +6,15 @@ from marl.settings.base import suggestion
 from marl.settings.own_code import import_code, path_of
 
 PATHS = {
-    "ppo": "marl.algorithms.actor_critic:PPO",
-    "a2c": "marl.algorithms.actor_critic:A2C",
-    "dqn": "marl.algorithms.dqn:DQN",
-    "sac": "marl.algorithms.sac:SAC",
-    "vdn": "marl.algorithms.qmix:VDN",
-    "qmix": "marl.algorithms.qmix:QMIX",
-    "alphazero": "marl.algorithms.alphazero:AlphaZero",
-    "evolution": "marl.algorithms.evolution:Evolution",
-    "klent": "marl.algorithms.klent:KLENT",
+    "ppo": "marl.algorithms.actor_critic.settings:PPO",
+    "a2c": "marl.algorithms.actor_critic.settings:A2C",
+    "dqn": "marl.algorithms.dqn.settings:DQN",
+    "sac": "marl.algorithms.sac.learner:SAC",
+    "vdn": "marl.algorithms.qmix.learner:VDN",
+    "qmix": "marl.algorithms.qmix.learner:QMIX",
+    "alphazero": "marl.algorithms.alphazero.settings:AlphaZero",
+    "evolution": "marl.algorithms.evolution.learner:Evolution",
+    "klent": "marl.algorithms.klent.learner:KLENT",
 }
 """The short names that `--algo` takes."""
 TORCH_FREE = ("ppo", "a2c", "dqn")

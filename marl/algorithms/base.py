@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from gymnasium import Space
     from torch import Tensor
 
+    from marl.algorithms.common.learner import Learner, LearnerContext
     from marl.data.batch import Array, Batch
-    from marl.learners.base import Learner, LearnerContext
     from marl.policies.actor import Actor
     from marl.policies.network import Outputs
     from marl.policies.policy import Head, Policy

@@ -15,11 +15,11 @@ from marl.cli.config import MAPPINGS, Config, algorithm_in, read_config
 from marl.cli.flags import Flag, env_args, flags_of, pairs, spelled
 from marl.cli.own_code import own_net, with_code
 from marl.errors import SettingsError
+from marl.runs.run_config import RunConfig
 from marl.settings.base import Settings, convert, hints
 from marl.settings.net import Net
 from marl.settings.per_world import parse_per_world
 from marl.settings.run import LeagueSettings, RunSettings
-from marl.training.run_config import RunConfig
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from marl.cli.output import ratings_table, show
 from marl.cli.progress import display
+from marl.distributed.ranks import first_on_machine
 from marl.league.league import League
-from marl.training.ranks import first_on_machine
 from marl.training.trainer import Trainer
 
 _TOP_RATINGS = 10

@@ -15,14 +15,14 @@ from marl.league.layout import Layout
 from marl.league.pool import Pool
 from marl.league.stored_pool import pool_from_tree
 from marl.policies.policy import Policy
+from marl.runs.checkpoint_files import read_checkpoint
+from marl.runs.checkpoints import restored_policies
 from marl.sampling.assigners import family
 from marl.sampling.births import with_birth
 from marl.sampling.naming import chosen_name, prefix
 from marl.sampling.starters import Starters
 from marl.settings.encoding import decode_fields, import_own_code
 from marl.settings.per_policy import Naming
-from marl.training.checkpoint_files import read_checkpoint
-from marl.training.checkpoints import restored_policies
 from marl.worlds import EnvSource
 
 

@@ -3,20 +3,20 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from marl.distributed.communicator import Communicator
 from marl.errors import MarlError
+from marl.evaluation.referee import Referee, game_key
 from marl.league.learners import part_name
 from marl.league.lineups import LineupAssigner
 from marl.league.payoff import PayoffTable
 from marl.league.players import Game, Player
 from marl.league.scheduler import GameScheduler
 from marl.league.store_sync import StoreSync
-from marl.learners.communicator import Communicator
 from marl.policies.policy import Policy
 from marl.sampling.actor_table import ActorTable, PolicyBinding
 from marl.sampling.assigners import Births
 from marl.sampling.episodes import Episode
 from marl.sampling.naming import Teams
-from marl.sampling.results import Referee, game_key
 from marl.training.learner_group import LearnerGroup
 from marl.worlds import Spaces
 

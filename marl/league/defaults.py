@@ -6,18 +6,18 @@ import warnings
 from collections.abc import Collection
 from typing import NamedTuple
 
-from marl.algorithms.actor_critic import PPO
+from marl.algorithms.actor_critic.settings import PPO
 from marl.algorithms.base import Algorithm
-from marl.algorithms.klent import KLENT
+from marl.algorithms.klent.learner import KLENT
 from marl.errors import MarlError
 from marl.league.game_kind import GameKind, find_game_kind
+from marl.runs.run_config import RunConfig
 from marl.search.simulator import Stakes
 from marl.search.simulators import simulator_for_source
 from marl.settings.base import hints
 from marl.settings.net import Net
 from marl.settings.run import RunSettings
 from marl.settings.schedule import Linear
-from marl.training.run_config import RunConfig
 from marl.worlds import EnvSource
 
 _SMALL_TEAM = 8

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from marl.distributed.communicator import Communicator
 from marl.errors import EnvError
 from marl.league.layout import Layout, find_layout
-from marl.learners.communicator import Communicator
 from marl.policies.scripted import Random
 from marl.sampling.assembly import open_loop
 from marl.sampling.assigners import NamedAssigner

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
-from marl.learners.communicator import Communicator
 from marl.sampling.episodes import Episodes
 from marl.sampling.naming import Teams
 from marl.worlds import Spaces, Worlds

@@ -6,6 +6,7 @@ from typing import Any
 
 from marl.algorithms.base import Algorithm
 from marl.errors import SettingsError
+from marl.evaluation.referee import Outcome
 from marl.league.defaults import with_default_method
 from marl.league.matchmaking import Matchmaker
 from marl.league.opponents import Opponents
@@ -14,7 +15,6 @@ from marl.league.ratings import Rating
 from marl.league.self_play import SelfPlay
 from marl.policies.policy import Policy
 from marl.policies.store import PolicyStore
-from marl.sampling.results import Outcome
 from marl.settings.net import NetLike
 from marl.settings.per_policy import Naming
 from marl.training.hooks import Hook

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
 from marl.league.payoff import PayoffTable
 from marl.league.players import Part, Player
 from marl.league.roles import LeagueLearner, live_players
 from marl.league.store_sync import StoreSync
-from marl.learners.communicator import Communicator
 from marl.policies.policy import Policy
 from marl.policies.serialization import weights_of
 from marl.sampling.assigners import family, variant

@@ -6,6 +6,7 @@ import numpy as np
 
 from marl.data.batch import Array
 from marl.errors import SettingsError
+from marl.evaluation.referee import Referee
 from marl.league.layout import Layout
 from marl.league.players import Game, Part, Player
 from marl.league.scorer import Scorer
@@ -14,7 +15,6 @@ from marl.sampling.actor_table import ActorTable, PolicyBinding
 from marl.sampling.assigners import Births, PolicyAssigner
 from marl.sampling.episodes import Episode
 from marl.sampling.naming import Teams
-from marl.sampling.results import Referee
 from marl.worlds import Spaces
 
 

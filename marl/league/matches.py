@@ -7,20 +7,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, cast
 
+from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
-from marl.league.equilibrium import equilibrium
-from marl.league.layout import Layout, find_layout
-from marl.league.lineups import LineupAssigner
-from marl.league.opponents import fixed_player
-from marl.league.payoff import PayoffTable
-from marl.league.players import Game, Player, stored_players
-from marl.league.ratings import Rating, fit_ratings
-from marl.learners.communicator import Communicator
-from marl.policies.store import PolicyStore, index_of
-from marl.sampling.actor_table import check_policies
-from marl.sampling.episodes import Episode, Episodes
-from marl.sampling.naming import Teams
-from marl.sampling.results import (
+from marl.evaluation.referee import (
     DEFAULT_MAX_TICKS,
     Outcome,
     Referee,
@@ -28,6 +17,17 @@ from marl.sampling.results import (
     check_outcome,
     game_key,
 )
+from marl.league.equilibrium import equilibrium
+from marl.league.layout import Layout, find_layout
+from marl.league.lineups import LineupAssigner
+from marl.league.opponents import fixed_player
+from marl.league.payoff import PayoffTable
+from marl.league.players import Game, Player, stored_players
+from marl.league.ratings import Rating, fit_ratings
+from marl.policies.store import PolicyStore, index_of
+from marl.sampling.actor_table import check_policies
+from marl.sampling.episodes import Episode, Episodes
+from marl.sampling.naming import Teams
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Count, convert, suggestion

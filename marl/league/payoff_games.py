@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
+from marl.distributed.communicator import Communicator
+from marl.evaluation.referee import Referee
 from marl.league.matches import play, repeated
 from marl.league.players import Game, Player
 from marl.league.pool import Pool
-from marl.learners.communicator import Communicator
+from marl.runs.run_config import RunConfig
 from marl.sampling.episodes import Episodes
-from marl.sampling.results import Referee
-from marl.training.run_config import RunConfig
 from marl.worlds import Worlds
 
 _RIVALS = 32

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
+from marl.distributed.communicator import Communicator
+from marl.evaluation.referee import Referee
 from marl.league.payoff import PayoffTable
 from marl.league.players import Game
-from marl.learners.communicator import Communicator
 from marl.sampling.episodes import Episode
-from marl.sampling.results import Referee
 
 _CAUSES = {
     "absent": (

@@ -6,31 +6,31 @@ from collections.abc import Hashable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
+from marl.distributed.communicator import Communicator
 from marl.errors import MarlError, SettingsError
+from marl.evaluation.referee import Referee, check_outcome
 from marl.league.assigner import LeagueAssigner
-from marl.league.best_response.periodic import PeriodicExploit
 from marl.league.layout import Layout, find_layout
 from marl.league.learners import LeagueLearners
 from marl.league.matchmaking import Matchmaker, format_matchmaker, parse_matchmaker
 from marl.league.opponents import check_opponents, enter, fixed_entrants, opponents_read_infos
 from marl.league.payoff_games import PayoffGames
+from marl.league.periodic_exploit import PeriodicExploit
 from marl.league.pool import Pool
 from marl.league.roles import MAIN_MATCHMAKING, LeagueLearner
 from marl.league.scheduler import GameScheduler
 from marl.league.store_sync import StoreSync, temporary_store
 from marl.league.stored_pool import needs_code, pool_from_tree, pool_to_tree
-from marl.learners.communicator import Communicator
 from marl.policies.store import PolicyStore, index_of
+from marl.runs.run_config import RunConfig
 from marl.sampling.actor_table import AnyPolicy
 from marl.sampling.assigners import PolicyAssigner, family
-from marl.sampling.results import Referee, check_outcome
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.settings.per_policy import each
 from marl.training.hooks import Hook, Metrics
 from marl.training.launch import Launch
 from marl.training.learner_group import LearnerGroup
 from marl.training.rank_sync import RankSync
-from marl.training.run_config import RunConfig
 from marl.training.scheme import Scheme
 from marl.training.trainer import Trainer
 from marl.worlds import EnvSource, Spaces, Worlds, open_worlds

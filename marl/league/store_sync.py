@@ -6,9 +6,9 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 
+from marl.distributed.communicator import Communicator
 from marl.league.players import Part, Player, stored_players
 from marl.league.pool import Pool
-from marl.learners.communicator import Communicator
 from marl.policies.policy import Policy
 from marl.policies.store import PolicyStore, add_marked, index_of
 from marl.policies.store_index import Entry

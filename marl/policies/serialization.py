@@ -12,6 +12,7 @@ from marl.data.batch import Array
 from marl.errors import SettingsError, StorageError
 from marl.policies.policy import Policy, seeded
 from marl.policies.tensors import is_image, named_leaves
+from marl.runs.migrations import MOVED_CLASSES
 from marl.settings.encoding import (
     Unstored,
     code_location,
@@ -118,7 +119,8 @@ def _rebuilt(tree: Mapping[str, Any], net: Net) -> Policy:
             return rebuild(stored["space"])
         return net if "net" in stored else decode(stored["value"])
 
-    kind: type[Policy] = found_class(subclass["class"], Policy)
+    path = subclass["class"]["import"]
+    kind: type[Policy] = found_class({"import": MOVED_CLASSES.get(path, path)}, Policy)
     kwargs = {name: argument(stored) for name, stored in subclass["kwargs"].items()}
     with seeded(0):
         return kind(*map(argument, subclass["args"]), **kwargs).eval()

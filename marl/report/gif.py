@@ -15,10 +15,10 @@ from rich.text import Text
 
 from marl.data.archive import write_atomically, writing
 from marl.errors import EnvError, SettingsError
+from marl.evaluation.referee import DEFAULT_MAX_TICKS
 from marl.sampling.actor_table import AnyPolicy, need_infos
 from marl.sampling.assembly import open_loop
 from marl.sampling.assigners import NamedAssigner
-from marl.sampling.results import DEFAULT_MAX_TICKS
 from marl.sampling.threads import torch_threads
 from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from marl.data.batch import Array
-from marl.training.metric_lines import count_lines, each_update
+from marl.runs.metric_lines import count_lines, each_update
 
 MAX_POINTS = 200
 X_AXES = {"decisions": "steps", "ticks": "ticks", "seconds": "seconds"}

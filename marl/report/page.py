@@ -10,7 +10,7 @@ from marl.report.lineages import lineage_sections
 from marl.report.markup import Markup, caveat, note, table, tag
 from marl.report.runs import Run
 from marl.report.verdict import verdict
-from marl.training.checkpoint_files import read_checkpoint
+from marl.runs.checkpoint_files import read_checkpoint
 
 _MAX_LISTED_RUNS, _MAX_LEAGUES, _MAX_TASKS, _MAX_SETTINGS = 50, 6, 6, 12
 _ALLOWED = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

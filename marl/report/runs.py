@@ -8,8 +8,8 @@ from typing import Any
 
 from marl.errors import StorageError
 from marl.report.logs import DEFAULT_SCORES, Log, read_log
-from marl.training.checkpoint_files import read_checkpoint
-from marl.training.run_folder import read_target
+from marl.runs.checkpoint_files import read_checkpoint
+from marl.runs.run_folder import read_target
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The Trainer, evaluation, the run folder, metrics and ranks."""
+"""The Trainer, its hooks and its metrics."""

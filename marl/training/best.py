@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from marl.errors import StorageError
+from marl.runs.checkpoint_files import Checkpoint, read_checkpoint, write_checkpoint
+from marl.runs.checkpoints import stored_policies
+from marl.runs.run_config import RunConfig, encode_run_config
+from marl.runs.run_folder import RunFolder
 from marl.sampling.actor_table import AnyPolicy
-from marl.training.checkpoint_files import Checkpoint, read_checkpoint, write_checkpoint
-from marl.training.checkpoints import stored_policies
-from marl.training.run_config import RunConfig, encode_run_config
-from marl.training.run_folder import RunFolder
 
 _CONDITIONS = ("seed", "max_ticks", "eval_episodes", "eval_against", "eval_greedy", "eval_metric")
 

@@ -1,6 +1,6 @@
 """The hooks that a run's settings ask for. They run first, so a user's hooks see their metrics."""
 
-from marl.learners.communicator import Communicator
+from marl.distributed.communicator import Communicator
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.training.best import BestCheckpoint
 from marl.training.env_args_watch import EnvArgsWatch

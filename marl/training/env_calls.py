@@ -10,7 +10,7 @@ from marl.worlds import Worlds
 from marl.worlds.workers.serialization import dumps
 
 if TYPE_CHECKING:
-    from marl.learners.communicator import Communicator
+    from marl.distributed.communicator import Communicator
 
 _REMEDY = "Pass plain values and arrays"
 

@@ -9,12 +9,12 @@ from typing import Any
 from marl.errors import SettingsError
 from marl.policies.scripted import Random, Scripted
 from marl.policies.serialization import policy_from_tree
+from marl.runs.stored_players import FORMS, networks_at
 from marl.sampling.actor_table import AnyPolicy, check_policies
 from marl.sampling.starters import Starters
 from marl.settings.base import suggestion
 from marl.settings.own_code import import_code
 from marl.training.launch import Launch
-from marl.training.stored_players import FORMS, networks_at
 from marl.worlds import EnvSource
 from marl_envs.registry import NATIVE_ENVS
 

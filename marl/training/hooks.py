@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from marl.algorithms.common.means import checked_metrics
 from marl.errors import SettingsError
-from marl.learners.means import checked_metrics
+from marl.runs.stored_state import load_stored_state, storable
 from marl.settings.encoding import Unstored, code_location, decode, encode_argument, found_class
 from marl.settings.own_code import RemembersArguments
-from marl.training.stored_state import load_stored_state, storable
 
 if TYPE_CHECKING:
     from marl.training.trainer import Trainer

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from marl.learners.communicator import Communicator
+from marl.distributed.communicator import Communicator
 from marl.sampling.actor_table import PolicyBinding
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.settings.base import suggestion

@@ -9,6 +9,10 @@ from typing import Any
 
 from marl.errors import SettingsError
 from marl.policies.policy import Policy
+from marl.runs.checkpoint_files import Checkpoint, read_checkpoint
+from marl.runs.checkpoints import restored_policies
+from marl.runs.run_config import RunConfig
+from marl.runs.run_folder import read_target
 from marl.sampling.actor_table import AnyPolicy, check_policies
 from marl.settings.base import hints, refuse_unknown
 from marl.settings.encoding import (
@@ -22,12 +26,8 @@ from marl.settings.encoding import (
 from marl.settings.net import Net, as_nets, has_own_code
 from marl.settings.per_policy import for_policy
 from marl.settings.run import LeagueSettings, RunSettings
-from marl.training.checkpoint_files import Checkpoint, read_checkpoint
-from marl.training.checkpoints import restored_policies
 from marl.training.hooks import Hook, check_hooks, rebuilt_hook
 from marl.training.resume_changes import check_changes, check_passed, overlaid
-from marl.training.run_config import RunConfig
-from marl.training.run_folder import read_target
 from marl.worlds import EnvSource
 
 _OBJECTS = ("env", "env_args", "algo", "net", "assign", "teams", "mask", "policies", "hooks")

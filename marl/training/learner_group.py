@@ -10,15 +10,17 @@ from typing import Any
 import torch
 
 from marl.algorithms.base import Algorithm
+from marl.algorithms.common.learner import Learner, LearnerContext
+from marl.algorithms.common.update import run_update
 from marl.data.batch import Array
+from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
 from marl.kernels.gate import set_fused
-from marl.learners.base import Learner, LearnerContext
-from marl.learners.communicator import Communicator
-from marl.learners.update import run_update
 from marl.policies.extra_inputs import info_sizes
 from marl.policies.policy import Policy, seeded
 from marl.policies.serialization import set_weights
+from marl.runs.run_config import RunConfig
+from marl.runs.stored_state import load_stored_state, storable
 from marl.sampling.actor_table import AnyPolicy, PolicyBinding
 from marl.sampling.assigners import family, variant
 from marl.sampling.rollout_loop import Rollout, RolloutLoop
@@ -26,8 +28,6 @@ from marl.sampling.team_log import TeamLog
 from marl.settings.net import Net, has_own_code
 from marl.settings.per_policy import for_policy
 from marl.training.metrics import policy_key
-from marl.training.run_config import RunConfig
-from marl.training.stored_state import load_stored_state, storable
 from marl.training.warm_start import WarmStart
 from marl.worlds.spaces import Spaces
 

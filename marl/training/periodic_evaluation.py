@@ -17,17 +17,17 @@ import numpy as np
 import torch
 
 from marl.errors import SettingsError
+from marl.evaluation.evaluate import Evaluation, play_episodes
+from marl.evaluation.referee import Outcome
 from marl.policies.policy import Policy, seeded
 from marl.sampling.actor_table import AnyPolicy
 from marl.sampling.assigners import family, sole_name
 from marl.sampling.births import Birth, with_birth
 from marl.sampling.naming import prefix
-from marl.sampling.results import Outcome
 from marl.sampling.starters import Starters
 from marl.settings.run import RunSettings
 from marl.training.best import BestCheckpoint
 from marl.training.eval_opponents import Opponent, find_opponents
-from marl.training.evaluation import Evaluation, play_episodes
 from marl.training.hooks import Hook, Metrics
 from marl.training.rank_sync import RankSync
 from marl.training.scheme import Scheme

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from marl.distributed import ranks
+from marl.distributed.communicator import Communicator, T
+from marl.distributed.local_ranks import Leader
 from marl.errors import EnvError, MarlError, TrainingError
-from marl.learners.communicator import Communicator, T
 from marl.policies.serialization import set_weights, weights_of
 from marl.sampling import saving
 from marl.sampling.rollout_loop import RolloutLoop
-from marl.training import ranks
 from marl.training.launch import Launch
 from marl.training.learner_group import LearnerGroup
-from marl.training.local_ranks import Leader
 from marl.training.signals import StopSignals
 from marl.worlds.workers.worker import WHILE_WAITING
 

@@ -10,12 +10,12 @@ import numpy as np
 from marl.errors import SettingsError
 from marl.policies.policy import Policy
 from marl.policies.serialization import weights_of
+from marl.runs.run_config import RunConfig
 from marl.sampling.actor_table import AnyPolicy
 from marl.settings.base import Settings, hints
 from marl.settings.encoding import encode_argument
 from marl.settings.net import Net, has_own_code
 from marl.settings.per_policy import for_policy
-from marl.training.run_config import RunConfig
 
 _NEW_RUN = "leave it out, or start a new run"
 

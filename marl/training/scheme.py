@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
-from marl.learners.communicator import Communicator
+from marl.distributed.communicator import Communicator
+from marl.runs.run_config import RunConfig
 from marl.sampling.actor_table import AnyPolicy, PolicyBinding
 from marl.sampling.assigners import NamedAssigner, PolicyAssigner
 from marl.sampling.births import with_birth
@@ -15,7 +16,6 @@ from marl.training.hooks import Hook
 from marl.training.launch import Launch
 from marl.training.learner_group import LearnerGroup
 from marl.training.rank_sync import RankSync
-from marl.training.run_config import RunConfig
 from marl.worlds import EnvSource, Spaces
 
 

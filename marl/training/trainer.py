@@ -15,8 +15,15 @@ import numpy as np
 from marl.algorithms.base import Algorithm
 from marl.data.archive import why_unstorable
 from marl.data.genealogy import write_lives
+from marl.distributed import ranks
+from marl.distributed.communicator import Communicator
 from marl.errors import MarlError, SettingsError, TrainingError
-from marl.learners.communicator import Communicator
+from marl.runs.checkpoint_files import Checkpoint, write_checkpoint
+from marl.runs.checkpoints import stored_policies
+from marl.runs.config_file import write_config
+from marl.runs.metrics_log import MetricsLog
+from marl.runs.run_config import RunConfig, encode_run_config
+from marl.runs.run_folder import RunFolder, check_unused
 from marl.sampling import saving
 from marl.sampling.actor_table import AnyPolicy
 from marl.sampling.assembly import open_loop
@@ -27,12 +34,8 @@ from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.net import NetLike
 from marl.settings.per_policy import Naming, each
-from marl.training import ranks
 from marl.training.best import BestCheckpoint
 from marl.training.built_in_hooks import built_in_hooks
-from marl.training.checkpoint_files import Checkpoint, write_checkpoint
-from marl.training.checkpoints import stored_policies
-from marl.training.config_file import write_config
 from marl.training.env_calls import EnvCalls
 from marl.training.hooks import (
     Hook,
@@ -45,10 +48,7 @@ from marl.training.hooks import (
 from marl.training.launch import Launch, new_launch, resumed_launch
 from marl.training.learner_group import LearnerGroup
 from marl.training.metrics import Counts, sampling_metrics
-from marl.training.metrics_log import MetricsLog
 from marl.training.rank_sync import RankSync, join_ranks
-from marl.training.run_config import RunConfig, encode_run_config
-from marl.training.run_folder import RunFolder, check_unused
 from marl.training.scheme import Scheme
 from marl.training.signals import StopSignals
 from marl.training.warm_start import WarmStart

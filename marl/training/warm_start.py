@@ -7,8 +7,8 @@ from typing import Any
 from marl.errors import MarlError, SettingsError
 from marl.policies.policy import Policy
 from marl.policies.serialization import policy_to_tree, set_weights
+from marl.runs.stored_players import networks_at
 from marl.sampling.assigners import family
-from marl.training.stored_players import networks_at
 from marl.worlds.spaces import rebuild
 
 _UNCHECKED_NET_SETTINGS = ("encoder", "network", "info_keys")

@@ -15,10 +15,10 @@ from marl.cli import main
 from marl.cli.commands import OPTIONS, read
 from marl.cli.flags import flags_of, spelled
 from marl.cli.plan import training_flags
+from marl.runs.config_file import write_config
+from marl.runs.run_config import RunConfig
 from marl.settings.base import hints
 from marl.settings.run import LeagueSettings, RunSettings
-from marl.training.config_file import write_config
-from marl.training.run_config import RunConfig
 
 DOCS = (Path(__file__).parents[2] / "docs" / "settings.md").read_text("utf-8")
 CLEAN = 'env = "my envs/café.py:Env"\nsteps = "2M"\n\n[ppo]\nlr = 3e-4\n\n[env_args]\nname = "é"\n'

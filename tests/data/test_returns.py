@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from marl.learners.losses import advantages, n_step_returns, next_values
+from marl.algorithms.common.losses import advantages, n_step_returns, next_values
 
 
 def targets(rewards, values, terminated, gamma=0.9, lam=0.0):

@@ -4,9 +4,9 @@ import copy
 
 import torch
 
-from marl.learners.base import LearnerContext
-from marl.learners.communicator import Communicator
-from marl.learners.update import run_update
+from marl.algorithms.common.learner import LearnerContext
+from marl.algorithms.common.update import run_update
+from marl.distributed.communicator import Communicator
 from marl.sampling.rollout_loop import Rollout
 
 

@@ -3,7 +3,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import marl
-from marl.learners.action_floor import rarity_bonus
+from marl.algorithms.actor_critic.action_floor import rarity_bonus
 from tests.learners.helpers import learner_for, update
 from tests.learners.test_fused_gradient import one_step_lives
 

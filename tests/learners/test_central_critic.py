@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import marl
-from marl.algorithms.actor_critic_learner import ActorCriticLearner
+from marl.algorithms.actor_critic.learner import ActorCriticLearner
 from marl.testing import Timeline
 from tests.learners.tasks import Task
 from tests.policies.helpers import Noise, assert_close, masked_noise, plain_mlp, shaken, weights

@@ -6,9 +6,9 @@ import torch
 from gymnasium.spaces import Discrete
 
 import marl
+from marl.algorithms.common.fused_q import can_fuse
 from marl.data.batch import Batch
 from marl.kernels.gate import set_fused
-from marl.learners.fused_q import can_fuse
 from marl.settings.encoding import decode, encode
 from marl.testing import Timeline
 from tests.learners.helpers import assert_same_gradient, flat, learner_for, update

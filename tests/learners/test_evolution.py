@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 import marl
-from marl.policies.population import Population
+from marl.algorithms.evolution.population import Population
 from tests.learners.cue import Cue
 from tests.sampling.dynasty import Dynasty
 

@@ -5,9 +5,9 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import marl
+from marl.algorithms.common.fused import fusable_network
 from marl.data.batch import Batch, Table
 from marl.kernels.gate import set_fused
-from marl.learners.fused import fusable_network
 from tests.learners.helpers import assert_same_gradient, flat, learner_for, update
 from tests.policies.helpers import shaken
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import marl
+from marl.algorithms.common import losses
 from marl.data.batch import with_columns
 from marl.kernels.gate import set_fused
-from marl.learners import losses
 from marl.policies.policy import seeded
 from marl_envs import make_native
 from tests.learners.helpers import assert_same_gradient, flat, learner_for, update

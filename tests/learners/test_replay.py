@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import marl
+from marl.algorithms.common.priorities import Priorities
+from marl.algorithms.common.replay import Replay
 from marl.data.archive import read_archive, write_archive
-from marl.learners.priorities import Priorities
-from marl.learners.replay import Replay
 from marl.testing import Timeline
 from tests.policies.helpers import collect, lives_of
 

@@ -7,10 +7,10 @@ from gymnasium import spaces
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import marl
-from marl.algorithms.sac import SACLearner
-from marl.learners import losses
-from marl.learners.fused_soft import FusedSoftLoss
-from marl.policies.squashed import SquashedPolicy, squashed_sample
+from marl.algorithms.common import losses
+from marl.algorithms.sac.fused import FusedSoftLoss
+from marl.algorithms.sac.learner import SACLearner
+from marl.algorithms.sac.policy import SquashedPolicy, squashed_sample
 from marl_envs.native import Kind
 from tests.learners.helpers import assert_same_gradient, flat
 from tests.learners.tasks import Task

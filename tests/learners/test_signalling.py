@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo import ParallelEnv
 
 import marl
-from marl.learners import signalling
+from marl.algorithms.actor_critic import signalling
 from marl.settings.encoding import decode, encode
 from tests.training.runs import weights
 

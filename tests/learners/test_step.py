@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import marl
-from marl.learners.communicator import Communicator
-from marl.learners.minibatches import microbatches
-from marl.learners.step import GradientStep
+from marl.algorithms.common.minibatches import microbatches
+from marl.algorithms.common.step import GradientStep
+from marl.distributed.communicator import Communicator
 from marl.policies.mlp import MLP
 from marl.policies.policy import seeded_build
 from tests.policies.helpers import assert_close, weights

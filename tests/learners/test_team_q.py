@@ -10,10 +10,10 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo.utils import BaseParallelWrapper
 
 import marl
+from marl.algorithms.common.fused_q import can_fuse_team
+from marl.algorithms.common.losses import additive_mix, monotonic_mix
+from marl.algorithms.qmix.mixers import Mixer, MonotonicMixer
 from marl.kernels.gate import set_fused
-from marl.learners.fused_q import can_fuse_team
-from marl.learners.losses import additive_mix, monotonic_mix
-from marl.learners.mixers import Mixer, MonotonicMixer
 from marl.testing import Timeline
 from tests.learners.helpers import assert_same_gradient, flat
 from tests.learners.test_dqn import plain_q

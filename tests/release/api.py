@@ -11,15 +11,16 @@ import sys
 from pathlib import Path
 
 from marl.algorithms import PATHS
+from marl.algorithms.common.step import GradientStep
 from marl.cli.commands import OPTIONS
 from marl.cli.flags import flags_of, spelled
 from marl.cli.plan import training_flags
 from marl.data.batch import Transition
 from marl.data.observations import Observations
-from marl.league.best_response.result import BestResponse
+from marl.distributed.communicator import Communicator
+from marl.evaluation.best_response.result import BestResponse
+from marl.evaluation.evaluate import Evaluation
 from marl.league.payoff import Result
-from marl.learners.communicator import Communicator
-from marl.learners.step import GradientStep
 from marl.policies.distribution import Distribution
 from marl.policies.network import NetworkSpec, Outputs
 from marl.policies.store import StoreStats
@@ -27,7 +28,6 @@ from marl.sampling.episodes import LifeRecord
 from marl.sampling.rollout_loop import Rollout
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.testing.findings import Population
-from marl.training.evaluation import Evaluation
 from marl_envs.compiled import kernel
 from marl_envs.registry import NATIVE_ENVS
 

@@ -26,19 +26,20 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def package_of(module):
-    parts = module.split(".")
-    return ".".join(parts[: 2 if parts[0] == "marl" else 1])
+def row_of(module, depth):
+    """The longest name in the table that holds the module."""
+    holders = [name for name in depth if f"{module}.".startswith(f"{name}.")]
+    return max(holders, key=len, default=module)
 
 
 def test_imports_point_downwards():
     depth, upwards = layers(), []
     for path in (ROOT / "marl").rglob("*.py"):
-        own = package_of(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        own = row_of(".".join(path.relative_to(ROOT).with_suffix("").parts), depth)
         if own in ("marl.__init__", "marl.__main__"):
             continue
         assert own in depth, f"add {own} to the table in docs/architecture.md"
-        for used in map(package_of, imports(path)):
+        for used in (row_of(name, depth) for name in imports(path)):
             # The names in `marl` itself come from every layer, so they count as the top one.
             if used.startswith("marl") and depth.get(used, 0) < depth[own]:
                 upwards.append(f"{path.relative_to(ROOT)} imports {used}")

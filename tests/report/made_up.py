@@ -3,9 +3,9 @@
 import json
 
 import marl
+from marl.runs.checkpoint_files import Checkpoint, write_checkpoint
+from marl.runs.run_config import RunConfig, encode_run_config
 from marl.settings.run import RunSettings
-from marl.training.checkpoint_files import Checkpoint, write_checkpoint
-from marl.training.run_config import RunConfig, encode_run_config
 
 
 def made_up(folder, values, *, env="a", algo=None, seed=0, key="policy/p/return", more=(), **run):

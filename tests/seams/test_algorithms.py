@@ -8,9 +8,9 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import marl
-from marl.learners import losses
-from marl.learners.base import LearnerContext
-from marl.learners.communicator import Communicator
+from marl.algorithms.common import losses
+from marl.algorithms.common.learner import LearnerContext
+from marl.distributed.communicator import Communicator
 from tests.seams import parts
 from tests.training.envs import Arena
 from tests.training.runs import SMALL, logged, outcome_of, updates

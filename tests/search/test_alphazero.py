@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import marl
+from marl.algorithms.common.losses import search_returns
 from marl.cli import main
-from marl.learners.losses import search_returns
 from marl.policies.patterns import PatternEncoder, windows
 from marl_envs import make_native
 from marl_envs.boards import minimax

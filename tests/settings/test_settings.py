@@ -150,7 +150,5 @@ def test_a_dict_whose_keys_cannot_be_stored_is_taken_whole():
 
 
 def test_settings_import_neither_torch_nor_numpy():
-    code = (
-        "import sys, marl.training.run_config; sys.exit(bool({'torch', 'numpy'} & {*sys.modules}))"
-    )
+    code = "import sys, marl.runs.run_config; sys.exit(bool({'torch', 'numpy'} & {*sys.modules}))"
     subprocess.run([sys.executable, "-c", code], check=True)

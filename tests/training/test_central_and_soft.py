@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import marl
-from marl.policies.squashed import SquashedPolicy
+from marl.algorithms.sac.policy import SquashedPolicy
 from tests.policies.helpers import Noise
 from tests.policies.test_export import lively, run, session_of
 from tests.training.runs import SMALL, outcome_of, updates, weights

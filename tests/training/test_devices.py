@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import marl
-from marl.learners.communicator import Communicator
-from marl.training.ranks import choose_device
+from marl.distributed.communicator import Communicator
+from marl.distributed.ranks import choose_device
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 

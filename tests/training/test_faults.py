@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import marl
+from marl.evaluation.evaluate import play_episodes
 from marl.settings.run import RunSettings
-from marl.training.evaluation import play_episodes
 from marl.worlds import EnvSource
 from tests.training.envs import Arena, Trapped, noted_pids, set_trap
 from tests.training.processes import is_running

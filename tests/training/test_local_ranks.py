@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import marl
-from marl.training.local_ranks import SocketCommunicator
+from marl.distributed.local_ranks import SocketCommunicator
 
 
 def three_ranks():

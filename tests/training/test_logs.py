@@ -10,7 +10,7 @@ from tensorboard.context import RequestContext
 from tensorboard.data import server_ingester
 from tensorboard.util import grpc_util
 
-from marl.training.metrics_log import MetricsLog
+from marl.runs.metrics_log import MetricsLog
 from tests.training.runs import board_steps, logged
 
 

@@ -17,9 +17,9 @@ from gymnasium import spaces
 from pettingzoo.test.example_envs import generated_agents_parallel_v0
 
 import marl
-from marl.learners.communicator import Communicator
-from marl.training.local_ranks import SocketCommunicator
-from marl.training.ranks import join_torchrun
+from marl.distributed.communicator import Communicator
+from marl.distributed.local_ranks import SocketCommunicator
+from marl.distributed.ranks import join_torchrun
 from tests.learners.helpers import learner_for, update
 from tests.training.envs import Arena, Trapped, noted_pids, noted_seeds, set_trap
 from tests.training.processes import is_running

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 
 import marl
-from marl.training import checkpoint_files
+from marl.runs import checkpoint_files
 from tests.training.envs import Arena
 from tests.training.runs import (
     NEWER,

@@ -13,10 +13,10 @@ from pettingzoo.utils import aec_to_parallel, parallel_to_aec
 
 from marl import EnvError, PerWorld, SettingsError
 from marl.cli.flags import env_args
+from marl.runs.config_file import config_text
+from marl.runs.run_config import RunConfig
 from marl.settings.encoding import decode, encode
 from marl.settings.per_world import parse_per_world
-from marl.training.config_file import config_text
-from marl.training.run_config import RunConfig
 from marl.worlds import EnvSource, open_worlds
 from tests.worlds.envs import BOX, THREE, Counter, Script, frame, vec
 from tests.worlds.play import Play, play

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from marl.sampling.results import ResultWarning
+from marl.evaluation.referee import ResultWarning
 
 _SOURCES = {"env": "the env's outcome()", "rewards": "summed rewards"}
 

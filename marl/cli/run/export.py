@@ -9,10 +9,10 @@ from marl.cli.own_code import own_net, warn_if_unused
 from marl.errors import SettingsError
 from marl.policies.exporting.onnx_file import export
 from marl.policies.serialization import policy_from_tree
+from marl.runs.checkpoint_files import BEST
+from marl.runs.stored_players import networks_at
 from marl.settings.base import suggestion
 from marl.settings.encoding import import_own_code
-from marl.training.checkpoint_files import BEST
-from marl.training.stored_players import networks_at
 
 
 def run(options: Export) -> int:

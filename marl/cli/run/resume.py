@@ -7,9 +7,9 @@ from marl.cli.commands import Resume
 from marl.cli.output import show
 from marl.cli.own_code import own_net
 from marl.cli.session import drive
+from marl.distributed.ranks import first_on_machine
 from marl.league.league import League
-from marl.training.checkpoint_files import read_checkpoint
-from marl.training.ranks import first_on_machine
+from marl.runs.checkpoint_files import read_checkpoint
 from marl.training.trainer import Trainer
 
 

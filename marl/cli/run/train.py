@@ -18,9 +18,9 @@ from marl.cli.output import show, stdout_kept_clean
 from marl.cli.plan import Plan
 from marl.data.archive import writing
 from marl.errors import MarlError, SettingsError
-from marl.training.config_file import config_text
-from marl.training.run_config import RunConfig
-from marl.training.run_folder import check_unused
+from marl.runs.config_file import config_text
+from marl.runs.run_config import RunConfig
+from marl.runs.run_folder import check_unused
 
 
 def run(plan: Plan) -> int:
@@ -45,7 +45,7 @@ def run(plan: Plan) -> int:
         trial = meanwhile.submit(shared_state, source, asked, max(run_config.run.workers, ranks))
         from marl.cli.session import drive
         from marl.cli.workers import choose_workers
-        from marl.training.ranks import first_on_machine, torchrun_size
+        from marl.distributed.ranks import first_on_machine, torchrun_size
 
     if torchrun_size() > 1 and plan.out is None:
         raise SettingsError("under torchrun, give --out, so that the ranks agree on a folder")

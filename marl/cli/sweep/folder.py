@@ -20,8 +20,8 @@ from marl.data.archive import (
 )
 from marl.errors import SettingsError, StorageError
 from marl.report.groups import BESIDE_THE_RESULT
-from marl.training.checkpoint_files import drop_checkpoints, read_checkpoint
-from marl.training.metric_lines import each_update
+from marl.runs.checkpoint_files import drop_checkpoints, read_checkpoint
+from marl.runs.metric_lines import each_update
 
 
 class SweepFolder:

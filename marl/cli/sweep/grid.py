@@ -171,7 +171,7 @@ def _trials(
     options: SweepOptions,
     read: Callable[[str, Sequence[str]], Any],
 ) -> list[Trial]:
-    from marl.training.config_file import config_text  # This imports numpy, which --help need not.
+    from marl.runs.config_file import config_text  # This imports numpy, which --help need not.
 
     argv = [*([varied["env"]] if "env" in varied else []), *shared]
     argv += [_flag(key, value) for key, value in varied.items() if key != "env"]

@@ -8,7 +8,7 @@ import sys
 from marl.cli.sweep.folder import SweepFolder
 from marl.cli.sweep.grid import Trial
 from marl.data.archive import writing
-from marl.training.metric_lines import updates_with_ends
+from marl.runs.metric_lines import updates_with_ends
 
 _ERROR, _WARNING = "marl: error: ", "marl: warning: "
 

@@ -1,0 +1,319 @@
+"""The learners of A2C and PPO. A2C is one epoch of one minibatch, with no ratio to clip."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from marl.algorithms.actor_critic.action_floor import needs_floor, rarity_bonus
+from marl.algorithms.actor_critic.settings import A2C, PPO, ActorCritic
+from marl.algorithms.actor_critic.signalling import Signalling
+from marl.algorithms.common import fused, losses
+from marl.algorithms.common.central_critic import Critic
+from marl.algorithms.common.learner import Learner, LearnerContext, check_per_row
+from marl.algorithms.common.minibatches import Part, parts_of, slices
+from marl.algorithms.common.team_critic import TeamLearner
+from marl.data.batch import Array, Batch, table_of, with_columns
+from marl.errors import SettingsError
+from marl.kernels.actor_critic import Coefficients
+from marl.policies.distribution import full_mask
+from marl.policies.inputs import mask_of
+from marl.policies.network import Outputs
+from marl.policies.policy import Policy
+from marl.policies.serialization import set_weights, weights_of
+from marl.policies.standard_network import StandardNetwork
+from marl.policies.tensors import tensor
+from marl.sampling.rollout_loop import Rollout
+from marl.settings.own_code import is_built_in
+from marl.settings.schedule import value_at
+
+Algo = TypeVar("Algo", bound=ActorCritic)
+
+_CRITIC_LR_SCALE, _HIGHEST_CRITIC_LR = 8.0, 4e-3
+"""A2C's default. It takes one step per batch, where PPO's critic gets sixteen."""
+
+
+class ActorCriticLearner(Learner[Algo]):
+    _reference: Policy | None = None
+    """The copy of the policy that a KL term pulls towards."""
+
+    def __init__(self, context: LearnerContext) -> None:
+        super().__init__(context)
+        policy, self._central = self.policy, None
+        if self.algo.critic == "central":
+            self._central = Critic(policy, True, context.seed, heads=1, actions=0)
+        # One step for both, so that the value loss trains the policy's encoder and memory too.
+        both = self._central and nn.ModuleDict({"policy": policy, "critic": self._central})
+        self.step = self.gradient_step(both or policy)
+        self._signalling = Signalling(policy, self.comm.all_reduce_sum)
+        self._team = TeamLearner(self, context.seed) if self.algo.critic == "team" else None
+
+    def update(self, rollout: Rollout) -> dict[str, float]:
+        if not (self._central and self._central.team and rollout.team):
+            return self._learn(rollout)
+        if self._central.team.take_in(rollout.team, self.comm):
+            self._track_new_layers(self._central)
+        metrics = self._learn(rollout)
+        self._central.team.history.keep(rollout.team.awaited)
+        return metrics
+
+    def _track_new_layers(self, critic: Critic) -> None:
+        critic.follow(self.policy)
+        self.step.track_parameters()
+
+    def _learn(self, rollout: Rollout) -> dict[str, float]:
+        algo, batch = self.algo, rollout.batch
+        rows, lr = self.count_rows(batch), value_at(algo.lr, self.steps)
+        if not rows and not self._team:
+            return {}
+        epochs, minibatches = self._passes(rows)
+        # Later batches move the input statistics only after the update, so that the update sees
+        # the very policy that acted.
+        first = not self.step.count
+        if first:
+            self.observe_inputs(batch)
+        if self._team:
+            advantage, value = self._team.update(rollout, epochs, minibatches, self._critic_lr(lr))
+        else:
+            advantage, value = self._own_advantages(batch)
+        if not rows:
+            return {}
+        batch, explained_variance = self._with_targets(rollout, advantage, value)
+        self._optimise(batch, epochs, minibatches, lr)
+        if not first:
+            self.observe_inputs(batch)
+        return {
+            "explained_variance": explained_variance,
+            "learning_rate": lr,
+            "grad_norm": self.step.norm,
+        } | ({"is_speaker": 1.0} if self._signalling.is_speaker else {})
+
+    def _critic_lr(self, lr: float) -> float:
+        return lr
+
+    def _passes(self, rows: int) -> tuple[int, int]:
+        """Epochs, and minibatches in each."""
+        return 1, 1
+
+    def _coefficients(self) -> Coefficients:
+        entropy = value_at(self.algo.entropy_coef, self.steps)
+        return Coefficients(clip=np.inf, entropy=entropy, value=self.algo.value_coef, kl=0.0)
+
+    def _advantage_bonus(self, batch: Batch) -> Array | float:
+        return 0.0
+
+    def _values(self, batch: Batch) -> Tensor:
+        """Normalised, and each row's from its own stored state."""
+        if self._central is None:
+            return self.policy.values(batch)
+        values = self._outputs(batch, None).value
+        assert values is not None
+        return values
+
+    def _outputs(self, batch: Batch, lengths: Array | None) -> Outputs:
+        outputs: Outputs = self.policy(batch, lengths, value=self.algo.critic == "local")
+        if self._central is None:
+            return outputs
+        values = self._central(self._central.inputs(outputs.features, batch))[0]
+        return dataclasses.replace(outputs, value=values)
+
+    @torch.no_grad()
+    def _own_advantages(self, batch: Batch) -> tuple[Array, Array]:
+        """Advantages and values of the batch's rows, from one pass over them and their tails."""
+        critic, algo, total = self._central or self.policy, self.algo, self.comm.all_reduce_sum
+        critic.value_normaliser.guess(batch["reward"], batch["terminated"], algo.gamma, total)
+        table, index = table_of(batch)
+        reward, following, terminated = (table.columns[x] for x in ("reward", "next", "terminated"))
+        value, needed = np.zeros(len(table)), np.ones(len(table), np.bool_)
+        needed[following[terminated]] = False
+        records = np.flatnonzero(needed)
+        for part in slices(len(records), algo.microbatch_size or 2048):
+            value[records[part]] = self._values(Batch(table, records[part])).cpu().numpy()
+        centre, spread = critic.value_normaliser.units()
+        value = centre + spread * value
+        advantage = losses.advantages(
+            reward, value, following, terminated, algo.gamma, algo.gae_lambda
+        )
+        critic.observe_targets((advantage + value)[index], total)
+        return advantage[index], value[index]
+
+    def _with_targets(
+        self, rollout: Rollout, advantage: Array, value: Array
+    ) -> tuple[Batch, float]:
+        """Add normalised "advantage" and "target" columns. Also gives the explained variance."""
+        batch, both = rollout.batch, np.stack([advantage, advantage + value])
+        sums = self.comm.all_reduce_sum(
+            np.r_[both.sum(axis=1), np.square(both).sum(axis=1), len(batch)]
+        )
+        mean = sums[:2] / sums[4]
+        variance = np.maximum(sums[2:4] / sums[4] - mean**2, 0.0)
+        deviation = variance[0] ** 0.5 + 1e-6 * abs(mean[0]) + 1e-12
+        normalised = ((advantage - mean[0]) / deviation).astype(np.float32)
+        normalised += self._advantage_bonus(batch)
+        weight = value_at(self.algo.signal_bonus, self.steps)
+        normalised += self._signalling.bonus(batch, rollout.others, weight)
+        centre, spread = (self._central or self.policy).value_normaliser.units()
+        target = ((both[1] - centre) / spread).astype(np.float32)
+        explained = float(1 - variance[0] / variance[1]) if variance[1] > 1e-24 else 0.0
+        return with_columns(batch, advantage=normalised, target=target), explained
+
+    def _optimise(self, batch: Batch, epochs: int, minibatches: int, lr: float) -> None:
+        policy, algo, coefficients = self.policy, self.algo, self._coefficients()
+        units = batch.sequences(algo.sequence_length) if policy.state_size else batch
+        compiled, plain_loss = None, is_built_in(self) and is_built_in(algo) and not algo.extra_loss
+        # Sequences keep their activations, which only microbatches can bound.
+        plain_loss &= not (policy.state_size and algo.microbatch_size) and not self._central
+        if plain_loss and (network := fused.fusable_network(policy, len(batch))):
+            compiled = fused.FusedLoss(policy, network, units, self._reference, not self._team)
+        for epoch in range(epochs):
+            logged = epoch == epochs - 1
+            for chosen in np.array_split(self.rng.permutation(len(units)), minibatches):
+                if compiled is None:
+                    loss = functools.partial(self._loss, coefficients, logged)
+                    self.step(parts_of(units[chosen], algo.microbatch_size), loss, lr)
+                    continue
+                sums, rows = compiled.gradient(chosen, coefficients, self.step.buffer)
+                self.step.finish(sums[0], rows, lr)
+                for name, total in zip(fused.METRICS, sums[1:].tolist(), strict=True):
+                    if logged and not (self._team and name == "value_loss"):
+                        self._means.add_sum(name, total, rows)
+
+    def _loss(self, coefficients: Coefficients, logged: bool, part: Part) -> Tensor:
+        policy, (batch, lengths) = self.policy, part
+        outputs = self._outputs(batch, lengths)
+        distribution = policy.distribution(batch, outputs)
+        log_prob, entropy = distribution.log_prob_and_entropy(batch["action"])
+        log_ratio = log_prob - tensor(batch["log_prob"], policy.device)
+        policy_loss = self.algo.policy_loss(log_ratio, tensor(batch["advantage"], policy.device))
+        loss = (
+            check_per_row("policy_loss", policy_loss, len(batch)) - coefficients.entropy * entropy
+        )
+        if outputs.value is not None:
+            value_loss = losses.squared_error(outputs.value, tensor(batch["target"], policy.device))
+            loss = loss + coefficients.value * value_loss
+            if logged:
+                self.log(value_loss=value_loss)
+        if self._reference:
+            with torch.no_grad():
+                anchor = self._reference(batch, lengths, value=False)
+            divergence = distribution.kl(self._reference.distribution(batch, anchor))
+            loss = loss + coefficients.kl * divergence
+        if coefficients.barrier:
+            loss = loss + coefficients.barrier * distribution.log_barrier()
+        if logged:
+            change = losses.probability_ratio(log_ratio.detach()) - 1
+            self.log(policy_loss=policy_loss, entropy=entropy, approx_kl=change - log_ratio)
+            self.log(clipfrac=change.abs() > coefficients.clip)
+        return self.with_auxiliary_losses(loss, batch, outputs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step.state_dict(),
+            "team": self._team and self._team.state_dict(),
+            "central": self._central and self._central.save(),
+            "babbled": self._signalling.babbled,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._central and state.get("central"):
+            self._central.restore(state["central"])
+            self._track_new_layers(self._central)
+        self.step.load_state_dict(state["step"])
+        self._signalling.babbled = state.get("babbled", 0.0)
+        if self._team and state["team"]:
+            self._team.load_state_dict(state["team"])
+
+    def forget_open_rows(self) -> None:
+        if self._team:
+            self._team.forget_open_rows()
+        if self._central and self._central.team:
+            self._central.team.history.renumber()
+
+
+class A2CLearner(ActorCriticLearner[A2C]):
+    def _critic_lr(self, lr: float) -> float:
+        if self.algo.critic_lr_scale:
+            return lr * self.algo.critic_lr_scale
+        return max(lr, min(lr * _CRITIC_LR_SCALE, _HIGHEST_CRITIC_LR))
+
+    def _optimise(self, batch: Batch, epochs: int, minibatches: int, lr: float) -> None:
+        network = self.policy.network
+        critic = self._central or (network.critic if isinstance(network, StandardNetwork) else None)
+        scale = self._critic_lr(lr) / lr if lr else 1
+        if scale == 1 or self._team or (critic is None and not self.algo.critic_lr_scale):
+            return super()._optimise(batch, epochs, minibatches, lr)
+        if critic is None:
+            raise SettingsError(
+                f"critic_lr_scale cannot tell which layers of {type(network).__name__} are its "
+                'critic; leave it out, or use critic="central"'
+            )
+        weights = [weight.detach() for weight in critic.parameters()]
+        before = [weight.clone() for weight in weights]
+        super()._optimise(batch, epochs, minibatches, lr)
+        # Adam's step is proportional to its learning rate, so a longer step is a higher rate.
+        torch._foreach_lerp_(weights, before, 1 - scale)
+
+
+class PPOLearner(ActorCriticLearner[PPO]):
+    def __init__(self, context: LearnerContext) -> None:
+        super().__init__(context)
+        self._reference = self.policy.frozen() if self.algo.kl_coef else None
+        self._reference_era = 0
+
+    def _passes(self, rows: int) -> tuple[int, int]:
+        size = self.algo.minibatch_size or max(self.algo.batch_size // 4, 1)
+        return self.algo.epochs, max(round(rows / size), 1)
+
+    def _coefficients(self) -> Coefficients:
+        clip, kl = (value_at(each, self.steps) for each in (self.algo.clip, self.algo.kl_coef))
+        barrier = value_at(self.algo.barrier_coef, self.steps)
+        return super()._coefficients()._replace(clip=clip, kl=kl, barrier=barrier)
+
+    def _advantage_bonus(self, batch: Batch) -> Array | float:
+        floor = value_at(self.algo.action_floor, self.steps)
+        if not (floor and needs_floor(self.policy)):
+            return 0.0
+        legal = full_mask(mask_of(batch), len(batch), self.policy.spaces.action)
+        return rarity_bonus(batch["action"], legal, floor, self.comm.all_reduce_sum)
+
+    def _optimise(self, batch: Batch, epochs: int, minibatches: int, lr: float) -> None:
+        actor = self._context.actor
+        if actor and actor.checked and len(batch) and not batch["log_prob"].any():
+            warnings.warn(
+                f'{type(actor).__name__} gave no "log_prob", so PPO takes each action to have been '
+                "certain, and its ratios are wrong; return that column from decide()",
+                stacklevel=1,
+            )
+        if self._reference:
+            self._move_reference(self._reference)
+        super()._optimise(batch, epochs, minibatches, lr)
+
+    @torch.no_grad()
+    def _move_reference(self, reference: Policy) -> None:
+        algo, era = self.algo, self.steps // self.algo.reference_every
+        if algo.average_reference:
+            rate = min(algo.batch_size / algo.reference_every, 1.0)
+            pairs = zip(reference.parameters(), self.policy.parameters(), strict=True)
+            for average, weight in pairs:
+                average.lerp_(weight, rate)
+            # Only weights lag: the inputs are standardised alike.
+            for own, statistic in zip(reference.buffers(), self.policy.buffers(), strict=True):
+                own.copy_(statistic)
+        elif era != self._reference_era:
+            reference.load_state_dict(self.policy.state_dict())
+        self._reference_era = era
+
+    def state_dict(self) -> dict[str, Any]:
+        reference = self._reference and weights_of(self._reference)
+        return super().state_dict() | {"reference": reference, "reference_era": self._reference_era}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._reference_era = state.get("reference_era", 0)
+        if self._reference and state.get("reference"):
+            set_weights(self._reference, state["reference"])

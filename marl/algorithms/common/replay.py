@@ -1,0 +1,183 @@
+"""The sampler's rows and tails in a ring of fixed size, with their links."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from marl.algorithms.common.priorities import Priorities
+from marl.data.batch import Array, Batch, Table, table_of
+from marl.data.lives import grown
+from marl.policies.policy import Policy
+
+_ERROR_RANGE = (1e-3, 10.0)
+"""For priorities, in units of the targets' spread: no row is starved, and none takes over."""
+ROWS_AT_ONCE = 1024
+"""In one torch pass for targets, which needs no gradient."""
+LONGEST_ROUND = 32
+"""Steps whose rows are drawn together. It bounds memory, and how stale priorities can be."""
+
+
+class Replay:
+    """Links only lead to newer records, and the oldest are overwritten first. So a row's
+    successors outlive it, and following links never leaves its life.
+
+    A row that was open at a cut first arrives as a tail. When it closes, it takes that tail's
+    place, so n-step returns and recurrent windows run across cuts.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        earnings = {"reward": np.zeros(capacity), "terminated": np.zeros(capacity, np.bool_)}
+        self.table = Table({"next": np.full(capacity, -1, np.int64), **earnings})
+        self.priorities = Priorities(capacity)
+        self.top_priority = 1.0
+        self._previous = np.zeros(capacity, np.int64)
+        self._written = 0
+        self.forget_open_rows()
+
+    def forget_open_rows(self) -> None:
+        self._open = np.zeros((2, 0), np.int64)
+        """Of each tail that awaits its row: the life, and the count of records before it."""
+
+    def add(self, batch: Batch) -> None:
+        table, rows = table_of(batch)
+        if not len(rows):
+            return
+        source = table.columns
+        records = np.union1d(rows, source["next"][rows])[-self.capacity :]
+        life = source["life"][records]
+
+        # A life's first record here may be the row that a tail in the ring stands for.
+        waiting = self._open[:, self._open[1] >= self._written + len(records) - self.capacity]
+        _, returning, awaited = np.intersect1d(life, waiting[0], return_indices=True)
+        is_new = np.ones(len(records), np.bool_)
+        is_new[returning] = False
+        order = self._written + np.cumsum(is_new) - 1
+        order[returning] = waiting[1, awaited]
+        self._written += int(is_new.sum())
+        places = order % self.capacity
+
+        columns = self.table.columns
+        for name, column in source.items():
+            if name not in columns:
+                columns[name] = grown(column[:0], self.capacity, name == "mask")
+            columns[name][places] = column[records]
+        if "mask" in columns and "mask" not in source:
+            columns["mask"][places] = True
+        is_row = source["next"][records] >= 0
+        following = np.searchsorted(records, source["next"][records[is_row]])
+        columns["next"][places[is_row]] = places[following]
+        self._previous[places[following]] = places[is_row]
+        self.priorities.set(places, is_row * self.top_priority)
+        self.table = dataclasses.replace(table, columns=columns)
+
+        going_on = ~(source["terminated"] | source["truncated"])[records[is_row]]
+        tails = following[going_on & ~is_row[following]]
+        self._open = np.c_[np.delete(waiting, awaited, axis=1), [life[tails], order[tails]]]
+
+    def draw(
+        self, rows: int, window: int, correction: float, rng: np.random.Generator
+    ) -> tuple[Array, Array, Array]:
+        """Windows of up to `window` rows, drawn by priority (Schaul et al. 2016) until they hold
+        `rows`. Returns where each starts, its length, and its importance weight, of mean 1.
+        """
+        if not (self.priorities.total and rows):
+            return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32)
+        starts = self.priorities.draw(rows, rng)
+        lengths = (self.forward(starts, window + 1) >= 0).sum(axis=1) - 1
+        enough = np.searchsorted(np.cumsum(lengths), rows) + 1
+        weights = self.priorities.get(starts[:enough]) ** -correction
+        return starts[:enough], lengths[:enough], (weights / weights.mean()).astype(np.float32)
+
+    def renew_priorities(self, starts: Array, window: Array, error: Array, exponent: float) -> None:
+        """From the errors of rows, each of which is in the `window` with that index."""
+        mean_error = np.nan_to_num(np.bincount(window, np.abs(error)) / np.bincount(window))
+        priorities = np.clip(mean_error, *_ERROR_RANGE) ** exponent
+        self.priorities.set(starts, priorities)
+        self.top_priority = max(self.top_priority, float(priorities.max(initial=0)))
+
+    def forward(self, starts: Array, length: int) -> Array:
+        """Places [starts, length] along each life from its start on, then -1."""
+        path = np.full((len(starts), length), -1, np.int64)
+        path[:, 0] = starts
+        for step in range(1, length):
+            last = path[:, step - 1]
+            path[:, step] = np.where(last >= 0, self.table.columns["next"][last], -1)
+        return path
+
+    def backward(self, starts: Array, length: int) -> Array:
+        """Places [starts, length] that lead up to each start, -1 where the life has no more."""
+        path, at = np.full((len(starts), length), -1, np.int64), starts
+        for step in reversed(range(length)):
+            before = self._previous[at]
+            # An overwritten record no longer links here.
+            at = np.where((at >= 0) & (self.table.columns["next"][before] == at), before, -1)
+            path[:, step] = at
+        return path
+
+    def save(self) -> dict[str, Any]:
+        filled = min(self._written, self.capacity)
+        return {
+            "columns": {name: column[:filled] for name, column in self.table.columns.items()},
+            "previous": self._previous[:filled],
+            "priorities": self.priorities.get(np.arange(filled)),
+            "top_priority": self.top_priority,
+            "capacity": self.capacity,
+            "written": self._written,
+            "open": self._open,
+        }
+
+    @classmethod
+    def restored(cls, saved: dict[str, Any], name: str, policy: Policy) -> "Replay":
+        """A ring cannot be resized in place, so it keeps its size whatever the number of ranks."""
+        replay = cls(saved["capacity"])
+        replay.restore(saved, Table({}, name, policy.spaces, policy.layout.info_columns))
+        return replay
+
+    def restore(self, saved: dict[str, Any], like: Table) -> None:
+        columns = {
+            name: grown(column, self.capacity, {"next": -1, "mask": True}.get(name, 0))
+            for name, column in saved["columns"].items()
+        }
+        self.table = dataclasses.replace(like, columns=columns)
+        self._previous = grown(saved["previous"], self.capacity)
+        self.priorities.set(np.arange(len(saved["priorities"])), saved["priorities"])
+        self.top_priority, self._written = saved["top_priority"], saved["written"]
+        self._open = saved["open"]
+
+
+class ReplayPace:
+    """How many gradient steps the rows collected so far have paid for."""
+
+    def __init__(self) -> None:
+        self.rows_seen, self.steps_due = 0, 0.0
+
+    def take_steps(self, fresh_rows: int, warmup: int, steps_per_row: float) -> int:
+        self.rows_seen += fresh_rows
+        if self.rows_seen >= warmup:
+            self.steps_due += fresh_rows * steps_per_row
+        whole, self.steps_due = divmod(self.steps_due, 1.0)
+        return int(whole)
+
+
+def rounds(taken: int, steps: int, target_every: int) -> Iterator[int]:
+    """Split the next gradient steps where the target network is due for a refresh."""
+    end = taken + steps
+    while taken < end:
+        count = min(end - taken, target_every - taken % target_every, LONGEST_ROUND)
+        taken += count
+        yield count
+
+
+def explored(batch: Batch, actions: int) -> Array:
+    """Whether each row's action was no likelier than epsilon alone makes it, given a choice."""
+    legal = batch["mask"].sum(axis=1) if "mask" in batch else actions
+    by_chance: Array = np.exp(batch["log_prob"]) * legal <= batch["epsilon"] * (1 + 1e-5)
+    return by_chance & (legal > 1)
+
+
+def resampled(values: Array, weights: Array, rng: np.random.Generator) -> Array:
+    """Each value as often as its importance weight says, so that priorities leave no trace."""
+    return values.repeat((weights + rng.random(len(weights))).astype(np.int64))

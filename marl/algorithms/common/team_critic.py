@@ -1,0 +1,215 @@
+"""A critic of the whole team, however many members it has just now."""
+
+import dataclasses
+from collections.abc import Container, Mapping
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from marl.algorithms.common.fused_team import FusedTeamCritic, can_fuse
+from marl.algorithms.common.learner import Learner
+from marl.algorithms.common.losses import advantages, squared_error
+from marl.algorithms.common.minibatches import microbatches
+from marl.algorithms.common.step import GradientStep
+from marl.data.batch import Array
+from marl.data.team_records import TeamRecords
+from marl.distributed.communicator import Communicator
+from marl.kernels.gate import set_fused
+from marl.policies.encoders import Encoder
+from marl.policies.mlp import MLP
+from marl.policies.normaliser import InputNormaliser, PopArt, Total
+from marl.policies.policy import Policy, seeded_build
+from marl.policies.serialization import set_weights, weights_of
+from marl.policies.set_encoders import pool
+from marl.policies.tensors import tensor
+from marl.sampling.rollout_loop import Rollout
+from marl.worlds.spaces import Spaces
+
+
+class MemberEncoders(nn.Module):
+    """An encoder and an embedding for each pair of spaces that a team's members have shown."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self._own_spaces, self._net = policy.spaces, policy.net
+        self.width = policy.net.hidden[-1] if policy.net.hidden else 64
+        self.encoders, self.embeddings = nn.ModuleDict(), nn.ModuleDict()
+        self.known: dict[str, Spaces] = {}
+
+    def add_members(self, spaces: Spaces, seed: int) -> None:
+        if spaces.key in self.known:
+            return
+        self.known[spaces.key] = spaces
+        net = (
+            self._net
+            if spaces == self._own_spaces
+            else dataclasses.replace(self._net, encoder=None)
+        )
+
+        def build() -> nn.ModuleList:
+            encoder = Encoder(spaces.obs, net, 1, np.zeros(0, np.bool_))
+            embedding = MLP((encoder.width, self.width, self.width), net.activation, 1.0)
+            return nn.ModuleList([encoder, embedding])
+
+        self.encoders[spaces.key], self.embeddings[spaces.key] = seeded_build(build, seed)
+
+    def parts_for(self, spaces: Spaces) -> tuple[Encoder, MLP]:
+        return cast(Encoder, self.encoders[spaces.key]), cast(MLP, self.embeddings[spaces.key])
+
+    def observe_members(self, records: TeamRecords, total: Total) -> None:
+        seen = {members.spaces.key: members.obs for members in records.members}
+        for key, spaces in self.known.items():
+            encoder, _ = self.parts_for(spaces)
+            encoder.observe([seen.get(key, spaces.obs.blank(0))], (), total)
+
+
+def new_inputs(
+    records: TeamRecords, known: Container[str], comm: Communicator
+) -> tuple[list[Any], int]:
+    """Over all ranks: descriptions of the members' spaces that are new, and the state's width."""
+    new = [m.spaces.description for m in records.members if m.spaces.key not in known]
+    news = comm.gather((new, 0 if records.state is None else records.state.shape[1]))
+    return [description for met, _ in news for description in met], max(w for _, w in news)
+
+
+class TeamCritic(MemberEncoders):
+    """Encodes each member by its spaces, pools them with the head count, and adds the state."""
+
+    def __init__(self, policy: Policy, state_width: int) -> None:
+        super().__init__(policy)
+        self.state_normaliser = InputNormaliser(np.ones(state_width, np.bool_))
+        widths = (2 * self.width + 1 + state_width, *policy.net.hidden, 1)
+        self.head = MLP(widths, policy.net.activation, 0.0)
+        self.value_normaliser = PopArt()
+
+    def forward(self, records: TeamRecords, chosen: Array) -> Tensor:
+        """Normalised values of the chosen records."""
+        device = self.value_normaliser.count.device
+        embedded = [torch.zeros(0, self.width, device=device)]
+        owners = [np.zeros(0, np.int64)]
+        for members in records.members:
+            obs, owner = members.of(chosen)
+            encoder, embedding = self.parts_for(members.spaces)
+            embedded.append(embedding(encoder.encode(obs)))
+            owners.append(owner)
+        features = pool(torch.cat(embedded), tensor(np.concatenate(owners), device), len(chosen))
+        if self.state_normaliser.active and records.state is not None:
+            state = self.state_normaliser.forward(tensor(records.state[chosen], device))
+            features = torch.cat([features, state], dim=1)
+        values: Tensor = self.head(features)[:, 0]
+        return values
+
+
+class TeamLearner:
+    """Trains a TeamCritic, and gives each row the team's advantage at the tick of its decision."""
+
+    def __init__(self, learner: Learner[Any], seed: int) -> None:
+        self._learner, self._name, self._policy = learner, learner.name, learner.policy
+        self._algo, self._comm, self._seed = learner.algo, learner.comm, seed
+        self._critic: TeamCritic | None = None
+        self.forget_open_rows()
+
+    def forget_open_rows(self) -> None:
+        self._awaited = np.zeros((3, 0))
+        """Number, advantage and value of the past records whose rows have not closed yet."""
+
+    def _fit_to(self, descriptions: list[Any], state_width: int) -> TeamCritic:
+        """Make the critic, or extend it for members with new spaces."""
+        policy, fresh = self._policy, self._critic is None
+        if self._critic is None:
+            self._critic = seeded_build(lambda: TeamCritic(policy, state_width), self._seed)
+        for spaces in map(Spaces.from_description, descriptions):
+            self._critic.add_members(spaces, self._seed + 1)
+        set_fused(self._critic.to(policy.device), policy.fused)
+        if fresh:
+            name = f"{self._name}'s team critic"
+            self._step = GradientStep(name, self._critic, self._comm, self._algo.max_grad_norm)
+        self._step.track_parameters()
+        return self._critic
+
+    def update(
+        self, rollout: Rollout, epochs: int, minibatches: int, lr: float
+    ) -> tuple[Array, Array]:
+        """Returns the advantage and the value of each row."""
+        records, algo, total = rollout.team, self._algo, self._comm.all_reduce_sum
+        assert records is not None
+        critic = self._critic
+        descriptions, state_width = new_inputs(records, critic.known if critic else (), self._comm)
+        critic = self._fit_to(descriptions, state_width) if descriptions else critic
+        if critic is None:
+            return np.zeros(0), np.zeros(0)
+        self._observe_inputs(critic, records, total)
+
+        closed = np.flatnonzero(records.next >= 0)
+        ends = records.terminated[closed]
+        critic.value_normaliser.guess(records.reward[closed], ends, algo.gamma, total)
+        every, sizes = np.arange(len(records.next)), 1 + records.head_counts()
+        value = np.zeros(len(every))
+        fuses = algo.microbatch_size is None and can_fuse(critic, records)
+        fused = FusedTeamCritic(critic, records) if fuses else None
+        with torch.no_grad():
+            for part in microbatches(sizes, algo.microbatch_size or 4096):
+                chosen = every[part]
+                value[part] = (
+                    fused.values(chosen) if fused else critic(records, chosen).cpu().numpy()
+                )
+        centre, spread = critic.value_normaliser.units()
+        value = centre + spread * value
+        advantage = advantages(
+            records.reward, value, records.next, records.terminated, algo.gamma, algo.gae_lambda
+        )
+        critic.head.rescale(*critic.value_normaliser.observe((advantage + value)[closed], total))
+        centre, spread = critic.value_normaliser.units()
+        target = ((advantage + value - centre) / spread).astype(np.float32)
+
+        def loss(chosen: Array) -> Tensor:
+            wanted = tensor(target[chosen], self._policy.device)
+            self._learner.log(value_loss=(error := squared_error(critic(records, chosen), wanted)))
+            weighted: Tensor = algo.value_coef * error
+            return weighted
+
+        for _ in range(epochs):
+            for chosen in np.array_split(self._learner.rng.permutation(closed), minibatches):
+                if fused:
+                    error = fused.gradient(
+                        chosen, target[chosen], algo.value_coef, self._step.buffer
+                    )
+                    self._step.finish(error, len(chosen), lr)
+                    self._learner._means.add_sum("value_loss", error, len(chosen))
+                    continue
+                parts = [chosen[part] for part in microbatches(sizes[chosen], algo.microbatch_size)]
+                self._step(parts, loss, lr)
+
+        known = np.c_[self._awaited, np.stack([records.number, advantage, value])[:, closed]]
+        known = known[:, np.argsort(known[0])]
+        self._awaited = known[:, np.isin(known[0], records.awaited)]
+        decided = rollout.batch["record"] if len(rollout.batch) else np.zeros(0)
+        # A row decided before this learner was made, as at a league's reset, has no record here.
+        found = np.isin(decided, known[0])
+        of_rows = np.stack([np.zeros(len(decided)), np.full(len(decided), centre)])
+        of_rows[:, found] = known[1:, np.searchsorted(known[0], decided[found])]
+        return of_rows[0], of_rows[1]
+
+    def _observe_inputs(self, critic: TeamCritic, records: TeamRecords, total: Total) -> None:
+        critic.observe_members(records, total)
+        if critic.state_normaliser.active:
+            none = np.zeros((0, len(critic.state_normaliser.mean)))
+            critic.state_normaliser.observe(none if records.state is None else records.state, total)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if self._critic is None:
+            return None
+        return {
+            "spaces": [spaces.description for spaces in self._critic.known.values()],
+            "state_width": len(self._critic.state_normaliser.mean),
+            "weights": weights_of(self._critic),
+            "step": self._step.state_dict(),
+            "awaited": self._awaited,
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        set_weights(self._fit_to(saved["spaces"], saved["state_width"]), saved["weights"])
+        self._step.load_state_dict(saved["step"])
+        self._awaited = saved["awaited"]

@@ -1,0 +1,80 @@
+"""The settings of DQN (Mnih et al. 2015)."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from marl.algorithms.base import Algorithm, Rows, Span
+from marl.settings.base import Bounds, Count, Positive, Share, Weight, Whole
+from marl.settings.exploration import EpsilonGreedy
+from marl.settings.schedule import Linear
+
+if TYPE_CHECKING:
+    from marl.algorithms.common.learner import Learner, LearnerContext
+    from marl.policies.policy import Head
+
+_EXPLORATION = EpsilonGreedy()
+_LR = Linear(2e-3, 2e-4, 60_000)
+"""Large steps find the values. Only small ones keep a gap that is narrower than their noise."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class QLearning(Algorithm):
+    """What DQN, VDN and QMIX share."""
+
+    batch_size: Rows = 512
+    """Decisions collected for each update, summed over the trainable policies."""
+    lr: Weight | Linear = _LR
+    """Adam's learning rate: a number or "linear(start, end, steps)"."""
+    max_grad_norm: Positive = 10.0
+    """The gradient is scaled down to this norm."""
+    minibatch_size: Rows = 256
+    """Replayed rows in each gradient step."""
+    replay_ratio: Positive = 8.0
+    """Rows replayed per row collected."""
+    replay_size: Rows = 200_000
+    """Rows in each policy's replay ring."""
+    warmup: Whole = 1000
+    """Rows that a policy collects before it starts to learn."""
+    target_every: Count = 25
+    """Gradient steps between refreshes of the target network."""
+    n_step: Span = 3
+    """Rewards summed before the target bootstraps."""
+    stop_at_exploration: bool = True
+    """End that sum before an exploratory action, so that values are the greedy policy's."""
+    double: bool = True
+    """Choose the next action with the online network."""
+    dueling: bool = True
+    """Learn a state value and advantages separately."""
+    priority_exponent: Share = 0.5
+    """How strongly replay prefers rows with large errors. 0 is uniform."""
+    importance_exponent: Share | Linear = 1.0
+    """How fully the loss corrects for that preference. Below 1, rare outcomes count too often."""
+    burn_in: Annotated[int, Bounds(0, 2**16)] = 4
+    """Earlier decisions replayed only to refresh a recurrent state."""
+    save_replay: bool = True
+    """Keep the replay ring in checkpoints."""
+    exploration: EpsilonGreedy = _EXPLORATION
+    """How the policy explores while it trains."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._refuse_larger("minibatch_size", "replay_size")
+        self._refuse_larger("batch_size", "replay_size")
+
+    @property
+    def head(self) -> "Head":
+        return "dueling_q" if self.dueling else "q"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(QLearning):
+    """Deep Q-learning, for Discrete actions."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._refuse_larger("microbatch_size", "minibatch_size")
+
+    def make_learner(self, context: "LearnerContext") -> "Learner[Any]":
+        from marl.algorithms.dqn.learner import DQNLearner
+
+        return DQNLearner(context)

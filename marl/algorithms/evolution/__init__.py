@@ -1,0 +1,1 @@
+"""Evolution by birth and death."""

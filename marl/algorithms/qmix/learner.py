@@ -1,0 +1,303 @@
+"""VDN (Sunehag et al. 2018) and QMIX (Rashid et al. 2018), for teams whose members change."""
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl.algorithms.base import Rows
+from marl.algorithms.common.fused_q import FusedTeamQ, can_fuse_team
+from marl.algorithms.common.learner import Learner, LearnerContext
+from marl.algorithms.common.losses import greedy_actions, n_step_returns, squared_error
+from marl.algorithms.common.minibatches import microbatches
+from marl.algorithms.common.replay import ROWS_AT_ONCE, ReplayPace, resampled, rounds
+from marl.algorithms.dqn.settings import QLearning
+from marl.algorithms.qmix.mixers import Mixer, MonotonicMixer
+from marl.algorithms.qmix.team_q import Drawn, TeamNetworks, TeamQ
+from marl.algorithms.qmix.team_replay import TeamReplay
+from marl.data.batch import Array, Batch
+from marl.policies.inputs import mask_of
+from marl.policies.policy import Policy, seeded
+from marl.policies.serialization import set_weights, weights_of
+from marl.policies.tensors import tensor
+from marl.sampling.rollout_loop import Rollout
+from marl.settings.base import Bounds, Count, Positive, Share, Weight, Whole
+from marl.settings.exploration import EpsilonGreedy
+from marl.settings.own_code import is_built_in
+from marl.settings.schedule import Linear, value_at
+
+_EXPLORATION = EpsilonGreedy(Linear(1.0, 0.3, 250_000))
+"""It stays high: what pays may take a rare choice from several members at once, and the later
+stages of a task are only met once the first is learned."""
+_LR = Linear(2e-3, 7e-4, 1_000_000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamQLearning(QLearning):
+    """What VDN and QMIX share. Replay counts records, of which a team has one per tick."""
+
+    batch_size: Rows = 1024
+    """Decisions collected for each update, summed over the trainable policies."""
+    gamma: Share = 0.95
+    """Discount per tick. Errors in each member's maximum add up over 1 / (1 - gamma) ticks."""
+    lr: Weight | Linear = _LR
+    """Adam's learning rate: a number or "linear(start, end, steps)"."""
+    minibatch_size: Rows = 128
+    """Replayed ticks of a team in each gradient step."""
+    replay_ratio: Positive = 4.0
+    """Ticks replayed per tick collected."""
+    warmup: Whole = 1000
+    """Decisions that the policies collect before they start to learn."""
+    target_every: Count = 192
+    """Gradient steps between refreshes of the target networks, once training is under way."""
+    double: bool = True
+    """Choose the next actions with the online networks, and take the lower of the two values."""
+    dueling: bool = False
+    """Learn a state value and advantages separately."""
+    burn_in: Annotated[int, Bounds(0, 2**16)] = 4
+    """Earlier ticks that a recurrent policy is unrolled over, without a loss of their own."""
+    exploration: EpsilonGreedy = _EXPLORATION
+    """How the policies explore while they train."""
+
+    shares_learner: ClassVar[bool] = True
+    mixer_class: ClassVar[type[Mixer]] = Mixer
+
+    @property
+    def needs_team_records(self) -> bool:
+        return True
+
+    def make_learner(self, context: LearnerContext) -> Learner[Any]:
+        return TeamQLearner(context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VDN(TeamQLearning):
+    """Learns a team's value as the sum of its members' utilities, for Discrete actions."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class QMIX(TeamQLearning):
+    """Learns a team's value as a monotonic mix of its members' utilities, for Discrete actions."""
+
+    use_state: bool = True
+    """Give the mixer the env's state(), if it has one."""
+
+    mixer_class: ClassVar[type[Mixer]] = MonotonicMixer
+
+    @property
+    def needs_state(self) -> bool | Literal["optional"]:
+        return "optional" if self.use_state else False
+
+
+class TeamQLearner(Learner[TeamQLearning]):
+    """Trains all of the algorithm's policies and one mixer, whichever teams they play in."""
+
+    def __init__(self, context: LearnerContext) -> None:
+        super().__init__(context)
+        self._seed, self._pace, self._has_mixer = context.seed, ReplayPace(), False
+        self.replay = TeamReplay(-(-self.algo.replay_size // self.comm.size))
+        self.add_policy(self.name, self.policy)
+
+    def add_policy(self, name: str, policy: Policy) -> None:
+        super().add_policy(name, policy)
+        policy.evaluation_epsilon = self.algo.exploration.evaluation
+        self.replay.add_policy(name, policy)
+        if self._has_mixer:
+            self._join_networks(policy)
+
+    def update_all(self, rollouts: Mapping[str, Rollout]) -> dict[str, float]:
+        algo, total = self.algo, self.comm.all_reduce_sum
+        fresh = self.replay.add([rollouts[name] for name in self.policies])
+        counts = [fresh["decides"].sum(), *(len(rollouts[name].batch) for name in self.policies)]
+        ticks, *rows = total(np.array(counts, np.float64)).tolist()
+        if not (ticks and sum(rows)):
+            return {}
+        if not self._has_mixer:
+            self._make_networks(max(self.comm.gather(self.replay.state_width)))
+        for name in itertools.compress(self.policies, rows):
+            self.policies[name].observe_inputs(rollouts[name].batch, total)
+        self._observe_states(fresh)
+
+        steps_per_row = ticks / sum(rows) * algo.replay_ratio / algo.minibatch_size
+        steps = self._pace.take_steps(int(sum(rows)), algo.warmup, steps_per_row)
+        lr = value_at(algo.lr, self.steps)
+        # At first values have far to travel, so the target networks follow sooner.
+        period = min(algo.target_every, max(2 ** self.step.count.bit_length() // 16, 8))
+        for count in rounds(self.step.count, steps, period):
+            untrained = not self.online.mixer.value_normaliser.count
+            if untrained:
+                self._guess_value()
+            if untrained or self.step.count % period == 0:
+                self.target.load_state_dict(self.online.state_dict())
+            self._learn(count, lr, rollouts)
+        return {"learning_rate": lr, "grad_norm": self.step.norm} if steps else {}
+
+    def _learn(self, steps: int, lr: float, rollouts: Mapping[str, Rollout]) -> None:
+        """Gradient steps that share a target network, so their targets are found in one pass."""
+        algo, replay, device = self.algo, self.replay, self.policy.device
+        wanted = steps * len(self.comm.share(algo.minibatch_size))
+        correction = value_at(algo.importance_exponent, self.steps)
+        starts, _, importance = replay.records.draw(wanted, self._window, correction, self.rng)
+        drawn = self.windows(starts)
+        targets, weight = self.targets(drawn), importance[drawn.window]
+        centre, spread = self._observe_targets(resampled(targets, weight, self.rng))
+        target, q = ((targets - centre) / spread).astype(np.float32), np.zeros(len(targets))
+
+        def loss(part: slice) -> Tensor:
+            team_q = TeamQ(self.online, replay, drawn[part])
+            value = team_q.forward({i: rows.batch["action"] for i, rows in team_q.members.items()})
+            q[part] = value.detach().cpu().numpy()
+            td_loss = squared_error(value, tensor(target[part], device))
+            return td_loss * tensor(weight[part], device) + self._auxiliary_loss(rollouts)
+
+        heads = replay.head_counts(drawn.records)
+        fuses = can_fuse_team(algo, self.online, heads.sum())
+        fused = FusedTeamQ(self.online, replay, drawn) if fuses else None
+        actions = {i: rows.batch["action"] for i, rows in fused.members.items()} if fused else {}
+        bounds = np.linspace(0, len(targets), steps + 1).astype(int).tolist()
+        for start, stop in itertools.pairwise(bounds):
+            if fused:
+                part = slice(start, stop)
+                q[part] = fused.values(actions, part)
+                pulls = weight[part] * (error := q[part] - target[part])
+                fused.gradient(actions, pulls, self.step.buffer)
+                self.step.finish(0.5 * float(pulls @ error), stop - start, lr)
+            else:
+                parts = microbatches(heads[start:stop], algo.microbatch_size)
+                spans = (range(start, stop)[part] for part in parts)
+                self.step((slice(span.start, span.stop) for span in spans), loss, lr)
+
+        replay.records.renew_priorities(starts, drawn.window, q - target, algo.priority_exponent)
+        values, weights = torch.from_numpy(q), torch.from_numpy(weight)
+        td_loss = squared_error(values, torch.from_numpy(target))
+        self.log(td_loss=weights * td_loss, q_values=weights * (centre + spread * values))
+
+    def windows(self, starts: Array) -> Drawn:
+        """The records from each start on in which somebody decides. Without memory, just one."""
+        algo, records, length = self.algo, self.replay.records, self._window
+        if not len(starts):
+            return Drawn(starts, starts, starts[:, None])
+        paths = records.forward(starts, length + (algo.n_step if self._recurrent else 1))
+        closed, decides = paths[:, 1 : length + 1] >= 0, self.replay.columns["decides"]
+        window, step = np.nonzero(closed & decides[paths[:, :length]])
+        earlier = records.backward(starts, algo.burn_in if self._recurrent else 0)
+        return Drawn(paths[window, step], window, np.c_[earlier, paths])
+
+    @torch.no_grad()
+    def targets(self, drawn: Drawn) -> Array:
+        """The team's n-step return, then the target networks' value of its best joint action.
+
+        That is each member's own best, since a mixer is monotonic. One that waits keeps its last.
+        With `double`, the online networks' value is taken if it is lower (Fujimoto et al. 2018).
+        """
+        algo, columns = self.algo, self.replay.columns
+        if not len(drawn.records):
+            return np.zeros(0)
+        links = columns["reward"], columns["next"], columns["terminated"]
+        explored = columns["explored"] if algo.stop_at_exploration else np.zeros(0, np.bool_)
+        earned, last, discount = n_step_returns(
+            drawn.records, *links, algo.gamma, algo.n_step, explored, columns["decides"]
+        )
+        ahead, heads = dataclasses.replace(drawn, records=last), self.replay.head_counts(last)
+        fuses, best = can_fuse_team(algo, self.online, heads.sum()), np.zeros(len(last))
+        run: type[FusedTeamQ | TeamQ] = FusedTeamQ if fuses else TeamQ
+        for part in microbatches(heads, None if fuses else algo.microbatch_size or ROWS_AT_ONCE):
+            q_target = run(self.target, self.replay, ahead[part])
+            q_online = run(self.online, self.replay, ahead[part]) if algo.double else q_target
+            actions = {}
+            for index, utilities in q_online.utilities().items():
+                rows = q_online.members[index].batch
+                greedy = greedy_actions(utilities, mask_of(rows))
+                actions[index] = np.where(rows["decides"], greedy, rows["action"])
+            best[part] = self.target.in_rewards(q_target.values(actions))
+            if algo.double:
+                best[part] = best[part].clip(max=self.online.in_rewards(q_online.values(actions)))
+        targets: Array = earned + discount * (heads > 0) * best
+        return targets
+
+    def _auxiliary_loss(self, rollouts: Mapping[str, Rollout]) -> Tensor | float:
+        """A mean over fresh rows, which have the rewards and successors that members' rows lack."""
+        total: Tensor | float = 0.0
+        if is_built_in(self.algo) and self.algo.extra_loss is None:
+            return total
+        for name, policy in self.policies.items():
+            fresh = rollouts[name].batch.shuffled(self.rng)
+            if len(batch := fresh[: self.algo.microbatch_size or self.algo.minibatch_size]):
+                none = torch.zeros(len(batch), device=policy.device)
+                total += self.with_auxiliary_losses(none, batch, policy(batch), policy).mean()
+        return total
+
+    @property
+    def _recurrent(self) -> bool:
+        return any(policy.state_size for policy in self.policies.values())
+
+    @property
+    def _window(self) -> int:
+        return self.algo.sequence_length if self._recurrent else 1
+
+    def _make_networks(self, state_width: int) -> None:
+        """Not at the start, since only the first records say whether the env has a state."""
+        with seeded(self._seed):
+            self.online = TeamNetworks(self.algo.mixer_class(state_width).to(self.policy.device))
+        self.target, self._has_mixer = self.online.empty_twin(), True
+        self.step = self.gradient_step(self.online)
+        for policy in self.policies.values():
+            self._join_networks(policy)
+
+    def _join_networks(self, policy: Policy) -> None:
+        seed = self._seed + len(self.online.policies) + 1
+        self.online.add_policy(policy, seed)
+        self.target.add_policy(policy.frozen(), seed)
+        self.step.track_parameters()
+
+    def _observe_states(self, fresh: Batch) -> None:
+        if width := self.online.mixer.state_width:
+            states = fresh["state"] if self.replay.state_width == width else np.zeros((0, width))
+            self.online.mixer.state_normaliser.observe(states, self.comm.all_reduce_sum)
+
+    def _guess_value(self) -> None:
+        columns, total = self.replay.columns, self.comm.all_reduce_sum
+        reward, ends = (columns[name][columns["next"] >= 0] for name in ("reward", "terminated"))
+        self.online.mixer.value_normaliser.guess(reward, ends, self.algo.gamma, total)
+
+    def _observe_targets(self, targets: Array) -> tuple[float, float]:
+        """Change the units of values to suit these. Returns the new (centre, spread)."""
+        mixer, total = self.online.mixer, self.comm.all_reduce_sum
+        units = mixer.value_normaliser
+        # Before any reward there is no scale, and a change from none would wipe the mixer out.
+        if units.count or total(np.array([np.abs(targets).sum()]))[0]:
+            mixer.rescale(*units.observe(targets, total), self.online.policies)
+        return units.units()
+
+    def state_dict(self) -> dict[str, Any]:
+        saved: dict[str, Any] = {"steps_due": self._pace.steps_due}
+        if self.algo.save_replay:
+            saved |= {"replay": self.replay.save(), "rows_seen": self._pace.rows_seen}
+        if self._has_mixer:
+            mixer = self.online.mixer
+            saved |= {"mixer": weights_of(mixer), "mixer_class": type(mixer).__name__}
+            saved |= {"state_width": mixer.state_width, "target": weights_of(self.target)}
+            saved["step"] = self.step.state_dict()
+        return saved
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._pace.rows_seen, self._pace.steps_due = saved.get("rows_seen", 0), saved["steps_due"]
+        if "replay" in saved:
+            self.replay.restore(saved["replay"])
+        if "mixer" in saved and saved["mixer_class"] != self.algo.mixer_class.__name__:
+            problem = f"its mixer starts afresh, since the saved one was a {saved['mixer_class']}"
+            warnings.warn(f"{self.name!r} keeps its weights, but {problem}", stacklevel=1)
+        elif "mixer" in saved:
+            self._make_networks(saved["state_width"])
+            set_weights(self.online.mixer, saved["mixer"])
+            set_weights(self.target, saved["target"])
+            self.step.load_state_dict(saved["step"])
+
+    def forget_open_rows(self) -> None:
+        self.replay.records.forget_open_rows()

@@ -1,0 +1,1 @@
+"""Communicators between ranks, and the processes of local ranks."""

@@ -1,0 +1,141 @@
+"""Starts the process of a local rank: as a copy of this one if that is safe, or else afresh.
+
+A copy has torch and numba imported already, which is half of the time to a first update.
+"""
+
+import contextlib
+import fcntl
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+
+_PROGRAM = (
+    "import sys; files, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "from marl.distributed.follower import main; main(*map(int, files.split()))"
+)
+
+
+class Forked:
+    """A forked child, with the part of Popen's interface that we use."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.returncode: int | None = None
+
+    def wait(self, timeout: float = float("inf")) -> int:
+        deadline = time.monotonic() + timeout
+        while self.returncode is None:
+            try:
+                ended, status = os.waitpid(self.pid, os.WNOHANG)
+            except ChildProcessError:  # The program ignores SIGCHLD, so the system has reaped it.
+                ended, status = self.pid, 0
+            if ended:
+                self.returncode = os.waitstatus_to_exitcode(status)
+            elif time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired("rank", timeout)
+            else:
+                time.sleep(0.005)
+        return self.returncode
+
+    def kill(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+
+
+def start(commands: int, link: int, *, fork: bool) -> "Forked | subprocess.Popen[bytes]":
+    """Run `follower.main` on these two files.
+
+    A process group of its own keeps Ctrl-C from it. A session of its own would too, but Linux then
+    schedules the ranks apart from each other, and the follower escapes `nice`.
+    """
+    if fork:
+        return _fork(commands, link)
+    return subprocess.Popen(
+        [sys.executable, "-c", _PROGRAM, f"{commands} {link}", *map(str, sys.path)],
+        stdin=subprocess.DEVNULL,
+        pass_fds=[commands, link],
+        process_group=0,
+    )
+
+
+def can_fork(run_folder: Path | None) -> bool:
+    """Whether a copy would lack nothing, and share nothing that matters.
+
+    It would lack other threads (CUDA's, OpenMP's, a simulator's), and wait for them for ever. It
+    would share open files and sockets, which is harmless only for a log that is appended to.
+    """
+    if sys.platform != "linux" or threading.active_count() > 1:
+        return False
+    try:
+        ours = run_folder.resolve() if run_folder else None
+        return (
+            all(
+                _is_log(file) or target.parent == ours or _is_from_launcher(file, target)
+                for file, target in _open_files().items()
+            )
+            and _is_alone()
+        )
+    except OSError:  # There is no /proc, or the launcher does not have that file.
+        return False
+
+
+def _open_files() -> dict[int, Path]:
+    """All but the standard streams."""
+    files = {}
+    for file in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(FileNotFoundError):  # The listing's own is closed by now.
+            if file > 2:
+                files[file] = Path(os.readlink(f"/proc/self/fd/{file}"))
+    return files
+
+
+def _is_log(file: int) -> bool:
+    return bool(fcntl.fcntl(file, fcntl.F_GETFL) & os.O_APPEND)
+
+
+def _is_from_launcher(file: int, target: Path) -> bool:
+    """Shells and `make` leave files open in the programs that they start, which never use them."""
+    return os.get_inheritable(file) and Path(f"/proc/{os.getppid()}/fd/{file}").readlink() == target
+
+
+def _is_alone() -> bool:
+    """Numpy's OpenBLAS ends its threads at a fork, so we count those that outlast a trial."""
+    with warnings.catch_warnings(action="ignore"):
+        if not (pid := os.fork()):
+            os._exit(0)
+    Forked(pid).wait()
+    return len(os.listdir("/proc/self/task")) == 1
+
+
+def _fork(commands: int, link: int) -> Forked:
+    from marl.distributed.follower import main
+
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()  # Or both processes would print what is buffered.
+    if pid := os.fork():
+        return Forked(pid)
+    try:
+        os.setpgid(0, 0)
+        gc.freeze()  # The parent's objects are the parent's to finalise.
+        # Let go of the run's lock and the leader's ends, but keep their numbers from being reused.
+        unwanted = [file for file in _open_files() if not _is_log(file)]
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for file in {0, *unwanted} - {commands, link}:
+            os.dup2(nothing, file)
+        # Envs that draw from the global streams must not get the same numbers on every rank.
+        np.random.seed()
+        torch.seed()
+        main(commands, link)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # Never return into the parent's program.

@@ -1,0 +1,1 @@
+"""Who plays whom, who won, and how strong a player is."""

@@ -1,0 +1,85 @@
+"""A run's resolved settings as TOML, in the form that `--config` takes."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from marl.algorithms import name_of, table_of
+from marl.data.archive import FORMAT_VERSION, check_version, write_atomically
+from marl.runs.run_config import RunConfig
+from marl.settings.base import Settings, field_values, hints
+from marl.settings.exploration import Ladder
+from marl.settings.own_code import path_of
+from marl.settings.per_world import PerWorld
+from marl.settings.schedule import Linear
+
+
+def write_config(path: Path, run_config: RunConfig) -> None:
+    write_atomically(path, config_text(run_config).encode())
+
+
+def config_text(run_config: RunConfig) -> str:
+    """Whatever TOML cannot hold is listed by name under `unstored`."""
+    table: dict[str, Any] = {"version": FORMAT_VERSION, "env": run_config.env}
+    table |= {name: getattr(run_config.run, name) for name in hints(type(run_config.run))}
+    if not isinstance(run_config.algo, Mapping) and (name := name_of(type(run_config.algo))):
+        table |= {"algo": name, table_of(name): run_config.algo}
+    else:
+        table["algo"] = _Unfit()
+    table["net"] = _Unfit() if isinstance(run_config.net, Mapping) else run_config.net
+    for name in ("matchmaking", "outcome", "env_args", "assign", "teams", "league"):
+        table[name] = getattr(run_config, name)
+    mask = run_config.mask
+    table["mask"] = (callable(mask) and path_of(mask)) or mask
+    unstored: list[str] = []
+    plain = _plain(table, "", unstored)
+    return tomli_w.dumps(plain | ({"unstored": unstored} if unstored else {}))
+
+
+class _Unfit:
+    pass
+
+
+def _plain(value: Any, where: str, unstored: list[str]) -> Any:
+    """The TOML form, or None. A setting that is None is left out, where that is its default."""
+    if isinstance(value, Linear | Ladder | PerWorld):
+        return str(value)
+    if isinstance(value, Settings):
+        fields = field_values(value).items()
+        defaults = type(value)
+        value = {
+            name: "none"
+            if item is None and getattr(defaults, name, None) is not None
+            else (callable(item) and path_of(item)) or item
+            for name, item in fields
+        }
+    if isinstance(value, Path) and not where.startswith("env_args"):
+        return str(value)
+    if isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        parts = {
+            key: _plain(item, f"{where}.{key}".lstrip("."), unstored)
+            for key, item in value.items()
+            if item is not None or where.startswith("env_args")
+        }
+        return {key: item for key, item in parts.items() if item is not None}
+    if isinstance(value, list | tuple):
+        items = [_plain(item, where, []) for item in value]
+        if None not in items:
+            return items
+    unstored.append(where)
+    return None
+
+
+def check_config_version(path: Path) -> None:
+    """Checkpoints hold their own copy of the settings, so a damaged config harms nothing."""
+    try:
+        version = tomllib.loads(path.read_text("utf-8-sig")).get("version")
+    except (OSError, ValueError):
+        return
+    if isinstance(version, int):
+        check_version(version, path)

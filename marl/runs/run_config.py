@@ -1,0 +1,45 @@
+"""Everything that defines a run."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from marl.algorithms.actor_critic.settings import PPO
+from marl.algorithms.base import Algorithm
+from marl.errors import SettingsError
+from marl.settings.encoding import encode, encode_argument
+from marl.settings.net import Net, as_nets
+from marl.settings.per_policy import Naming, each
+from marl.settings.run import LeagueSettings, RunSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """The arguments of a Trainer or a League, less the policies that it was given."""
+
+    env: Any
+    env_args: Mapping[str, Any] = field(default_factory=dict)
+    algo: Algorithm | Mapping[str, Algorithm] = field(default_factory=PPO)
+    net: Net | Mapping[str, Net] = field(default_factory=Net)
+    assign: Naming | None = None
+    teams: Naming | None = None
+    mask: str | Callable[..., Any] | None = None
+    run: RunSettings = field(default_factory=RunSettings)
+    league: LeagueSettings | None = None
+    matchmaking: Any = None
+    outcome: Callable[..., Mapping[str, float]] | None = None
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(algo, Algorithm) for algo in each(self.algo) or [None]):
+            raise SettingsError(
+                "algo must be settings such as marl.PPO(), or a dict of them by policy name, "
+                f"not {self.algo!r}"
+            )
+        object.__setattr__(self, "net", as_nets(self.net))
+
+
+def encode_run_config(run_config: RunConfig) -> dict[str, Any]:
+    names = (part.name for part in dataclasses.fields(run_config))
+    stored = {name: encode(getattr(run_config, name)) for name in names}
+    return stored | {"mask": encode_argument(run_config.mask)}
