@@ -1,22 +1,35 @@
-"""Trees of plain values and arrays, as one safetensors file. Reading one never runs code."""
+"""Trees of plain values and arrays, as one safetensors file. Reading one never runs code.
+
+The tensors' bytes go to and from the file a block at a time. safetensors' own `save` and
+`get_tensor` would each hold two more copies of a replay.
+"""
 
 import contextlib
+import itertools
 import json
+import math
 import os
 import uuid
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from marl.data.batch import Array, objects
 from marl.errors import MarlError, StorageError
 
 FORMAT_VERSION = 2
+_BLOCK_BYTES = 2**22
+_DTYPES = {"BOOL": np.dtype(np.bool_)} | {
+    f"{code[0].upper()}{8 * int(code[1])}": np.dtype(f"<{code}")
+    for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+}
+"""By their names in safetensors."""
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class NewerFormatError(StorageError):
@@ -25,6 +38,22 @@ class NewerFormatError(StorageError):
 
 class UnstorableError(MarlError, TypeError):
     """A value is of a type that an archive cannot hold."""
+
+
+class FirstRows(np.ndarray[Any, Any]):
+    """The rows in use of a longer array, such as a ring that is not full yet.
+
+    Only they are stored. `read_archive(full_length=True)` gives an array of the full length, so
+    that the caller need not copy them into one.
+    """
+
+    full_length = 0
+
+    @classmethod
+    def of(cls, array: Array, rows: int) -> "FirstRows":
+        first = array[:rows].view(cls)
+        first.full_length = len(array)
+        return first
 
 
 def check_version(version: object, path: Path) -> None:
@@ -38,12 +67,17 @@ def check_version(version: object, path: Path) -> None:
 
 
 def refuse_link(path: Path) -> None:
-    """A run folder from someone else must not lead us to read or write other files."""
+    """A run folder from someone else must not lead us to read or write other files.
+
+    Nor to a pipe or a device, which would hang the reader.
+    """
     with reading(path):
         if path.is_symlink():
             raise StorageError(
                 f"{path} is a symbolic link; marl does not follow links in a run folder"
             )
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            raise StorageError(f"{path} is neither a regular file nor a folder")
 
 
 def reading(path: Path) -> contextlib.AbstractContextManager[None]:
@@ -70,6 +104,10 @@ def _naming_faults(verb: str, path: Path) -> Iterator[None]:
 
 def write_atomically(path: Path, *chunks: bytes) -> None:
     """After a crash, the file is either whole or as it was."""
+    _write_chunks(path, chunks)
+
+
+def _write_chunks(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     with writing(path):
         try:
@@ -110,85 +148,236 @@ def why_unstorable(tree: Any) -> str | None:
 
 def write_archive(path: Path, tree: Any) -> None:
     """Raises UnstorableError, before anything is written, for a value that cannot be kept."""
-    arrays: dict[str, Array] = {}
-    text = json.dumps(_flatten(tree, arrays))
+    tensors: dict[str, _Tensor] = {}
+    text = json.dumps(_flatten(tree, tensors))
     # The tree is a tensor because safetensors limits its header, which a large league outgrows.
-    arrays["tree"] = np.frombuffer(text.encode(), np.uint8)
-    metadata = {"version": str(FORMAT_VERSION), "crc32": _checksum(arrays)}
-    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    tensors["tree"] = _Tensor([np.frombuffer(text.encode(), np.uint8)])
+    # Each tensor has its own checksum, so that a reader can leave the others unread.
+    metadata, end = {"version": str(FORMAT_VERSION)}, 0
+    header: dict[str, Any] = {"__metadata__": metadata}
+    widest_first = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # To align.
+    for name in widest_first:
+        dtype, shape = tensors[name].dtype, tensors[name].shape
+        offsets = [end, end := end + dtype.itemsize * math.prod(shape)]
+        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": offsets}
+        metadata[f"crc32 {name}"] = f"{_checksum(name, dtype, shape, tensors[name].chunks()):08x}"
+    head = json.dumps(header, separators=(",", ":")).encode()
+    head += b" " * (-len(head) % 8)
+    data = (chunk for name in widest_first for chunk in tensors[name].chunks())
+    _write_chunks(path, itertools.chain([len(head).to_bytes(8, "little"), head], data))
 
 
-def read_archive(path: Path) -> Any:
+def read_archive(
+    path: Path, only: Mapping[str, Collection[str]] | None = None, full_length: bool = False
+) -> Any:
+    """The tree. With `only={"a": ["b"]}`, `tree["a"]` has just "b", and its rest is never read."""
     refuse_link(path)
     if not path.is_file():
         raise StorageError(f"{path} is missing")
     with reading(path):  # safetensors calls any file that it may not open "not found".
-        path.open("rb").close()
+        file = path.open("rb")
     try:
-        with safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
+        # `safe_open` checks the header against the file's size, before we allocate by it.
+        with file, safe_open(path, "numpy") as opened:
+            metadata = opened.metadata() or {}
             check_version(int(metadata.get("version", 0)), path)
-            names = file.keys()
-            arrays = {name: file.get_tensor(name) for name in names}
-        if _checksum(arrays) != metadata["crc32"]:
-            raise ValueError("its checksum does not match")
-        return _inflate(json.loads(arrays["tree"].tobytes()), arrays)
+            reader = _Reader(file, metadata, full_length)
+            stored = json.loads(reader.inflate({"array": "tree"}).tobytes())
+            for key, part in stored["dict"] if only else ():
+                if only and key in only:
+                    part["dict"] = [pair for pair in part["dict"] if pair[0] in only[key]]
+            return reader.inflate(stored)
     except StorageError:
         raise
-    except (SafetensorError, OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise StorageError(f"{path} is damaged: {error}") from error
 
 
-def _checksum(arrays: Mapping[str, Array]) -> str:
-    total = 0
-    for name in sorted(arrays):
-        array = arrays[name]
-        total = zlib.crc32(f"{name}{array.dtype}{array.shape}".encode(), total)
-        total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
-    return f"{total:08x}"
+@dataclass(frozen=True)
+class _Tensor:
+    """The numbers of one tensor, where they lie in memory: a field of some arrays, end to end."""
+
+    arrays: Sequence[Array]
+    fields: tuple[str, ...] = ()
+    """The names that lead to it, if the arrays are structured."""
+
+    def field(self, name: str) -> "_Tensor":
+        return _Tensor(self.arrays, (*self.fields, name))
+
+    def view(self, array: Array) -> Array:
+        for name in self.fields:
+            array = array[name]
+        return array
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.view(self.arrays[0]).dtype.newbyteorder("<")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        first = self.view(self.arrays[0]).shape
+        return first if len(self.arrays) == 1 else (sum(map(len, self.arrays)), *first[1:])
+
+    def blocks(self) -> Iterator[Array]:
+        for array in self.arrays:
+            rows = np.atleast_1d(self.view(array))
+            at_once = max(_BLOCK_BYTES // max(rows[:1].nbytes, 1), 1)
+            yield from (rows[at : at + at_once] for at in range(0, len(rows), at_once))
+
+    def chunks(self) -> Iterator[memoryview]:
+        dtype = self.dtype
+        return (np.ascontiguousarray(block, dtype).reshape(-1).data for block in self.blocks())
 
 
-def _flatten(value: Any, arrays: dict[str, Array]) -> Any:
+def _checksum(
+    name: str,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    chunks: Iterable[bytes | memoryview],
+    start: int = 0,
+) -> int:
+    total = zlib.crc32(f"{name}{dtype}{shape}".encode(), start)
+    for chunk in chunks:
+        total = zlib.crc32(chunk, total)
+    return total
+
+
+def _flatten(value: Any, tensors: dict[str, _Tensor]) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, list):
-        return [_flatten(item, arrays) for item in value]
+        return [_flatten(item, tensors) for item in value]
     if isinstance(value, tuple):
-        return {"tuple": _flatten(list(value), arrays)}
+        return {"tuple": _flatten(list(value), tensors)}
     if isinstance(value, Mapping):
-        return {"dict": [_flatten([key, item], arrays) for key, item in value.items()]}
+        return {"dict": [_flatten([key, item], tensors) for key, item in value.items()]}
     if not isinstance(value, np.ndarray):
         raise UnstorableError(f"a {type(value).__name__} cannot be stored")
-    if value.dtype.names is not None:
-        fields = [[name, _flatten(value[name], arrays)] for name in value.dtype.names]
-        return {"fields": fields, "shape": value.shape}
-    if value.dtype == object:
-        return {"cells": _flatten(list(value.reshape(-1)), arrays), "shape": value.shape}
-    if value.dtype.kind not in "biuf":
-        raise UnstorableError(f"an array of {value.dtype} cannot be stored")
-    arrays[name := str(len(arrays))] = np.asarray(value, order="C")
+    stored = _flatten_array(_Tensor([np.asarray(value)]), tensors)
+    return stored | {"full_length": value.full_length} if isinstance(value, FirstRows) else stored
+
+
+def _flatten_array(array: _Tensor, tensors: dict[str, _Tensor]) -> dict[str, Any]:
+    dtype = array.dtype
+    if dtype.names is not None:
+        fields = [[name, _flatten_array(array.field(name), tensors)] for name in dtype.names]
+        return {"fields": fields, "shape": array.shape}
+    if dtype.hasobject:
+        cells = [cell for block in array.blocks() for cell in block.reshape(-1)]
+        if not _can_join(cells):
+            return {"cells": _flatten(cells, tensors), "shape": array.shape}
+        # A Sequence's observations. With a tensor each, a replay would outgrow the header.
+        lengths = _flatten(np.array([len(cell) for cell in cells]), tensors)
+        joined = _flatten_array(_Tensor(cells), tensors)
+        return {"joined": joined, "lengths": lengths, "shape": array.shape}
+    if dtype not in _DTYPE_NAMES:
+        raise UnstorableError(f"an array of {dtype} cannot be stored")
+    tensors[name := str(len(tensors))] = array
     return {"array": name}
 
 
-def _inflate(stored: Any, arrays: Mapping[str, Array]) -> Any:
-    match stored:
-        case list():
-            return [_inflate(item, arrays) for item in stored]
-        case {"array": name}:
-            return arrays[name]
-        case {"dict": pairs}:
-            return dict(_inflate(pairs, arrays))
-        case {"tuple": items}:
-            return tuple(_inflate(items, arrays))
-        case {"cells": cells, "shape": shape}:
-            return objects(_inflate(cells, arrays)).reshape(shape)
-        case {"fields": fields, "shape": shape}:
-            parts = _inflate(fields, arrays)
-            layout = [(name, part.dtype, part.shape[len(shape) :]) for name, part in parts]
-            rows = np.zeros(shape, layout)
-            for name, part in parts:
-                rows[name] = part
-            return rows
-    return stored
+def _can_join(cells: list[Any]) -> bool:
+    if not all(type(cell) is np.ndarray and cell.ndim for cell in cells):
+        return False
+    return (
+        len({(cell.dtype, cell.shape[1:]) for cell in cells}) == 1 and not cells[0].dtype.hasobject
+    )
+
+
+class _Reader:
+    """Reads the tensors that a part of a stored tree names, straight into their arrays."""
+
+    def __init__(self, file: BinaryIO, metadata: Mapping[str, str], full_length: bool) -> None:
+        self._file, self._metadata, self._full_length = file, metadata, full_length
+        self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        self._data_start = file.tell()
+        del self._header["__metadata__"]
+        if "crc32" in metadata:
+            self._check_whole_file()
+
+    def inflate(self, stored: Any) -> Any:
+        match stored:
+            case list():
+                return [self.inflate(item) for item in stored]
+            case {"dict": pairs}:
+                return dict(self.inflate(pairs))
+            case {"tuple": items}:
+                return tuple(self.inflate(items))
+            case dict():
+                dtype, shape = self._layout(stored)
+                if self._full_length and stored.get("full_length"):
+                    whole = np.zeros((stored["full_length"], *shape[1:]), dtype)
+                    in_use = whole[: shape[0]]
+                else:
+                    whole = in_use = np.zeros(shape, dtype)
+                self._fill(_Tensor([in_use]), stored)
+                return whole
+        return stored
+
+    def _layout(self, stored: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        """A stored array's dtype and shape, which must fit what the file holds."""
+        if "array" in stored:
+            entry = self._header[stored["array"]]
+            return _DTYPES[entry["dtype"]], tuple(entry["shape"])
+        shape = tuple(stored["shape"])
+        if "fields" in stored:
+            fields = [(name, *self._layout(field)) for name, field in stored["fields"]]
+            dtype = np.dtype([(name, kind, own[len(shape) :]) for name, kind, own in fields])
+            fits = all(own[: len(shape)] == shape for *_, own in fields)
+        else:
+            cells = (
+                (len(stored["cells"]),) if "cells" in stored else self._layout(stored["lengths"])[1]
+            )
+            dtype, fits = np.dtype(object), cells == (math.prod(shape),)
+        if not fits:
+            raise ValueError("an array's shape does not fit its data")
+        return dtype, shape
+
+    def _fill(self, target: _Tensor, stored: Any) -> None:
+        match stored:
+            case {"array": name}:
+                found = _checksum(name, target.dtype, target.shape, self._read_into(target, name))
+                if (
+                    "crc32" not in self._metadata
+                    and f"{found:08x}" != self._metadata[f"crc32 {name}"]
+                ):
+                    raise ValueError("its checksum does not match")
+            case {"fields": fields}:
+                for name, field in fields:
+                    self._fill(target.field(name), field)
+            case _:
+                cells = self.inflate(stored["cells"]) if "cells" in stored else self._split(stored)
+                target.view(target.arrays[0])[...] = objects(cells).reshape(target.shape)
+
+    def _split(self, stored: Any) -> list[Array]:
+        """An array for each cell. Views of one would keep it all until the last is dropped."""
+        lengths, (dtype, shape) = (
+            self.inflate(stored["lengths"]).tolist(),
+            self._layout(stored["joined"]),
+        )
+        if sum(lengths) != shape[0] or min(lengths) < 0:
+            raise ValueError("an array's shape does not fit its data")
+        cells = [np.zeros((length, *shape[1:]), dtype) for length in lengths]
+        self._fill(_Tensor(cells), stored["joined"])
+        return cells
+
+    def _read_into(self, target: _Tensor, name: str) -> Iterator[bytes]:
+        self._file.seek(self._data_start + self._header[name]["data_offsets"][0])
+        for block in target.blocks():
+            chunk = self._file.read(block.nbytes)
+            block[...] = np.frombuffer(chunk, block.dtype).reshape(block.shape)
+            yield chunk
+
+    def _check_whole_file(self) -> None:
+        """Formats 1 and 2 have one checksum for all tensors. None of them is kept here."""
+        total = 0
+        for name in sorted(self._header):
+            dtype, shape = self._layout({"array": name})
+            start, end = self._header[name]["data_offsets"]
+            self._file.seek(self._data_start + start)
+            sizes = (min(_BLOCK_BYTES, end - at) for at in range(start, end, _BLOCK_BYTES))
+            total = _checksum(name, dtype, shape, map(self._file.read, sizes), total)
+        if f"{total:08x}" != self._metadata["crc32"]:
+            raise ValueError("its checksum does not match")

@@ -1,7 +1,7 @@
 """Checkpoints: written whole or not at all, and read without running code.
 
 Each is a folder. `policies.safetensors` has the settings and the networks, and `state.safetensors`
-the rest, so that loading a policy never reads a replay ring. Nothing here imports torch, which
+the rest, of which a reader takes only the keys that it names. Nothing here imports torch, which
 would triple the memory of a report.
 """
 
@@ -10,6 +10,7 @@ import re
 import shutil
 import uuid
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,9 +92,13 @@ def _remove_debris(parent: Path) -> None:
 
 
 def read_checkpoint(
-    path: str | os.PathLike[str], *, with_state: bool = False, best: bool = False
+    path: str | os.PathLike[str], *, with_state: bool | Collection[str] = False, best: bool = False
 ) -> Checkpoint:
-    """The newest whole checkpoint of a run. Warns of any damaged one that it passes over."""
+    """The newest whole checkpoint of a run. Warns of any damaged one that it passes over.
+
+    `with_state` names the keys of the state to read, such as `["pool"]`. True reads all of it, with
+    the replays, which only a resume needs.
+    """
     run, faults = Path(path), list[str]()
     check_run(run)
     check_config_version(run / "config.toml")
@@ -122,14 +127,15 @@ def read_checkpoint(
     raise StorageError(f"{run} has no whole checkpoint: {'; '.join(faults) or 'none was written'}")
 
 
-def _read(folder: Path, steps: int, with_state: bool) -> Checkpoint:
-    def part(name: str, *keys: str) -> list[Any]:
-        tree = read_archive(folder / name)
+def _read(folder: Path, steps: int, with_state: bool | Collection[str]) -> Checkpoint:
+    def values(name: str, *keys: str, **options: Any) -> list[Any]:
+        tree = read_archive(folder / name, **options)
         if not (isinstance(tree, dict) and tree.keys() >= {*keys} and tree.get("steps") == steps):
             raise StorageError(f"{folder / name} is damaged: another file has taken its place")
         return [tree[key] for key in keys]
 
     refuse_link(folder)
-    run_config, policies = part("policies.safetensors", "recipe", "policies")
-    state = part("state.safetensors", "state")[0] if with_state else {}
+    run_config, policies = values("policies.safetensors", "recipe", "policies")
+    options = {"full_length": True} if with_state is True else {"only": {"state": with_state}}
+    state = values("state.safetensors", "state", **options)[0] if with_state else {}
     return Checkpoint(steps, run_config, policies, state)
