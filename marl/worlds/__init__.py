@@ -2,16 +2,32 @@
 
 from marl.errors import SettingsError
 from marl.limits import MAX_WORLDS
+from marl.worlds.adapters.drivers import is_extra_key
 from marl.worlds.base import Worlds
 from marl.worlds.faults import Warner
+from marl.worlds.first_round import starting_groups
 from marl.worlds.local import open_local
+from marl.worlds.mask_choice import Mask
 from marl.worlds.source import EnvSource, list_envs
 from marl.worlds.spaces import Spaces
-from marl.worlds.states import States
-from marl.worlds.styles import env_style
+from marl.worlds.states import States, strictest
+from marl.worlds.styles import close_env, env_style
 from marl.worlds.workers.worker_pool import WorkerWorlds
 
-__all__ = ["EnvSource", "Spaces", "Worlds", "env_style", "list_envs", "open_worlds"]
+__all__ = [
+    "EnvSource",
+    "Mask",
+    "Spaces",
+    "States",
+    "Worlds",
+    "close_env",
+    "env_style",
+    "is_extra_key",
+    "list_envs",
+    "open_worlds",
+    "starting_groups",
+    "strictest",
+]
 
 
 def open_worlds(

@@ -50,7 +50,7 @@ class Worlds(ABC):
         In the result, groups are not empty and ascend by kind. Each has `ids`, or else both
         `number` and `team`. Rewards are finite, and so are observations wherever their
         bounds are. Masks have `ActionCodec`'s flat form.
-        Arrays are valid until the next call; infos are the caller's to keep.
+        Arrays are valid until the next `advance`; infos are the caller's to keep.
         """
 
     @abstractmethod
@@ -64,7 +64,11 @@ class Worlds(ABC):
 
     @abstractmethod
     def render(self, world: int) -> Picture:
-        """An RGB array or a text, or None if the env draws nothing. Not available with workers."""
+        """An RGB array or a text, or None if the env draws nothing."""
+
+    def hides_waiting_agents(self) -> bool:
+        """Whether an agent shows only from its first turn on, as in RLlib. Ask after a reset."""
+        return False
 
     def save(self) -> dict[str, NDArray[Any]] | None:
         """The worlds' state, or None if the env cannot give it."""

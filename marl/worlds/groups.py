@@ -27,9 +27,10 @@ def select(group: Group, entries: NDArray[np.intp]) -> Group:
 
 
 def _join(groups: Sequence[Group]) -> Group:
-    """The entries of several groups of one kind, one group after the other."""
-    if len(groups) == 1:
-        return groups[0]
+    """The entries of several groups of one kind, one group after the other.
+
+    Even a single group is copied: it may be a view of memory that a worker's next reply overwrites.
+    """
     columns: dict[str, Any] = {}
     for name in ARRAYS + LISTS:
         parts = [getattr(group, name) for group in groups]

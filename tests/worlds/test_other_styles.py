@@ -1,5 +1,7 @@
 """Turn-based, Gymnasium and RLlib-style envs."""
 
+from contextlib import closing
+
 import gymnasium
 import numpy as np
 import pettingzoo
@@ -10,7 +12,7 @@ from pettingzoo.utils import parallel_to_aec
 
 from marl import PerWorld
 from marl.errors import EnvError
-from marl.worlds import env_style
+from marl.worlds import EnvSource, env_style, open_worlds, starting_groups
 from marl.worlds.adapters import observed_rows, turn_driver
 from marl.worlds.adapters.turn_world import TurnWorld
 from marl.worlds.adapters.world import World
@@ -328,3 +330,41 @@ def test_a_bad_move_is_blamed_on_its_own_world():
 def test_env_style():
     envs = Counter(), Script(frame("a")), Turns("a", log=[]), Gym(*PAIR), Rllib(None, None, {})
     assert [env_style(env) for env in envs] == ["native", "parallel", "aec", "gymnasium", "rllib"]
+
+
+class Rounds:
+    """RLlib-style. `turns` holds the agents that act in each tick."""
+
+    def __init__(self, turns):
+        self.turns = turns
+
+    def get_observation_space(self, agent):
+        return BOX
+
+    def get_action_space(self, agent):
+        return spaces.Tuple([BOX, THREE]) if agent == "c" else THREE
+
+    def reset(self, seed):
+        self.now = 0
+        return dict.fromkeys(self.turns[0], vec(0)), {}
+
+    def step(self, actions):
+        assert all(action in self.get_action_space(a) for a, action in actions.items())
+        self.now += 1
+        over = self.now == len(self.turns) - 1
+        return dict.fromkeys(self.turns[self.now], vec(0)), {}, {"__all__": over}, {}, {}
+
+
+@pytest.mark.parametrize(
+    ("turns", "starters", "workers"),
+    [
+        ("a b c a d a", "abc", 2),
+        ("a a b b c b a", "abc", 0),
+        ("ab cd ab e a", "abcd", 0),
+        ("a ab abc abc", "a", 0),
+    ],
+)
+def test_who_takes_a_first_turn_while_the_others_wait_is_a_starter(turns, starters, workers):
+    with closing(open_worlds(EnvSource(Rounds, {"turns": turns.split()}), 2, workers=workers)) as w:
+        groups = starting_groups(w, np.arange(2))
+    assert sorted(agent for group in groups for agent in group.ids) == sorted(starters * 2)

@@ -2,6 +2,7 @@ import copy
 import ctypes
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -9,6 +10,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from marl.errors import EnvError, SettingsError
@@ -58,18 +60,68 @@ def start(worlds, seeds):
     return game, [info for info in game.tick.groups[0].infos if info]
 
 
-@pytest.mark.parametrize(("env", "workers"), [(Colony, 2), (Colony, 9), (Counter, 2)])
-def test_ticks_are_those_of_one_process(env, workers):
-    results = []
-    for count in (0, workers):
-        args = {"births": 12} if env is Colony else {}
-        options = {"workers": count, "infos": True, "states": True, "restarts": workers == 9}
-        with closing(open_worlds(EnvSource(env, args), 3, **options)) as worlds:
-            ticks = Play(worlds, 3).run(20)
-            ticks.append(worlds.advance(indices(), [], indices([2]), indices([1])))
-            dtypes = [group.obs.dtype for tick in ticks for group in tick.groups]
-            results.append((plain(ticks), dtypes, worlds.kinds, worlds.teams, worlds.prefixes))
-    assert results[0] == results[1]
+class Talkative(Colony):
+    def layout(self):
+        return np.arange(5_000)
+
+    def render(self):
+        return np.full((40, 40, 3), self.count, np.uint8)
+
+
+class Thrifty(Counter):
+    """Has one buffer for observations, which its other methods use too."""
+
+    buffer = np.zeros((6, 2), np.float32)
+
+    def observe(self, worlds):
+        tick = super().observe(worlds)
+        (group,) = tick.groups
+        self.buffer[: len(group.obs)] = group.obs
+        group.obs = self.buffer[: len(group.obs)]
+        return tick
+
+    def layout(self):
+        self.buffer[:] = -1
+        return np.arange(5_000)
+
+    def render(self, world):
+        return str(self.observe(np.array([world])).groups[0].obs)
+
+
+def history(source, talks, **options):
+    """Each tick as it stands just before the next, and the pictures."""
+    ticks, pictures = [], []
+    with closing(open_worlds(source, 3, infos=True, states=True, **options)) as worlds:
+        game = Play(worlds, 3)
+        for now in range(20):
+            resetting = indices(range(3)) if game.tick is None else game.tick.done
+            stepping = np.setdiff1d(np.arange(3), resetting)
+            orders, cutting = game.orders(stepping), stepping[now % 3 :]
+            game.tick = worlds.advance(stepping, orders, resetting, resetting + now, cutting)
+            if talks:
+                assert all(len(layout) == 5_000 for layout in worlds.call("layout"))
+                worlds.save()
+                pictures.append(plain(worlds.render(now % 3)))
+            ticks.append((plain(game.tick), [group.obs.dtype for group in game.tick.groups]))
+        return (ticks, worlds.kinds, worlds.teams, worlds.prefixes), pictures
+
+
+@pytest.mark.parametrize("source", [EnvSource(Talkative, {"births": 12}), EnvSource(Thrifty)])
+def test_neither_workers_nor_calls_saves_and_pictures_change_a_tick(source):
+    expected, _ = history(source, talks=False)
+    ticks, pictures = history(source, talks=True)
+    assert ticks == expected
+    assert all(pictures)
+    assert history(source, talks=True, workers=1) == (expected, pictures)
+    assert history(source, talks=True, workers=2, restarts=1) == (expected, pictures)
+
+
+def test_more_workers_than_worlds_under_a_default_socket_timeout():
+    socket.setdefaulttimeout(0.001)
+    try:
+        assert plain(play(Colony, 3, workers=9)) == plain(play(Colony, 3))
+    finally:
+        socket.setdefaulttimeout(None)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -142,6 +142,9 @@ class DictWorlds(Worlds):
         finally:
             styles.close_env(env)
 
+    def hides_waiting_agents(self) -> bool:
+        return self._driver is drivers.RllibDriver
+
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return [
             call_method(world.env, f"env {self.name}, world {number}", name, args, kwargs)

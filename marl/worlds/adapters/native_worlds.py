@@ -188,8 +188,10 @@ class NativeWorlds(Worlds):
             group.parent = np.where(group.flags & BORN, group.parent, np.int64(NO_PARENT))
         if group.reward.dtype.kind != "f":
             group.reward = group.reward.astype(np.float64)
+        # Copies, since these wait for the next tick, and the env may reuse them in any method.
+        group.obs = group.obs.copy()
         if group.mask is not None:
-            group.mask = group.mask.astype(np.bool_, copy=False)
+            group.mask = group.mask.astype(np.bool_)
         return group
 
     def _checked(self, group: Group) -> Group:

@@ -90,6 +90,19 @@ class ActionCodec:
         inside = rng.uniform(np.where(bounded, low, 0), np.where(bounded, high, 0), shape)
         return np.where(bounded, inside, rng.normal(size=shape))
 
+    def random(
+        self, count: int, masks: NDArray[np.bool_] | None, rng: np.random.Generator
+    ) -> Array:
+        """Uniformly random legal actions, in the policy's form."""
+        scores = rng.random((count, self.mask_width)) + (0 if masks is None else masks)
+        if self.discrete:
+            return np.argmax(scores, axis=1)
+        spans = zip(self.starts, self.sizes, strict=True)
+        columns = [scores[:, start : start + size].argmax(axis=1) for start, size in spans]
+        if self.reals:
+            columns.extend(self.random_reals(count, rng).T)
+        return np.array(columns).T.reshape(count, *self.dtype.shape)
+
     def to_arrays(self, actions: Array) -> list[Array]:
         """Members of the space, as one stacked array per leaf."""
         if isinstance(self.space, spaces.Discrete):

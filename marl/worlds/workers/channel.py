@@ -32,6 +32,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket, outbox: int, inbox: int) -> None:
         self.connection = connection
+        connection.setblocking(True)  # Whatever `socket.setdefaulttimeout` has been given.
         self._outbox, self._inbox = outbox, inbox
         self._out = self._in = memoryview(b"")
         self._notice = b""

@@ -73,6 +73,12 @@ class _Server:
         message, arrays = serialization.encode_tick(self.tick)
         return (worlds, message), arrays
 
+    def render(self, world: int, _: Arrays) -> tuple[Any, Arrays]:
+        return self.worlds.render(world), []
+
+    def hides_waiting_agents(self, _: None, __: Arrays) -> tuple[Any, Arrays]:
+        return self.worlds.hides_waiting_agents(), []
+
     def save(self, _: None, __: Arrays) -> tuple[Any, Arrays]:
         return self.worlds.save(), []
 

@@ -253,7 +253,15 @@ class WorkerWorlds(Worlds):
                 share.living.update(worlds + share.start, self._decode(share, message, arrays))
 
     def render(self, world: int) -> Picture:
-        raise SettingsError("rendering needs workers=0")
+        share = next(share for share in self._shares if world < share.stop)
+        with self._exchange():
+            share.worker.write("render", world - share.start)
+            share.worker.notify()
+            picture: Picture = share.worker.reply(self._timeout)[0]
+        return picture
+
+    def hides_waiting_agents(self) -> bool:
+        return any(hides for hides, _ in self._ask_all("hides_waiting_agents"))
 
     def close(self) -> None:
         self._stop_all()
