@@ -10,12 +10,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from marl.data.archive import write_atomically
+from marl.data.archive import reading, refuse_link, write_atomically
 from marl.errors import StorageError
 
 Array = NDArray[Any]
 
 _FILE = "lives.json"
+_MAX_FILE_BYTES = 2**25
 
 
 def prefix(agent: Hashable) -> str:
@@ -41,17 +42,18 @@ class Genealogy:
     def of(cls, lives: Sequence[Mapping[str, Any]]) -> Self:
         """From the life records of one episode."""
         rows = {life["life"]: row for row, life in enumerate(lives)}
-        died = np.array([life["died"] for life in lives], np.int64)
+        died = np.array([int(life["died"]) for life in lives], np.int64)
         last = died == died.max()
         truncated = last & np.array([life["ended"] == "truncated" for life in lives])
         return cls(
             parent=np.array([rows.get(life["parent"], -1) for life in lives], np.int64),
-            born=np.array([life["born"] for life in lives], np.int64),
+            born=np.array([int(life["born"]) for life in lives], np.int64),
             died=died,
             # Some envs terminate everyone at their time limit.
             survived=truncated if truncated.any() else last,
-            kind=np.array([prefix(life["agent"]) for life in lives]),
-            policy=np.array([life["policy"] or "(random)" for life in lives]),
+            # As objects, since numpy would pad every name to the length of the longest.
+            kind=np.array([prefix(life["agent"]) for life in lives], object),
+            policy=np.array([str(life["policy"] or "(random)") for life in lives], object),
         )
 
     @property
@@ -88,9 +90,16 @@ def write_lives(folder: Path, lives: Sequence[Mapping[str, Any]]) -> None:
 
 def read_lives(folder: Path) -> Genealogy | None:
     """The episode that a run has kept, if any."""
+    path = folder / _FILE
+    refuse_link(path)
+    with reading(path):
+        if not path.exists():
+            return None
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise StorageError(f"{path} is too large to draw: over {_MAX_FILE_BYTES:,} bytes")
+        text = path.read_bytes()
     try:
-        return Genealogy.of(json.loads((folder / _FILE).read_bytes()))
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError, LookupError, TypeError, OverflowError) as error:
-        raise StorageError(f"{folder / _FILE} cannot be read: {error!r}") from error
+        return Genealogy.of(json.loads(text))
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+        # The error is not quoted: it may hold the file's content, and this goes into a report.
+        raise StorageError(f"{path} cannot be read: it is not a list of lives") from error

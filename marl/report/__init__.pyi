@@ -1,2 +1,2 @@
 from .lineages import plot_lives as plot_lives
-from .writing import write_report as write_report
+from .page import write_report as write_report

@@ -68,7 +68,7 @@ class Palette:
 
 
 def rendered(drawing: Drawing, kind: str) -> bytes:
-    """As "svg" or "pdf". With no date inside, the same runs give the same file."""
+    """As "svg", "pdf" or "png". With no date inside, the same runs give the same file."""
     picture = io.BytesIO()
     date = "Date" if kind == "svg" else "CreationDate"
     with matplotlib.style.context(["default", _STYLE]):

@@ -11,9 +11,9 @@ from marl.data.batch import Array
 from marl.errors import SettingsError
 from marl.report import statistics
 from marl.report.groups import Groups
-from marl.report.logs import DEFAULT_SCORES, Curve, Score
-from marl.report.runs import Run
-from marl.report.statistics import ENOUGH_SEEDS, Estimate, estimate
+from marl.report.logs import Curve
+from marl.report.runs import TOTALS, LoggedRun, default_scores
+from marl.report.statistics import ENOUGH_SEEDS, Estimate, estimate_mean
 from marl.settings.base import suggestion
 
 MAX_PAIRED_METHODS = 12
@@ -26,6 +26,8 @@ class Result(NamedTuple):
     seeds: int
     final: Estimate
     best: Estimate
+    totals: dict[str, Estimate]
+    """The final value of each of TOTALS that all these seeds have logged."""
 
 
 class Pair(NamedTuple):
@@ -47,56 +49,74 @@ class Comparison:
     """By method, best first. Empty for a single task."""
     pairs: list[Pair]
     caveats: list[str]
+    bands_are_intervals: bool
+    """Otherwise the band of a curve is the range over its seeds."""
 
 
 def compare(groups: Groups, metric: str | None = None, minimise: bool = False) -> Comparison:
     metrics = {task: _metric_of(_runs({task: groups[task]}), metric) for task in groups}
-    scores: dict[str, dict[str, list[Score]]] = {}
+    scored: Groups = {}
     for task, methods in groups.items():
         for method, runs in methods.items():
-            if found := [s for run in runs if (s := run.log.scores.get(metrics[task]))]:
-                scores.setdefault(task, {})[method] = found
+            if found := [run for run in runs if metrics[task] in run.log.scores]:
+                scored.setdefault(task, {})[method] = found
+    scores = {
+        task: {m: [run.log.scores[metrics[task]] for run in runs] for m, runs in methods.items()}
+        for task, methods in scored.items()
+    }
     if metric is not None and not scores:
         known = {name for run in _runs(groups) for name in (*run.log.curves, *run.log.last)}
         raise SettingsError(f"no run has logged the metric {metric!r}{suggestion(metric, known)}")
     sign = -1 if minimise else 1
     results = []
-    for task, by_method in scores.items():
-        rows = [
-            Result(
-                task,
-                method,
-                metrics[task],
-                len(seeds),
-                estimate(statistics.mean, [[s.final for s in seeds]]),
-                estimate(statistics.mean, [[s.lowest if minimise else s.highest for s in seeds]]),
-            )
-            for method, seeds in by_method.items()
-        ]
+    for task, methods in scored.items():
+        rows = [_result(task, m, metrics[task], runs, minimise) for m, runs in methods.items()]
         results += sorted(rows, key=lambda row: -sign * row.final.value)
     finals = {
         task: _normalised({m: [sign * s.final for s in seeds] for m, seeds in by_method.items()})
         for task, by_method in scores.items()
     }
+    enough = all(row.seeds >= ENOUGH_SEEDS for row in results)
+    band = statistics.mean_interval if enough else _range
     curves = {
-        task: {m: over_seeds([s.curve for s in seeds], _interval) for m, seeds in methods.items()}
+        task: {m: over_seeds([s.curve for s in seeds], band) for m, seeds in methods.items()}
         for task, methods in scores.items()
     }
-    caveats = [*_caveats_of_runs(groups, metrics), *_caveats_of_scores(finals)]
-    return Comparison(results, curves, _aggregates(finals), _pairs(finals), caveats)
+    caveats = [
+        *_caveats_of_runs(groups, metrics),
+        *_caveats_of_scores(finals),
+        *_caveats_of_populations(results),
+    ]
+    return Comparison(results, curves, _aggregates(finals), _pairs(finals), caveats, enough)
 
 
-def _runs(groups: Groups) -> list[Run]:
+def _result(task: str, method: str, metric: str, runs: list[LoggedRun], minimise: bool) -> Result:
+    seeds = [run.log.scores for run in runs]
+    is_share = metric.rpartition("/")[2] in ("win_rate", "draw_rate") and "info/" not in metric
+    final = estimate_mean([s[metric].final for s in seeds], is_share=is_share)
+    bests = [s[metric].lowest if minimise else s[metric].highest for s in seeds]
+    totals = {}
+    for name in TOTALS:
+        sources = [f"eval/{name}", name] if metric.startswith("eval/") else [name]
+        if logged := [key for key in sources if all(key in s for s in seeds)]:
+            totals[name] = estimate_mean([s[logged[0]].final for s in seeds])
+    best = estimate_mean(bests, is_share=is_share)
+    return Result(task, method, metric, len(runs), final, best, totals)
+
+
+def _runs(groups: Groups) -> list[LoggedRun]:
     return [run for methods in groups.values() for runs in methods.values() for run in runs]
 
 
-def _metric_of(runs: Sequence[Run], chosen: str | None) -> str:
+def _metric_of(runs: Sequence[LoggedRun], chosen: str | None) -> str:
     """A task's runs are all judged by one metric, so evaluations count only if none lacks them."""
     if chosen is not None:
         return chosen
-    scored = [run.log.scores for run in runs if run.log.scores]
-    shared = (name for name in DEFAULT_SCORES if scored and all(name in s for s in scored))
-    return next(shared, DEFAULT_SCORES[-1])
+    wanted = {run.settings.get("run.eval_metric", "return") for run in runs}
+    preferred = default_scores(wanted.pop() if len(wanted) == 1 else "return")
+    scored = [run.log.scores for run in runs if run.log.scores.keys() & preferred]
+    shared = (name for name in preferred if scored and all(name in s for s in scored))
+    return next(shared, "return")
 
 
 _Finals = dict[str, dict[str, list[float]]]
@@ -124,7 +144,7 @@ def _aggregates(finals: _Finals) -> dict[str, Estimate]:
     if len(finals) < 2 or len(methods) < 2:
         return {}
     found = {
-        method: estimate(statistics.interquartile_mean, [task[method] for task in finals.values()])
+        method: statistics.estimate_interquartile_mean([task[method] for task in finals.values()])
         for method in methods
         if all(method in task for task in finals.values())
     }
@@ -135,28 +155,47 @@ def _pairs(finals: _Finals) -> list[Pair]:
     pairs = []
     for one, other in itertools.combinations(_methods(finals)[:MAX_PAIRED_METHODS], 2):
         if shared := [task for task in finals.values() if one in task and other in task]:
-            samples = [np.array(task[method]) for method in (one, other) for task in shared]
-            if statistics.probability_of_improvement(*samples) < 0.5:
+            seeds = {method: [task[method] for task in shared] for method in (one, other)}
+            if statistics.estimate_improvement(seeds[one], seeds[other]).value < 0.5:
                 one, other = other, one
-            seeds = [task[method] for method in (one, other) for task in shared]
-            chance = estimate(statistics.probability_of_improvement, seeds)
-            counts = [(len(task[one]), len(task[other])) for task in shared]
-            pairs.append(Pair(one, other, len(shared), chance, _verdict(chance, counts)))
+            chance = statistics.estimate_improvement(seeds[one], seeds[other])
+            fewest = min(map(len, seeds[one] + seeds[other]))
+            pairs.append(Pair(one, other, len(shared), chance, _verdict(chance, fewest)))
     return pairs
 
 
-def _verdict(chance: Estimate, seeds: Sequence[tuple[int, int]]) -> str:
-    if min(map(min, seeds)) < ENOUGH_SEEDS:
+def _verdict(chance: Estimate, seeds: int) -> str:
+    if seeds < ENOUGH_SEEDS or chance.low is None:
         return "too few seeds"
-    return "better" if statistics.beyond_chance(chance.value, seeds) else "no clear difference"
+    return "better" if chance.low > 0.5 else "no clear difference"
+
+
+def _caveats_of_populations(results: Sequence[Result]) -> Iterable[str]:
+    """`results` are grouped by task, best first."""
+    per_life = (row for row in results if row.metric.removeprefix("eval/") == "return")
+    for task, rows in itertools.groupby(per_life, lambda row: row.task):
+        leader, *others = rows
+        if ahead := [row.method for row in others if _has_larger_totals(row, leader)]:
+            yield (
+                f"On {task}, {leader.method} leads in return per life, but the population and the "
+                f"episode's total are larger with {_some(ahead)}. To rank by those, give --metric "
+                "episode_return or --metric population."
+            )
+
+
+def _has_larger_totals(row: Result, other: Result) -> bool:
+    if not all(name in row.totals and name in other.totals for name in TOTALS):
+        return False
+    earns_more = row.totals["episode_return"].value > other.totals["episode_return"].value
+    return earns_more and row.totals["population"].value > 1.05 * other.totals["population"].value
 
 
 def _caveats_of_scores(finals: _Finals) -> Iterable[str]:
     counts = [len(seeds) for task in finals.values() for seeds in task.values()]
     if counts and min(counts) < ENOUGH_SEEDS:
         yield (
-            f"Too few seeds: some scores rest on {min(counts)}. One seed gives no interval, and "
-            f"fewer than {ENOUGH_SEEDS} give intervals that are much too narrow. Use 10 if you can."
+            f"Too few seeds: some scores rest on {min(counts)}. A verdict needs {ENOUGH_SEEDS}, "
+            "and an interval cannot allow for a failure that no seed met. Use 10 if you can."
         )
     methods = _methods(finals)
     partial = [method for method in methods if any(method not in task for task in finals.values())]
@@ -176,15 +215,17 @@ def _caveats_of_runs(groups: Groups, metrics: dict[str, str]) -> Iterable[str]:
         steps = [run.log.last["steps"] for run in runs if run.finished and run.log.scores]
         if steps and max(steps) > 1.25 * min(steps):
             yield f"On {task}, runs trained for {min(steps):,} to {max(steps):,} decisions."
-        if metric in DEFAULT_SCORES and any(map(_has_rivals, runs)):
+        if metric.removeprefix("eval/") in ("return", "episode_return") and any(
+            map(_has_rivals, runs)
+        ):
             yield (
-                f"On {task}, {metric} is a mean over policies that play each other. If they "
+                f"On {task}, {metric} is taken over policies that play each other. If they "
                 "compete, it does not show which method is stronger: train with --eval-against, "
                 "or use `marl tournament`."
             )
 
 
-def _has_rivals(run: Run) -> bool:
+def _has_rivals(run: LoggedRun) -> bool:
     against_bots = any(metric.startswith("eval/against/") for metric in run.log.curves)
     return not against_bots and (run.is_league or len(run.log.curves.get("return", ())) > 1)
 
@@ -195,10 +236,6 @@ def _some(names: Sequence[str]) -> str:
 
 def _range(values: Array) -> tuple[Array, Array]:
     return values.min(axis=-1), values.max(axis=-1)
-
-
-def _interval(values: Array) -> tuple[Array, Array]:
-    return statistics.interval(statistics.mean, [np.sort(values)], resamples=2000)
 
 
 def over_seeds(

@@ -1,20 +1,23 @@
 """A chart for each metric that a task's runs have logged."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from marl.report.charts import Line, Palette
+from marl.report.charts import Line, Palette, panels, rendered
 from marl.report.comparison import over_seeds
 from marl.report.exhibits import Exhibits
 from marl.report.logs import Curve
 from marl.report.markup import Markup, note, tag
-from marl.report.runs import Run
+from marl.report.runs import LoggedRun, read_run
 
 _MAX_CHARTS = 60
 # Heading -> a metric -> its chart's title. A chart is left out if no run has the metric.
 _TITLES = {
     "Learning": {
         "return": "Return per life",
+        "episode_return": "Total return per episode",
         "win_rate": "Recent win rate against others",
         "league/distinct_games": "Share of distinct games",
         "entropy": "Entropy",
@@ -38,12 +41,39 @@ _TITLES = {
 }
 _BOOKKEEPING = {
     *("steps", "ticks", "update", "seconds", "rows", "lives", "episodes"),
+    *("world_ticks", "agent_ticks"),
     *("time/env", "time/act", "time/learn", "time/other", "time/exploit"),
 }
+# The weights of means, and best responses, which are drawn beside a league's ratings.
+_NOT_CHARTED = re.compile(r"info_count/.*|eval/(.*/)?(lives|games)|exploit/.*")
+_MAIN_CURVES = (
+    "eval/return",
+    "eval/win_rate",
+    "return",
+    "episode_return",
+    "win_rate",
+    "population",
+)
+
+
+def curves_png(folder: Path) -> bytes | None:
+    """One run's main curves as a picture, for a notebook. None before its first update."""
+    run, palette = read_run(folder, folder.name), Palette()
+    titles = {metric: title for part in _TITLES.values() for metric, title in part.items()}
+    charts = {
+        titles.get(metric, metric): ("", _lines({"": [run]}, metric, palette, False, True))
+        for metric in _MAIN_CURVES
+        if metric in run.log.curves
+    }
+    return rendered(lambda: panels(charts, "decisions"), "png") if charts else None
 
 
 def curve_sections(
-    methods: Mapping[str, Sequence[Run]], exhibits: Exhibits, x: str, task: str, by_method: bool
+    methods: Mapping[str, Sequence[LoggedRun]],
+    exhibits: Exhibits,
+    x: str,
+    task: str,
+    by_method: bool,
 ) -> list[Markup]:
     runs = [run for seeds in methods.values() for run in seeds]
     several_policies = any(len(run.log.curves.get("return", ())) > 1 for run in runs)
@@ -65,11 +95,11 @@ def curve_sections(
     return parts
 
 
-def _sections(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
+def _sections(runs: Sequence[LoggedRun]) -> dict[str, dict[str, str]]:
     logged = dict.fromkeys(metric for run in runs for metric in run.log.curves)
     titled = {metric for titles in _TITLES.values() for metric in titles}
     others = [metric for metric in logged if metric not in titled | _BOOKKEEPING]
-    others = [name for name in others if not name.startswith("exploit/")]  # Beside the ratings.
+    others = [name for name in others if not _NOT_CHARTED.fullmatch(name)]
     others.sort(key=lambda metric: "/" not in metric)  # A hook's come before a learner's losses.
     sections = {
         "Evaluation": {name: name for name in others if name.startswith("eval/")},
@@ -83,7 +113,7 @@ def _sections(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
 
 
 def _lines(
-    methods: Mapping[str, Sequence[Run]],
+    methods: Mapping[str, Sequence[LoggedRun]],
     metric: str,
     palette: Palette,
     by_method: bool,

@@ -9,8 +9,7 @@ from pathlib import Path
 from marl.data.archive import write_atomically
 from marl.report.charts import Drawing, Line, Palette, bare_chart, panels, rendered
 from marl.report.logs import Curve
-from marl.report.markup import Markup, note, tag
-from marl.report.tables import Cell, write_csv
+from marl.report.markup import Cell, Markup, note, tag, write_csv
 
 _MAX_LINES = 24
 

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from marl.report.runs import Run
+from marl.report.runs import LoggedRun
 
-Groups = dict[str, dict[str, list[Run]]]
+Groups = dict[str, dict[str, list[LoggedRun]]]
 """By task, then by method: a run for each seed."""
 
 BESIDE_THE_RESULT = (
@@ -22,7 +22,7 @@ _ONLY_WATCHING = ("log_infos", "eval_every", "eval_episodes", "eval_metric")
 _IGNORED = {f"run.{name}" for name in (*BESIDE_THE_RESULT, "seed", *_ONLY_WATCHING)}
 
 
-def group_runs(runs: Sequence[Run]) -> Groups:
+def group_runs(runs: Sequence[LoggedRun]) -> Groups:
     tasks = _task_names(runs)
     methods = _method_names(runs, tasks)
     return {
@@ -31,7 +31,9 @@ def group_runs(runs: Sequence[Run]) -> Groups:
     }
 
 
-def _split(runs: Iterable[Run], key: Callable[[Run], _Key]) -> dict[_Key, list[Run]]:
+def _split(
+    runs: Iterable[LoggedRun], key: Callable[[LoggedRun], _Key]
+) -> dict[_Key, list[LoggedRun]]:
     parts = defaultdict(list)
     for run in runs:
         parts[key(run)].append(run)
@@ -43,7 +45,7 @@ def _is_of_task(name: str) -> bool:
     return name in tests or name.startswith("env_args")
 
 
-def _task_names(runs: Sequence[Run]) -> dict[str, str]:
+def _task_names(runs: Sequence[LoggedRun]) -> dict[str, str]:
     names: dict[str, str] = {}
     by_env = _split(runs, lambda run: run.settings["env"])
     short = {env: re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", env) for env in by_env}
@@ -54,7 +56,7 @@ def _task_names(runs: Sequence[Run]) -> dict[str, str]:
     return names
 
 
-def _method_names(runs: Sequence[Run], tasks: dict[str, str]) -> dict[str, str]:
+def _method_names(runs: Sequence[LoggedRun], tasks: dict[str, str]) -> dict[str, str]:
     """A setting that differs only between tasks was tuned for each, and makes no new method."""
     names: dict[str, str] = {}
     for kind, same in _split(runs, _kind).items():
@@ -69,18 +71,20 @@ def _method_names(runs: Sequence[Run], tasks: dict[str, str]) -> dict[str, str]:
     return names
 
 
-def _kind(run: Run) -> str:
+def _kind(run: LoggedRun) -> str:
     algorithm = run.settings.get("algo", "several algorithms").rpartition(":")[2]
     return f"{algorithm} league" if run.is_league else algorithm
 
 
-def _without_seed(run: Run) -> str:
+def _without_seed(run: LoggedRun) -> str:
     return re.sub(rf"(.*)(?<!\d)0*{run.settings['run.seed']}(?!\d)", r"\1*", run.label, count=1)
 
 
-def _telling_apart(groups: Iterable[Sequence[Run]], counts: Callable[[str], bool]) -> list[str]:
+def _telling_apart(
+    groups: Iterable[Sequence[LoggedRun]], counts: Callable[[str], bool]
+) -> list[str]:
     """Enough settings to tell apart any two runs of a group that differ at all."""
-    parts: Sequence[Sequence[Run]] = list(groups)
+    parts: Sequence[Sequence[LoggedRun]] = list(groups)
     chosen = []
     names = dict.fromkeys(name for part in parts for run in part for name in run.settings)
     for name in filter(counts, names):
@@ -92,12 +96,12 @@ def _telling_apart(groups: Iterable[Sequence[Run]], counts: Callable[[str], bool
     return chosen
 
 
-def _value(run: Run, name: str) -> str:
+def _value(run: LoggedRun, name: str) -> str:
     """A setting that is absent is the same as one that is unset, which is how old runs lack it."""
     text = run.settings.get(name, "None")
     return "None" if text in ("[]", "False") and name.startswith("run.eval_") else text
 
 
-def _named(stem: str, run: Run, keys: Sequence[str]) -> str:
+def _named(stem: str, run: LoggedRun, keys: Sequence[str]) -> str:
     words = (f"{key.split('.', 1)[-1]}={_value(run, key)}" for key in keys)
     return " ".join([stem, *words])

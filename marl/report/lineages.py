@@ -18,7 +18,7 @@ from marl.errors import SettingsError, StorageError
 from marl.report.charts import Palette, rendered
 from marl.report.exhibits import Exhibits, picture
 from marl.report.markup import Markup, caveat, note, shortened, tag
-from marl.report.runs import Run
+from marl.report.runs import LoggedRun
 
 PICTURES = ("svg", "pdf", "png")
 _MAX_KINDS, _MAX_LINES, _MAX_LINEAGES, _MAX_LEAVES, _MAX_POINTS = 3, 10, 9, 150, 600
@@ -40,7 +40,7 @@ def plot_lives(lives: Iterable[Mapping[str, Any]], out: str | os.PathLike[str]) 
     return target
 
 
-def lineage_sections(runs: Sequence[Run], exhibits: Exhibits) -> list[Markup]:
+def lineage_sections(runs: Sequence[LoggedRun], exhibits: Exhibits) -> list[Markup]:
     """For the report: the episode that each run has kept."""
     parts: list[Markup] = []
     drawn = 0

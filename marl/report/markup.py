@@ -1,9 +1,15 @@
-"""HTML in which every text is escaped unless it is marked as markup already."""
+"""HTML and CSV in which a user's text stays text, in a browser and in a spreadsheet."""
 
+import csv
 import html
+import io
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-_LONGEST_TEXT = 200
+from marl.data.archive import write_atomically
+
+_LONGEST_TEXT, _LONGEST_CELL = 200, 30_000
+Cell = str | float | None
 
 
 class Markup(str):
@@ -47,3 +53,20 @@ def note(text: str) -> Markup:
 
 def caveat(text: str) -> Markup:
     return tag("p", Markup(html.escape(shortened(text, 10 * _LONGEST_TEXT))), class_="caveat")
+
+
+def write_csv(path: Path, head: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    buffer = io.StringIO()
+    # All text is quoted, for spreadsheets that would also split at a semicolon or a tab.
+    writer = csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows([_never_a_formula(cell) for cell in row] for row in [head, *rows])
+    text = buffer.getvalue()
+    # Excel reads UTF-8 only after a byte order mark, which other programs would rather not meet.
+    write_atomically(path, text.encode("ascii" if text.isascii() else "utf-8-sig"))
+
+
+def _never_a_formula(cell: Cell) -> Cell:
+    if not isinstance(cell, str):
+        return cell
+    text = shortened(cell, _LONGEST_CELL)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,16 +1,26 @@
 """One self-contained HTML page about one run or many."""
 
+import os
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
 
-from marl.report.comparison import Comparison
+from marl.data.archive import write_atomically, writing
+from marl.errors import MarlError, SettingsError, StorageError
+from marl.report.comparison import Comparison, compare
 from marl.report.curves import curve_sections
 from marl.report.exhibits import Exhibits
-from marl.report.groups import Groups
+from marl.report.groups import Groups, group_runs
 from marl.report.lineages import lineage_sections
 from marl.report.markup import Markup, caveat, note, table, tag
-from marl.report.runs import Run
+from marl.report.runs import MALFORMED, LoggedRun, read_runs
 from marl.report.verdict import verdict
 from marl.runs.checkpoint_files import read_checkpoint
+from marl.settings.base import convert
+
+_AnyPath = str | os.PathLike[str]
+XAxis = Literal["decisions", "ticks", "seconds"]
 
 _MAX_LISTED_RUNS, _MAX_LEAGUES, _MAX_TASKS, _MAX_SETTINGS = 50, 6, 6, 12
 _ALLOWED = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -39,8 +49,83 @@ th, td { padding: 2px 16px 2px 0; text-align: left; border-bottom: 1px solid #ee
 """)
 
 
-def page(
-    runs: Sequence[Run],
+def write_report(
+    runs: Sequence[_AnyPath] | _AnyPath,
+    out: _AnyPath | None = None,
+    *,
+    save: _AnyPath | None = None,
+    metric: str | None = None,
+    minimise: bool = False,
+    x: XAxis = "decisions",
+) -> Path:
+    """Write one HTML page, by default as report.html in the first folder. Returns its path.
+
+    `runs` are runs' folders, or folders with runs anywhere inside. Runs that differ only in their
+    seed count as one method. Methods are scored by `metric`, which by default is the runs'
+    `eval_metric` in evaluation, or else in training. The folder `save` gets each figure as SVG and
+    PDF, and each table as CSV.
+    """
+    return report_on(runs, out, save, metric, minimise, x)[0]
+
+
+def report_on(
+    runs: Sequence[_AnyPath] | _AnyPath,
+    out: _AnyPath | None,
+    save: _AnyPath | None,
+    metric: str | None,
+    minimise: bool,
+    x: XAxis,
+) -> tuple[Path, Comparison | None]:
+    """Also returns the comparison, if there is more than one run."""
+    paths = _folders(runs)
+    metric, x = convert("metric", metric, str | None), convert("x", x, XAxis)
+    minimise = convert("minimise", minimise, bool)
+    target = paths[0] / "report.html" if out is None else Path(out)
+    _check_target(target)
+    found, faults = read_runs(paths, x, metric)
+    if lacking := [run.label for run in found if run.log.lacks_x]:
+        raise SettingsError(
+            f"{lacking[0]} was trained, at least in part, by a release that did not log {x}; "
+            "draw it against decisions, or leave it out"
+        )
+    faults = [f"A run is left out: {fault}" for fault in faults]
+    for fault in faults:
+        warnings.warn(fault, stacklevel=3)
+    groups, exhibits = group_runs(found), Exhibits()
+    comparison = compare(groups, metric, minimise)
+    text = _page(found, groups, comparison, faults, exhibits, x)
+    for folder in [target.parent, *([] if save is None else [Path(save)])]:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(target, text.encode())
+    if save is not None:
+        exhibits.save(Path(save))
+    return target, comparison if len(found) > 1 else None
+
+
+def _folders(runs: Sequence[_AnyPath] | _AnyPath) -> list[Path]:
+    paths = [runs] if isinstance(runs, str | os.PathLike) else runs
+    if not isinstance(paths, Sequence) or not all(isinstance(p, str | os.PathLike) for p in paths):
+        raise SettingsError(f"runs must be a run's folder or a list of them, not {runs!r}")
+    if not paths:
+        raise SettingsError("a report needs at least one run")
+    return [Path(path) for path in paths]
+
+
+def _check_target(target: Path) -> None:
+    suffix = target.suffix.lower()
+    if target.is_dir() or (target.exists() and suffix not in (".html", ".htm")):
+        raise StorageError(
+            f"{target} exists and is not an HTML page; give out a name like report.html"
+        )
+    if suffix in (".svg", ".pdf", ".csv"):
+        warnings.warn(
+            f"{target} will be an HTML page; --save DIR writes the figures and tables", stacklevel=4
+        )
+
+
+def _page(
+    runs: Sequence[LoggedRun],
     groups: Groups,
     comparison: Comparison,
     faults: Sequence[str],
@@ -52,6 +137,8 @@ def page(
     scores = verdict(comparison, exhibits, x)
     if len(runs) > 1:
         body += [tag("h2", "Which is better?"), *scores, tag("h2", "Runs")]
+    elif not runs[0].finished:
+        body.append(caveat("This run is not finished."))
     body += _summary(runs, exhibits)
     body += _leagues([run for run in runs if run.is_league], exhibits, x, alone=len(runs) == 1)
     body += lineage_sections(runs, exhibits)
@@ -75,22 +162,26 @@ def page(
     return f"<!doctype html>\n{tag('html', head, tag('body', *body), lang='en')}\n"
 
 
-def _leagues(runs: Sequence[Run], exhibits: Exhibits, x: str, alone: bool) -> list[Markup]:
+def _leagues(runs: Sequence[LoggedRun], exhibits: Exhibits, x: str, alone: bool) -> list[Markup]:
     parts = []
     for run in runs[:_MAX_LEAGUES]:
         # Imported here, so that a report on plain runs needs none of the league's memory.
         from marl.league.stored_pool import pool_from_tree
         from marl.report.standings import standings
 
-        pool = pool_from_tree(read_checkpoint(run.folder, with_state=True).state["pool"])
         parts.append(tag("h2", "League" if alone else f"League: {run.label}"))
-        parts += standings(pool, run.log, x, exhibits, "" if alone else run.label)
+        try:
+            pool = pool_from_tree(read_checkpoint(run.folder, with_state=["pool"]).state["pool"])
+            parts += standings(pool, run.log, x, exhibits, "" if alone else run.label)
+        except (MarlError, *MALFORMED) as error:
+            cause = error if isinstance(error, MarlError) else "it is damaged"
+            parts.append(caveat(f"The pool of {run.label} cannot be read: {cause}"))
     if len(runs) > _MAX_LEAGUES:
         parts.append(note(f"The ratings of {len(runs) - _MAX_LEAGUES:,} more are not shown."))
     return parts
 
 
-def _summary(runs: Sequence[Run], exhibits: Exhibits) -> list[Markup]:
+def _summary(runs: Sequence[LoggedRun], exhibits: Exhibits) -> list[Markup]:
     """A row per run, with the settings in which the runs differ."""
     names = dict.fromkeys(name for run in runs for name in run.settings)
     differing = [

@@ -1,19 +1,26 @@
 """What a report needs of a run folder, cut down to a bounded size. No policy is loaded."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from marl.errors import StorageError
-from marl.report.logs import DEFAULT_SCORES, Log, read_log
+from marl.report.logs import Log, read_log, split_key
 from marl.runs.checkpoint_files import read_checkpoint
+from marl.runs.metric_lines import each_update
 from marl.runs.run_folder import read_target
+
+TOTALS = ("episode_return", "population")
+"""Given beside every score, since under births the return per life can fall as these rise."""
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+"""What reading a stored tree raises if it is not of the form that marl writes."""
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     folder: Path
     label: str
     settings: dict[str, str]
@@ -21,11 +28,12 @@ class Run:
     log: Log
     is_league: bool
     finished: bool
+    policies: list[str]
 
 
 def read_runs(
-    paths: Sequence[Path], x: str = "decisions", scored: Collection[str] = DEFAULT_SCORES
-) -> tuple[list[Run], list[str]]:
+    paths: Sequence[Path], x: str = "decisions", metric: str | None = None
+) -> tuple[list[LoggedRun], list[str]]:
     """The runs at or under the paths, and why any that was found under one cannot be read.
 
     Each is labelled by as much of its path as tells it from the others.
@@ -37,7 +45,7 @@ def read_runs(
     runs, faults = [], []
     for folder in folders:
         try:
-            runs.append(read_run(folder, folder.relative_to(shared).as_posix(), x, scored))
+            runs.append(read_run(folder, folder.relative_to(shared).as_posix(), x, metric))
         except StorageError as error:
             if folder in named:
                 raise
@@ -56,20 +64,71 @@ def _find_runs(path: Path) -> Iterator[Path]:
 
 
 def read_run(
-    folder: Path, label: str, x: str = "decisions", scored: Collection[str] = DEFAULT_SCORES
-) -> Run:
+    folder: Path, label: str, x: str = "decisions", metric: str | None = None
+) -> LoggedRun:
+    """The run is scored by `metric`, by its default scores, and by the totals."""
     checkpoint = read_checkpoint(folder)
-    config, log = checkpoint.run_config, read_log(folder, checkpoint.policies, x, scored)
-    settings = {key: text for name in config for key, text in _flat(name, config[name]).items()}
+    try:
+        config, policies = checkpoint.run_config, [str(name) for name in checkpoint.policies]
+        settings = {k: text for name in config for k, text in _flat(name, config[name]).items()}
+        is_league, fields = config["league"] is not None, config["run"]["fields"]
+        settings |= {"env": str(settings["env"]), "run.seed": str(int(fields["seed"]))}
+        eval_every, steps = int(fields.get("eval_every") or 0), int(fields["steps"])
+    except MALFORMED as error:
+        raise StorageError(f"{folder} is damaged: its checkpoint lacks a run's settings") from error
+    scored = [metric] if metric else default_scores(settings.get("run.eval_metric", "return"))
+    totals = [f"{source}{name}" for source in ("eval/", "") for name in TOTALS]
+    log = read_log(folder, policies, x, [*scored, *totals])
     finished = checkpoint.steps >= (read_target(folder) or 0)
-    return Run(folder, label, settings, log, config["league"] is not None, finished)
+    if finished and eval_every and "time/eval" not in log.newest:
+        finished = not last_evaluation_failed(folder, eval_every, steps)
+    return LoggedRun(folder, label, settings, log, is_league, finished, policies)
+
+
+def default_scores(eval_metric: str) -> list[str]:
+    """In order of preference. A win rate in training is against opponents that change."""
+    in_training = [] if eval_metric == "win_rate" else [eval_metric]
+    return list(dict.fromkeys([f"eval/{eval_metric}", *in_training, "eval/return", "return"]))
+
+
+def last_evaluation_failed(folder: Path, eval_every: int, steps: int) -> bool:
+    """Whether the last update was due an evaluation and logged none. `steps` is the run's setting.
+
+    Such a run is saved at its target all the same, so its checkpoint does not tell.
+    """
+    *_, before, last = {"steps": 0}, {"steps": 0}, *deque(each_update(folder), maxlen=2)
+    new_period = last["steps"] // eval_every > before["steps"] // eval_every
+    return (new_period or before["steps"] < steps <= last["steps"]) and "time/eval" not in last
+
+
+def final_results(folder: Path) -> dict[str, str | float]:
+    """A run's row in a table of results: the final value of each result, and its score."""
+    run = read_run(folder, folder.name)
+    keys = [key for key in run.log.last if _is_result(split_key(key, run.policies)[0])]
+    finals = read_log(folder, run.policies, "decisions", keys).scores
+    results: dict[str, str | float] = {
+        **{key: run.log.last[key] for key in ("steps", "ticks") if key in run.log.last},
+        **{name: run.log.scores[name].final for name in TOTALS if name in run.log.scores},
+        **{key: score.final for key, score in finals.items()},
+    }
+    preferred = default_scores(run.settings.get("run.eval_metric", "return"))
+    # A run that stopped early has no final score to set beside the others.
+    if run.finished and (scored := [name for name in preferred if name in run.log.scores]):
+        score = run.log.scores[scored[0]]
+        results |= {"metric": scored[0], "final": score.final, "best": score.highest}
+    return results
+
+
+def _is_result(metric: str) -> bool:
+    results = ("return", "win_rate", "episode_length", *TOTALS)
+    return metric in results or metric.startswith(("eval/", "info/"))
 
 
 def _flat(name: str, stored: Any) -> dict[str, str]:
     """A stored setting as texts by dotted name."""
     match stored:
         case {"settings": kind, "fields": fields}:
-            own, parts = ({} if name in ("run", "league") else {name: kind}), fields.items()
+            own, parts = ({} if name in ("run", "league") else {name: str(kind)}), fields.items()
         case {"dict": parts}:
             own = {}
         case {"tuple": items}:

@@ -52,16 +52,18 @@ def standings(pool: Pool, log: Log, x: str, exhibits: Exhibits, scope: str = "")
 
 def _best_responses(log: Log, x: str, exhibits: Exhibits, scope: str) -> list[Markup]:
     """Elo compares a league with its own past, so it can climb while play stays weak."""
-    if "exploit/return" not in log.curves:
+    if "exploit/return" not in log.last:
         return [note(_UNMEASURED)]
     charts = []
     for title, metrics in _RESPONSE_CHARTS.items():
         curves = {label: log.curves[key][""] for label, key in metrics.items() if key in log.curves}
-        charts += [exhibits.chart(title, exhibits.lines(curves), x, scope)]
+        charts += [exhibits.chart(title, exhibits.lines(curves), x, scope)] if curves else []
     found = "an exact search" if log.last.get("exploit/exact") else "training, so may fall short"
+    wins = log.last.get("exploit/win_rate")
     last = (
-        f"When last measured, a best response earned {log.last['exploit/return']:.3g} and won "
-        f"{log.last['exploit/win_rate']:.0%} of games. Lower is stronger. It was found by {found}."
+        f"When last measured, a best response earned {log.last['exploit/return']:.3g}"
+        + ("" if wins is None else f" and won {wins:.0%} of games")
+        + f". Lower is stronger. It was found by {found}."
     )
     return [tag("div", *charts, class_="pair"), note(last)]
 

@@ -1,11 +1,12 @@
-"""Estimates over seeds with 95% percentile bootstrap intervals.
+"""Estimates over seeds, with 95% intervals that hold for few seeds.
 
 The aggregates are those of Agarwal et al. (2021), "Deep reinforcement learning at the edge of the
-statistical precipice". A sample is one method's scores on one task, [..., seeds], and each sample
-is resampled by itself.
+statistical precipice". Their percentile bootstrap is not used: with 3 seeds it misses a mean one
+time in four, and if every run of one method is ahead it claims certainty. A sample is one method's
+scores on one task, [..., seeds].
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,46 +14,52 @@ import numpy as np
 from marl.data.batch import Array
 
 ENOUGH_SEEDS = 5
-"""With 3 seeds the interval of a mean is their range, which misses the truth one time in four."""
-_RESAMPLES = 10_000
+"""For a verdict, a band around a curve, and the interval of an interquartile mean."""
+_RESAMPLES = 2000
+Samples = Sequence[Sequence[float]]
+"""One method's scores, by task and then by seed."""
 
 
 class Estimate(NamedTuple):
     value: float
     low: float | None = None
     high: float | None = None
-    """There is no interval if a sample has a single seed."""
 
 
-def estimate(statistic: Callable[..., Array], samples: Sequence[Sequence[float]]) -> Estimate:
-    # Sorted, so that the order in which runs were named changes nothing.
-    arrays = [np.sort(np.array(sample, np.float64)) for sample in samples]
-    value = float(statistic(*arrays))
-    if min(map(len, arrays)) < 2:
+def estimate_mean(scores: Sequence[float], *, is_share: bool = False) -> Estimate:
+    """Equal scores give no interval: they do not show how far the next seed could fall."""
+    sample = np.sort(scores)  # So that the order in which runs were named changes no digit.
+    if np.ptp(sample) <= 1e-9 * np.abs(sample).max():
+        return Estimate(float(sample.mean()))
+    ends = np.array(mean_interval(sample))
+    return Estimate(float(sample.mean()), *(ends.clip(0, 1) if is_share else ends).tolist())
+
+
+def mean_interval(sample: Array) -> tuple[Array, Array]:
+    """Student's t interval, along the last axis."""
+    seeds, mean = sample.shape[-1], sample.mean(axis=-1)
+    reach = _t_quantile(seeds) * sample.std(axis=-1, ddof=1) / np.sqrt(seeds)
+    return mean - reach, mean + reach
+
+
+def _t_quantile(seeds: int) -> float:
+    from scipy.special import stdtrit  # Here, since a report on one run does not need its memory.
+
+    return float(stdtrit(seeds - 1, 0.975))
+
+
+def estimate_interquartile_mean(tasks: Samples) -> Estimate:
+    """Of scores between 0 and 1. A t interval, on the error of a bootstrap within each task."""
+    samples, rng = [np.sort(task) for task in tasks], np.random.default_rng(0)
+    value, seeds = float(interquartile_mean(*samples)), min(map(len, samples))
+    if seeds < ENOUGH_SEEDS:
         return Estimate(value)
-    return Estimate(value, *map(float, interval(statistic, arrays)))
-
-
-def interval(
-    statistic: Callable[..., Array], samples: Sequence[Array], resamples: int = _RESAMPLES
-) -> tuple[Array, Array]:
-    from scipy.stats import bootstrap  # A third of a report's memory, which one run does not need.
-
-    low, high = bootstrap(
-        samples,
-        lambda *drawn, axis: statistic(*drawn),
-        n_resamples=resamples,
-        batch=250,
-        vectorized=True,
-        axis=-1,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
-    return np.asarray(low), np.asarray(high)
-
-
-def mean(scores: Array) -> Array:
-    return np.asarray(scores.mean(axis=-1))
+    resampled = interquartile_mean(*(rng.choice(s, (_RESAMPLES, len(s))) for s in samples))
+    # A bootstrap's variance is too small by (seeds - 1) / seeds.
+    reach = _t_quantile(seeds) * float(resampled.std()) * (seeds / (seeds - 1)) ** 0.5
+    if reach < 1e-9:
+        return Estimate(value)
+    return Estimate(value, max(value - reach, 0.0), min(value + reach, 1.0))
 
 
 def interquartile_mean(*tasks: Array) -> Array:
@@ -66,25 +73,24 @@ def interquartile_mean(*tasks: Array) -> Array:
     return np.asarray((kept * np.take_along_axis(scores, order, -1)).sum(-1) / kept.sum(-1))
 
 
-def probability_of_improvement(*samples: Array) -> Array:
-    """That a run of X beats a run of Y on a random task, a tie counting half.
+def estimate_improvement(first: Samples, second: Samples) -> Estimate:
+    """The chance that a run of `first` beats one of `second` on a random task. A tie counts half.
 
-    The samples are X's on each task, then Y's on each.
+    The interval holds every chance from which the observed one is under 1.96 deviations away, by
+    Hanley and McNeil's variance. At 1/2 that is the Mann-Whitney test in its normal approximation,
+    so the interval leaves out 1/2 exactly when that test finds a difference.
     """
-    half = len(samples) // 2
-    by_task = [
-        (np.sign(x[..., :, None] - y[..., None, :]).mean(axis=(-2, -1)) + 1) / 2
-        for x, y in zip(samples[:half], samples[half:], strict=True)
-    ]
-    return np.asarray(np.mean(by_task, axis=0))
-
-
-def beyond_chance(probability: float, seeds: Sequence[tuple[int, int]]) -> bool:
-    """Whether equal methods, with these seeds on each task, differ as much under 1 time in 20.
-
-    This is a Mann-Whitney test over tasks, in its normal approximation. The bootstrap interval
-    would not do: with 5 seeds it leaves out 1/2 for equal methods about 1 time in 10.
-    """
-    deviation = np.sqrt(sum((n + m + 1) / (12 * n * m) for n, m in seeds)) / len(seeds)
-    continuity = min(1 / (2 * n * m) for n, m in seeds) / len(seeds)
-    return bool(abs(probability - 0.5) - continuity > 1.96 * deviation)
+    tasks = list(zip(first, second, strict=True))
+    value = float(np.mean([(np.sign(np.subtract.outer(x, y)).mean() + 1) / 2 for x, y in tasks]))
+    seeds = [(len(x), len(y)) for x, y in tasks]
+    if min(map(min, seeds)) < 2:
+        return Estimate(value)
+    chances = np.arange(1001) / 1000
+    shared = (1 - chances) / (2 - chances) + chances / (1 + chances)
+    variance = sum(
+        chances * (1 - chances) * (1 + ((n + m) / 2 - 1) * shared) / (n * m) for n, m in seeds
+    )
+    continuity = min(1 / (2 * n * m) for n, m in seeds)
+    reach = (1.96 * np.sqrt(variance) + continuity) / len(seeds)
+    plausible = [value, *chances[np.abs(chances - value) <= reach].tolist()]
+    return Estimate(value, min(plausible), max(plausible))

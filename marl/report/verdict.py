@@ -7,6 +7,7 @@ from marl.report.charts import interval_chart, panels
 from marl.report.comparison import Comparison
 from marl.report.exhibits import Exhibits, picture
 from marl.report.markup import Markup, caveat, note, table, tag
+from marl.report.runs import TOTALS
 from marl.report.statistics import Estimate
 
 TextTable = tuple[Sequence[str], list[Sequence[str]]]
@@ -18,11 +19,19 @@ _MAX_ROWS, _MAX_PANELS = 200, 30
 
 def text_tables(comparison: Comparison) -> dict[str, TextTable]:
     """By title. Those with no rows are left out."""
+    totals = _totals_shown(comparison)
     tables: dict[str, TextTable] = {
         "Scores: means over seeds, with 95% intervals": (
-            ("env", "method", "metric", "seeds", "final", "best"),
+            ("env", "method", "metric", "seeds", "final", "best", *totals),
             [
-                (row.task, row.method, row.metric, str(row.seeds), *map(_text, row[-2:]))
+                (
+                    *(row.task, row.method, row.metric, str(row.seeds)),
+                    *(_text(row.final), _text(row.best)),
+                    *(
+                        _text(Estimate(row.totals[n].value)) if n in row.totals else ""
+                        for n in totals
+                    ),
+                )
                 for row in comparison.results[:_MAX_ROWS]
             ],
         ),
@@ -41,13 +50,17 @@ def text_tables(comparison: Comparison) -> dict[str, TextTable]:
     return {title: found for title, found in tables.items() if found[1]}
 
 
+def _totals_shown(comparison: Comparison) -> list[str]:
+    return [name for name in TOTALS if any(name in row.totals for row in comparison.results)]
+
+
 def _text(estimate: Estimate, form: str = "") -> str:
     value, *ends = (
         format(number, form or (",.0f" if abs(number) >= 1000 else "#.4g"))
         for number in estimate
         if number is not None
     )
-    return f"{value} ({' to '.join(ends)})" if ends else value
+    return f"{value} ({' to '.join(ends)})" if len(set(ends)) == 2 else value
 
 
 def verdict(comparison: Comparison, exhibits: Exhibits, x_label: str) -> list[Markup]:
@@ -65,7 +78,8 @@ def verdict(comparison: Comparison, exhibits: Exhibits, x_label: str) -> list[Ma
     ]
     parts = [caveat(text) for text in comparison.caveats]
     parts.append(tag("div", *curves, class_="pair" if len(curves) < 3 else "grid"))
-    parts.append(note("A line is the mean over seeds, and its band the 95% bootstrap interval."))
+    band = "its 95% interval" if comparison.bands_are_intervals else "their range"
+    parts.append(note(f"A line is the mean over seeds, and the band is {band}."))
     if len(comparison.curves) > _MAX_PANELS or len(comparison.results) > _MAX_ROWS:
         parts.append(note("Not all are shown here. The saved tables have every score."))
     pictures = _interval_charts(comparison, exhibits)
@@ -92,9 +106,15 @@ def _keep_tables(comparison: Comparison, exhibits: Exhibits) -> None:
     def columns(name: str) -> list[str]:
         return [name, f"{name}_low", f"{name}_high"]
 
+    totals = _totals_shown(comparison)
     exhibits.tables["scores"] = (
-        ["env", "method", "metric", "seeds", *columns("final"), *columns("best")],
-        [(r.task, r.method, r.metric, r.seeds, *r.final, *r.best) for r in comparison.results],
+        ["env", "method", "metric", "seeds"]
+        + [column for name in ("final", "best", *totals) for column in columns(name)],
+        [
+            [r.task, r.method, r.metric, r.seeds, *r.final, *r.best]
+            + [cell for name in totals for cell in r.totals.get(name, [None] * 3)]
+            for r in comparison.results
+        ],
     )
     if comparison.aggregates:
         rows = [(method, *value) for method, value in comparison.aggregates.items()]

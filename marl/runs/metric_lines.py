@@ -1,15 +1,97 @@
-"""Reading metrics.jsonl, also while it is written and after a crash."""
+"""Reading metrics.jsonl, also while it is written and after a crash, and averaging its lines."""
 
+import functools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from marl.data.archive import check_version, refuse_link
+from marl.data.archive import check_version, reading, refuse_link
+
+MetricLine = Mapping[str, float]
+"""The metrics of one update."""
+
+_LONGEST_LINE = 2**24
+_LARGEST_VALUE = 1e100
+"""Beyond this, sums of products and of squares could overflow."""
+_POLICY_COUNTS = ("rows", "births", "lives", "deaths", "games")
+_SUMMED_OVER_POLICIES = (*_POLICY_COUNTS, "population", "share", "episode_return")
+
+
+def weighted_mean(lines: Iterable[MetricLine], key: str) -> float | None:
+    """The mean over the lives, episodes, ticks or rows of these updates, if they have any."""
+    weighted = [(line[key], weight(line, key)) for line in lines if key in line]
+    total = sum(count for _, count in weighted)
+    return sum(value * count for value, count in weighted) / total if total else None
+
+
+def weight(line: MetricLine, key: str) -> float:
+    """How much a line's value counts: 0 if it is carried forward, and 1 if it has no count."""
+    counts = [line[name] for name in count_keys(key) if name in line]
+    return max(sum(counts), 0) if counts else 1
+
+
+@functools.lru_cache(maxsize=2**14)
+def count_keys(key: str) -> tuple[str, ...]:
+    """The keys whose values add up to the weight of this key's value."""
+    if info := re.fullmatch(r"(policy/.+?/|)info/(.+)", key, re.DOTALL):
+        return (f"{info[1]}info_count/{info[2]}",)
+    stem, _, metric = key.rpartition("/")
+    match stem.partition("/")[0], metric:
+        case "", "episode_return" | "episode_length":
+            return ("episodes",)
+        case "", "decisions_per_second":
+            return "time/env", "time/act", "time/learn", "time/other"
+        case "policy" | "eval", "return" | "life_length":
+            return (f"{stem}/lives",)
+        case "eval", "win_rate" | "draw_rate":
+            return (f"{stem}/games",)
+        case ("policy", "win_rate") | ("league", "distinct_games"):
+            return ("episodes",)
+        case "policy", "population":
+            return ("world_ticks",)
+        case "policy", "share":
+            return ("agent_ticks",)
+        case "policy", _ if metric not in _POLICY_COUNTS:
+            return (f"{stem}/rows",)
+    return ()
+
+
+def over_policies(line: MetricLine, keys: Sequence[str]) -> tuple[float, float]:
+    """(value, weight) of one metric for several policies together, as if they were one policy."""
+    present = [key for key in keys if key in line]
+    if present and present[0].rpartition("/")[2] in _SUMMED_OVER_POLICIES:
+        return sum(line[key] for key in present), weight(line, present[0])
+    counts = [weight(line, key) for key in present]
+    total = sum(counts)
+    values = (line[key] * (count / total) for key, count in zip(present, counts, strict=True))
+    return (sum(values), total) if total else (0.0, 0.0)
 
 
 def each_update(run: Path) -> Iterator[dict[str, float]]:
     """The metrics of every whole line."""
-    return (metrics for metrics, _ in updates_with_ends(run / "metrics.jsonl"))
+    ticks = 0.0
+    for metrics, _ in updates_with_ends(run / "metrics.jsonl"):
+        if "world_ticks" not in metrics:
+            metrics |= _estimated_tick_counts(metrics, ticks)
+        ticks = metrics.get("ticks", 0)
+        yield metrics
+
+
+def _estimated_tick_counts(line: MetricLine, ticks_before: float) -> dict[str, float]:
+    """The weights of `population` and `share`, which earlier releases did not log."""
+    stems = [key.removesuffix("population") for key in line if key.endswith("/population")]
+    stems = [stem for stem in stems if count_keys(f"{stem}population") == ("world_ticks",)]
+    if not stems:
+        return {}
+    population = sum(line[f"{stem}population"] for stem in stems)
+    rows = sum(line.get(f"{stem}rows", 0) for stem in stems)
+    if "ticks" in line:
+        ticks = line["ticks"] - ticks_before
+    else:  # Format 1: as if every agent had acted in every tick.
+        ticks = rows / population if rows and population > 1e-9 else 1
+    shares = any(f"{stem}share" in line for stem in stems)
+    return {"world_ticks": ticks} | ({"agent_ticks": ticks * population} if shares else {})
 
 
 def count_lines(run: Path) -> int:
@@ -17,22 +99,33 @@ def count_lines(run: Path) -> int:
 
 
 def updates_with_ends(path: Path, start: int = 0) -> Iterator[tuple[dict[str, float], int]]:
-    """From the byte `start`: each undamaged line's metrics, and where the line ends."""
-    end = start
-    for line in _whole_lines(path, start):
-        end += len(line)
+    """From the byte `start`: each undamaged line's finite numbers, and where the line ends."""
+    for line, end in _whole_lines(path, start):
         try:
-            metrics = json.loads(line)
-            version, metrics["steps"] = metrics.pop("version"), int(metrics["steps"])
-        except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
+            stored = json.loads(line)
+            version = stored.pop("version")
+            metrics = {
+                key: value
+                for key, value in stored.items()
+                if isinstance(value, int | float) and abs(value) < _LARGEST_VALUE
+            }
+            metrics["steps"] = int(metrics["steps"])
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             continue
         check_version(version, path)
         yield metrics, end
 
 
-def _whole_lines(path: Path, start: int = 0) -> Iterator[bytes]:
+def _whole_lines(path: Path, start: int = 0) -> Iterator[tuple[bytes, int]]:
+    """Each line and where it ends. One that is far too long is skipped, a piece at a time."""
     refuse_link(path)
-    if path.exists():
+    with reading(path):
+        if not path.exists():
+            return
         with path.open("rb") as file:
-            file.seek(start)
-            yield from (line for line in file if line.endswith(b"\n"))
+            end, at_line_start = file.seek(start), True
+            while piece := file.readline(_LONGEST_LINE):
+                end += len(piece)
+                if at_line_start and piece.endswith(b"\n"):
+                    yield piece, end
+                at_line_start = piece.endswith(b"\n")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from marl.distributed.communicator import Communicator
+from marl.runs.metric_lines import count_keys
 from marl.sampling.actor_table import PolicyBinding
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.settings.base import suggestion
@@ -58,7 +59,7 @@ class InfoMetrics(Hook):
                 sums[:] = sums[0] + total, sums[1] + count
 
     def after_update(self, trainer: "Trainer", metrics: Metrics) -> Metrics:
-        """A mean keeps its last value while the key is not seen."""
+        """While a key is not seen, its mean keeps its last value and its count is 0."""
         pooled: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         for sums, problems in self._comm.gather((dict(self._sums), self._problems)):
             self._problems = problems | self._problems
@@ -70,7 +71,8 @@ class InfoMetrics(Hook):
         if not self._comm.rank:
             waited = metrics["episodes"] or metrics["update"] >= _PATIENCE
             self._warn(bool(waited) or trainer.steps >= trainer.target)
-        return self._means
+        counts = {count_keys(name)[0]: pooled[name][1] for name in self._means}
+        return self._means | counts
 
     def _warn(self, of_missing: bool) -> None:
         for key in [key for key in self._keys if key not in self._warned]:

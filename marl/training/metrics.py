@@ -53,7 +53,7 @@ def policy_key(name: str, metric: str) -> str:
 
 
 def sampling_metrics(counts: Sequence[Counts], previous: Mapping[str, float]) -> dict[str, float]:
-    """Means over lives or episodes keep their previous value while none ends."""
+    """Each mean comes with its count. While that is 0, the mean keeps its previous value."""
     metrics: dict[str, float] = {}
 
     def mean(key: str, total: float, count: float) -> None:
@@ -64,7 +64,7 @@ def sampling_metrics(counts: Sequence[Counts], previous: Mapping[str, float]) ->
     metrics["episodes"] = int(episodes)
     mean("episode_return", returns, episodes)
     mean("episode_length", ticks, episodes)
-    world_ticks = sum(part.world_ticks for part in counts)
+    world_ticks = metrics["world_ticks"] = sum(part.world_ticks for part in counts)
     if "ticks" in previous or not previous:  # A run of format 1 has not counted them.
         metrics["ticks"] = previous.get("ticks", 0) + sum(part.env_steps for part in counts)
     for name in counts[0].lives:
@@ -77,6 +77,8 @@ def sampling_metrics(counts: Sequence[Counts], previous: Mapping[str, float]) ->
         mean(policy_key(name, "life_length"), lengths, lives)
         mean(policy_key(name, "population"), agent_ticks, world_ticks)
     everyone = sum(part.agent_ticks for part in counts)
+    if any(part.shares for part in counts):
+        metrics["agent_ticks"] = everyone
     for name in dict.fromkeys(name for part in counts for name in part.shares):
         mean(policy_key(name, "share"), sum(part.shares.get(name, 0) for part in counts), everyone)
     return metrics

@@ -18,7 +18,7 @@ from tests.report.test_page import Page
 
 
 def compared(folder, metric=None, **options):
-    runs, _ = read_runs([folder], **({"scored": [metric]} if metric else {}))
+    runs, _ = read_runs([folder], metric=metric)
     return compare(group_runs(runs), metric, **options)
 
 
@@ -45,7 +45,10 @@ def test_a_folder_of_runs_gives_the_scores_worked_by_hand(tmp_path):
 
     first, *others = rows(tmp_path / "paper/scores.csv")
     assert [*first.values()][:4] == ["a", "PPO", "return", "3"]
-    assert [float(value) for value in [*first.values()][4:]] == [20 / 3, 4, 10, 25, 25, 25]
+    reach = 4.302653 * (28 / 3 / 3) ** 0.5  # Student's t, and the variance of 4, 6 and 10.
+    final = [float(first[column]) for column in ("final", "final_low", "final_high")]
+    assert final == pytest.approx([20 / 3, 20 / 3 - reach, 20 / 3 + reach])
+    assert (float(first["best"]), first["best_low"], first["best_high"]) == (25, "", "")
     assert [row["env"] for row in others] == ["a", f"'{odd}", f"'{odd}"]
     # Normalised, PPO has .4 .6 .6 .8 1 1 and DQN 0 0 .2 .4 .5 .8.
     iqm = {row["method"]: float(row["iqm"]) for row in rows(tmp_path / "paper/iqm.csv")}

@@ -96,7 +96,7 @@ def test_a_long_log_is_thinned_and_its_damage_skipped(tmp_path):
     lines += [{"version": 1, "steps": 4000, "policy/a/b/return": bad} for bad in (np.nan, "x")]
     (run / "metrics.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines) + "{torn")
     curve = read_runs([run])[0][0].log.curves["return"]["a/b"]
-    assert curve.values.tolist() == [19 + 40 * stretch for stretch in range(199)] + [7977]
+    assert curve.values == pytest.approx([19 + 40 * stretch for stretch in range(199)] + [7977])
 
 
 def test_a_pool_of_thousands_makes_a_small_section():
