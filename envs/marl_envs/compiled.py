@@ -7,6 +7,7 @@ callee in another file. It also raises at import where no folder is writable.
 import itertools
 import os
 import pickle
+import sys
 import uuid
 import warnings
 from collections.abc import Callable
@@ -15,21 +16,60 @@ from functools import cached_property, partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, overload
+from weakref import WeakKeyDictionary
 
 import numba
+from numba.core import event
 from numba.core.bytecode import FunctionIdentity
 from numba.core.caching import CompileResultCacheImpl, NullCache
 from numba.core.serialize import dumps
+from numba.core.sigutils import normalize_signature
 from numba.extending import register_jitable
 
-from marl_envs.fingerprint import Opaque, fingerprint
+from marl_envs.fingerprint import Fingerprint, Opaque
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# numba names machine code by its function and a count within the process. If every process
-# counted from 1, two closures of one function, cached by two processes and loaded by a third,
-# could get one name, and the second would run the code of the first.
-FunctionIdentity._unique_ids = itertools.count(uuid.uuid4().int >> 80)
+_SETTINGS = ("BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML")
+"""Those of `numba.config` that change the machine code."""
+_COMPILED_FROM: WeakKeyDictionary[FunctionType, set[str | None]] = WeakKeyDictionary()
+"""The digests that each function had when this process compiled or loaded it."""
+
+
+def _count_from_a_random_number() -> None:
+    """numba names machine code by its function and a count within the process.
+
+    If two processes counted alike, two closures of one function that they cache could get one
+    name. In a third process that loads both, the second would run the code of the first.
+    """
+    FunctionIdentity._unique_ids = itertools.count(uuid.uuid4().int >> 80)
+
+
+def _digest(function: FunctionType) -> str | None:
+    try:
+        return Fingerprint(function).digest
+    except Opaque:
+        return None
+
+
+def _record(function: FunctionType) -> None:
+    _COMPILED_FROM.setdefault(function, set()).add(_digest(function))
+
+
+class _CompileListener(event.Listener):
+    def on_start(self, started: Any) -> None:
+        function = getattr(started.data["dispatcher"], "py_func", None)
+        if function is not None and not str(function.__module__).startswith("numba."):
+            _record(function)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+_count_from_a_random_number()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_count_from_a_random_number)
+event.register("numba:compile", _CompileListener())  # type: ignore[no-untyped-call]
 
 
 @overload
@@ -42,7 +82,8 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
     The machine code is kept on disk under a digest of all that it was made from: the function,
     the constants and functions that it reads from any file or closure, the options, the
     argument types, the CPU, and the versions of Python, numba and numpy. A function that reads
-    an object with no digest, such as a jitclass, is compiled in every process.
+    an object with no digest, such as a jitclass, a cfunc or a vectorized function, is compiled
+    in every process.
     """
     if function is None:
         return partial(kernel, **options)
@@ -72,7 +113,7 @@ class _Cache(NullCache):
 
     def __init__(self, dispatcher: Any) -> None:
         self._dispatcher = dispatcher
-        self._files: dict[Any, Path] = {}
+        self._files: dict[Any, tuple[Path, Fingerprint]] = {}
 
     @cached_property
     def _store(self) -> Any:
@@ -88,26 +129,30 @@ class _Cache(NullCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         target_context.refresh()
-        config: Any = numba.config
-        machine = target_context.codegen().magic_tuple(), config.BOUNDSCHECK, int(config.OPT)
+        settings = [str(getattr(numba.config, name, None)) for name in _SETTINGS]
+        machine = target_context.codegen().magic_tuple(), settings
+        arguments, result = normalize_signature(sig)  # type: ignore[no-untyped-call]
         store = self._store
         try:
-            digest = fingerprint(self._dispatcher, sig, machine)
+            source = Fingerprint(self._dispatcher, arguments, result, machine)
         except Opaque:
             return None
         if store is None:
             return None
-        file = Path(store.locator.get_cache_path(), f"{store.filename_base}.{digest}.nbc")
-        self._files[sig] = file
+        file = Path(store.locator.get_cache_path(), f"{store.filename_base}.{source.digest}.nbc")
+        self._files[sig] = file, source
         try:
             payload = pickle.loads(file.read_bytes())
         except (OSError, EOFError, pickle.UnpicklingError, ImportError, AttributeError):
             return None  # absent, cut short, or naming a class that has moved: compile again
+        _record(self._dispatcher.py_func)
         return store.rebuild(target_context, payload)
 
     def save_overload(self, sig: Any, cres: Any) -> None:
-        file = self._files.pop(sig, None)
-        if file is None or not self._store.check_cachable(cres):
+        if sig not in self._files:
+            return
+        file, source = self._files.pop(sig)
+        if _has_stale_callee(source) or not self._store.check_cachable(cres):
             return
         partial_file = file.with_suffix(f".{uuid.uuid4().hex[:8]}.tmp")
         try:
@@ -117,6 +162,15 @@ class _Cache(NullCache):
             with suppress(OSError):
                 partial_file.unlink()
             _warn_not_cached(f"{file.parent} could not be written ({error.strerror})")
+
+
+def _has_stale_callee(source: Fingerprint) -> bool:
+    """Whether a callee was compiled before a global that it reads was changed, as in a notebook.
+
+    numba keeps that callee's old code, which must not be stored under the new value's digest.
+    """
+    functions = (value for _, value in source.callables.values() if isinstance(value, FunctionType))
+    return any(_COMPILED_FROM[f] != {_digest(f)} for f in functions if f in _COMPILED_FROM)
 
 
 def _warn_not_cached(cause: str) -> None:

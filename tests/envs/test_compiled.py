@@ -7,9 +7,15 @@ import sys
 import numba
 import pytest
 from numba.core import caching
+from numba.extending import overload_method
 
 from marl_envs.compiled import kernel
-from marl_envs.fingerprint import fingerprint
+from marl_envs.fingerprint import Fingerprint
+
+
+def fingerprint(function):
+    return Fingerprint(function).digest
+
 
 RULES = """
 import numpy as np
@@ -132,7 +138,62 @@ def test_the_digest_follows_skirmish_rules_options_and_upgrades(monkeypatch):
     assert fingerprint(battle.advance) != before
 
 
+def cached_caller(callee):
+    """What a new kernel makes of `callee(100)`, and whether the cache served it."""
+    caller = kernel(lambda x: callee(x))
+    return caller(100), bool(caller.stats.cache_hits)
+
+
+def doubled(x):
+    result = 2 * x
+    return result
+
+
+def compiled_by_hand(kind):
+    callee = numba.njit(doubled)
+    callee.compile(f"{kind}(int64)")
+    return callee
+
+
+@pytest.mark.parametrize(
+    ("make", "cached"),
+    [
+        (lambda kind: numba.njit(f"{kind}({kind})")(doubled), True),
+        (lambda kind: numba.njit(locals={"result": getattr(numba, kind)})(doubled), True),
+        (compiled_by_hand, True),
+        (lambda kind: numba.vectorize([f"{kind}(int64)"])(doubled), False),
+        (lambda kind: numba.cfunc(f"{kind}(int64)")(doubled), False),
+    ],
+)
+def test_the_cache_follows_a_callees_types(make, cached, tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert cached_caller(make("int8")) == (200 - 256, False)
+    assert cached_caller(make("int64")) == (200, False)
+    assert cached_caller(make("int64")) == (200, cached)
+
+
+def test_a_callee_compiled_before_its_global_changed_is_not_stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    speed = 1
+    old = numba.njit(lambda x: x * speed)
+    old(0)
+    speed = 2
+    assert cached_caller(old) == (100, False)  # numba's own rule
+    assert cached_caller(numba.njit(lambda x: x * speed)) == (200, False)
+
+
+def test_the_digest_follows_overloaded_methods():
+    def calls_a_method(x):
+        return x.marl_test_method()
+
+    before = fingerprint(calls_a_method), fingerprint(doubled)
+    overload_method(numba.types.Integer, "marl_test_method")(lambda x: lambda x: 1)
+    assert fingerprint(calls_a_method) != before[0]
+    assert fingerprint(doubled) == before[1]
+
+
 CLOSURES = """
+import os
 import sys
 import numba
 from marl_envs.compiled import kernel
@@ -144,13 +205,18 @@ def adding(amount):
 
     return kernel(lambda depth: tree(depth))
 
-print([adding(int(amount))(3) for amount in sys.argv[1:]])
+if sys.argv[1] == "fork":
+    for amount in (2, 3):
+        if not os.fork():
+            os._exit(adding(amount)(3))
+        os.wait()
+print([adding(int(amount))(3) for amount in sys.argv[2:]])
 """
 
 
-def test_closures_cached_by_two_processes_stay_apart_in_a_third(tmp_path):
+def test_closures_cached_by_other_processes_and_forks_stay_apart(tmp_path):
     script = tmp_path / "closures.py"
     script.write_text(CLOSURES)
-    for amounts in ([1], [2], [1, 2]):
-        command = [sys.executable, script, *map(str, amounts)]
+    for mode, amounts in (("fork", [1]), ("plain", [4, 1, 2, 3])):
+        command = [sys.executable, script, mode, *map(str, amounts)]
         assert subprocess.check_output(command, text=True).strip() == str(amounts)
