@@ -14,7 +14,7 @@ from marl.testing.findings import KINDS, CheckReport, Finding, Oddity, Place
 from marl.testing.ledger import Ledger
 from marl.testing.random_play import RandomPlay
 from marl.testing.sharing import find_sharing
-from marl.testing.subject import Run, Subject
+from marl.testing.subject import EnvCopy, Subject
 from marl.worlds.adapters.drivers import plain_id
 from marl.worlds.faults import Fault, old_api_hint
 
@@ -55,14 +55,14 @@ def require_run_settings(ticks: Any, seed: Any) -> None:
 
 
 @dataclass
-class _Episode:
+class _PlayedEpisode:
     seed: int
     ticks_before: int
     traces: list[Trace] = field(default_factory=list)
 
 
 class _Difference(NamedTuple):
-    episode: _Episode
+    episode: _PlayedEpisode
     tick: int
     agent: Hashable
     what: str
@@ -74,7 +74,7 @@ class _Check:
     ) -> None:
         self._subject, self._env_args, self._ticks, self._seed = subject, env_args, ticks, seed
         self._ledger = Ledger()
-        self._episodes: list[_Episode] = []
+        self._episodes: list[_PlayedEpisode] = []
         self._findings: dict[tuple[str, str], Finding] = {}
         self._played = self._crashes = 0
 
@@ -99,9 +99,9 @@ class _Check:
             findings=sorted(self._findings.values(), key=lambda finding: finding.severity),
         )
 
-    def _inspect_episode(self, run: Run) -> None:
+    def _inspect_episode(self, run: EnvCopy) -> None:
         number = len(self._episodes)
-        episode = _Episode((self._seed + number) % SEEDS, self._played)
+        episode = _PlayedEpisode((self._seed + number) % SEEDS, self._played)
         self._episodes.append(episode)
         course = play(run, episode.seed, self._ticks - self._played)
         while True:
@@ -137,7 +137,7 @@ class _Check:
             severity, kind, message, plain_id(agent), tick, seed, replay, fix, count
         )
 
-    def _repeat(self, run: Run, episodes: list[_Episode]) -> _Difference | None:
+    def _repeat(self, run: EnvCopy, episodes: list[_PlayedEpisode]) -> _Difference | None:
         """Play the episodes again, up to the first difference in more than the ids."""
         renamed = None
         for episode in episodes:
@@ -190,7 +190,7 @@ class _Check:
             self._add(Oddity("no-churn", None, message), self._seed, 0)
 
 
-def _crash(error: Exception, run: Run, seed: int, tick: int) -> Oddity:
+def _crash(error: Exception, run: EnvCopy, seed: int, tick: int) -> Oddity:
     actors = run.frame.actors
     agent = actors[0] if len(actors) == 1 else None
     if isinstance(error, Fault):
@@ -209,7 +209,7 @@ def _crash(error: Exception, run: Run, seed: int, tick: int) -> Oddity:
 
 
 def _left_without_action(
-    error: Exception, run: Run, seed: int, tick: int
+    error: Exception, run: EnvCopy, seed: int, tick: int
 ) -> tuple[Hashable, str] | None:
     """The agent for want of whose action a step raised, and why it had none."""
     frame = run.frame

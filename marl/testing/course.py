@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from marl.testing.findings import Oddity
 from marl.testing.random_play import RandomPlay
-from marl.testing.subject import Frame, Run
+from marl.testing.subject import EnvCopy, Frame
 from marl.testing.values import fingerprint
 
 SEEDS = 2**31
 _COMPARED = ("observation", "reward", "flag")
 
 
-def play(run: Run, seed: int, ticks: int) -> Iterator[list[Oddity]]:
+def play(run: EnvCopy, seed: int, ticks: int) -> Iterator[list[Oddity]]:
     """Stops after the reset and each step, with the masks that could not be used."""
     random_play = RandomPlay(seed)
     run.reset(seed)

@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from pettingzoo import AECEnv, ParallelEnv
 
 from marl.errors import SettingsError
-from marl.testing.episode import NO_ACTION, TAGS, Episode, action_code, agent_id
+from marl.testing.playthrough import NO_ACTION, TAGS, Playthrough, action_code, agent_id
 from marl.testing.script import Quirk, Script
 
 ByAgent = dict[Any, Any]
@@ -46,7 +46,7 @@ class _Stage:
         self._tick = script.end
 
     def _start(self, tag: int) -> None:
-        self._episode = Episode(self._script, tag, self.style)
+        self._playthrough = Playthrough(self._script, tag, self.style)
         self._tick = 0
         self._last_actions: dict[int, float] = {}
         lives = reversed(list(enumerate(self._script.lives)))
@@ -73,11 +73,11 @@ class _Stage:
             raise AssertionError(f"{self.metadata['name']}, tick {self._tick}: {problem}")
 
     def _spaces_of(self, agent: Hashable) -> tuple[Space[Any], Space[Any]]:
-        life, episode = self._life_of[agent], self._episode
+        life, playthrough = self._life_of[agent], self._playthrough
         # PettingZoo wants the same object on every call.
-        key = self._script.lives[life].spaces, episode.tag % 2
+        key = self._script.lives[life].spaces, playthrough.tag % 2
         if key not in self._spaces:
-            self._spaces[key] = episode.observation_space(life), episode.action_space(life)
+            self._spaces[key] = playthrough.observation_space(life), playthrough.action_space(life)
         return self._spaces[key]
 
     def _actors(self) -> list[Hashable]:
@@ -108,7 +108,9 @@ class _Stage:
         self._require(typed, f"{subject} has the wrong type for {space}")
         self._require(space.contains(action), f"{subject} is outside {space}")
         if self._script.lives[life].acts(self._tick):
-            self._require(self._episode.allows(life, self._tick, action), f"{subject} is masked")
+            self._require(
+                self._playthrough.allows(life, self._tick, action), f"{subject} is masked"
+            )
             self._last_actions[life] = action_code(action)
 
     def _news(self) -> _News:
@@ -129,8 +131,8 @@ class _Stage:
             news.truncations[agent] = over and life.how != "terminated"
             if life.acts(tick) or (over and life.seen):
                 last_action = self._last_actions.get(index, NO_ACTION)
-                news.obs[agent] = self._episode.observation(index, tick, last_action)
-                news.infos[agent] = self._episode.info(index, tick)
+                news.obs[agent] = self._playthrough.observation(index, tick, last_action)
+                news.infos[agent] = self._playthrough.info(index, tick)
         for name, agent in self._ids.items():
             if (name, tick) in script.rewards:
                 news.rewards[agent] = script.rewards[name, tick]

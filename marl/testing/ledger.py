@@ -9,7 +9,7 @@ import numpy as np
 from marl.errors import SettingsError
 from marl.testing.findings import Oddity, Place, Population
 from marl.testing.patterns import Life, Patterns
-from marl.testing.subject import Frame, Run, SpacePair
+from marl.testing.subject import EnvCopy, Frame, SpacePair
 from marl.testing.values import fingerprint, observation_problem, reward_problem
 from marl.worlds.spaces import Spaces
 
@@ -35,7 +35,7 @@ class Ledger:
             self._counts, shortest_life=min(spans), mean_life=mean, longest_life=max(spans)
         )
 
-    def review(self, run: Run, place: Place) -> Iterator[Oddity]:
+    def review(self, run: EnvCopy, place: Place) -> Iterator[Oddity]:
         frame, tick = run.frame, place.tick
         if tick == 0:
             self._lives, self._past, self._held, self._unlisted = {}, {}, [], set()
@@ -61,7 +61,7 @@ class Ledger:
                 state = "has not acted yet" if life or agent in frame.living else "is not alive"
                 yield Oddity("stray-reward", agent, f"It was paid {reward}, but it {state}.")
 
-    def _review_observations(self, run: Run) -> Iterator[Oddity]:
+    def _review_observations(self, run: EnvCopy) -> Iterator[Oddity]:
         for agent, what, value, before in self._held:
             if fingerprint(value) != before:
                 message = f"step() overwrote the {what} of the tick before."
@@ -104,7 +104,7 @@ class Ledger:
                 message = "It has an observation and neither flag, but is not in env.agents."
                 yield Oddity("unlisted", agent, message)
 
-    def _review_births(self, run: Run, tick: int) -> Iterator[Oddity]:
+    def _review_births(self, run: EnvCopy, tick: int) -> Iterator[Oddity]:
         frame = run.frame
         for agent in frame.flagged:
             if agent not in self._lives and agent not in self._past:
@@ -131,7 +131,7 @@ class Ledger:
         self._counts.lives += 1
         self._counts.births += tick > 0
 
-    def _review_parents(self, run: Run, tick: int) -> Iterator[Oddity]:
+    def _review_parents(self, run: EnvCopy, tick: int) -> Iterator[Oddity]:
         for agent in run.frame.infos:
             parent, life = run.frame.parent(agent), self._lives.get(agent)
             if parent is None:
@@ -155,7 +155,7 @@ class Ledger:
                     )
                     yield Oddity("duplicate-id", agent, message)
 
-    def _review_parent(self, run: Run, agent: Hashable, parent: Hashable) -> Iterator[Oddity]:
+    def _review_parent(self, run: EnvCopy, agent: Hashable, parent: Hashable) -> Iterator[Oddity]:
         if parent == agent:
             yield Oddity("bad-parent", agent, "It names itself as its parent.")
         elif parent not in self._lives:

@@ -15,7 +15,7 @@ from marl.settings.base import suggestion
 from marl.testing.checker import require_run_settings
 from marl.testing.course import SEEDS
 from marl.testing.random_play import RandomPlay
-from marl.testing.subject import Frame, Run, Subject
+from marl.testing.subject import EnvCopy, Frame, Subject
 from marl.testing.values import as_numbers, fingerprint
 from marl.worlds.adapters.drivers import plain_id
 from marl.worlds.codecs import ActionCodec
@@ -105,7 +105,7 @@ def assert_same_episode(
                 )
 
 
-def _record(run: Run, ticks: int, seed: int, keys: Sequence[str]) -> Iterator[Json]:
+def _record(run: EnvCopy, ticks: int, seed: int, keys: Sequence[str]) -> Iterator[Json]:
     """Each line is given while its tick is the run's frame."""
     random_play = RandomPlay(seed)
     frame = run.reset(seed)
@@ -126,7 +126,7 @@ def _record(run: Run, ticks: int, seed: int, keys: Sequence[str]) -> Iterator[Js
     yield {"agents": _describe(frame, keys)}
 
 
-def _decode(run: Run, stored: Json) -> dict[Any, Any]:
+def _decode(run: EnvCopy, stored: Json) -> dict[Any, Any]:
     actions = {}
     for agent in run.frame.wanted:
         space = run.spaces[agent][1]
@@ -136,7 +136,7 @@ def _decode(run: Run, stored: Json) -> dict[Any, Any]:
     return actions
 
 
-def _replay(run: Run, stored: Json) -> str | None:
+def _replay(run: EnvCopy, stored: Json) -> str | None:
     try:
         actions = _decode(run, stored)
     except (LookupError, ValueError, TypeError) as error:

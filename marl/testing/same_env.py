@@ -11,7 +11,7 @@ from pettingzoo.utils.conversions import aec_to_parallel
 from marl.errors import SettingsError
 from marl.testing.checker import require_run_settings
 from marl.testing.random_play import RandomPlay
-from marl.testing.subject import Frame, Run, Subject
+from marl.testing.subject import EnvCopy, Frame, Subject
 from marl.testing.values import as_numbers
 from marl.worlds.adapters.drivers import ParallelDriver
 from marl.worlds.styles import env_style, unwrapped
@@ -74,7 +74,7 @@ class _Pair(ExitStack):
     def __init__(self, subjects: tuple[Subject, Subject], tolerance: float, fresh: bool) -> None:
         super().__init__()
         self._subjects, self._tolerance, self._fresh = subjects, tolerance, fresh
-        self._runs: list[Run] = []
+        self._runs: list[EnvCopy] = []
         self.tick = 0
         self.actions: dict[Hashable, Any] = {}
 
@@ -99,7 +99,7 @@ class _Pair(ExitStack):
             self._on_both(lambda run: run.step(self._actions_for(run, fillers)))
             yield from self._compare(a, b)
 
-    def _on_both(self, call: Callable[[Run], Frame]) -> None:
+    def _on_both(self, call: Callable[[EnvCopy], Frame]) -> None:
         for side, run in zip("ab", self._runs, strict=True):
             try:
                 call(run)
@@ -109,7 +109,7 @@ class _Pair(ExitStack):
                 )
                 raise
 
-    def _actions_for(self, run: Run, fillers: RandomPlay) -> dict[Hashable, Any]:
+    def _actions_for(self, run: EnvCopy, fillers: RandomPlay) -> dict[Hashable, Any]:
         return {
             agent: copy.deepcopy(self.actions[agent])  # an env may change what it is given
             if agent in self.actions
@@ -117,7 +117,7 @@ class _Pair(ExitStack):
             for agent in run.frame.wanted
         }
 
-    def _compare(self, a: Run, b: Run) -> Differences:
+    def _compare(self, a: EnvCopy, b: EnvCopy) -> Differences:
         one, other = a.frame, b.frame
         before, self._living = self._living, dict.fromkeys(one.living)
         mine, theirs = _statuses(one, before), _statuses(other, before)
@@ -182,13 +182,13 @@ class _Pair(ExitStack):
                 yield f"{what}{place} is {x[index]} in a, and {y[index]} in b"
 
 
-def _alike(runs: list[Run]) -> list[Run]:
+def _alike(runs: list[EnvCopy]) -> list[EnvCopy]:
     """Beside a parallel env, an AEC env whose agents act in rounds is played a round at a time."""
     in_turns = [env_style(run.env) == "aec" for run in runs]
     if in_turns[0] != in_turns[1]:
         index = in_turns.index(True)
         if getattr(runs[index].env, "metadata", {}).get("is_parallelizable"):
-            runs[index] = Run(aec_to_parallel(runs[index].env), lambda _: ParallelDriver)
+            runs[index] = EnvCopy(aec_to_parallel(runs[index].env), lambda _: ParallelDriver)
     return runs
 
 

@@ -13,10 +13,10 @@ from marl.errors import SettingsError
 from marl.worlds import styles
 from marl.worlds.adapters import drivers
 from marl.worlds.adapters.recognise import find_driver
-from marl.worlds.adapters.turn_driver import TurnDriver
+from marl.worlds.adapters.turns import TurnDriver
 from marl.worlds.codecs import ActionCodec, find_mask
 from marl.worlds.faults import Fault
-from marl.worlds.mask_choice import MaskChoice
+from marl.worlds.mask_forms import MaskChoice
 from marl.worlds.masks import MaskReader
 from marl.worlds.source import EnvSource
 from marl_envs import TERMINATED, as_pettingzoo
@@ -84,7 +84,7 @@ class _Watched:
         return self.returned
 
 
-class Run:
+class EnvCopy:
     """One copy of the env. Its own errors pass through; a Fault means that it broke its API."""
 
     def __init__(
@@ -210,13 +210,13 @@ class Subject:
         self._gymnasium_driver = cache(self._try_gymnasium_env)
 
     @contextmanager
-    def open(self, world: int = 0) -> Iterator[Run]:
+    def open(self, world: int = 0) -> Iterator[EnvCopy]:
         with self._copy(world) as env:
             if styles.env_style(env) == "gymnasium":
                 # Now, because it may play this very env. If it raises, it will again in a reset.
                 with suppress(Exception):
                     self._gymnasium_driver()
-            yield Run(env, self._choose_driver, self._source.mask)
+            yield EnvCopy(env, self._choose_driver, self._source.mask)
 
     def _choose_driver(self, env: Any) -> type[drivers.Driver]:
         if styles.env_style(env) == "gymnasium":

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from marl.errors import SettingsError
-from marl.testing.episode import (
+from marl.testing.playthrough import (
     NO_ACTION,
     OBSERVATION_FIELDS,
     STYLES,
-    Episode,
+    Playthrough,
     action_code,
     agent_id,
 )
@@ -27,7 +27,7 @@ _OPTIONAL = ("world", "episode", "life", "t", "info", "next_info")
 Row = dict[str, Any]
 
 
-class _Game(NamedTuple):
+class _EpisodeKey(NamedTuple):
     """Tells the rows of one episode from those of the others."""
 
     world: Any
@@ -77,7 +77,9 @@ def _compare(rows: list[Row], script: Script, partial: bool) -> None:
     right = sorted(right_rows(script), key=lambda row: (row.tick, row.life))
     if not rows:
         raise _DifferenceError(f"there are no rows, but an episode has {len(right)}")
-    games: dict[_Game, dict[tuple[int, int], list[Row]]] = defaultdict(lambda: defaultdict(list))
+    games: dict[_EpisodeKey, dict[tuple[int, int], list[Row]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for row in rows:
         game, life, tick = _identify(row, script)
         games[game][life, tick].append(row)
@@ -94,30 +96,33 @@ def _compare(rows: list[Row], script: Script, partial: bool) -> None:
     _check_life_numbers(games)
 
 
-def _identify(row: Row, script: Script) -> tuple[_Game, int, int]:
+def _identify(row: Row, script: Script) -> tuple[_EpisodeKey, int, int]:
     obs = row["obs"]
     try:
         values = obs["observation"] if isinstance(obs, Mapping) else obs
         tag, style, life, tick = (int(value) for value in values[:4])
         if style >= 0 and 0 <= life < len(script.lives):
-            return _Game(row["world"], row["episode"], tag, STYLES[style]), life, tick
+            return _EpisodeKey(row["world"], row["episode"], tag, STYLES[style]), life, tick
     except (TypeError, ValueError, LookupError, OverflowError):
         pass
     raise _DifferenceError(f"a row of {row['agent']!r} has an obs that no agent saw: {obs!r}")
 
 
-def _where(game: _Game, life: int, tick: int, script: Script) -> str:
+def _where(game: _EpisodeKey, life: int, tick: int, script: Script) -> str:
     return f"{agent_id(script, script.lives[life].agent)!r} at tick {tick} (life {life}, {game})"
 
 
-def _missing(game: _Game, row: RightRow, script: Script) -> str:
+def _missing(game: _EpisodeKey, row: RightRow, script: Script) -> str:
     ending = " terminated" if row.terminated else " truncated" if row.truncated else ""
     where = _where(game, row.life, row.tick, script)
     return f"missing row: {where}, which closes{ending} at {row.closes} with reward {row.reward}"
 
 
 def _compare_episode(
-    game: _Game, found: dict[tuple[int, int], list[Row]], right: list[RightRow], script: Script
+    game: _EpisodeKey,
+    found: dict[tuple[int, int], list[Row]],
+    right: list[RightRow],
+    script: Script,
 ) -> RightRow | None:
     """Raise at the earliest difference. Returns the first row still to come, if any."""
 
@@ -127,7 +132,7 @@ def _compare_episode(
 
     expected = {(row.life, row.tick): row for row in right}
     reached = max((closing_time(expected[key]) for key in found if key in expected), default=(0, 0))
-    episode = Episode(script, game.tag, game.style)
+    playthrough = Playthrough(script, game.tag, game.style)
     last_actions: dict[int, float] = {}
     to_come = None
     for life, tick in sorted(expected.keys() | found.keys(), key=lambda key: key[::-1]):
@@ -141,7 +146,7 @@ def _compare_episode(
                 "seed can be told apart only by the fields world and episode."
             )
         if copies:
-            _compare_row(copies[0], row, episode, last_actions.get(life, NO_ACTION), where)
+            _compare_row(copies[0], row, playthrough, last_actions.get(life, NO_ACTION), where)
             last_actions[life] = action_code(copies[0]["action"])
         elif closing_time(row) <= reached:
             raise _DifferenceError(_missing(game, row, script))
@@ -151,22 +156,24 @@ def _compare_episode(
 
 
 def _compare_row(
-    row: Row, right: RightRow, episode: Episode, last_action: float, where: str
+    row: Row, right: RightRow, playthrough: Playthrough, last_action: float, where: str
 ) -> None:
-    life, space = right.life, episode.action_space(right.life)
-    if not (_is_member(row["action"], space) and episode.allows(life, right.tick, row["action"])):
+    life, space = right.life, playthrough.action_space(right.life)
+    if not (
+        _is_member(row["action"], space) and playthrough.allows(life, right.tick, row["action"])
+    ):
         raise _DifferenceError(f"wrong action for {where}: {row['action']!r} was not allowed")
     echo = last_action if right.next_tick == right.tick else action_code(row["action"])
     expected = {
-        "agent": agent_id(episode.script, episode.script.lives[life].agent),
-        "obs": episode.observation(life, right.tick, last_action),
+        "agent": agent_id(playthrough.script, playthrough.script.lives[life].agent),
+        "obs": playthrough.observation(life, right.tick, last_action),
         "reward": right.reward,
         "terminated": right.terminated,
         "truncated": right.truncated,
-        "next_obs": episode.observation(life, right.next_tick, echo),
+        "next_obs": playthrough.observation(life, right.next_tick, echo),
         "t": right.t,
-        "info": episode.info(life, right.tick),
-        "next_info": episode.info(life, right.next_tick),
+        "info": playthrough.info(life, right.tick),
+        "next_info": playthrough.info(life, right.next_tick),
     }
     if right.terminated and right.next_tick == right.tick:
         # The env gave none, and nothing is bootstrapped from it: any filler will do.
@@ -212,8 +219,8 @@ def _show(value: Any) -> str:
     return repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
 
 
-def _check_episodes(games: list[_Game], unfinished: dict[_Game, str]) -> None:
-    by_world: dict[Hashable, list[_Game]] = defaultdict(list)
+def _check_episodes(games: list[_EpisodeKey], unfinished: dict[_EpisodeKey, str]) -> None:
+    by_world: dict[Hashable, list[_EpisodeKey]] = defaultdict(list)
     for game in games:
         by_world[game.world].append(game)
     for world, own in by_world.items():
@@ -227,7 +234,7 @@ def _check_episodes(games: list[_Game], unfinished: dict[_Game, str]) -> None:
             )
 
 
-def _check_episode_numbers(games: list[_Game], unfinished: dict[_Game, str]) -> None:
+def _check_episode_numbers(games: list[_EpisodeKey], unfinished: dict[_EpisodeKey, str]) -> None:
     numbered = sorted((game for game in games if game.episode is not None), key=lambda g: g.episode)
     for game, following in pairwise(numbered):
         if following.episode == game.episode:
@@ -238,9 +245,9 @@ def _check_episode_numbers(games: list[_Game], unfinished: dict[_Game, str]) -> 
             raise _DifferenceError(f"missing episode: the one after ({game}) has no rows")
 
 
-def _check_life_numbers(games: Mapping[_Game, dict[tuple[int, int], list[Row]]]) -> None:
-    owners: dict[Any, tuple[_Game, int]] = {}
-    numbers: dict[tuple[_Game, int], Any] = {}
+def _check_life_numbers(games: Mapping[_EpisodeKey, dict[tuple[int, int], list[Row]]]) -> None:
+    owners: dict[Any, tuple[_EpisodeKey, int]] = {}
+    numbers: dict[tuple[_EpisodeKey, int], Any] = {}
     for game, found in games.items():
         for (life, tick), (row,) in found.items():
             if (number := row["life"]) is None:

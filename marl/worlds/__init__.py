@@ -2,15 +2,14 @@
 
 from marl.errors import SettingsError
 from marl.limits import MAX_WORLDS
+from marl.worlds.adapters import open_local
 from marl.worlds.adapters.drivers import is_extra_key
-from marl.worlds.base import Worlds
+from marl.worlds.base import States, Worlds, strictest
 from marl.worlds.faults import Warner
 from marl.worlds.first_round import starting_groups
-from marl.worlds.local import open_local
-from marl.worlds.mask_choice import Mask
+from marl.worlds.mask_forms import Mask
 from marl.worlds.source import EnvSource, list_envs
 from marl.worlds.spaces import Spaces
-from marl.worlds.states import States, strictest
 from marl.worlds.styles import close_env, env_style
 from marl.worlds.workers.worker_pool import WorkerWorlds
 

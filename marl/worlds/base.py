@@ -1,8 +1,8 @@
 """What the sampler needs from any set of worlds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,14 @@ from marl.worlds.spaces import Spaces
 from marl_envs.native import Indices
 from marl_envs.ticks import Orders, Tick
 
+States = bool | Literal["optional"]
+"""Whether ticks hold states. With "optional", an env that has none is no error."""
 Picture = NDArray[Any] | str | None
 NO_WORLDS = np.zeros(0, np.int64)
+
+
+def strictest(wishes: Iterable[States]) -> States:
+    return max(wishes, key=(False, "optional", True).index)
 
 
 class Worlds(ABC):

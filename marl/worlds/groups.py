@@ -33,17 +33,17 @@ def _join(groups: Sequence[Group]) -> Group:
     """
     columns: dict[str, Any] = {}
     for name in ARRAYS + LISTS:
-        parts = [getattr(group, name) for group in groups]
-        given = [part for part in parts if part is not None]
+        pieces = [getattr(group, name) for group in groups]
+        given = [piece for piece in pieces if piece is not None]
         if not given:
             continue
-        if len(given) < len(parts):
+        if len(given) < len(pieces):
             shape, absent = given[0].shape[1:], _WHERE_ABSENT[name]
-            parts = [
-                np.full((len(group.world), *shape), absent) if part is None else part
-                for group, part in zip(groups, parts, strict=True)
+            pieces = [
+                np.full((len(group.world), *shape), absent) if piece is None else piece
+                for group, piece in zip(groups, pieces, strict=True)
             ]
-        columns[name] = list(chain(*parts)) if name in LISTS else np.concatenate(parts)
+        columns[name] = list(chain(*pieces)) if name in LISTS else np.concatenate(pieces)
     return Group(kind=groups[0].kind, **columns)
 
 
@@ -53,9 +53,9 @@ def join_by_kind(groups: Iterable[Group]) -> list[Group]:
     for group in groups:
         by_kind.setdefault(group.kind, []).append(group)
     joined = []
-    for _, parts in sorted(by_kind.items()):
-        group = _join(parts)
-        if any(left.world[-1] > right.world[0] for left, right in pairwise(parts)):
+    for _, pieces in sorted(by_kind.items()):
+        group = _join(pieces)
+        if any(left.world[-1] > right.world[0] for left, right in pairwise(pieces)):
             group = select(group, np.argsort(group.world, kind="stable"))
         joined.append(group)
     return joined

@@ -16,10 +16,8 @@ from pettingzoo import AECEnv
 from marl.errors import SettingsError
 from marl.worlds.codecs import ActionCodec, find_mask
 from marl.worlds.faults import Fault, Warner
-from marl.worlds.mask_choice import MaskChoice
-from marl.worlds.mask_forms import MaskForms, Unreadable
-from marl.worlds.methods import layers
-from marl.worlds.styles import env_style
+from marl.worlds.mask_forms import MaskChoice, MaskForms, Unreadable
+from marl.worlds.styles import env_style, layers
 
 MASK_NAMES = (
     "action_mask",

@@ -25,7 +25,7 @@ from marl.settings.base import suggestion
 from marl.settings.per_world import for_world
 from marl.worlds import locate
 from marl.worlds.faults import explain
-from marl.worlds.mask_choice import MaskChoice
+from marl.worlds.mask_forms import MaskChoice
 from marl.worlds.styles import Style, is_env
 from marl_envs.registry import NATIVE_ENVS, is_native, make_native
 
@@ -117,6 +117,11 @@ def list_envs() -> dict[str, Style]:
     styles.update(dict.fromkeys(pettingzoo.parallel_registry, "parallel"))
     styles.update(dict.fromkeys(NATIVE_ENVS, "native"))
     return dict(sorted(styles.items()))
+
+
+def is_registered(text: str) -> bool:
+    """Whether this is an id in a known registry, and so leads to no module of its own choosing."""
+    return ":" not in text and _from_registries(text) is not None
 
 
 def _resolve(env: Any) -> _Found:

@@ -1,9 +1,10 @@
-"""Pairs of spaces, compared by value and stored as JSON."""
+"""Pairs of spaces: compared by value, numbered as they appear, and stored as JSON."""
 
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+import weakref
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -116,10 +117,8 @@ def rebuild(description: dict[str, Any]) -> Space[Any]:
             if math.prod(shape) > MAX_OBSERVATION_VALUES:
                 raise SettingsError(f"a stored space of shape {shape} is over the size limit")
             parse = float if dtype.kind == "f" else int
-            low, high = (
-                np.resize(np.array([parse(text) for text in description[side]], dtype), shape)
-                for side in ("low", "high")
-            )
+            bounds = (np.array([*map(parse, description[side])], dtype) for side in ("low", "high"))
+            low, high = (np.broadcast_to(flat, math.prod(shape)).reshape(shape) for flat in bounds)
             return spaces.Box(low, high, shape, dtype.type)
         case "Discrete":
             return spaces.Discrete(description["n"], start=description["start"], **typed)
@@ -138,3 +137,41 @@ def rebuild(description: dict[str, Any]) -> Space[Any]:
         case "Sequence":
             return spaces.Sequence(rebuild(description["item"]), stack=description["stack"])
     raise SettingsError(f"unknown kind of space {description['type']!r}")
+
+
+class KindTable:
+    """Equal spaces get the same kind, whichever objects hold them."""
+
+    def __init__(self) -> None:
+        self.kinds: list[Spaces] = []
+        self._numbers: dict[Spaces, int] = {}
+        self._by_content: dict[Hashable, int] = {}
+        self._by_identity: dict[tuple[int, int], tuple[int, list[Any]]] = {}
+
+    def add(self, pair: Spaces) -> int:
+        kind = self._numbers.setdefault(pair, len(self.kinds))
+        if kind == len(self.kinds):
+            self.kinds.append(pair)
+        return kind
+
+    def find(self, observation_space: Space[Any], action_space: Space[Any]) -> int:
+        identity = id(observation_space), id(action_space)
+        if known := self._by_identity.get(identity):
+            return known[0]
+        content = _content(observation_space), _content(action_space)
+        if content not in self._by_content:
+            self._by_content[content] = self.add(Spaces(observation_space, action_space))
+        kind, cache = self._by_content[content], self._by_identity
+        # The entry goes with either object, before Python can give its id to another space.
+        watchers = [
+            weakref.ref(space, lambda _: cache.pop(identity, None))
+            for space in (observation_space, action_space)
+        ]
+        cache[identity] = kind, watchers
+        return kind
+
+
+def _content(space: Space[Any]) -> Hashable:
+    if isinstance(space, spaces.Box):
+        return space.shape, space.dtype, space.low.tobytes(), space.high.tobytes()
+    return repr(describe(space))

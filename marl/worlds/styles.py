@@ -1,5 +1,6 @@
 """Telling which interface an env object has."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from gymnasium import spaces
@@ -46,3 +47,19 @@ def unwrapped(env: Any) -> Any:
 def close_env(env: Any) -> None:
     if close := getattr(env, "close", None):
         close()
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The env, then each env that it wraps."""
+    seen: list[Any] = []
+    while is_env(env) and not any(env is other for other in seen):
+        yield env
+        seen.append(env)
+        own = getattr(env, "__dict__", {})
+        env = own.get("env", own.get("aec_env", unwrapped(env)))
+
+
+def find_attribute(env: Any, name: str) -> Any:
+    """The attribute of the outermost layer that has it, or None."""
+    found = (getattr(layer, name, None) for layer in layers(env))
+    return next((value for value in found if value is not None), None)

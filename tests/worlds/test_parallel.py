@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from marl.errors import EnvError, SettingsError
 from marl.worlds import EnvSource, open_worlds
-from marl.worlds.kinds import KindTable
+from marl.worlds.spaces import KindTable
 from tests.worlds.envs import BOX, THREE, Colony, Script, frame, vec
 from tests.worlds.play import Play, column, indices, letters, plain, play, show
 

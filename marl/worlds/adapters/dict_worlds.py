@@ -11,17 +11,16 @@ from marl.errors import EnvError, SettingsError
 from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import styles
 from marl.worlds.adapters import drivers
-from marl.worlds.adapters.entries import Entries, first_bad_observation, first_bad_reward
+from marl.worlds.adapters.entries import Entries
 from marl.worlds.adapters.recognise import find_driver
-from marl.worlds.adapters.turn_world import TurnWorld
+from marl.worlds.adapters.turns import TurnWorld
 from marl.worlds.adapters.world import Shared, World
-from marl.worlds.base import NO_WORLDS, Picture, Worlds
+from marl.worlds.base import NO_WORLDS, Picture, States, Worlds
+from marl.worlds.calls import call_method, dict_outcome, optional_state
 from marl.worlds.faults import Fault, Warner
-from marl.worlds.kinds import KindTable
-from marl.worlds.methods import call_method
-from marl.worlds.outcomes import dict_outcome
 from marl.worlds.source import EnvSource
-from marl.worlds.states import States, optional_state
+from marl.worlds.spaces import KindTable
+from marl.worlds.values import first_bad_observation, first_bad_reward
 from marl_envs.native import Indices
 from marl_envs.ticks import Group, Orders, Tick
 
@@ -95,7 +94,7 @@ class DictWorlds(Worlds):
                     tick.outcomes[number] = outcome
             except Exception as error:
                 raise world.explain(error) from error
-        if sum(len(part.ids) for part in entries.values()) > MAX_LIVING_AGENTS:
+        if sum(len(kind.ids) for kind in entries.values()) > MAX_LIVING_AGENTS:
             raise EnvError(f"env {self.name} has over {MAX_LIVING_AGENTS:,} living agents")
         tick.groups = [self._checked(entries[kind]) for kind in sorted(entries)]
         tick.done = np.array(done, np.int64)
@@ -115,7 +114,7 @@ class DictWorlds(Worlds):
                 raise ValueError(f"world {world.number} must be reset before it is stepped")
             for kind, agents in world.acting.items():
                 needed[kind] = needed.get(kind, 0) + len(agents)
-        given = {part.kind: part.action for part in orders if len(part.action)}
+        given = {order.kind: order.action for order in orders if len(order.action)}
         if needed != {kind: len(action) for kind, action in given.items()}:
             raise ValueError(f"the orders do not match the numbers of agents that act, {needed}")
         return {kind: iter(self.kinds[kind].action.to_env(rows)) for kind, rows in given.items()}

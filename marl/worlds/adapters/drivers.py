@@ -112,11 +112,11 @@ def unpack_reset(result: Any) -> tuple[Any, ...]:
 def _unpack_dicts(result: Any, method: str, names: tuple[str, ...]) -> tuple[ByAgent, ...]:
     if type(result) is tuple and [*map(type, result)] == [dict] * len(names):
         return result
-    parts = _unpack(result, method, names)
-    for name, part in zip(names, parts, strict=True):
-        if part is not None and not isinstance(part, Mapping):
-            raise Fault(f"{method}() must give its {name} as a dict by agent, not {part!r:.80}")
-    return tuple(dict(part or {}) for part in parts)
+    values = _unpack(result, method, names)
+    for name, value in zip(names, values, strict=True):
+        if value is not None and not isinstance(value, Mapping):
+            raise Fault(f"{method}() must give its {name} as a dict by agent, not {value!r:.80}")
+    return tuple(dict(value or {}) for value in values)
 
 
 class ParallelDriver(Driver):

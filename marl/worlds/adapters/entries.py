@@ -1,26 +1,77 @@
-"""Collects the entries of one kind, world by world, into the arrays of a Group."""
+"""Collects the agents of one kind, world by world, into the arrays of a Group."""
 
-import math
 import struct
 from array import array
-from collections.abc import Hashable
-from itertools import repeat
+from collections.abc import Callable, Hashable, Sequence
+from itertools import compress, repeat
+from operator import itemgetter
 from types import NoneType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from marl.worlds.adapters.agent_list import AgentList
 from marl.worlds.adapters.drivers import ByAgent, Report
-from marl.worlds.adapters.observed_rows import ObservedRows
-from marl.worlds.copies import copy_info
 from marl.worlds.faults import Fault
 from marl.worlds.masks import MaskReader
 from marl.worlds.spaces import Spaces
+from marl.worlds.values import as_reward, copy_info
 from marl_envs.ticks import ACTS, BORN, NO_PARENT, OBSERVED, Group
 
-LARGEST_REWARD = float(np.finfo(np.float32).max)
+FEW = 8
+"""Up to this many agents are found by searching the list, and more by one pass over it."""
+
+
+class AgentList:
+    """Ids and slots, in order of birth."""
+
+    def __init__(self) -> None:
+        self.ids: list[Hashable] = []
+        self.slots = array("q")
+        self._getter: Any = None
+
+    def add(self, agent: Hashable, slot: int) -> None:
+        self.ids.append(agent)
+        self.slots.append(slot)
+        self._getter = None
+
+    def remove(self, agents: dict[Hashable, int]) -> list[int]:
+        """Drop those of the agents that are here. Returns their slots."""
+        indices = sorted((index for index, _ in self.positions(agents)), reverse=True)
+        freed = [self.slots[index] for index in indices]
+        if len(indices) <= FEW:
+            for index in indices:
+                del self.ids[index], self.slots[index]
+        else:
+            stays = [agent not in agents for agent in self.ids]
+            self.ids = list(compress(self.ids, stays))
+            self.slots = array("q", compress(self.slots, stays))
+        self._getter = None
+        return freed
+
+    def positions(self, events: dict[Hashable, int]) -> list[tuple[int, int]]:
+        """(index, event) for each agent here that has an event."""
+        ids = self.ids
+        if len(events) <= FEW:
+            try:
+                return [(ids.index(agent), event) for agent, event in events.items()]
+            except ValueError:  # One is of another kind.
+                pass
+        return [(index, events[agent]) for index, agent in enumerate(ids) if agent in events]
+
+    def values(self, by_agent: dict[Any, Any], default: Any = None) -> Sequence[Any]:
+        """Each agent's value in a plain dict."""
+        if len(by_agent) >= len(self.ids) > 1:
+            if self._getter is None:
+                self._getter = itemgetter(*self.ids)
+            try:
+                values: tuple[Any, ...] = self._getter(by_agent)
+                return values
+            except KeyError:
+                pass
+        return list(map(by_agent.get, self.ids, repeat(default)))
+
+
 _PLAYING = ACTS | OBSERVED
 _PLAYING_BYTE = bytearray([_PLAYING])
 _NO_REWARD = array("d", [0.0])
@@ -135,42 +186,117 @@ class Entries:
         )
 
 
-def as_reward(value: Any, agent: Hashable) -> float:
-    if value is None:
-        return 0.0
+_FEW_ROWS = 2
+
+
+class ObservedRows:
+    """Has a row for each entry, observed or not.
+
+    Each call of numpy costs about as much for one row as for twenty. So a world with few
+    observations, as in every turn-based game, adds plain bytes, and numpy sees them once a tick.
+    """
+
+    def __init__(self, pair: Spaces) -> None:
+        self._obs, self._action = pair.obs, pair.action
+        self._count = 0
+        self._chunks: list[Any] = []
+        """Bytes and arrays. Only arrays where rows hold a Sequence, which is an object."""
+        self._masks: list[tuple[int, bytes]] = []
+        """Each with its first entry."""
+
+    def add(
+        self,
+        first: int,
+        flags: bytearray,
+        agents: list[Hashable],
+        values: Sequence[Any],
+        masks: list[Any] | None,
+    ) -> None:
+        """Add one world's entries from `first` on. The values are of those with OBSERVED."""
+        if len(values) <= (_FEW_ROWS if masks else min(_FEW_ROWS, 1)):
+            entries = (entry for entry, flag in enumerate(flags, first) if flag & OBSERVED)
+            for index, entry in enumerate(entries):
+                self.add_one(entry, agents[index], values[index], masks[index] if masks else None)
+            return
+        legal = None
+        if masks and any(mask is not None for mask in masks):
+            legal = _pack(self._action.pack_masks, masks, agents, "action mask")
+        rows = _pack(self._obs.copy_rows, values, agents, "observation")
+        if len(values) < len(flags):
+            seen = np.flatnonzero(np.frombuffer(flags, np.uint8) & OBSERVED)
+            rows = _spread(rows, seen, self._obs.blank(len(flags)))
+            if legal is not None:
+                legal = _spread(legal, seen, np.ones((len(flags), legal.shape[1]), np.bool_))
+        if legal is not None:
+            self._masks.append((first, legal.tobytes()))
+        if first > self._count:
+            self._fill_to(first)
+        self._chunks.append(rows)
+        self._count += len(rows)
+
+    def add_one(self, entry: int, agent: Hashable, value: Any, mask: Any) -> None:
+        what = "action mask"
+        try:
+            if mask is not None:
+                self._masks.append((entry, self._action.mask_bytes(mask)))
+            what = "observation"
+            obs = self._obs
+            row = obs.copy_rows([value]) if obs.items else obs.row_bytes(value)
+        except ValueError as error:
+            raise Fault(f"the {what} {error}", agent) from None
+        self._fill_to(entry)
+        self._chunks.append(row)
+        self._count += 1
+
+    def arrays(self, count: int) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
+        """The observations and masks of `count` entries."""
+        self._fill_to(count)
+        chunks, dtype = self._chunks, self._obs.dtype
+        if len(chunks) == 1 and type(chunks[0]) is np.ndarray:
+            obs = chunks[0]
+        elif self._obs.items or (not dtype.names and bytes not in map(type, chunks)):
+            obs = np.concatenate(chunks)
+        else:
+            buffers = [chunk if type(chunk) is bytes else _as_buffer(chunk) for chunk in chunks]
+            obs = np.ndarray(count, dtype, bytearray().join(buffers))
+        if not self._masks:
+            return obs, None
+        width = self._action.mask_width
+        legal = bytearray(b"\1") * (count * width)
+        for entry, rows in self._masks:
+            legal[entry * width : entry * width + len(rows)] = rows
+        return obs, np.ndarray((count, width), np.bool_, legal)
+
+    def _fill_to(self, entry: int) -> None:
+        if gap := entry - self._count:
+            obs = self._obs
+            self._chunks.append(obs.blank(gap) if obs.items else obs.blank_bytes * gap)
+            self._count = entry
+
+
+def _as_buffer(rows: NDArray[Any]) -> Any:
+    return rows if rows.dtype.names is None and rows.flags.c_contiguous else rows.tobytes()
+
+
+def _spread(rows: NDArray[Any], places: NDArray[np.intp], target: NDArray[Any]) -> NDArray[Any]:
+    target[places] = rows
+    return target
+
+
+def _pack(
+    pack: Callable[[Sequence[Any]], NDArray[Any]],
+    values: Sequence[Any],
+    agents: list[Hashable],
+    what: str,
+) -> NDArray[Any]:
+    """Pack all values at once, or else one by one, to find the agent at fault."""
     try:
-        number = math.nan if isinstance(value, str | bytes) else float(np.asarray(value).item())
-    except (TypeError, ValueError, OverflowError):
-        raise Fault(f"the reward must be one number, not {value!r:.80}", agent) from None
-    if not abs(number) <= LARGEST_REWARD:
-        raise Fault(f"the reward {value!r} is not a finite number", agent)
-    return number
-
-
-def first_bad_reward(group: Group) -> tuple[int, str] | None:
-    """The first entry with a reward that no network could use, and why."""
-    if float(np.abs(group.reward).max()) <= LARGEST_REWARD:
-        return None
-    entry = int(np.argmin(np.abs(group.reward) <= LARGEST_REWARD))
-    return entry, f"the reward {group.reward[entry]} is not a finite number"
-
-
-def first_bad_observation(group: Group, pair: Spaces) -> tuple[int, str] | None:
-    if pair.obs.problem(group.obs) is None:
-        return None
-    seen = np.flatnonzero(group.flags & OBSERVED)
-    if pair.obs.problem(group.obs[seen]) is None:
-        return None
-    problems = ((entry, pair.obs.problem(group.obs[entry : entry + 1])) for entry in seen.tolist())
-    return next((entry, f"the observation {problem}") for entry, problem in problems if problem)
-
-
-def as_state(value: Any) -> NDArray[np.float32]:
-    try:
-        with np.errstate(over="ignore"):
-            state = np.array(value, np.float32).ravel()
-    except (TypeError, ValueError):
-        raise Fault(f"state() must return an array of numbers, not {value!r:.80}") from None
-    if np.isnan(state).any():
-        raise Fault("state() holds NaN")
-    return state
+        return pack(values)
+    except ValueError:
+        rows = []
+        for agent, value in zip(agents, values, strict=True):
+            try:
+                rows.append(pack([value]))
+            except ValueError as error:
+                raise Fault(f"the {what} {error}", agent) from None
+        return np.concatenate(rows)

@@ -11,16 +11,12 @@ from numpy.typing import NDArray
 from marl.errors import MarlError, SettingsError
 from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
-from marl.worlds.adapters.entries import as_state, first_bad_observation, first_bad_reward
-from marl.worlds.adapters.parents import first_unknown_parent
-from marl.worlds.base import NO_WORLDS, Picture, Worlds
-from marl.worlds.copies import copy_info
+from marl.worlds.base import NO_WORLDS, Picture, States, Worlds
+from marl.worlds.calls import call_method, native_outcomes, optional_state
 from marl.worlds.faults import Fault
 from marl.worlds.groups import ARRAYS, select
-from marl.worlds.methods import call_method
-from marl.worlds.outcomes import native_outcomes
 from marl.worlds.spaces import Spaces
-from marl.worlds.states import States, optional_state
+from marl.worlds.values import as_state, copy_info, first_bad_observation, first_bad_reward
 from marl_envs.masks import space_mask
 from marl_envs.native import Indices, NativeEnv
 from marl_envs.parents import parent_entries
@@ -89,7 +85,7 @@ class NativeWorlds(Worlds):
         try:
             if len(stepping):
                 self._ticks[stepping] += 1
-                env.step(stepping, [self._for_env(part) for part in orders if len(part.action)])
+                env.step(stepping, [self._for_env(order) for order in orders if len(order.action)])
             if len(resetting):
                 worlds = resetting
                 self._ticks[resetting], self._seeds[resetting] = 0, seeds
@@ -136,7 +132,7 @@ class NativeWorlds(Worlds):
                 group.infos = self._read_infos(group)
             if len(group.world):
                 tick.groups.append(group)
-        if unknown := first_unknown_parent(tick.groups):
+        if unknown := _first_unknown_parent(tick.groups):
             problem = "its `parent` must be -1, or the slot of an older life with an entry"
             raise self._blame(*unknown, problem)
         if self._infos:
@@ -285,3 +281,22 @@ class _Located(Exception):
 
     def __init__(self, error: MarlError) -> None:
         self.error = error
+
+
+def _first_unknown_parent(groups: Sequence[Group]) -> tuple[Group, int] | None:
+    """The first newborn of a native env whose parent's slot holds nobody from an earlier tick."""
+    older = None
+    for group in groups:
+        if group.parent is None or not len(children := np.flatnonzero(group.parent != NO_PARENT)):
+            continue
+        if older is None:
+            worlds = 1 + max(int(other.world[-1]) for other in groups)
+            # The last column stays empty, and stands for every slot out of range.
+            older = np.zeros((worlds, 2 + max(int(other.slot.max()) for other in groups)), np.bool_)
+            for other in groups:
+                older[other.world, other.slot] = other.flags & BORN == 0
+        slots = np.maximum(np.minimum(group.parent[children], older.shape[1] - 1), -1)
+        known = older[group.world[children], slots]
+        if not known.all():
+            return group, int(children[known.argmin()])
+    return None

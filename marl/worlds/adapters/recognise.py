@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from marl.worlds import styles
 from marl.worlds.adapters import drivers
-from marl.worlds.adapters.turn_driver import TurnDriver
+from marl.worlds.adapters.turns import TurnDriver
 from marl.worlds.masks import MASK_NAMES
 
 Spare = Callable[[], AbstractContextManager[Any]]

@@ -1,7 +1,7 @@
 """One copy of a dict env, and the lives in it."""
 
 import heapq
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,17 +12,16 @@ from numpy.typing import NDArray
 from marl.errors import SettingsError
 from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
-from marl.worlds.adapters.agent_list import FEW, AgentList
 from marl.worlds.adapters.drivers import Driver, Report, in_fixed_order, is_extra_key, plain_id
-from marl.worlds.adapters.entries import Entries, as_reward, as_state
-from marl.worlds.adapters.parents import named_parents, parent_slots
+from marl.worlds.adapters.entries import FEW, AgentList, Entries
 from marl.worlds.faults import Fault, UnsupportedSpace, Warner
-from marl.worlds.kinds import KindTable
-from marl.worlds.mask_choice import MaskChoice
+from marl.worlds.mask_forms import MaskChoice
 from marl.worlds.masks import MaskReader
+from marl.worlds.spaces import KindTable
+from marl.worlds.values import as_reward, as_state
 from marl_envs.ticks import BORN, TERMINATED, TRUNCATED
 
-Orders = Mapping[int, Iterator[Any]]
+ActionsByKind = Mapping[int, Iterator[Any]]
 Strays = list[tuple[int, Hashable, float]]
 
 
@@ -72,12 +71,12 @@ class World:
             self._driver = driver(self.env, self._kinds, self._warn)
         return self._driver.begin(result)
 
-    def step(self, orders: Orders, entries: dict[int, Entries], strays: Strays) -> None:
+    def step(self, by_kind: ActionsByKind, entries: dict[int, Entries], strays: Strays) -> None:
         """Take this world's share from the actions of each kind, and record what follows."""
         assert self._driver is not None
         actions = self._fillers
         for kind, agents in self.acting.items():
-            actions.update(zip(agents, orders[kind], strict=False))
+            actions.update(zip(agents, by_kind[kind], strict=False))
         if len(actions) > 1 and list(actions) != self._listed:
             # Some envs read `actions.values()`, and expect the order of `agents`.
             actions = {agent: actions[agent] for agent in self._listed if agent in actions}
@@ -90,11 +89,11 @@ class World:
         events = self._births_and_endings(report) if changed else {}
         acting = {}
         for kind, members in self._members.items():
-            part = entries.get(kind) or self._new_entries(kind, entries)
-            acting[kind] = part.add(self.number, members, events, report, self._masks)
-        if events and (named := named_parents(events, report.infos)):
+            collected = entries.get(kind) or self._new_entries(kind, entries)
+            acting[kind] = collected.add(self.number, members, events, report, self._masks)
+        if events and (named := _named_parents(events, report.infos)):
             warn = partial(self._warn, faults.UNKNOWN_PARENT)
-            parents = parent_slots(named, self._members.values(), warn)
+            parents = _parent_slots(named, self._members.values(), warn)
             for kind, members in self._members.items():
                 entries[kind].add_parents(members, parents)
         if not report.rewards.keys() <= self._kinds.keys():
@@ -234,3 +233,51 @@ class World:
 
     def _warn(self, topic: str, problem: str, agent: Hashable) -> None:
         self.shared.warner.once(topic, f"{self.place(agent)}: the agent {problem}")
+
+
+def _named_parents(events: dict[Hashable, int], infos: Mapping[Any, Any]) -> dict[Hashable, Any]:
+    """What each newborn has in `info["parent"]`, where that is not None."""
+    named = {}
+    for agent, event in events.items():
+        if event == BORN:
+            info = infos.get(agent)
+            if isinstance(info, dict) and (parent := info.get("parent")) is not None:
+                named[agent] = parent
+    return named
+
+
+def _parent_slots(
+    parents: dict[Hashable, Any],
+    lists: Iterable[AgentList],
+    warn: Callable[[str, Hashable], None],
+) -> dict[Hashable, int]:
+    """Newborn -> its parent's slot. `lists` still hold those whose lives end in this tick."""
+    slots: dict[Hashable, int] = {}
+    for members in lists:
+        slots.update(zip(members.ids, members.slots, strict=True))
+    known: dict[Hashable, Hashable] = {}
+    for child, parent in parents.items():
+        if not _is_in(parent, slots):
+            problem = "which is no agent that lives or ends in this tick"
+        elif _descends_from(parent, child, known):
+            problem = "which makes it its own ancestor"
+        else:
+            known[child] = parent
+            continue
+        warn(f"names the parent {parent!r:.80}, {problem}, so it counts as having none", child)
+    return {child: slots[parent] for child, parent in known.items()}
+
+
+def _is_in(value: Any, slots: dict[Hashable, int]) -> bool:
+    try:
+        return value in slots
+    except TypeError:  # Such as a list of two parents.
+        return False
+
+
+def _descends_from(agent: Hashable, ancestor: Hashable, parents: dict[Hashable, Hashable]) -> bool:
+    while agent not in {ancestor}:  # `==` would make an array of a numpy id and a tuple.
+        if agent not in parents:
+            return False
+        agent = parents[agent]
+    return True

@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import Any
 
 from marl.errors import MarlError
+from marl.worlds.adapters import open_local
 from marl.worlds.adapters.native_worlds import NativeWorlds
 from marl.worlds.base import Worlds
 from marl.worlds.faults import Warner, explain
-from marl.worlds.local import open_local
 from marl.worlds.workers import serialization
 from marl.worlds.workers.channel import Channel
 from marl.worlds.workers.serialization import Arrays

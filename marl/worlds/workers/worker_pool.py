@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -15,23 +15,58 @@ import numpy as np
 from numpy.typing import NDArray
 
 from marl.errors import EnvError, MarlError, SettingsError
-from marl.worlds.base import NO_WORLDS, Picture, Worlds
+from marl.worlds.base import NO_WORLDS, Picture, States, Worlds
 from marl.worlds.faults import Warner
-from marl.worlds.groups import join_ticks
-from marl.worlds.kinds import KindTable
+from marl.worlds.groups import join_by_kind, join_ticks, select
 from marl.worlds.source import EnvSource
-from marl.worlds.states import States
+from marl.worlds.spaces import KindTable, Spaces
 from marl.worlds.workers import serialization
-from marl.worlds.workers.living_agents import LivingAgents
 from marl.worlds.workers.serialization import Arrays
 from marl.worlds.workers.worker import Worker
 from marl_envs.native import Indices
-from marl_envs.ticks import Orders, Tick
+from marl_envs.ticks import ENDED, TRUNCATED, Group, Orders, Tick
 
 _IMPORT_SECONDS = 120.0
 """The least that a new worker gets to start Python and import the env, whatever the timeout."""
 _MAKE_SECONDS = 10.0
 _CLOSE_SECONDS = 3.0
+
+
+class _LivingAgents:
+    """Who is alive in a worker's worlds, kept by the parent in case the worker is lost."""
+
+    def __init__(self) -> None:
+        self._living: list[Group] = []
+        self._running: set[int] = set()
+        self._states: dict[int, NDArray[np.float32]] = {}
+
+    def forget(self, worlds: Indices) -> None:
+        kept = (select(g, np.flatnonzero(~np.isin(g.world, worlds))) for g in self._living)
+        self._living = [group for group in kept if len(group.world)]
+        self._running.difference_update(worlds.tolist())
+
+    def update(self, worlds: Indices, tick: Tick) -> None:
+        """Take in the tick that reported on these worlds."""
+        self.forget(worlds)
+        for group in tick.groups:
+            names_only = replace(group, obs=group.flags, mask=None, parent=None, infos=None)
+            self._living.append(select(names_only, np.flatnonzero(group.flags & ENDED == 0)))
+        self._running.update(set(worlds.tolist()) - set(tick.done.tolist()))
+        self._states.update((world, state.copy()) for world, state in tick.states.items())
+
+    def end_all(self, kinds: Sequence[Spaces], infos: bool) -> Tick:
+        """The tick that cuts every life short and gives up every running episode."""
+        broken = sorted(self._running)
+        groups = join_by_kind(group for group in self._living if len(group.world))
+        for group in groups:
+            count = len(group.world)
+            group.flags = np.full(count, TRUNCATED, np.uint8)
+            group.reward = np.zeros_like(group.reward)
+            group.obs = kinds[group.kind].obs.blank(count)
+            group.infos = [{} for _ in range(count)] if infos else None
+        self._living, self._running = [], set()
+        states = {world: self._states[world] for world in broken if world in self._states}
+        return Tick(groups=groups, done=np.array(broken, np.int64), states=states, broken=broken)
 
 
 @dataclass
@@ -43,9 +78,9 @@ class _Share:
     worker: Worker = field(init=False)
     kinds: list[int] = field(default_factory=list)
     """Our number for each of the worker's kinds."""
-    living: LivingAgents = field(default_factory=LivingAgents)
+    living: _LivingAgents = field(default_factory=_LivingAgents)
 
-    def part(self, worlds: NDArray[Any]) -> slice:
+    def own(self, worlds: NDArray[Any]) -> slice:
         return slice(*worlds.searchsorted((self.start, self.stop)).tolist())
 
 
@@ -115,7 +150,7 @@ class WorkerWorlds(Worlds):
         with self._exchange():
             work = []
             for share in self._shares:
-                steps, resets = stepping[share.part(stepping)], share.part(resetting)
+                steps, resets = stepping[share.own(stepping)], share.own(resetting)
                 if len(steps) or resets.start < resets.stop:
                     work.append((share, steps, resetting[resets], seeds[resets]))
                     self._write_orders(
@@ -124,7 +159,7 @@ class WorkerWorlds(Worlds):
             for share, *_ in work:
                 share.worker.notify()
             # In order of world, so that kinds get the numbers that they would get in one process.
-            tick = join_ticks([part for launch in work for part in self._collect(*launch)])
+            tick = join_ticks([tick for launch in work for tick in self._collect(*launch)])
         self._warner.flush()
         return tick
 
@@ -139,9 +174,9 @@ class WorkerWorlds(Worlds):
     ) -> None:
         kinds = []
         arrays: Arrays = [stepping - share.start, resetting - share.start, seeds]
-        arrays.append(cutting[share.part(cutting)] - share.start if len(cutting) else cutting)
+        arrays.append(cutting[share.own(cutting)] - share.start if len(cutting) else cutting)
         for order in orders:
-            rows = share.part(order.world)
+            rows = share.own(order.world)
             if rows.start < rows.stop:
                 kinds.append(share.kinds.index(order.kind))
                 arrays += order.world[rows] - share.start, order.slot[rows], order.action[rows]
@@ -232,24 +267,28 @@ class WorkerWorlds(Worlds):
     def save(self) -> dict[str, NDArray[Any]] | None:
         if not self.teams or not self._stop_all.alive:
             return None
-        parts = [saved for saved, _ in self._ask_all("save")]
-        if any(part is None for part in parts):
+        by_worker = [saved for saved, _ in self._ask_all("save")]
+        if any(arrays is None for arrays in by_worker):
             return None
-        return {f"{n}/{key}": value for n, part in enumerate(parts) for key, value in part.items()}
+        return {
+            f"{n}/{key}": value
+            for n, arrays in enumerate(by_worker)
+            for key, value in arrays.items()
+        }
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
-        parts: dict[str, dict[str, NDArray[Any]]] = {}
+        by_worker: dict[str, dict[str, NDArray[Any]]] = {}
         for name, value in saved.items():
             worker, _, key = name.partition("/")
-            parts.setdefault(worker, {})[key] = value
+            by_worker.setdefault(worker, {})[key] = value
         names = [str(index) for index in range(len(self._shares))]
-        if parts.keys() != set(names):
+        if by_worker.keys() != set(names):
             raise SettingsError(f"env {self.name} was saved with another number of workers")
-        self._ask_all("restore", [parts[name] for name in names])
+        self._ask_all("restore", [by_worker[name] for name in names])
         if self._restarts:
             replies = self._ask_all("last_tick")
             for share, ((worlds, message), arrays) in zip(self._shares, replies, strict=True):
-                share.living = LivingAgents()
+                share.living = _LivingAgents()
                 share.living.update(worlds + share.start, self._decode(share, message, arrays))
 
     def render(self, world: int) -> Picture:

@@ -1,15 +1,18 @@
-"""Asking an env who won."""
+"""Asking an env for more than its ticks: its own methods, its state and who won."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from marl.worlds.adapters.entries import as_reward
-from marl.worlds.faults import Fault
-from marl.worlds.styles import unwrapped
+from marl.errors import SettingsError
+from marl.settings.base import suggestion
+from marl.worlds.faults import UNUSABLE_STATE, Fault, Warner, explain
+from marl.worlds.styles import find_attribute, layers, unwrapped
+from marl.worlds.values import as_reward, copy_value
 from marl_envs.native import Indices, NativeEnv
 
 Answer = dict[str, float] | str
@@ -17,6 +20,36 @@ Answer = dict[str, float] | str
 is passed on and not raised."""
 
 _NOT_FINITE = "outcome() must give each team one finite number"
+
+
+def call_method(
+    env: Any, where: str, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    if not isinstance(name, str):
+        raise SettingsError(f"give the name of the env's method as a string, not {name!r:.80}")
+    method = find_attribute(env, name)
+    if not callable(method):
+        names = [known for layer in layers(env) for known in dir(layer) if known != name]
+        raise SettingsError(f"{where} has no method {name!r}{suggestion(name, names)}")
+    try:
+        # Copies, so that no two worlds share a list, just as if each were in a worker of its own.
+        return copy_value(method(*copy_value(tuple(args)), **copy_value(dict(kwargs))))
+    except Exception as error:
+        raise explain(f"{where}, in {name}()", error) from error
+
+
+def optional_state(
+    read: Callable[[], NDArray[np.float32]], name: str, warner: Warner
+) -> NDArray[np.float32] | None:
+    """None if the env defines no state. One that fails is left out too, with a warning."""
+    try:
+        return read()
+    except NotImplementedError:
+        return None
+    except Exception as error:
+        problem = f"state() failed ({type(error).__name__}: {error})"
+        warner.once(UNUSABLE_STATE, f"env {name}: {problem}, so such ticks are learned without it")
+        return None
 
 
 def dict_outcome(env: Any, *, cut: bool) -> Answer | None:

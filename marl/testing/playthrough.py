@@ -34,7 +34,7 @@ def agent_id(script: Script, agent: str) -> Hashable:
 
 
 @dataclass(frozen=True)
-class Episode:
+class Playthrough:
     """One playing of a script. Its tag comes from the seed and is in every observation."""
 
     script: Script

@@ -1,4 +1,4 @@
-"""The driver of turn-based (AEC) envs. A tick is one live move and the dead steps after it."""
+"""Turn-based (AEC) envs. A tick is one live move and the dead steps after it."""
 
 from collections.abc import Hashable
 from contextlib import suppress
@@ -7,9 +7,11 @@ from typing import Any
 from pettingzoo.utils import wrappers
 
 from marl.worlds.adapters.drivers import ByAgent, Driver, Report, endings, listed_agents, plain_id
-from marl.worlds.copies import copy_info, copy_value
+from marl.worlds.adapters.entries import AgentList, Entries
+from marl.worlds.adapters.world import ActionsByKind, Strays, World
 from marl.worlds.faults import LOST_TURN, Fault
-from marl_envs.ticks import TRUNCATED
+from marl.worlds.values import copy_info, copy_value
+from marl_envs.ticks import ACTS, OBSERVED, TRUNCATED
 
 _FORWARDING = (
     wrappers.OrderEnforcingWrapper,
@@ -19,6 +21,11 @@ _FORWARDING = (
     wrappers.CaptureStdoutWrapper,
 )
 _BOOKS = frozenset({"agents", "agent_selection", "rewards", "terminations", "truncations", "infos"})
+_KindFlags = tuple[int, AgentList, bytearray, int | None]
+"""A kind, its agents, their flags, and the mover's place if it is among them."""
+_MoveLayout = tuple[Hashable, dict[int, list[Hashable]], list[_KindFlags]]
+"""The mover, `World.acting` for its turn, and the flags of each kind."""
+_MOST_LAYOUTS_KEPT = 16
 
 
 class TurnDriver(Driver):
@@ -126,3 +133,58 @@ def _bookkeeper(env: Any) -> Any:
     while type(env) in _FORWARDING and _BOOKS.isdisjoint(vars(env)):
         env = env.env
     return env
+
+
+class TurnWorld(World):
+    """A light game's move takes less time than `World.record`, so most moves go round it.
+
+    A test holds the two ways to the same ticks.
+    """
+
+    _driver: TurnDriver
+    _layouts: dict[Hashable, _MoveLayout]
+    """By mover, for as long as the same agents live."""
+
+    def record(self, report: Report, entries: dict[int, Entries], strays: Strays) -> None:
+        self._layouts = {}
+        super().record(report, entries, strays)
+
+    def step(self, by_kind: ActionsByKind, entries: dict[int, Entries], strays: Strays) -> None:
+        if not self.acting or self._fillers:
+            super().step(by_kind, entries, strays)
+            return
+        driver, (kind,) = self._driver, self.acting
+        self.tick += 1
+        rewards = driver.move(next(by_kind[kind]))
+        mover = driver.next_mover_among(self._listed)
+        if mover is None or mover not in self._kinds:
+            self.record(driver.settle(rewards), entries, strays)
+            return
+        mover, self.acting, kinds = self._layouts.get(mover) or self._layout_of(mover)
+        obs, infos = driver.observe(mover)
+        paid = None
+        for reward in rewards.values():
+            if type(reward) not in (int, float) or reward:
+                paid = rewards
+                if not rewards.keys() <= self._kinds.keys():
+                    self._add_strays(rewards, strays)
+                break
+        for kind, members, flags, index in kinds:
+            collected = entries.get(kind) or self._new_entries(kind, entries)
+            if index is not None:
+                codec = collected.pair.action
+                mask = self._masks.read(codec, mover, obs, infos) if codec.mask_width else None
+                collected.seen.add_one(len(collected.ids) + index, mover, obs, mask)
+            collected.add_lives(self.number, members, flags, paid, infos)
+
+    def _layout_of(self, mover: Hashable) -> _MoveLayout:
+        own, kinds = self._kinds[mover], []
+        for kind, members in self._members.items():
+            flags, index = bytearray(len(members.ids)), None
+            if kind == own:
+                flags[index := members.ids.index(mover)] = ACTS | OBSERVED
+            kinds.append((kind, members, flags, index))
+        layout = mover, {own: [mover]}, kinds
+        if len(self._layouts) < _MOST_LAYOUTS_KEPT:
+            self._layouts[mover] = layout
+        return layout
