@@ -14,3 +14,21 @@ f32 = np.float32
 _RELAXED = {"contract", "reassoc", "arcp", "nsz"}
 kernel = compiled.kernel(fastmath=_RELAXED, error_model="numpy")
 inline = compiled.kernel(inline="always", fastmath=_RELAXED, error_model="numpy")
+
+
+def check_shape(name: str, values: Array, shape: tuple[int, ...]) -> None:
+    """Kernels check no bounds, so whatever hands them a caller's array checks it first."""
+    if values.shape != shape:
+        raise ValueError(f"{name} must have the shape {list(shape)}, not {list(values.shape)}")
+
+
+def check_indices(
+    name: str, values: Array, shape: tuple[int, ...], end: int, start: int = 0
+) -> None:
+    """Raise unless the values have this shape, and are whole numbers in `range(start, end)`."""
+    check_shape(name, values, shape)
+    if values.dtype.kind not in "iu":
+        raise ValueError(f"{name} must be whole numbers, not {values.dtype}")
+    if values.size and not (start <= values.min() and values.max() < end):
+        outside = values[(values < start) | (values >= end)].flat[0]
+        raise IndexError(f"{name} must be from {start} to {end - 1}, but one is {outside}")

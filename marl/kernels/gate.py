@@ -1,6 +1,6 @@
 """The one place that says when a kernel may stand in for torch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 
 def takes(module: Any, values: Tensor) -> bool:
-    """Whether a kernel may do this module's work on a tensor.
+    """Whether a kernel may do this module's work on a tensor."""
+    return module.fused and suits(values)  # type: ignore[no-any-return]
 
-    A tracer cannot see into a kernel, and would record its result as a constant.
-    """
+
+def suits(values: Tensor) -> bool:
+    """A tracer cannot see into a kernel, and would record its result as a constant."""
     watched = torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined,no-untyped-call]
-    return module.fused and values.is_cpu and values.dtype == torch.float32 and not watched
+    return values.is_cpu and values.dtype == torch.float32 and not watched
 
 
 def replaces(module: nn.Module) -> bool:
@@ -45,3 +47,17 @@ def set_fused(module: nn.Module, fused: bool) -> None:
     for part in module.modules():
         if hasattr(type(part), "fused"):
             part.fused = fused  # type: ignore[assignment]
+
+
+def torch_gradients(
+    ctx: Any, outputs: Sequence[Tensor], gradients: Sequence[Tensor], inputs: Sequence[Any]
+) -> tuple[Tensor | None, ...]:
+    """What a compiled function's `backward` returns, from its outputs computed again in torch.
+
+    For `create_graph=True`, as in a gradient penalty: a kernel's result has no graph.
+    """
+    pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
+    needed = [each for each, needs in zip(inputs, ctx.needs_input_grad, strict=True) if needs]
+    results, given = zip(*pairs, strict=True)
+    found = iter(torch.autograd.grad(results, needed, given, create_graph=True, allow_unused=True))
+    return tuple(next(found) if needs else None for needs in ctx.needs_input_grad)

@@ -1,4 +1,4 @@
-"""Two vector instruction patterns that numba does not find by itself. Neither checks bounds."""
+"""Vector instruction patterns that numba does not find by itself. None checks bounds."""
 
 from typing import Any
 
@@ -6,12 +6,15 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from marl.kernels import Array
 
 WIDE, NARROW = 64, 16
 TILE_ROWS = 4
+WIDEST_TILE = WIDE if "+avx512f" in get_host_cpu_features() else NARROW
+"""A tile of a matrix product must fit in the CPU's registers."""
 
 
 class _Emitter:
@@ -50,8 +53,11 @@ class _Emitter:
         product = builder.fmul(spread, vector, flags=["contract"])
         builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
 
+    def store(self, vector: Any, array: int, offset: Any) -> None:
+        self._builder.store(vector, self._address(array, offset), align=4)
+
     def end_sum(self, total: Any, array: int, offset: Any) -> None:
-        self._builder.store(self._builder.load(total), self._address(array, offset), align=4)
+        self.store(self._builder.load(total), array, offset)
 
 
 def _weighted_rows(width: int) -> Any:
@@ -132,8 +138,80 @@ def _typed_tile(
     return signature, _generate_tile
 
 
+def _product_tile(columns: int) -> Any:
+    """Makes a function for one TILE_ROWS x `columns` tile of `out = start + left @ right`.
+
+    `places` are where the tile begins in each of the four flat arrays. `strides` are those of a row
+    of `out` and of `right`, of a row of `start`, and of a row and of a column of `left`.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        emit, rows = _Emitter(context, builder, signature, values, columns), range(TILE_ROWS)
+        out_at, start_at, left_at, right_at = cgutils.unpack_tuple(builder, values[4])
+        width, start_width, by_row, by_step = cgutils.unpack_tuple(builder, values[5])
+        totals = [emit.start_sum(1, emit.offset(start_at, row, start_width)) for row in rows]
+        with cgutils.for_range(builder, values[6]) as loop:
+            vector = emit.vector(3, emit.offset(right_at, loop.index, width))
+            column = emit.offset(left_at, loop.index, by_step)
+            for row, total in enumerate(totals):
+                emit.add_product(total, emit.scalar(2, emit.offset(column, row, by_row)), vector)
+        for row, total in enumerate(totals):
+            emit.end_sum(total, 0, emit.offset(out_at, row, width))
+        return context.get_dummy_value()
+
+    def typed(
+        context: Any,
+        out: Any,
+        start: Any,
+        left: Any,
+        right: Any,
+        places: Any,
+        strides: Any,
+        steps: Any,
+    ) -> Any:
+        four = types.UniTuple(types.int64, 4)
+        return types.void(out, start, left, right, four, four, types.int64), generate
+
+    return intrinsic(typed)
+
+
+@intrinsic
+def transpose_tile(
+    context: Any, out: Any, out_at: Any, out_width: Any, source: Any, at: Any, width: Any
+) -> Any:
+    """Copy a NARROW x NARROW tile between flat arrays, turning its rows into columns."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        emit, half = _Emitter(context, builder, signature, values, NARROW), NARROW // 2
+        rows = [emit.vector(3, emit.offset(values[4], row, values[5])) for row in range(NARROW)]
+        lanes = [i // 2 + i % 2 * NARROW for i in range(2 * NARROW)]
+        masks = [ir.VectorType(ir.IntType(32), NARROW)(lanes[i : i + NARROW]) for i in (0, NARROW)]
+        for _ in range(half.bit_length()):  # Interleaving the halves log2(n) times transposes.
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [builder.shuffle_vector(*pair, mask) for pair in pairs for mask in masks]
+        for row, vector in enumerate(rows):
+            emit.store(vector, 0, emit.offset(values[1], row, values[2]))
+        return context.get_dummy_value()
+
+    index = types.int64
+    return types.void(out, index, index, source, index, index), generate
+
+
+@intrinsic
+def differences(context: Any, one: Any, at: Any, other: Any, other_at: Any) -> Any:
+    """Bit i says whether `one[at + i] != other[other_at + i]`, for WIDE values of flat arrays."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        emit = _Emitter(context, builder, signature, values, WIDE)
+        differ = builder.fcmp_unordered("!=", emit.vector(0, values[1]), emit.vector(2, values[3]))
+        return builder.bitcast(differ, ir.IntType(WIDE))
+
+    return types.uint64(one, types.int64, other, types.int64), generate
+
+
 add_wide = _weighted_rows(WIDE)
 add_narrow = _weighted_rows(NARROW)
+wide_tile, half_tile, narrow_tile = map(_product_tile, (WIDE, WIDE // 2, NARROW))
 add_tile: Any = intrinsic(_typed_tile)
 
 

@@ -218,7 +218,7 @@ class Policy(RemembersArguments, nn.Module):
         elif network.critic:
             inputs = self.layout.tensors(columns, self.device)
             features, _ = network.features(inputs, self._first_states(columns, None))
-            values = network.critic(features, network.critic.sparse_form(features))[:, 0]
+            values = network.critic(features)[:, 0]
         if not isinstance(values, Tensor):
             raise SettingsError(
                 f"a local critic needs a value, which {type(network).__name__} does not give; "

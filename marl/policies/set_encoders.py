@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from marl.data.batch import Array
+from marl.kernels import check_indices, gate, pooling
 from marl.policies.mlp import MLP
 from marl.policies.normaliser import Total
 from marl.settings.net import Net
@@ -21,14 +22,37 @@ _WIDTH, _HEADS, _ROUNDS = 64, 4, 2
 _POOLED = 2 * _WIDTH + 1
 
 
-def pool(members: Tensor, owners: Tensor, count: int) -> Tensor:
+def pool(members: Tensor, owners: Tensor, count: int, fused: bool = False) -> Tensor:
     """Members [n, width] -> [count, 2 * width + 1]: by owner, mean, maximum and log count."""
+    if fused and gate.suits(members):
+        pooled: Tensor = _CompiledPool.apply(members, owners, count)
+        return pooled
     empty = members.new_zeros(count, members.shape[1])
     heads = empty[:, :1].index_add(0, owners, torch.ones_like(members[:, :1]))
     mean = empty.index_add(0, owners, members) / heads.clamp(min=1)
     index = owners[:, None].expand_as(members)
     largest = empty.scatter_reduce(0, index, members, "amax", include_self=False)
     return torch.cat([mean, largest, heads.log1p()], dim=1)
+
+
+class _CompiledPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, members: Tensor, owners: Tensor, count: int) -> Tensor:
+        rows, index = members.detach().contiguous().numpy(), owners.numpy()
+        check_indices("owners", index, (len(rows),), count)
+        pooled = np.zeros((count, 2 * rows.shape[1] + 1), np.float32)
+        ctx.kept = rows, index, pooled, pooling.forward(rows, index, pooled)
+        ctx.save_for_backward(members, owners)
+        return torch.from_numpy(pooled.copy())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        members, owners = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            pooled = pool(members, owners, len(gradients[0]))
+            return gate.torch_gradients(ctx, [pooled], gradients, (members, None, None))
+        found = pooling.backward(*ctx.kept, gradients[0].contiguous().numpy())
+        return torch.from_numpy(found), None, None
 
 
 class SetEncoder(nn.Module):
@@ -56,7 +80,9 @@ class SetEncoder(nn.Module):
         return self.mlp(self.items([items], ())), owners, places
 
     def forward(self, frames: Frames, name: str, flat: Tensor) -> Tensor:
-        pooled = [pool(*self.embed(frame, name)[:2], flat.shape[0]) for frame in frames]
+        pooled = [
+            pool(*self.embed(frame, name)[:2], flat.shape[0], self.mlp.fused) for frame in frames
+        ]
         return torch.cat(pooled, dim=1)
 
 

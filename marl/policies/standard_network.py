@@ -11,7 +11,7 @@ from marl.kernels import gate
 from marl.policies.encoders import Encoder
 from marl.policies.inputs import Columns
 from marl.policies.memory import Memory
-from marl.policies.mlp import MLP
+from marl.policies.mlp import MLP, run_together
 from marl.policies.network import Network, NetworkSpec, Outputs
 from marl.policies.normaliser import Total
 from marl.policies.patterns import has_board
@@ -55,9 +55,10 @@ class StandardNetwork(Network):
         value: bool = True,
     ) -> Outputs:
         features, state = self.features(inputs, state, lengths)
-        sparse = self.actor.sparse_form(features)
-        values = self.critic(features, sparse)[:, 0] if value and self.critic else None
-        return Outputs(features, self.actor(features, sparse), values, state)
+        if not (value and self.critic):
+            return Outputs(features, self.actor(features), None, state)
+        logits, values = run_together((self.actor, self.critic), features)
+        return Outputs(features, logits, values.squeeze(1), state)
 
     def unroll(
         self, inputs: Mapping[str, Tensor], state: Tensor | None, lengths: Array | None, value: bool
