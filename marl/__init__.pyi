@@ -18,6 +18,7 @@ from .errors import MarlError as MarlError
 from .errors import SettingsError as SettingsError
 from .errors import StorageError as StorageError
 from .errors import TrainingError as TrainingError
+from .errors import TrustError as TrustError
 from .evaluation.evaluate import evaluate as evaluate
 from .league.league import League as League
 from .policies.actor import Actor as Actor

@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 
 import pytest
 
@@ -10,7 +11,11 @@ from tests.training.processes import Processes
 FIRST = ("test_all_learners.py", "test_checker.py", "test_export.py")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    # The key that signs runs must not be made in the real home.
+    folder = tempfile.TemporaryDirectory(prefix="marl-config-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["XDG_CONFIG_HOME"] = folder.name
     # Torch and numba keep millions of objects, which the collector would otherwise scan often.
     gc.set_threshold(50_000)
 
@@ -37,3 +42,9 @@ def processes():
 def blank_charts(monkeypatch):
     """Drawing is most of a report's time, and has tests of its own."""
     monkeypatch.setattr("marl.report.exhibits.rendered", lambda drawing, kind: b"")
+
+
+@pytest.fixture
+def become_another_user(monkeypatch, tmp_path_factory):
+    """After a call, the runs that were stored before are from elsewhere."""
+    return lambda: monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))

@@ -1,6 +1,10 @@
 """A policy as a tree of plain values and arrays."""
 
-from collections.abc import Mapping
+import contextlib
+import dataclasses
+import pkgutil
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -9,12 +13,15 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from marl.data.batch import Array
-from marl.errors import SettingsError, StorageError
+from marl.errors import MarlError, SettingsError, StorageError, TrustError
 from marl.policies.policy import Policy, seeded
+from marl.policies.size_check import TooLarge, WeightBudget, check_inputs
 from marl.policies.tensors import is_image, named_leaves
 from marl.runs.migrations import MOVED_CLASSES
+from marl.settings.base import Share, convert
 from marl.settings.encoding import (
     Unstored,
+    code_in,
     code_location,
     decode,
     encode,
@@ -22,9 +29,12 @@ from marl.settings.encoding import (
     found_class,
     is_whole,
     unstored_parts,
+    why_undecodable,
+    without_code,
 )
 from marl.settings.net import Net
 from marl.settings.own_code import class_path
+from marl.settings.signature import is_signed, sign
 from marl.worlds.codecs import ObsCodec
 from marl.worlds.spaces import describe, rebuild
 
@@ -38,7 +48,7 @@ def set_weights(module: nn.Module, weights: Mapping[str, Array]) -> None:
 
 
 def policy_to_tree(policy: Policy) -> dict[str, Any]:
-    return {
+    tree = {
         "spaces": policy.spaces.description,
         "net": encode(policy.net),
         "subclass": describe_subclass(policy),
@@ -48,6 +58,7 @@ def policy_to_tree(policy: Policy) -> dict[str, Any]:
         "plays_the_rest": policy.plays_the_rest,
         "weights": weights_of(policy),
     }
+    return tree | {"signature": sign(_signed_part(tree))}
 
 
 def describe_subclass(policy: Policy) -> dict[str, Any] | None:
@@ -76,31 +87,108 @@ def describe_subclass(policy: Policy) -> dict[str, Any] | None:
     }
 
 
-def policy_from_tree(tree: Mapping[str, Any], name: str, given: Net | None) -> Policy:
-    """Code is never stored or imported here. It is taken from `given`, or found in the process."""
-    stored_net = tree["net"]
-    if tree.get("own_encoder"):  # Format 1 recorded no path.
-        stored_net = stored_net | {"fields": stored_net["fields"] | {"encoder": {"unstored": True}}}
-    if "pixel_max" not in stored_net.get("fields", ["pixel_max"]) and _has_dim_image(tree):
-        stored_net = stored_net | {"fields": stored_net["fields"] | {"pixel_max": 255}}
+def _signed_part(tree: Mapping[str, Any]) -> list[Any]:
+    return [tree.get(key) for key in ("spaces", "net", "subclass", "head")]
+
+
+def is_own(tree: Mapping[str, Any]) -> bool:
+    """Whether this user stored the network, and nobody has changed what it is made from."""
+    return is_signed(_signed_part(tree), [tree.get("signature")])
+
+
+def subclass_code(tree: Mapping[str, Any]) -> list[str]:
+    """The policy's own class and its arguments, less the spaces and seed that each has anew."""
+    if _built_in_class(tree):
+        return []
+    match tree["subclass"]:
+        case {"class": where, "args": [*args], "kwargs": {**kwargs}}:
+            args = [arg for arg in args if not (isinstance(arg, dict) and [*arg] == ["space"])]
+            if (seed := kwargs.get("seed")) and re.fullmatch(r"{'value': \w+}", str(seed)):
+                del kwargs["seed"]
+            return code_in({"class": where, "args": args, "kwargs": kwargs})
+    return [str(tree["subclass"])]
+
+
+def policy_code(tree: Mapping[str, Any]) -> list[str]:
+    """All the code that making this policy would call."""
+    return subclass_code(tree) + code_in(tree.get("net"))
+
+
+def policy_from_tree(
+    tree: Mapping[str, Any],
+    name: str,
+    given: Net | None,
+    *,
+    trust: bool = False,
+    allowed: Collection[str] = (),
+) -> Policy:
+    """Code is taken from `given`, or else found in the process. It is never imported here.
+
+    Unless the tree is the user's own or trusted, it may name only the `allowed` code, as
+    `policy_code` lists it, and is built only as far as its weights go.
+    """
+    trusted = trust or is_own(tree)
     try:
-        policy = _rebuilt(tree, decode(stored_net, given))
-    except Unstored as error:
-        parts = unstored_parts(stored_net)
-        part = parts[0] if parts else "class"
-        remedy = f"pass it again with net=marl.Net({part}=...) or --net" if parts else "import it"
-        raise SettingsError(
-            f"the policy {name!r} has its own {part}, and code is not stored"
-            f"{f': {error}' if str(error) else ''}; {remedy}"
-        ) from None
-    try:
+        net = _stored_net(tree, name, given, trusted, allowed)
+        if not trusted:
+            check_inputs(_stored_spaces(tree), net, tree["weights"])
+        if "pixel_max" not in tree["net"].get("fields", ["pixel_max"]) and _has_dim_image(tree):
+            net = dataclasses.replace(net, pixel_max=255)
+        with contextlib.nullcontext() if trusted else WeightBudget(tree["weights"]):
+            policy = _rebuilt(tree, net)
         set_weights(policy, tree["weights"])
-    except RuntimeError as error:
+        policy.evaluation_epsilon = convert("epsilon", tree["evaluation_epsilon"], Share)
+        policy.trainable, policy.plays_the_rest = (
+            tree["trainable"],
+            tree.get("plays_the_rest", False),
+        )
+    except MarlError:
+        raise
+    except Unstored as error:
+        raise _lacks_code(name, "class", error, "import it") from None
+    except (TooLarge, RuntimeError) as error:
         raise StorageError(f"the weights of {name!r} do not fit its network: {error}") from error
-    policy.evaluation_epsilon = tree["evaluation_epsilon"]
-    policy.trainable, policy.plays_the_rest = tree["trainable"], tree.get("plays_the_rest", False)
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        AssertionError,
+        OverflowError,
+    ) as error:
+        raise StorageError(f"the stored policy {name!r} cannot be built: {error!r}") from error
     # Not requires_grad_(True), which would thaw what the user's encoder keeps fixed.
     return policy if policy.trainable else policy.requires_grad_(False)
+
+
+def _stored_net(
+    tree: Mapping[str, Any], name: str, given: Net | None, trusted: bool, allowed: Collection[str]
+) -> Net:
+    stored = tree["net"]
+    if tree.get("own_encoder"):  # Format 1 recorded no path.
+        stored = stored | {"fields": stored["fields"] | {"encoder": {"unstored": True}}}
+    if not trusted and (foreign := [code for code in policy_code(tree) if code not in allowed]):
+        stored = without_code(stored)
+        if {*subclass_code(tree)} & {*foreign} or why_undecodable(stored, given) is not None:
+            error = TrustError.listing(f"the policy {name!r}", foreign)
+            error.add_note("A network or an encoder can be given as net= or --net instead.")
+            raise error
+    try:
+        net = decode(stored, given)
+    except Unstored as error:
+        part = (unstored_parts(stored) or ["settings"])[0]
+        remedy = f"pass it again with net=marl.Net({part}=...) or --net"
+        raise _lacks_code(name, part, error, remedy) from None
+    if not isinstance(net, Net):
+        raise StorageError(f"the stored policy {name!r} has no settings of a network")
+    return net
+
+
+def _lacks_code(name: str, part: str, why: Unstored, remedy: str) -> SettingsError:
+    return SettingsError(
+        f"the policy {name!r} has its own {part}, and code is not stored"
+        f"{f': {why}' if str(why) else ''}; {remedy}"
+    )
 
 
 def _has_dim_image(tree: Mapping[str, Any]) -> bool:
@@ -109,18 +197,40 @@ def _has_dim_image(tree: Mapping[str, Any]) -> bool:
     return any(isinstance(leaf, Box) and is_image(leaf) and leaf.high.min() < 255 for leaf in parts)
 
 
+def _stored_spaces(tree: Mapping[str, Any]) -> list[Any]:
+    """The policy's two, and any others that its own class is made with."""
+    subclass = {} if _built_in_class(tree) else tree["subclass"]
+    arguments = [*subclass.get("args", ()), *subclass.get("kwargs", {}).values()]
+    others = [part["space"] for part in arguments if "space" in part]
+    return [*tree["spaces"], *(space for space in others if space not in tree["spaces"])]
+
+
+def _built_in_class(tree: Mapping[str, Any]) -> type[Policy] | None:
+    """None if the policy is of a user's class. Ours are all made as `Policy` is."""
+    match tree.get("subclass"):
+        case None:
+            return Policy
+        case {"class": {"import": str(path)}}:
+            path = MOVED_CLASSES.get(path, path)
+            if re.fullmatch(r"marl\.algorithms(\.[a-z]\w*)+:\w+", path):
+                with contextlib.suppress(ImportError, AttributeError):
+                    kind = pkgutil.resolve_name(path)
+                    return kind if isinstance(kind, type) and issubclass(kind, Policy) else None
+    return None
+
+
 def _rebuilt(tree: Mapping[str, Any], net: Net) -> Policy:
-    if not (subclass := tree.get("subclass")):
+    if built_in := _built_in_class(tree):
         observation_space, action_space = map(rebuild, tree["spaces"])
-        return Policy(observation_space, action_space, net, head=tree["head"], seed=None)
+        return built_in(observation_space, action_space, net, head=tree["head"], seed=None)
 
     def argument(stored: Mapping[str, Any]) -> Any:
         if "space" in stored:
             return rebuild(stored["space"])
         return net if "net" in stored else decode(stored["value"])
 
-    path = subclass["class"]["import"]
-    kind: type[Policy] = found_class({"import": MOVED_CLASSES.get(path, path)}, Policy)
+    subclass = tree["subclass"]
+    kind: type[Policy] = found_class(subclass["class"], Policy)
     kwargs = {name: argument(stored) for name, stored in subclass["kwargs"].items()}
     with seeded(0):
         return kind(*map(argument, subclass["args"]), **kwargs).eval()

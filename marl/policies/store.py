@@ -3,17 +3,18 @@
 import os
 import uuid
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from marl.data.archive import NewerFormatError, read_archive, reading, write_archive, writing
 from marl.errors import SettingsError, StorageError
-from marl.policies.policy import Policy
-from marl.policies.serialization import policy_from_tree, policy_to_tree
+from marl.policies.policy import Policy, runs_own_code
+from marl.policies.serialization import policy_code, policy_from_tree, policy_to_tree
 from marl.policies.store_index import Entry, StoreIndex
 from marl.settings.base import Count, convert, suggestion
+from marl.settings.encoding import import_own_code
 from marl.settings.net import Net, NetLike, as_nets, has_own_code
 from marl.settings.per_policy import for_policy
 
@@ -31,8 +32,7 @@ class PolicyStore:
     """Immutable snapshots by name. At most `capacity` are kept in memory.
 
     Only `store[name]` and `pin` read weights. There is deliberately no `items()` or `values()`,
-    which would hide a read of the whole pool. No code is imported: a snapshot's own class must be
-    imported already, or be given as `net`.
+    which would hide a read of the whole pool. Snapshots get their own code as in `marl.load`.
     """
 
     def __init__(
@@ -41,11 +41,14 @@ class PolicyStore:
         capacity: int = 8,
         *,
         net: NetLike | Mapping[str, NetLike] | None = None,
+        trust: bool = False,
     ) -> None:
         self.path = Path(path).absolute()
         self.capacity: int = convert("capacity", capacity, Count)
         self.stats = StoreStats()
         self._net = as_nets(net)
+        self._trust: bool = convert("trust", trust, bool)
+        self._allowed_code: set[str] = set()
         self._added_nets: dict[str, Net] = {}
         self._index = StoreIndex(self.path)
         self._cache: OrderedDict[str, Policy] = OrderedDict()
@@ -111,7 +114,10 @@ class PolicyStore:
             self._cache.move_to_end(entry.file)
             return self._cache[entry.file]
         net = self._added_nets.get(entry.file) or for_policy(self._net, name)
-        policy = policy_from_tree(self._read(name, entry), name, net)
+        tree = self._read(name, entry)
+        if self._trust:
+            import_own_code(tree)
+        policy = policy_from_tree(tree, name, net, trust=self._trust, allowed=self._allowed_code)
         self.stats.loads += 1
         self._cache[entry.file] = policy
         if len(self._cache) > self.capacity:
@@ -175,6 +181,13 @@ class PolicyStore:
 def index_of(store: PolicyStore) -> StoreIndex:
     """For the league's bookkeeping, which must never load a policy."""
     return store._index
+
+
+def allow_code_of(store: PolicyStore, policies: Iterable[object]) -> None:
+    """Let snapshots name the code that these policies run already, whoever signed them."""
+    for policy in policies:
+        if isinstance(policy, Policy) and runs_own_code(policy):
+            store._allowed_code.update(policy_code(policy_to_tree(policy)))
 
 
 def stored_tree(store: PolicyStore, name: str) -> dict[str, Any]:

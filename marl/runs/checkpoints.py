@@ -13,6 +13,7 @@ from marl.policies.serialization import policy_from_tree, policy_to_tree
 from marl.runs.checkpoint_files import Checkpoint, read_checkpoint
 from marl.sampling.actor_table import AnyPolicy
 from marl.settings.base import convert
+from marl.settings.encoding import import_own_code
 from marl.settings.net import Net, NetLike, as_nets
 from marl.settings.per_policy import for_policy
 
@@ -20,11 +21,13 @@ Which = Literal["newest", "best"]
 
 
 def restored_policies(
-    checkpoint: Checkpoint, net: Net | Mapping[str, Net] | None
+    checkpoint: Checkpoint, net: Net | Mapping[str, Net] | None, *, trust: bool = False
 ) -> dict[str, AnyPolicy]:
     """All but the scripted ones."""
     return {
-        name: Random() if tree == "random" else policy_from_tree(tree, name, for_policy(net, name))
+        name: Random()
+        if tree == "random"
+        else policy_from_tree(tree, name, for_policy(net, name), trust=trust)
         for name, tree in checkpoint.policies.items()
         if tree != "scripted"
     }
@@ -51,11 +54,17 @@ def load(
     net: NetLike | Mapping[str, NetLike] | None = None,
     *,
     checkpoint: Which = "newest",
+    trust: bool = False,
 ) -> dict[str, Policy]:
     """The networks of a run's newest checkpoint, or its best in evaluation, by name, on the CPU.
 
-    No code is imported. A class of your own must be imported already, or be given as `net`.
+    It is safe on a folder from anyone. A class that a run of your own names must be imported
+    already, or be given as `net`. One that a run from elsewhere names must be given as `net`.
+    With `trust`, whatever the networks name is imported and called.
     """
     best = convert("checkpoint", checkpoint, Which) == "best"
-    policies = restored_policies(read_checkpoint(path, best=best), as_nets(net))
+    stored = read_checkpoint(path, best=best)
+    if trust := convert("trust", trust, bool):
+        import_own_code(stored.policies)
+    policies = restored_policies(stored, as_nets(net), trust=trust)
     return {name: policy for name, policy in policies.items() if isinstance(policy, Policy)}

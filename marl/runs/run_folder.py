@@ -31,7 +31,9 @@ _PARTS = (
     "metrics.jsonl",
     "config.toml",
     "target.json",
+    "ancestors",
 )
+_MAX_TARGET_BYTES = 4096
 
 
 def _refuse_links(path: Path) -> None:
@@ -176,15 +178,17 @@ class RunFolder:
 def read_target(path: str | os.PathLike[str]) -> int | None:
     """Where the last `train` was heading, if one was started."""
     file = Path(path) / "target.json"
+    refuse_link(file)
     if not os.path.exists(file):
         return None
     try:
-        target = json.loads(file.read_bytes())
+        with file.open("rb") as opened:
+            target = json.loads(opened.read(_MAX_TARGET_BYTES))
         check_version(target["version"], file)
         return int(target["steps"])
     except NewerFormatError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise StorageError(
             f"{file} is damaged ({error}); delete it to go by the run's `steps` setting"
         ) from error

@@ -1,16 +1,34 @@
 """The stored networks that a path names: a run's, its best ones, or a snapshot's."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from marl.errors import SettingsError, StorageError
+from marl.policies.policy import Policy
+from marl.policies.serialization import policy_from_tree
 from marl.policies.store import PolicyStore, index_of, stored_tree
 from marl.runs.checkpoint_files import BEST, read_checkpoint
+from marl.runs.trust import admit_networks
 from marl.sampling.assigners import family
 from marl.settings.base import suggestion
+from marl.settings.net import Net
+from marl.settings.per_policy import for_policy
 
 FORMS = "a run's folder, RUN/best, or a snapshot as RUN/pool/NAME"
+
+
+def load_networks(
+    path: str | os.PathLike[str], *, trust: bool = False, net: Net | Mapping[str, Net] | None = None
+) -> dict[str, Policy]:
+    """The networks of `networks_at`. Their code is imported if it is the user's own, or trusted."""
+    trees, _ = networks_at(path)
+    admit_networks(trees, path, trust, net, [])
+    return {
+        name: policy_from_tree(tree, name, for_policy(net, name), trust=trust)
+        for name, tree in trees.items()
+    }
 
 
 def networks_at(path: str | os.PathLike[str]) -> tuple[dict[str, Any], bool]:
@@ -29,7 +47,7 @@ def networks_at(path: str | os.PathLike[str]) -> tuple[dict[str, Any], bool]:
     trees = {name: tree for name, tree in checkpoint.policies.items() if isinstance(tree, dict)}
     if checkpoint.run_config["league"] is None:
         return trees, False
-    layout = read_checkpoint(run, with_state=True).state["pool"]["layout"]
+    layout = read_checkpoint(run, with_state=["pool"]).state["pool"]["layout"]
     sides = ["main"] if layout["symmetric"] else layout["teams"]
     return {name: tree for name, tree in trees.items() if family(name) in sides}, True
 

@@ -16,7 +16,7 @@ from marl.settings.run import LeagueSettings, RunSettings
 
 _UNEXPORTED = {cls.__name__: cls for cls in (Ladder, RunSettings, LeagueSettings)}
 """Our other settings classes are stored under their public names."""
-_UNSTORED = {"unstored": True}
+UNSTORED = {"unstored": True}
 
 
 class Unstored(Exception):
@@ -38,7 +38,7 @@ def encode(value: Any) -> Any:
         return {"tuple": [encode(item) for item in value]}
     if isinstance(value, Mapping) and is_whole(encode(list(value))):
         return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
-    return dict(_UNSTORED)
+    return dict(UNSTORED)
 
 
 def _encode_settings(value: Settings) -> Any:
@@ -48,7 +48,7 @@ def _encode_settings(value: Settings) -> Any:
     if own_code.is_built_in(value):
         return stored
     where = code_location(kind) if is_made_from_fields(kind) else None
-    return stored | {"class": where} if where else dict(_UNSTORED)
+    return stored | {"class": where} if where else dict(UNSTORED)
 
 
 def encode_argument(value: Any) -> Any:
@@ -70,17 +70,51 @@ def code_location(code: Any) -> dict[str, Any] | None:
 def _nodes(stored: Any) -> Iterator[Mapping[str, Any]]:
     if isinstance(stored, Mapping):
         yield stored
-    if isinstance(stored, Mapping | list):
+    if isinstance(stored, Mapping | list | tuple):
         for part in stored.values() if isinstance(stored, Mapping) else stored:
             yield from _nodes(part)
 
 
+def leaves(stored: Any) -> Iterator[Any]:
+    if isinstance(stored, Mapping | list | tuple):
+        for part in stored.values() if isinstance(stored, Mapping) else stored:
+            yield from leaves(part)
+    else:
+        yield stored
+
+
+def code_in(stored: Any) -> list[str]:
+    """Each class or function that a stored value names, with the arguments that it would get."""
+    named = []
+    for node in filter(_names_code, _nodes(stored)):
+        where = node.get("code", node.get("class"))
+        path = where.get("import") if isinstance(where, Mapping) else where
+        arguments = [node[key] for key in ("args", "kwargs", "keywords", "fields") if node.get(key)]
+        named.append(f"{path} with {', '.join(map(str, arguments))}" if arguments else str(path))
+    # `import_own_code` imports a location wherever it stands.
+    paths = (str(node["import"]) for node in _nodes(stored) if "import" in node)
+    return named + [path for path in paths if not any(code.startswith(path) for code in named)]
+
+
+def without_code(stored: Any) -> Any:
+    """As if its code had not been kept, so that `decode` can only take that from `given`."""
+    if isinstance(stored, Mapping):
+        if _names_code(stored) or "import" in stored:
+            return dict(UNSTORED)
+        return {key: without_code(part) for key, part in stored.items()}
+    return list(map(without_code, stored)) if isinstance(stored, list | tuple) else stored
+
+
+def _names_code(node: Mapping[str, Any]) -> bool:
+    return "code" in node or "class" in node
+
+
 def is_whole(stored: Any) -> bool:
-    return _UNSTORED not in _nodes(stored)
+    return UNSTORED not in _nodes(stored)
 
 
 def import_own_code(stored: Any) -> None:
-    """Import the code that a run names. As with its env, the caller trusts the run."""
+    """Import the code that a run names. Only for a run that is the user's own, or trusted."""
     for node in _nodes(stored):
         if node.keys() == {"import", "script"}:
             own_code.import_recorded(node["import"], node["script"])
@@ -103,10 +137,10 @@ def unstored_parts(stored: Any) -> list[str]:
     ]
 
 
-def why_undecodable(stored: Any) -> str | None:
+def why_undecodable(stored: Any, given: Any = None) -> str | None:
     """None if it can be decoded. Empty if something was never kept, else what was not found."""
     try:
-        decode(stored)
+        decode(stored, given)
     except Unstored as error:
         return str(error)
     return None
@@ -115,7 +149,8 @@ def why_undecodable(stored: Any) -> str | None:
 def decode(stored: Any, given: Any = None) -> Any:
     """The value that `encode` took. Code and what was not kept come from their place in `given`.
 
-    Code that is not there must be imported already. Raises Unstored for what is lacking.
+    Other code must be imported already, and may be called: pass what a stranger stored through
+    `without_code` first. Raises Unstored for what is lacking.
     """
     match stored:
         case {"settings": _, "fields": fields}:
@@ -181,13 +216,16 @@ def _settings_class(stored: Mapping[str, Any], given: Any) -> Any:
     if "class" in stored:
         passed_again = isinstance(given, Settings) and type(given).__name__ == name
         return type(given) if passed_again else found_class(stored["class"], Settings)
-    return _UNEXPORTED.get(name) or getattr(importlib.import_module("marl"), name)
+    kind = _UNEXPORTED.get(name) or getattr(importlib.import_module("marl"), name, None)
+    if not (isinstance(kind, type) and issubclass(kind, Settings)):
+        raise Unstored(f"marl has no settings called {name!r}")
+    return kind
 
 
 def _decode_field(name: str, stored: Any, given: Any) -> Any:
     part = getattr(given, name, None)
     # Where a function was lost, a default such as a schedule must not stand in for it silently.
-    was_code = stored == _UNSTORED or (isinstance(stored, Mapping) and "code" in stored)
+    was_code = stored == UNSTORED or (isinstance(stored, Mapping) and "code" in stored)
     return decode(stored, None if was_code and not callable(part) else part)
 
 

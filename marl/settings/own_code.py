@@ -56,7 +56,7 @@ def path_of(code: Any) -> str | None:
 def already_imported(path: str, base: type | None) -> Any:
     """What a stored path means in this process, or None. Imports nothing but marl's own modules.
 
-    The path may come from a stranger's folder, so only subclasses of `base` are searched.
+    A class may have moved, so the subclasses of `base` are searched for it too.
     """
     home, _, name = path.rpartition(":")
     if re.fullmatch(r"marl(\.[a-z]\w*)+", home) and base is not None:

@@ -1,0 +1,115 @@
+"""Whether the code that a stored run names may run: it is the user's own, or they trust it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from marl.errors import TrustError
+from marl.settings.encoding import (
+    UNSTORED,
+    code_in,
+    import_own_code,
+    leaves,
+    why_undecodable,
+    without_code,
+)
+from marl.settings.per_policy import for_policy
+from marl.settings.signature import is_signed, sign
+
+if TYPE_CHECKING:
+    from marl.runs.checkpoint_files import Checkpoint
+
+_WORD = re.compile(r"[\w -]*")
+"""Text that can be neither a path nor a dotted name."""
+_ID = re.compile(r"[\w-]+(/[\w-]+)*")
+_NOT_IMPORT_PATHS = {"env_args", "matchmaking", "device", "start_from"}
+"""Settings whose text may hold a colon for another reason."""
+_CODE_IN_STATE = ("hooks", "opponents")
+"""What a resume makes again from the checkpoint's state."""
+
+
+def signatures(checkpoint: "Checkpoint") -> list[str]:
+    """What marks a checkpoint's settings and state as the user's own. Each network has its own."""
+    in_state = (sign([key, checkpoint.state.get(key)]) for key in _CODE_IN_STATE)
+    return [sign(_signed_settings(checkpoint.run_config)), *in_state]
+
+
+def admit(checkpoint: "Checkpoint", path: object, trust: bool, given: Mapping[str, Any]) -> None:
+    """Import the code that a run names, or raise a TrustError that lists it.
+
+    `given` are the caller's own arguments by name. What they replace needs no trust, and is taken
+    out of the checkpoint. Of the state, only what has been read counts.
+    """
+    config, refused = checkpoint.run_config, []
+    config.setdefault("mask", None)  # Format 1 had none.
+    state = {key: checkpoint.state.get(key) for key in _CODE_IN_STATE}
+    state["hooks"] = None if "hooks" in given else state["hooks"]
+    if not (trust or is_signed(_signed_settings(config), checkpoint.signatures)):
+        refused += _foreign_settings(config, given)
+    for key, stored in state.items():
+        if stored and not (trust or is_signed([key, stored], checkpoint.signatures)):
+            refused += [f"{key}: {code}" for code in _code_named(key, stored)]
+    admit_networks(checkpoint.policies, path, trust, given.get("net"), refused)
+    import_own_code([config, state])
+
+
+def admit_networks(
+    trees: dict[str, Any], path: object, trust: bool, net: Any, refused: list[str]
+) -> None:
+    """As `admit`, for stored networks alone. `refused` is what else of that run needs trust."""
+    from marl.policies.serialization import is_own, subclass_code  # A report imports no torch.
+
+    networks = {name: tree for name, tree in trees.items() if isinstance(tree, dict)}
+    for name, tree in networks.items():
+        if not (trust or is_own(tree)):
+            named = subclass_code(tree) + _unreplaced(tree, "net", for_policy(net, name))
+            refused = refused + [f"policy {name}: {code}" for code in named]
+    if refused:
+        raise TrustError.listing(path, refused)
+    import_own_code([tree for tree in networks.values() if trust or is_own(tree)])
+
+
+def _signed_settings(config: Mapping[str, Any]) -> list[Any]:
+    named = {name: _code_named(name, stored) for name, stored in config.items()}
+    return [config.get("env"), config.get("env_args"), {k: v for k, v in named.items() if v}]
+
+
+def _code_named(name: str, stored: Any) -> list[str]:
+    return [*code_in(stored), *_import_paths(name, without_code(stored))]
+
+
+def _foreign_settings(config: dict[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
+    from marl.worlds.source import is_registered
+
+    env = without_code(config.get("env"))
+    is_known = isinstance(env, str) and _ID.fullmatch(env) and is_registered(env)
+    if not (is_known or "env" in given or env == UNSTORED):
+        yield f"env: {env}"
+    for text in leaves(config.get("env_args")):
+        # An env may open or import whatever its arguments name.
+        if isinstance(text, str) and not _WORD.fullmatch(text):
+            yield f"env argument: {text}"
+    for name, stored in config.items():
+        yield from (f"{name}: {code}" for code in _unreplaced(config, name, given.get(name)))
+        if name != "env" and not (name in given and isinstance(stored, str)):
+            yield from (f"{name}: {text}" for text in _import_paths(name, without_code(stored)))
+
+
+def _unreplaced(holder: dict[str, Any], key: str, given: Any) -> list[str]:
+    """The code that `holder[key]` names, unless `given` stands in for all of it."""
+    named = code_in(holder.get(key))
+    if named and why_undecodable(bare := without_code(holder[key]), given) is None:
+        holder[key] = bare
+        return []
+    return named
+
+
+def _import_paths(name: str, stored: Any) -> list[str]:
+    """Text such as "file.py:name" in a setting. Any setting counts unless it is known not to."""
+    is_mask_key = name == "mask" and str(stored).endswith((":flags", ":indices"))
+    if name in _NOT_IMPORT_PATHS or is_mask_key:
+        return []
+    match stored:
+        case {"settings": _, "fields": {**fields}}:
+            return [text for field in fields.items() for text in _import_paths(*field)]
+    return [text for text in leaves(stored) if isinstance(text, str) and ":" in text]
