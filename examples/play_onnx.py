@@ -24,8 +24,8 @@ for game in range(int(sys.argv[2]) if len(sys.argv) > 2 else 1):
     while not any(env.terminations.values()):
         agent, obs = env.agent_selection, env.observe(env.agent_selection)
         # Each input has a first axis for the agents that decide together, here one.
+        # The legal moves are among them, as "obs.action_mask".
         inputs = {f"obs.{key}": value[None] for key, value in obs.items()}
-        inputs["mask"] = obs["action_mask"][None].astype(bool)
         if state_size:
             inputs["state"] = states[agent]
             action, states[agent] = session.run(["action", "next_state"], inputs)

@@ -12,10 +12,12 @@ from gymnasium import spaces
 from torch import nn
 
 import marl
+from marl.policies.exporting.masks import MaskInputs
 from marl.policies.exporting.step import GreedyStep
 from marl.policies.extra_inputs import id_codes
 from marl.policies.network_actors import NetworkActor
-from marl.worlds.spaces import rebuild
+from marl.worlds.mask_forms import MaskChoice
+from marl.worlds.spaces import Spaces, rebuild
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "play_onnx.py"
 BOX = spaces.Box(-np.inf, np.inf, (3,))
@@ -105,6 +107,55 @@ def test_every_kind_of_input_and_action(tmp_path):
             np.testing.assert_allclose(found[f"action.{key}"], played, atol=1e-4)
 
 
+def test_each_part_of_a_dict_action_has_its_own_mask_and_probabilities(tmp_path):
+    actions = spaces.Dict([("walk", spaces.Discrete(3)), ("aim", spaces.MultiDiscrete([2, 2]))])
+    session = session_of(lively(BOX, actions), tmp_path)
+    masks = {"walk": np.array([[0, 0, 1]]) > 0, "aim": np.array([[0, 1, 1, 0]]) > 0}
+    inputs = {f"mask.{key}": mask for key, mask in masks.items()}
+    found = run(session, inputs | {"obs": np.zeros((1, 3), np.float32)})
+    assert (found["action.walk"].tolist(), found["action.aim"].tolist()) == ([2], [[1, 0]])
+    for key, mask in masks.items():
+        np.testing.assert_allclose(found[f"probabilities.{key}"], mask)
+
+
+def test_a_mask_in_the_observation_is_given_once_and_can_be_overridden(tmp_path):
+    space = spaces.Dict(view=BOX, allowed=spaces.Box(-np.inf, 1, (3,)))
+    path = marl.export(lively(space, spaces.Discrete(3)), tmp_path / "p.onnx", mask="allowed")
+    session = onnxruntime.InferenceSession(path)
+    assert [given.name for given in session.get_inputs()] == ["obs.allowed", "obs.view"]
+    allowed = np.float32([[1, 0, 0], [0, 0, 1], [-1e9, 0, -np.inf]])
+    inputs = {"obs.allowed": allowed, "obs.view": np.zeros((3, 3), np.float32)}
+    assert run(session, inputs)["action"].tolist() == [0, 2, 1]
+    assert run(session, inputs | {"mask": np.eye(3)[[1, 0, 2]] > 0})["action"].tolist() == [1, 0, 2]
+
+
+def test_a_dict_of_masks_in_the_observation_is_the_only_mask(tmp_path):
+    actions = spaces.Dict([("walk", spaces.Discrete(2)), ("keys", spaces.MultiBinary(2))])
+    masks = spaces.Dict(walk=spaces.MultiBinary(2), keys=spaces.Box(0, 2, (2,), np.int8))
+    session = session_of(lively(spaces.Dict(view=BOX, action_mask=masks), actions), tmp_path)
+    inputs = {"obs.view": np.zeros((2, 3), np.float32)}
+    inputs["obs.action_mask.walk"] = np.int8([[0, 1], [1, 0]])
+    inputs["obs.action_mask.keys"] = np.int8([[1, 0], [0, 1]])
+    found = run(session, inputs)
+    assert found["action.walk"].tolist() == [1, 0]
+    assert found["action.keys"].tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("key", "part", "mask", "read"),
+    [
+        ("avail_actions", spaces.MultiBinary(3), None, True),
+        ("legal_moves", spaces.Box(0, 2, (3,), np.int64), None, False),
+        ("action_mask", spaces.MultiBinary(4), None, False),
+        ("action_mask", spaces.MultiBinary(3), lambda obs: 1 - obs["action_mask"], False),
+        ("mask", spaces.MultiBinary(3), None, False),
+    ],
+)
+def test_only_flags_that_training_reads_replace_the_mask_input(key, part, mask, read):
+    pair = Spaces(spaces.Dict({key: part, "view": BOX}), spaces.Discrete(3))
+    assert MaskInputs(pair, MaskChoice.of(mask)).key == (key if read else None)
+
+
 def test_q_values_over_any_number_of_items(tmp_path):
     policy = lively(spaces.Sequence(BOX), spaces.Discrete(4), head="dueling_q")
     policy.evaluation_epsilon = 0.2
@@ -171,6 +222,20 @@ def test_what_would_play_differently_is_not_written(tmp_path, options, words):
     with pytest.raises(marl.MarlError, match=words):
         marl.export(lively(BOX, spaces.Box(-1, 1, (2,)), **options), tmp_path / "p.onnx")
     assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("net", [None, Summing])
+def test_a_broken_exporter_is_not_blamed_on_the_network(tmp_path, monkeypatch, net):
+    def broken(*args, **options):
+        raise TypeError("an unknown keyword")
+
+    monkeypatch.setattr(torch.onnx, "export", broken)
+    with pytest.raises(marl.MarlError, match=r"torch .* onnxscript .* unknown keyword") as caught:
+        marl.export(marl.Policy(BOX, spaces.Box(-1, 1, (2,)), net), tmp_path / "p.onnx")
+    assert "Summing" not in str(caught.value) and "pure torch" not in str(caught.value)
+    monkeypatch.setattr(torch, "__version__", "2.6.0+cpu")
+    with pytest.raises(marl.MarlError, match=r"torch 2\.7 or newer, and this is torch 2\.6\.0"):
+        marl.export(marl.Policy(BOX, spaces.Discrete(2)), tmp_path / "p.onnx")
 
 
 def test_bad_arguments_are_named(tmp_path, monkeypatch):

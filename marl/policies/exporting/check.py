@@ -1,4 +1,4 @@
-"""Hold an exported policy to the actor that plays it in marl, over made-up lives."""
+"""Check on made-up lives that an exported policy acts as its actor does in marl."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +10,6 @@ from gymnasium import spaces
 from marl.data.batch import Array, objects
 from marl.data.lives import Lives
 from marl.data.observations import Observations
-from marl.errors import MarlError
 from marl.policies.exporting.step import GreedyStep
 from marl.policies.policy import Policy
 from marl.worlds.codecs import ObsCodec, field
@@ -21,17 +20,22 @@ _TOLERANCE = 1e-3
 _MOST_ITEMS = 6
 
 
+class MismatchError(Exception):
+    """The exported policy gives another output than the policy."""
+
+
 def check_session(session: Any, step: GreedyStep) -> None:
-    """Raises MarlError at the first difference. `session` is onnxruntime's."""
+    """Raises MismatchError at the first difference. `session` is onnxruntime's."""
     policy, rng = step.policy, np.random.default_rng(0)
     for rows in _BATCH_SIZES:
         actor, state = policy.make_actor(), dict[str, Array]()
         actor.load(0, policy)
         # After a tie that went the other way, a life remembers another action.
         comparable = np.ones(rows, np.bool_)
-        for seen in made_up_lives(policy, rows, rng):
+        for seen in made_up_lives(step, rows, rng):
             feed = step.feed(actor.inputs(seen)) | state
-            found = dict(zip(step.output_names, session.run(step.output_names, feed), strict=True))
+            required = {given.name: feed[given.name] for given in session.get_inputs()}
+            found = dict(zip(step.output_names, session.run(None, required), strict=True))
             with torch.no_grad():
                 tensors = {name: torch.tensor(values) for name, values in feed.items()}
                 in_torch = dict(zip(step.output_names, step(*tensors.values()), strict=True))
@@ -55,10 +59,9 @@ def _compare(
                 continue
             gap = np.abs(found[name][rows].astype(np.float64) - values[rows]).max()
             problem = f"is off by up to {gap:.3g}"
-        raise MarlError(
+        raise MismatchError(
             f"the exported {name!r} {problem} compared with the policy {where}, for a batch of "
-            f"{len(rows)}, so nothing was written. A network must be pure torch, with no numpy "
-            "and no randomness; a policy with an actor of its own must override `greedy` to match"
+            f"{len(rows)}"
         )
 
 
@@ -74,17 +77,23 @@ def _nearly_tied(policy: Policy, columns: Mapping[str, torch.Tensor]) -> Array:
     return tied
 
 
-def made_up_lives(policy: Policy, rows: int, rng: np.random.Generator) -> Iterator[Observations]:
+def made_up_lives(step: GreedyStep, rows: int, rng: np.random.Generator) -> Iterator[Observations]:
     """What some lives see at each of their first decisions."""
+    policy, key = step.policy, step.masks.key
     lives, seats, codec = Lives(1, 0), np.arange(rows), policy.spaces.action
     lives.begin(seats, 0)
     lives.agent[seats] = seats
-    sizes = {key: part.stop - part.start for key, part in policy.layout.info_columns.items()}
+    sizes = {name: part.stop - part.start for name, part in policy.layout.info_columns.items()}
     for _ in range(_DECISIONS):
         lives.earned[seats] = rng.normal(size=rows)
-        infos = objects([{key: rng.normal(size=n) for key, n in sizes.items()} for _ in seats])
+        infos = objects([{name: rng.normal(size=n) for name, n in sizes.items()} for _ in seats])
         mask = codec.open_empty_masks(rng.random((rows, codec.mask_width)) < 0.7)
         obs = _made_up(policy.spaces.obs, rows, rng)
+        if key is not None:
+            for path, _ in policy.spaces.obs.leaves:
+                if path[0] == key:
+                    field(obs, path)[...] = rng.random(field(obs, path).shape) < 0.7
+            mask = codec.pack_masks([policy.spaces.obs.unpack(obs, row)[key] for row in seats])
         yield Observations(policy.spaces, lives, seats, obs, mask, infos)
         lives.t[seats] += 1
 

@@ -10,22 +10,25 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from marl.data.batch import Array
+from marl.policies.exporting.masks import MaskInputs
 from marl.policies.inputs import Columns
 from marl.policies.policy import Policy
 from marl.policies.tensors import input_name
 from marl.worlds.codecs import ActionCodec
+from marl.worlds.mask_forms import MaskChoice
 
 
 class GreedyStep(nn.Module):
-    """All that a life remembers is one vector, "state", which is zeros at its birth.
+    """The module that is exported. A life's memory is one vector, "state", of zeros at birth.
 
     It holds the network's own state, the previous action, and the past frames followed by a 1.
     Frames with a Sequence have no fixed size, so they stay inputs.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, mask: MaskChoice | None = None) -> None:
         super().__init__()
         self.policy, self._codec = policy, policy.spaces.action
+        self.masks = MaskInputs(policy.spaces, mask)
         shapes = policy.layout.shapes()
         self._past = [name for name in shapes if name.partition(".")[0] == "past"]
         self._past = [] if policy.spaces.obs.items else self._past
@@ -37,7 +40,7 @@ class GreedyStep(nn.Module):
         self.input_names = list(self.feed(policy.layout.blank(1)))
         self.output_names = [
             *(input_name("action", path) for path, _ in self._codec.leaves),
-            *(["probabilities"] if self._codec.mask_width else []),
+            *self.masks.names("probabilities"),
             *(["next_state"] if self.state_size else []),
         ]
 
@@ -48,7 +51,7 @@ class GreedyStep(nn.Module):
         if (infos := arrays.pop("info_values", None)) is not None:
             arrays |= {f"info.{key}": infos[:, part] for key, part in layout.info_columns.items()}
         mask = arrays.pop("mask")
-        arrays |= {"mask": mask} if self._codec.mask_width else {}
+        arrays |= self.masks.feed(mask)
         if self.state_size:
             arrays["state"] = np.zeros((len(mask), self.state_size), np.float32)
         return {name: np.array(values, order="C") for name, values in arrays.items()}
@@ -58,18 +61,18 @@ class GreedyStep(nn.Module):
         outputs = self.policy(columns, value=False)
         chosen, reals, probabilities = self.policy.greedy(outputs, columns["mask"])
         results = _as_env_actions(self._codec, chosen, reals)
-        results += [probabilities] if self._codec.mask_width else []
+        results += probabilities.split(self.masks.widths, dim=1) if self._codec.mask_width else []
         if self.state_size:
             results.append(self._next_state(columns, outputs.state, chosen, reals))
         return tuple(results)
 
     def columns(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """What the policy reads."""
+        """The policy's input columns, from the file's inputs."""
         columns, first = dict(inputs), next(iter(inputs.values()))
         if keys := self.policy.layout.info_columns:
             columns["info_values"] = torch.cat([inputs[f"info.{key}"] for key in keys], dim=1)
         if self._codec.mask_width:
-            masks = inputs["mask"].split(self._codec.sizes.tolist(), dim=1)
+            masks = self.masks.read(inputs).split(self._codec.sizes.tolist(), dim=1)
             # As in training, a choice with no legal option is free.
             columns["mask"] = torch.cat([m | ~m.any(dim=1, keepdim=True) for m in masks], dim=1)
         else:
