@@ -182,13 +182,15 @@ def read_archive(
             metadata = opened.metadata() or {}
             check_version(int(metadata.get("version", 0)), path)
             reader = _Reader(file, metadata, full_length)
-            stored = json.loads(reader.inflate({"array": "tree"}).tobytes())
+            stored = reader.stored_tree()
             for key, part in stored["dict"] if only else ():
                 if only and key in only:
                     part["dict"] = [pair for pair in part["dict"] if pair[0] in only[key]]
             return reader.inflate(stored)
     except StorageError:
         raise
+    except MemoryError as error:
+        raise StorageError(f"{path} does not fit in memory: {error}") from error
     except (SafetensorError, OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise StorageError(f"{path} is damaged: {error}") from error
 
@@ -221,8 +223,9 @@ class _Tensor:
     def blocks(self) -> Iterator[Array]:
         for array in self.arrays:
             rows = np.atleast_1d(self.view(array))
-            at_once = max(_BLOCK_BYTES // max(rows[:1].nbytes, 1), 1)
-            yield from (rows[at : at + at_once] for at in range(0, len(rows), at_once))
+            if rows.size:
+                at_once = max(_BLOCK_BYTES // rows[:1].nbytes, 1)
+                yield from (rows[at : at + at_once] for at in range(0, len(rows), at_once))
 
     def chunks(self) -> Iterator[memoryview]:
         dtype = self.dtype
@@ -296,6 +299,19 @@ class _Reader:
         del self._header["__metadata__"]
         if "crc32" in metadata:
             self._check_whole_file()
+
+    def stored_tree(self) -> Any:
+        """As JSON has it. A tensor that is named many times would be allocated as often."""
+        named = {"tree"}
+
+        def check(node: dict[str, Any]) -> dict[str, Any]:
+            if "array" in node:
+                if node["array"] in named:
+                    raise ValueError("it names one tensor twice")
+                named.add(node["array"])
+            return node
+
+        return json.loads(self.inflate({"array": "tree"}).tobytes(), object_hook=check)
 
     def inflate(self, stored: Any) -> Any:
         match stored:

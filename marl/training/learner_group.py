@@ -11,6 +11,7 @@ import torch
 
 from marl.algorithms.base import Algorithm
 from marl.algorithms.common.learner import Learner, LearnerContext
+from marl.algorithms.common.ring import check_fits, row_bytes
 from marl.algorithms.common.update import run_update
 from marl.data.batch import Array
 from marl.distributed.communicator import Communicator
@@ -86,6 +87,8 @@ class LearnerGroup:
         served = {name for learner in self._learners.values() for name in learner.policies}
         for name in [name for name in self.trained if name not in served]:
             algo, policy, first = self._algo(name), self.trained[name], self._first_of_learner(name)
+            rows = self._replay_rows(name)
+            check_fits(rows, size := rows and rows * row_bytes(policy), unallocated=size)
             with seeded(self._seed_for(name, policy.spaces) + 1):
                 if first != name:
                     self._learners[first].add_policy(name, policy)
@@ -100,6 +103,25 @@ class LearnerGroup:
                     f"calls super().__init__(context), not {learner!r:.100}"
                 )
             self._learners[name] = learner
+
+    def check_replays_fit(self, steps: int) -> None:
+        """Refuse a run of `steps` decisions that could fill its replays beyond the memory."""
+        rings = [
+            (row_bytes(self.trained[x]), rows)
+            for x in self.trained
+            if (rows := self._replay_rows(x))
+        ]
+        held = needed = 0
+        for size, rows in sorted(rings, reverse=True):
+            filled = min(rows, steps - held)
+            held, needed = held + filled, needed + filled * size
+        if held:
+            check_fits(held, needed)
+
+    def _replay_rows(self, name: str) -> int:
+        """Of the policy's replay, on this machine. 0 if its algorithm keeps none."""
+        size = getattr(self._algo(name), "replay_size", 0)
+        return size * self._run_config.run.ranks // self._comm.size if isinstance(size, int) else 0
 
     def _first_of_learner(self, name: str) -> str:
         algo, league = self._algo(name), self._run_config.league

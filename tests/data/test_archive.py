@@ -6,6 +6,7 @@ import pytest
 import safetensors.numpy
 
 import marl
+from marl.data import archive
 from marl.data.archive import FirstRows, read_archive, write_archive
 from marl.data.batch import objects
 
@@ -93,4 +94,15 @@ def test_what_is_not_asked_for_is_not_read_and_what_is_read_is_checked(tmp_path)
 def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "file")
     with pytest.raises(marl.StorageError, match="neither a regular file"):
+        read_archive(tmp_path / "file")
+
+
+def test_a_tree_that_names_one_tensor_twice_is_refused(tmp_path, monkeypatch):
+    def twice(tree, tensors):
+        monkeypatch.undo()
+        return [archive._flatten(tree, tensors)] * 2
+
+    monkeypatch.setattr(archive, "_flatten", twice)
+    write_archive(tmp_path / "file", np.arange(3))
+    with pytest.raises(marl.StorageError, match="names one tensor twice"):
         read_archive(tmp_path / "file")

@@ -196,3 +196,11 @@ def test_it_trains_beside_ppo_each_with_its_own_default_net():
 def test_what_it_cannot_do_is_refused(algo, settings, words):
     with pytest.raises(marl.SettingsError, match=words):
         marl.Trainer(Cue, marl.Evolution(**algo), **settings)
+
+
+def test_no_network_runs_for_a_life_that_was_not_begun_or_on_inputs_of_another_shape():
+    world = World()
+    world.bear([1])
+    for seats, width in ((ints(0), 2), (ints(99), 2), (ints(1), 1), (ints(1, 1), 2)):
+        with pytest.raises(marl.SettingsError, match=r"begun|shape"):
+            world.population.outputs(np.zeros((1, width), np.float32), seats)

@@ -1,14 +1,22 @@
 """The replay ring, against plain lists of each life's rows."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import marl
+from marl.algorithms.common import ring
 from marl.algorithms.common.priorities import Priorities
 from marl.algorithms.common.replay import Replay
+from marl.data import archive
 from marl.data.archive import read_archive, write_archive
+from marl.data.batch import with_columns
+from marl.runs.checkpoint_files import read_checkpoint
 from marl.testing import Timeline
-from tests.policies.helpers import collect, lives_of
+from tests.policies.helpers import Noise, collect, lives_of
+from tests.training.runs import SMALL
 
 CHURN = Timeline(
     "a dies at 3, a returns at 5, b waits from 2 to 7, c is born at 2, c is truncated at 6, "
@@ -64,3 +72,62 @@ def test_draws_follow_priorities(capacity):
     drawn = priorities.draw(20_000, np.random.default_rng(0))
     assert set(drawn) == {0, 2, 3, 4}
     assert np.bincount(drawn) / len(drawn) == pytest.approx([0.1, 0, 0.3, 0.1, 0.5], abs=0.01)
+
+
+class Pictures(Noise):
+    def __init__(self):
+        super().__init__(spaces.Box(0, 255, (2**12,), np.uint8))
+
+
+def traced_peak(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.filterwarnings("ignore:the running episodes")
+@pytest.mark.parametrize("kind", [marl.DQN, marl.QMIX])
+def test_a_replay_is_saved_and_resumed_with_no_copy_of_it(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "_BLOCK_BYTES", 2**16)
+    algo = kind(replay_size=2000, batch_size=1500, warmup=10**9)
+    with marl.Trainer(Pictures, algo, out=tmp_path, **SMALL) as trainer:
+        trainer.train(1)
+        assert traced_peak(trainer.save) < 2000 * 2**12 / 4
+        learner = trainer._learner_group.learners["agent"]
+    state = read_checkpoint(tmp_path, with_state=True).state["learners"]["agent"]
+    assert traced_peak(lambda: learner.load_state_dict(state)) < 2000 * 2**12 / 4
+    assert traced_peak(lambda: read_checkpoint(tmp_path, with_state=["metrics"])) < 2**20
+
+
+@pytest.mark.parametrize(
+    ("kind", "env", "args"),
+    [
+        (marl.DQN, "churn/rps-v0", {}),
+        (marl.QMIX, "churn/rps-v0", {}),
+        (marl.SAC, "fast/simple_spread-v4", {"continuous_actions": True}),
+    ],
+)
+def test_a_replay_beyond_the_memory_is_refused_at_the_start(kind, env, args, monkeypatch):
+    monkeypatch.setattr(ring, "memory_limit", lambda: 2**30)
+    with pytest.raises(marl.SettingsError, match=r"this machine has 1\.0; lower replay_size"):
+        marl.Trainer(env, kind(replay_size=10**8), env_args=args, **SMALL)
+
+
+def test_replays_that_only_fit_one_by_one_are_refused_for_a_run_that_would_fill_them(monkeypatch):
+    monkeypatch.setattr(ring, "memory_limit", lambda: 1.5 * 2000 * 2**12)
+    with marl.Trainer(Pictures, marl.DQN(replay_size=2000), assign=str, **SMALL) as trainer:
+        assert len(trainer.policies) > 1
+        trainer._learner_group.check_replays_fit(2500)
+        with pytest.raises(marl.SettingsError, match="lower replay_size"):
+            trainer._learner_group.check_replays_fit(4000)
+
+
+def test_a_column_that_only_the_rows_show_counts_too(monkeypatch):
+    (batch,) = collect(CHURN, marl.Random(), 5)
+    monkeypatch.setattr(ring, "memory_limit", lambda: 2**20)
+    Replay(1000).add(batch)
+    with pytest.raises(marl.SettingsError, match="lower replay_size"):
+        Replay(1000).add(with_columns(batch, search_policy=np.zeros((len(batch), 200))))

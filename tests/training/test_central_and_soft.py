@@ -1,5 +1,7 @@
 """The central critic and SAC across resumes, ranks, leagues and export."""
 
+import shutil
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -15,6 +17,7 @@ THRUST = {"continuous_actions": True, "max_cycles": 5}
 SPREAD = {"env": "fast/simple_spread-v4", "env_args": THRUST}
 TAG = {"env": "fast/simple_tag-v4", "env_args": THRUST, "snapshot_every": 60, "num_envs": 4}
 SKIRMISH = {"env": "churn/skirmish-v0", "env_args": {"units": 2, "max_cycles": 14}}
+BOARD = {"env": "fast/tictactoe-v3"}
 MEMORY = {"net": marl.Net(hidden=(8,), recurrent="gru", memory_size=8, previous_action=True)}
 CENTRAL = marl.PPO(batch_size=32, minibatch_size=16, epochs=1, critic="central")
 SOFT = {"batch_size": 32, "minibatch_size": 16, "warmup": 16, "replay_ratio": 1, "replay_size": 90}
@@ -84,3 +87,37 @@ def test_an_exported_policy_plays_as_greedy_play_does(tmp_path):
     exported = run(session_of(policy, tmp_path), {"obs": obs})["action"]
     np.testing.assert_allclose(exported, list(played.values()), atol=1e-4)
     assert exported.std() > 0.1
+
+
+REPLAYS = {"batch_size": 32, "minibatch_size": 16, "warmup": 16, "replay_ratio": 2}
+
+
+@pytest.mark.filterwarnings("error:the running episodes")
+@pytest.mark.parametrize(
+    "options",
+    [
+        SKIRMISH | {"algo": marl.Evolution(batch_size=32)},
+        SKIRMISH | {"algo": marl.DQN(**REPLAYS)},
+        SKIRMISH | {"algo": marl.QMIX(**REPLAYS)},
+        TAG | {"algo": CENTRAL_SAC},
+        BOARD | {"algo": marl.AlphaZero(batch_size=32, minibatch_size=16, simulations=2)},
+    ],
+    ids=lambda options: type(options["algo"]).__name__,
+)
+def test_a_resume_is_exact_before_and_just_after_an_exploiter_is_reset(options, tmp_path):
+    options = SMALL | options | {"num_envs": 4, "main_exploiters": 1, "exploiter_timeout": 24}
+    with marl.League(out=tmp_path / "whole", **options) as league:
+        bindings = league._learner_group.bindings.values()
+        for reset in range(1, 20):
+            shutil.copytree(tmp_path / "whole", tmp_path / str(reset - 1))
+            updates(league, 1)
+            if any(binding.started for binding in bindings):
+                break
+        shutil.copytree(tmp_path / "whole", tmp_path / str(reset))
+        assert league.steps in [binding.started for binding in bindings]
+        updates(league, 3)
+        expected = outcome_of(league)
+    for stop in (reset - 1, reset):
+        with marl.League.resume(tmp_path / str(stop)) as league:
+            updates(league, reset + 3 - stop)
+            assert outcome_of(league) == expected

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from marl.algorithms.common.priorities import Priorities
+from marl.algorithms.common.ring import restored_columns, saved_columns, write_rows
 from marl.data.batch import Array, Batch, Table, table_of
 from marl.data.lives import grown
 from marl.policies.policy import Policy
@@ -60,12 +61,7 @@ class Replay:
         places = order % self.capacity
 
         columns = self.table.columns
-        for name, column in source.items():
-            if name not in columns:
-                columns[name] = grown(column[:0], self.capacity, name == "mask")
-            columns[name][places] = column[records]
-        if "mask" in columns and "mask" not in source:
-            columns["mask"][places] = True
+        write_rows(columns, self.capacity, places, {name: source[name][records] for name in source})
         is_row = source["next"][records] >= 0
         following = np.searchsorted(records, source["next"][records[is_row]])
         columns["next"][places[is_row]] = places[following]
@@ -120,7 +116,7 @@ class Replay:
     def save(self) -> dict[str, Any]:
         filled = min(self._written, self.capacity)
         return {
-            "columns": {name: column[:filled] for name, column in self.table.columns.items()},
+            "columns": saved_columns(self.table.columns, filled),
             "previous": self._previous[:filled],
             "priorities": self.priorities.get(np.arange(filled)),
             "top_priority": self.top_priority,
@@ -137,10 +133,8 @@ class Replay:
         return replay
 
     def restore(self, saved: dict[str, Any], like: Table) -> None:
-        columns = {
-            name: grown(column, self.capacity, {"next": -1, "mask": True}.get(name, 0))
-            for name, column in saved["columns"].items()
-        }
+        columns = restored_columns(saved["columns"], self.capacity)
+        columns["next"][saved["written"] :] = -1
         self.table = dataclasses.replace(like, columns=columns)
         self._previous = grown(saved["previous"], self.capacity)
         self.priorities.set(np.arange(len(saved["priorities"])), saved["priorities"])

@@ -1,17 +1,14 @@
 """Evolution by birth and death: no gradient, no reward, and a network for each life."""
 
-import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
 
-from marl.algorithms.base import Algorithm, Rows
 from marl.algorithms.common.learner import Learner, LearnerContext
 from marl.algorithms.evolution.population import Population, random_genomes
+from marl.algorithms.evolution.settings import Evolution
 from marl.data.batch import Array
 from marl.data.observations import Observations
 from marl.errors import SettingsError
@@ -23,65 +20,19 @@ from marl.policies.policy import Policy
 from marl.policies.standard_network import StandardNetwork
 from marl.policies.store import PolicyStore
 from marl.sampling.rollout_loop import Rollout
-from marl.settings.base import Count, Share, Weight
-from marl.settings.net import Net
 
 _CANDIDATES, _SITUATIONS, _SCALING_ROWS = 32, 128, 1024
-
-
-@dataclass(frozen=True, kw_only=True)
-class Evolution(Algorithm):
-    """Each life has its own network, a mutated copy of its parent's. Survival alone selects."""
-
-    batch_size: Rows = 8192
-    """Decisions between logged updates, summed over the trainable policies."""
-    mutation: Weight = 0.02
-    """The standard deviation of the noise that a birth adds to each weight."""
-    migration: Share = 0.5
-    """The share of an episode's founders that come from the survivors of any world."""
-    ancestors_every: Count | None = None
-    """Decisions between samples of the living, kept in the run's store "ancestors"."""
-    ancestors: Count = 1
-    """Networks of each policy in such a sample."""
-
-    default_net: ClassVar[Net] = Net(hidden=(16,), activation="tanh")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for part in dataclasses.fields(Algorithm):
-            if part.name != "batch_size" and getattr(self, part.name) != part.default:
-                raise SettingsError(
-                    f"Evolution has no gradient, so {part.name} means nothing to it"
-                )
-
-    def make_policy(
-        self, observation_space: Space[Any], action_space: Space[Any], net: Net, seed: int
-    ) -> Policy:
-        policy = EvolvedPolicy(observation_space, action_space, net, seed=seed)
-        policy.genome = random_genomes(1, len(policy.genome), np.random.default_rng(seed))[0]
-        policy.unevolved = policy.genome
-        return policy
-
-    def check_policy(self, name: str, policy: Policy) -> None:
-        if not isinstance(policy, EvolvedPolicy):
-            raise SettingsError(
-                f"Evolution cannot go on from {name!r}, which it did not make; "
-                "use the algorithm that made it, or pass policy.frozen()"
-            )
-
-    def make_actor(self, policy: Policy) -> "PopulationActor":
-        assert isinstance(policy, EvolvedPolicy)
-        return PopulationActor(policy, self)
-
-    def make_learner(self, context: LearnerContext) -> "Census":
-        return Census(context)
 
 
 class EvolvedPolicy(Policy):
     """One life's network. It always takes its best action, so that its weights say all."""
 
     unevolved: Array | None = None
-    """The random genome that it was made with, which is no reason to start from."""
+    """The random genome that it was made with. While it has that, each founder gets its own."""
+
+    def randomise(self, seed: int) -> None:
+        self.genome = random_genomes(1, len(self.genome), np.random.default_rng(seed))[0]
+        self.unevolved = self.genome
 
     @property
     def always_greedy(self) -> bool:
@@ -233,11 +184,19 @@ class Census(Learner[Evolution]):
             store.add(name, ancestor)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"population": self._population.state_dict(), "next_sample": self._next_sample}
+        return {
+            "population": self._population.state_dict(),
+            "next_sample": self._next_sample,
+            # By these two the actor tells that a league has reset the policy, and to what.
+            "shown": self._actor.shown,
+            "unevolved": self.policy.unevolved,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._population.load_state_dict(state["population"])
         self._next_sample = state["next_sample"]
+        self._actor.shown = state.get("shown", self._actor.shown)
+        self.policy.unevolved = state.get("unevolved")
 
     def forget_open_rows(self) -> None:
         self._population.abandon()

@@ -8,8 +8,10 @@ import numpy as np
 
 from marl.data.batch import Array
 from marl.data.lives import grown
-from marl.kernels.genomes import genome_forward
-from marl.kernels.simd import NARROW
+from marl.errors import SettingsError
+from marl.kernels import f32, kernel
+from marl.kernels.dense import activate
+from marl.kernels.simd import NARROW, add_narrow
 
 _FIRST_SPREAD = 0.4
 """Of a random network's weights. Against smaller ones, a mutation undoes what selection has built
@@ -56,15 +58,22 @@ class Population:
         return self._generation[self._row >= 0]
 
     def outputs(self, inputs: Array, seats: Array) -> Array:
-        return genome_forward(inputs, self._row[seats], self._genomes, self._widths, self._relu)
+        """[seats, outputs]: the network of the life in each seat, on its row of `inputs`."""
+        if seats.max(initial=-1) >= len(self._row) or (self._row[seats] < 0).any():
+            raise SettingsError("Evolution's actor can decide only for lives that it has begun")
+        return self._run(inputs, self._row[seats], self._genomes)
+
+    def _run(self, inputs: Array, which: Array, genomes: Array) -> Array:
+        if inputs.shape != (wanted := (len(which), int(self._widths[0]))):  # The kernel trusts it.
+            raise SettingsError(f"these networks need inputs of shape {wanted}, not {inputs.shape}")
+        return _forward(inputs, which, genomes, self._widths, self._relu)
 
     def outputs_of(self, genomes: Array, inputs: Array) -> Array:
         """[genomes, inputs, outputs]: each of these networks on each of these inputs."""
         padded = np.concatenate([genomes, np.zeros((NARROW, self._size), np.float32)])
         which = np.repeat(np.arange(len(genomes)), len(inputs))
         tiled = np.tile(inputs, (len(genomes), 1))
-        outputs = genome_forward(tiled, which, padded, self._widths, self._relu)
-        return outputs.reshape(len(genomes), len(inputs), -1)
+        return self._run(tiled, which, padded).reshape(len(genomes), len(inputs), -1)
 
     def sample(self, count: int, rng: np.random.Generator) -> Array:
         """Up to so many genomes of the living, or while there are none, of the latest lives."""
@@ -203,3 +212,37 @@ class Population:
         self._stock = {world: kept for world, kept in enumerate(state["stock"]) if kept is not None}
         self._make_room(int(seats.max(initial=0)) + 1, 0)
         self._seat(*state["living"])
+
+
+@kernel
+def _forward(inputs: Array, which: Array, genomes: Array, widths: Array, relu: bool) -> Array:
+    """Run row r of `inputs` through the network `genomes[which[r]]`.
+
+    A genome holds each layer's bias, then its weights as [inputs, outputs]. Nothing is padded,
+    since reading 10,000 networks costs more than their arithmetic. So a vector load may reach up
+    to NARROW values past a genome's end, and `genomes` must have that many after the last in use.
+    """
+    result = np.empty((len(inputs), widths[-1]), f32)
+    room = widths.max() + NARROW
+    values, sums = np.zeros(room, f32), np.zeros(room, f32)
+    every, table = np.arange(room).astype(np.int32), genomes.reshape(-1)
+    for row in range(len(inputs)):
+        at, count = which[row] * genomes.shape[1], widths[0]
+        for i in range(count):
+            values[i] = inputs[row, i]
+        for layer in range(1, len(widths)):
+            width = widths[layer]
+            for i in range(width):
+                sums[i] = table[at + i]
+            at += width
+            for done in range(0, width, NARROW):
+                add_narrow(sums, done, table, at + done, width, every, values, 0, count)
+            at += width * count
+            count = width
+            for i in range(room):
+                values[i], sums[i] = sums[i], 0
+            if layer < len(widths) - 1:
+                activate(values, count, relu)
+        for i in range(count):
+            result[row, i] = values[i]
+    return result

@@ -4,21 +4,19 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from marl.algorithms.base import Rows
 from marl.algorithms.common.fused_q import FusedTeamQ, can_fuse_team
 from marl.algorithms.common.learner import Learner, LearnerContext
 from marl.algorithms.common.losses import greedy_actions, n_step_returns, squared_error
 from marl.algorithms.common.minibatches import microbatches
 from marl.algorithms.common.replay import ROWS_AT_ONCE, ReplayPace, resampled, rounds
-from marl.algorithms.dqn.settings import QLearning
 from marl.algorithms.qmix.mixers import Mixer, MonotonicMixer
+from marl.algorithms.qmix.settings import QMIX, VDN, TeamQLearning  # noqa: F401
 from marl.algorithms.qmix.team_q import Drawn, TeamNetworks, TeamQ
 from marl.algorithms.qmix.team_replay import TeamReplay
 from marl.data.batch import Array, Batch
@@ -27,72 +25,8 @@ from marl.policies.policy import Policy, seeded
 from marl.policies.serialization import set_weights, weights_of
 from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
-from marl.settings.base import Bounds, Count, Positive, Share, Weight, Whole
-from marl.settings.exploration import EpsilonGreedy
 from marl.settings.own_code import is_built_in
-from marl.settings.schedule import Linear, value_at
-
-_EXPLORATION = EpsilonGreedy(Linear(1.0, 0.3, 250_000))
-"""It stays high: what pays may take a rare choice from several members at once, and the later
-stages of a task are only met once the first is learned."""
-_LR = Linear(2e-3, 7e-4, 1_000_000)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TeamQLearning(QLearning):
-    """What VDN and QMIX share. Replay counts records, of which a team has one per tick."""
-
-    batch_size: Rows = 1024
-    """Decisions collected for each update, summed over the trainable policies."""
-    gamma: Share = 0.95
-    """Discount per tick. Errors in each member's maximum add up over 1 / (1 - gamma) ticks."""
-    lr: Weight | Linear = _LR
-    """Adam's learning rate: a number or "linear(start, end, steps)"."""
-    minibatch_size: Rows = 128
-    """Replayed ticks of a team in each gradient step."""
-    replay_ratio: Positive = 4.0
-    """Ticks replayed per tick collected."""
-    warmup: Whole = 1000
-    """Decisions that the policies collect before they start to learn."""
-    target_every: Count = 192
-    """Gradient steps between refreshes of the target networks, once training is under way."""
-    double: bool = True
-    """Choose the next actions with the online networks, and take the lower of the two values."""
-    dueling: bool = False
-    """Learn a state value and advantages separately."""
-    burn_in: Annotated[int, Bounds(0, 2**16)] = 4
-    """Earlier ticks that a recurrent policy is unrolled over, without a loss of their own."""
-    exploration: EpsilonGreedy = _EXPLORATION
-    """How the policies explore while they train."""
-
-    shares_learner: ClassVar[bool] = True
-    mixer_class: ClassVar[type[Mixer]] = Mixer
-
-    @property
-    def needs_team_records(self) -> bool:
-        return True
-
-    def make_learner(self, context: LearnerContext) -> Learner[Any]:
-        return TeamQLearner(context)
-
-
-@dataclass(frozen=True, kw_only=True)
-class VDN(TeamQLearning):
-    """Learns a team's value as the sum of its members' utilities, for Discrete actions."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class QMIX(TeamQLearning):
-    """Learns a team's value as a monotonic mix of its members' utilities, for Discrete actions."""
-
-    use_state: bool = True
-    """Give the mixer the env's state(), if it has one."""
-
-    mixer_class: ClassVar[type[Mixer]] = MonotonicMixer
-
-    @property
-    def needs_state(self) -> bool | Literal["optional"]:
-        return "optional" if self.use_state else False
+from marl.settings.schedule import value_at
 
 
 class TeamQLearner(Learner[TeamQLearning]):
@@ -101,6 +35,7 @@ class TeamQLearner(Learner[TeamQLearning]):
     def __init__(self, context: LearnerContext) -> None:
         super().__init__(context)
         self._seed, self._pace, self._has_mixer = context.seed, ReplayPace(), False
+        self._mixer_class = MonotonicMixer if isinstance(self.algo, QMIX) else Mixer
         self.replay = TeamReplay(-(-self.algo.replay_size // self.comm.size))
         self.add_policy(self.name, self.policy)
 
@@ -244,7 +179,7 @@ class TeamQLearner(Learner[TeamQLearning]):
     def _make_networks(self, state_width: int) -> None:
         """Not at the start, since only the first records say whether the env has a state."""
         with seeded(self._seed):
-            self.online = TeamNetworks(self.algo.mixer_class(state_width).to(self.policy.device))
+            self.online = TeamNetworks(self._mixer_class(state_width).to(self.policy.device))
         self.target, self._has_mixer = self.online.empty_twin(), True
         self.step = self.gradient_step(self.online)
         for policy in self.policies.values():
@@ -290,7 +225,7 @@ class TeamQLearner(Learner[TeamQLearning]):
         self._pace.rows_seen, self._pace.steps_due = saved.get("rows_seen", 0), saved["steps_due"]
         if "replay" in saved:
             self.replay.restore(saved["replay"])
-        if "mixer" in saved and saved["mixer_class"] != self.algo.mixer_class.__name__:
+        if "mixer" in saved and saved["mixer_class"] != self._mixer_class.__name__:
             problem = f"its mixer starts afresh, since the saved one was a {saved['mixer_class']}"
             warnings.warn(f"{self.name!r} keeps its weights, but {problem}", stacklevel=1)
         elif "mixer" in saved:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from marl.algorithms.common.replay import Replay, explored
+from marl.algorithms.common.ring import restored_columns, saved_columns, write_rows
 from marl.data.batch import Array, Batch, Table, table_of
-from marl.data.lives import grown
 from marl.data.sequences import spans, starts_of
 from marl.data.team_records import TeamRecords
 from marl.errors import SettingsError
@@ -95,12 +95,7 @@ class TeamReplay:
         ring = self._rings[index].columns
         places = (self._written[index] + np.arange(len(members))) % self.capacity
         kept = {name: members[name] for name in members.keys() if name not in _OUTCOMES + _LABELS}  # noqa: SIM118
-        for name, values in (kept | {"decides": decides}).items():
-            if name not in ring:
-                ring[name] = grown(values[:0], self.capacity, name == "mask")
-            ring[name][places] = values
-        if "mask" in ring and "mask" not in kept:
-            ring["mask"][places] = True
+        write_rows(ring, self.capacity, places, kept | {"decides": decides})
         self._written[index] += len(members)
 
     def is_whole(self, records: Array | slice) -> Array:
@@ -146,10 +141,7 @@ class TeamReplay:
             "capacity": self.capacity,
             "records": self.records.save(),
             "written": self._written,
-            "rings": [
-                {name: column[:written] for name, column in ring.columns.items()}
-                for ring, written in rings
-            ],
+            "rings": [saved_columns(ring.columns, written) for ring, written in rings],
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
@@ -157,7 +149,7 @@ class TeamReplay:
         self.capacity, self.records = saved["capacity"], Replay(saved["records"]["capacity"])
         self.records.restore(saved["records"], Table({}))
         for index, stored in enumerate(saved["rings"]):
-            columns = {name: grown(stored[name], self.capacity, name == "mask") for name in stored}
+            columns = restored_columns(stored, self.capacity)
             self._rings[index] = dataclasses.replace(self._rings[index], columns=columns)
             self._written[index] = saved["written"][index]
 

@@ -3,14 +3,12 @@
 import copy
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.base import Algorithm, Rows, Span
 from marl.algorithms.common import losses
 from marl.algorithms.common.central_critic import Critic
 from marl.algorithms.common.learner import Learner, LearnerContext
@@ -19,6 +17,7 @@ from marl.algorithms.common.replay import LONGEST_ROUND, Replay, ReplayPace
 from marl.algorithms.common.windows import rows_of, unroll
 from marl.algorithms.sac.fused import FusedSoftLoss, SoftTerms, can_fuse
 from marl.algorithms.sac.policy import SquashedPolicy, squashed_sample
+from marl.algorithms.sac.settings import SAC
 from marl.data.batch import Array, Batch
 from marl.errors import SettingsError
 from marl.policies.network import Outputs
@@ -26,70 +25,8 @@ from marl.policies.normaliser import PopArt
 from marl.policies.serialization import set_weights, weights_of
 from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
-from marl.settings.base import Bounds, Positive, Share, Weight, Whole
 from marl.settings.own_code import is_built_in
-from marl.settings.schedule import Linear, value_at
-
-
-@dataclass(frozen=True, kw_only=True)
-class SAC(Algorithm):
-    """Soft actor-critic, for Box actions with bounds."""
-
-    batch_size: Rows = 256
-    """Decisions collected for each update, summed over the trainable policies."""
-    gamma: Share = 0.97
-    """Discount per decision of a life."""
-    lr: Weight | Linear = 2e-3
-    """Adam's learning rate: a number or "linear(start, end, steps)"."""
-    max_grad_norm: Positive = 10.0
-    """The gradient is scaled down to this norm."""
-    minibatch_size: Rows = 256
-    """Replayed rows in each gradient step."""
-    replay_ratio: Positive = 32.0
-    """Rows replayed per row collected."""
-    replay_size: Rows = 200_000
-    """Rows in each policy's replay ring."""
-    warmup: Whole = 1000
-    """Rows that a policy collects before it starts to learn."""
-    n_step: Span = 3
-    """Rewards summed before the target bootstraps."""
-    target_rate: Share = 0.02
-    """How far the target critic moves towards the critic in each gradient step."""
-    temperature: Positive = 0.2
-    """The first weight of entropy, in standard deviations of the reward. It is then tuned."""
-    target_entropy: Annotated[float, Bounds(-4.0, 0.6)] = -1.0
-    """The entropy that tuning aims for, per number of the action, on a scale of -1 to 1."""
-    critic: Literal["local", "central"] = "local"
-    """"central" also sees living teammates."""
-    critic_state: bool | None = None
-    """Whether that critic reads the env's state(). By default it does, if the env has one."""
-    burn_in: Annotated[int, Bounds(0, 2**16)] = 4
-    """Earlier decisions replayed only to refresh a recurrent state."""
-    save_replay: bool = True
-    """Keep the replay ring in checkpoints."""
-
-    policy_class: ClassVar[Any] = SquashedPolicy
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._refuse_larger("microbatch_size", "minibatch_size")
-        self._refuse_larger("minibatch_size", "replay_size")
-        self._refuse_larger("batch_size", "replay_size")
-        if self.critic_state and self.critic == "local":
-            raise SettingsError('a local critic reads no state(); add critic="central"')
-
-    @property
-    def needs_team_records(self) -> bool:
-        return self.critic == "central"
-
-    @property
-    def needs_state(self) -> bool | Literal["optional"]:
-        if self.critic_state is None and self.critic == "central":
-            return "optional"
-        return bool(self.critic_state)
-
-    def make_learner(self, context: LearnerContext) -> "SACLearner":
-        return SACLearner(context)
+from marl.settings.schedule import value_at
 
 
 class SACLearner(Learner[SAC]):
