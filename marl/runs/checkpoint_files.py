@@ -11,7 +11,7 @@ import shutil
 import uuid
 import warnings
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from marl.data.archive import (
 from marl.errors import StorageError
 from marl.runs.config_file import check_config_version
 from marl.runs.run_folder import check_run
+from marl.runs.trust import signatures
 
 BEST = "best"
 """The folder, beside "checkpoints", of the one that did best in evaluation."""
@@ -39,6 +40,8 @@ class Checkpoint:
     policies: dict[str, Any]
     """By name: a network's tree, "random" or "scripted"."""
     state: dict[str, Any]
+    signatures: list[str] = field(default_factory=list)
+    """As read: what marks it as the user's own. See `marl.runs.trust`."""
 
 
 def _listed(parent: Path) -> list[tuple[int, int, Path]]:
@@ -60,6 +63,7 @@ def write_checkpoint(run: Path, checkpoint: Checkpoint, keep: int, *, best: bool
                 "steps": checkpoint.steps,
                 "recipe": checkpoint.run_config,  # The key that every stored run has.
                 "policies": checkpoint.policies,
+                "signatures": signatures(checkpoint),
             }
             write_archive(draft / "policies.safetensors", head)
             write_archive(
@@ -128,14 +132,14 @@ def read_checkpoint(
 
 
 def _read(folder: Path, steps: int, with_state: bool | Collection[str]) -> Checkpoint:
-    def values(name: str, *keys: str, **options: Any) -> list[Any]:
+    def read_tree(name: str, *keys: str, **options: Any) -> dict[str, Any]:
         tree = read_archive(folder / name, **options)
         if not (isinstance(tree, dict) and tree.keys() >= {*keys} and tree.get("steps") == steps):
             raise StorageError(f"{folder / name} is damaged: another file has taken its place")
-        return [tree[key] for key in keys]
+        return tree
 
     refuse_link(folder)
-    run_config, policies = values("policies.safetensors", "recipe", "policies")
+    head = read_tree("policies.safetensors", "recipe", "policies")
     options = {"full_length": True} if with_state is True else {"only": {"state": with_state}}
-    state = values("state.safetensors", "state", **options)[0] if with_state else {}
-    return Checkpoint(steps, run_config, policies, state)
+    state = read_tree("state.safetensors", "state", **options)["state"] if with_state else {}
+    return Checkpoint(steps, head["recipe"], head["policies"], state, head.get("signatures", []))
