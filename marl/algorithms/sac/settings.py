@@ -1,7 +1,7 @@
 """The settings of soft actor-critic (Haarnoja et al. 2018a, 2018b)."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from marl.algorithms.base import Algorithm, Rows, Span
 from marl.errors import SettingsError
@@ -58,7 +58,7 @@ class SAC(Algorithm):
     save_replay: bool = True
     """Keep the replay ring in checkpoints."""
 
-    policy_class: ClassVar[Any] = _SquashedPolicyClass()
+    policy_class = _SquashedPolicyClass()
 
     def __post_init__(self) -> None:
         super().__post_init__()
