@@ -146,7 +146,12 @@ def policy_from_tree(
         raise
     except Unstored as error:
         raise _lacks_code(name, "class", error, "import it") from None
-    except (TooLarge, RuntimeError) as error:
+    except TooLarge as error:
+        raise StorageError(
+            f"the weights of {name!r} do not fit its network: {error}. If you know it to be sound, "
+            "give --trust, or trust=True in Python"
+        ) from None
+    except RuntimeError as error:
         raise StorageError(f"the weights of {name!r} do not fit its network: {error}") from error
     except (
         LookupError,

@@ -14,9 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from marl.data.batch import Array
 from marl.settings.net import Net
+from marl.worlds.spaces import rebuild
 
 _SPARE_INPUTS = 2**16
-_SPARE_WEIGHTS = 2**22
+_SPARE_WEIGHTS = 2**20
 _PIXELS_PER_WEIGHT = 16
 """An image is pooled, so it may have more values than its network has weights."""
 _SMALLEST_TENSOR = 1024
@@ -35,6 +36,13 @@ def check_inputs(spaces: list[Any], net: Net, weights: Mapping[str, Array]) -> N
     stored = sum(values.size for values in weights.values())
     if net.frames * observation + sum(others) + infos > stored + _SPARE_INPUTS:
         raise TooLarge(f"{stored:,} weights are too few for its spaces and inputs")
+
+
+def space_text(space: Mapping[str, Any]) -> str:
+    """A stored space for a message. A large one is not made, as it may be a stranger's."""
+    if _width(space) <= _SPARE_INPUTS:
+        return str(rebuild(dict(space)))
+    return f"a {space['type']} of {space.get('shape', 'many values')}"
 
 
 def _width(space: Mapping[str, Any] | None) -> float:

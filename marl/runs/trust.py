@@ -19,8 +19,8 @@ from marl.settings.signature import is_signed, sign
 if TYPE_CHECKING:
     from marl.runs.checkpoint_files import Checkpoint
 
-_WORD = re.compile(r"[\w -]*")
-"""Text that can be neither a path nor a dotted name."""
+_WORD = re.compile(r"(?!.*(file|path))[\w -]*", re.IGNORECASE)
+"""Text that is neither a path nor a dotted name, nor the name of an argument that takes one."""
 _ID = re.compile(r"[\w-]+(/[\w-]+)*")
 _NOT_IMPORT_PATHS = {"env_args", "matchmaking", "device", "start_from"}
 """Settings whose text may hold a colon for another reason."""

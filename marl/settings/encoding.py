@@ -99,7 +99,8 @@ def code_in(stored: Any) -> list[str]:
 def without_code(stored: Any) -> Any:
     """As if its code had not been kept, so that `decode` can only take that from `given`."""
     if isinstance(stored, Mapping):
-        if _names_code(stored) or "import" in stored:
+        is_settings = stored.keys() == {"settings", "fields", "class"}  # Its fields stay.
+        if "import" in stored or (_names_code(stored) and not is_settings):
             return dict(UNSTORED)
         return {key: without_code(part) for key, part in stored.items()}
     return list(map(without_code, stored)) if isinstance(stored, list | tuple) else stored
@@ -179,6 +180,8 @@ def decode(stored: Any, given: Any = None) -> Any:
             others += [None] * len(items)
             values = [decode(item, other) for item, other in zip(items, others, strict=False)]
             return values if isinstance(stored, list) else tuple(values)
+        case {}:
+            raise Unstored("it is stored in an unknown form")
     return stored
 
 
@@ -198,6 +201,8 @@ def with_earlier_behaviour(kind: str, fields: Mapping[str, Any]) -> Mapping[str,
 
 
 def found_code(where: Mapping[str, Any], base: type | None) -> Any:
+    if "import" not in where:
+        raise Unstored
     code = own_code.already_imported(where["import"], base)
     if code is None:
         raise Unstored(own_code.why_not_found(where["import"]))
@@ -205,8 +210,8 @@ def found_code(where: Mapping[str, Any], base: type | None) -> Any:
 
 
 def found_class(where: Mapping[str, Any], base: type) -> Any:
-    """A stored run says what to call it with, so it must not be just any function."""
-    if not isinstance(kind := found_code(where, base), type):
+    kind = found_code(where, base)
+    if not (isinstance(kind, type) and issubclass(kind, base)):
         raise Unstored(f"{where['import']} is no {base.__name__}")
     return kind
 

@@ -54,15 +54,13 @@ def path_of(code: Any) -> str | None:
 
 
 def already_imported(path: str, base: type | None) -> Any:
-    """What a stored path means in this process, or None. Imports nothing but marl's own modules.
+    """What a stored path means in this process, or None. Nothing is imported.
 
     A class may have moved, so the subclasses of `base` are searched for it too.
     """
-    home, _, name = path.rpartition(":")
-    if re.fullmatch(r"marl(\.[a-z]\w*)+", home) and base is not None:
-        __import__(home)
-    if path in _known and (base is None or _is_subclass(_known[path], base)):
+    if path in _known:
         return _known[path]
+    home, _, name = path.rpartition(":")
     named = {kind for kind in _subclasses(base) if kind.__qualname__ == name} if base else set()
     found = [kind for kind in named if class_path(kind) == path] or [
         kind for kind in named if _has_moved(kind, home)
@@ -72,10 +70,6 @@ def already_imported(path: str, base: type | None) -> Any:
         if len(found) == 1:
             warnings.warn(f"{path} is gone, so {class_path(found[0])} is used", stacklevel=1)
     return found[0] if len(found) == 1 else None
-
-
-def _is_subclass(value: Any, base: type) -> bool:
-    return not isinstance(value, type) or issubclass(value, base)
 
 
 def _subclasses(base: type) -> Iterator[type]:
@@ -128,18 +122,18 @@ def import_recorded(path: str, from_script: bool) -> None:
     """Import what a trusted run names, if that can be done without running a script again."""
     home, _, name = path.rpartition(":")
     _failed.pop(path, None)
-    if path in _known or home == "__main__" or "<" in name:
+    if path in _known or "<" in name:
         return
-    if home.endswith(".py"):
-        file, main = Path(home), sys.modules["__main__"]
-        if file == Path(getattr(main, "__file__", None) or "").resolve():
-            if (code := imports.attribute(main, name)) is not None:
-                _known[path] = code
-            return
-        if not file.is_file() or (
-            from_script and not _MAIN_GUARD.search(file.read_text("utf-8", "replace"))
-        ):
-            return
+    file, main = Path(home), sys.modules["__main__"]
+    if home == "__main__" or file == Path(getattr(main, "__file__", None) or "").resolve():
+        if (code := imports.attribute(main, name)) is not None:
+            _known[path] = code
+        return
+    if home.endswith(".py") and not (
+        file.is_file()
+        and (not from_script or _MAIN_GUARD.search(file.read_text("utf-8", "replace")))
+    ):
+        return
     try:
         _known[path] = import_code(path)
     except SettingsError as error:  # It may have moved, and be given again.
@@ -150,6 +144,8 @@ def why_not_found(path: str) -> str:
     if path in _failed:
         return _failed[path]
     home, _, name = path.rpartition(":")
+    if home == "__main__":
+        return f"{name} was defined in a notebook or at a prompt, and is not defined here"
     if not home.endswith(".py"):
         return f"{name} of the module {home} is not imported"
     if not Path(home).is_file():
