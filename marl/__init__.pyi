@@ -7,10 +7,10 @@ from .algorithms.alphazero.settings import AlphaZero as AlphaZero
 from .algorithms.base import Algorithm as Algorithm
 from .algorithms.common.learner import Learner as Learner
 from .algorithms.dqn.settings import DQN as DQN
-from .algorithms.evolution.learner import Evolution as Evolution
+from .algorithms.evolution.settings import Evolution as Evolution
 from .algorithms.klent.learner import KLENT as KLENT
-from .algorithms.qmix.learner import QMIX as QMIX
-from .algorithms.qmix.learner import VDN as VDN
+from .algorithms.qmix.settings import QMIX as QMIX
+from .algorithms.qmix.settings import VDN as VDN
 from .data.batch import Batch as Batch
 from .data.sequences import Sequences as Sequences
 from .errors import EnvError as EnvError
@@ -41,6 +41,6 @@ from .training.hooks import Hook as Hook
 from .training.trainer import Trainer as Trainer
 
 __version__: str
-from .algorithms.sac.learner import SAC as SAC
+from .algorithms.sac.settings import SAC as SAC
 from .evaluation.best_response.exploit import exploit as exploit
 from .settings.per_world import PerWorld as PerWorld
