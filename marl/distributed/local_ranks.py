@@ -178,6 +178,8 @@ class Leader(SocketCommunicator):
         wait = struct.pack("ll", int(whole), max(int(part * 1e6), 1))
         for link in self._links:
             with socket.fromfd(link.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as same:
+                # Under socket.setdefaulttimeout, making `same` has made the link non-blocking.
+                same.setblocking(True)
                 same.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, wait)
                 same.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, wait)
 

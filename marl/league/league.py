@@ -20,7 +20,7 @@ from marl.settings.per_policy import Naming
 from marl.training.hooks import Hook
 from marl.training.launch import Launch, new_launch
 from marl.training.trainer import Trainer
-from marl.worlds.mask_choice import Mask
+from marl.worlds import Mask
 
 
 class League(Trainer):

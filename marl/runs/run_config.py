@@ -8,7 +8,7 @@ from typing import Any
 from marl.algorithms.actor_critic.settings import PPO
 from marl.algorithms.base import Algorithm
 from marl.errors import SettingsError
-from marl.settings.encoding import encode, encode_argument
+from marl.settings.encoding import encode_argument
 from marl.settings.net import Net, as_nets
 from marl.settings.per_policy import Naming, each
 from marl.settings.run import LeagueSettings, RunSettings
@@ -40,6 +40,6 @@ class RunConfig:
 
 
 def encode_run_config(run_config: RunConfig) -> dict[str, Any]:
+    """A function or a class among the arguments is stored by its path, if it has one."""
     names = (part.name for part in dataclasses.fields(run_config))
-    stored = {name: encode(getattr(run_config, name)) for name in names}
-    return stored | {"mask": encode_argument(run_config.mask)}
+    return {name: encode_argument(getattr(run_config, name)) for name in names}

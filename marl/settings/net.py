@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from marl.errors import SettingsError
 from marl.settings.base import Bounds, Settings
+from marl.settings.own_code import import_code
 
 Width = Annotated[int, Bounds(1, 2**15)]
 
@@ -83,3 +84,15 @@ def as_nets(net: NetLike | Mapping[str, NetLike] | None) -> Net | Mapping[str, N
     if isinstance(net, Mapping) and net:
         return {name: as_net(each) for name, each in net.items()}
     return as_net(net)  # type: ignore[arg-type]
+
+
+def own_net(path: str) -> Net:
+    """What "file.py:Name" names: a Network class, an encoder, or a whole Net."""
+    code = import_code(path)
+    if isinstance(code, Net) or is_network_class(code):
+        return as_net(code)
+    if not callable(code):
+        raise SettingsError(
+            f"--net {path} must be a marl.Network, an encoder or a marl.Net, not {code!r:.100}"
+        )
+    return Net(encoder=code)

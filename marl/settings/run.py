@@ -53,8 +53,9 @@ class RunSettings(Settings):
     """Opponents in evaluation: random, the env's bots, file.py:name, runs or snapshots."""
     eval_greedy: bool = False
     """Always take the likeliest action in evaluation."""
-    eval_metric: Literal["return", "win_rate"] = "return"
-    """The result of an evaluation that decides which checkpoint is best."""
+    eval_metric: Literal["return", "win_rate", "episode_return", "population"] = "return"
+    """What chooses the best checkpoint, and scores the run in sweeps and reports. `return` is per
+    life; under births, see `episode_return` or `population`."""
     checkpoint_every: Weight = 120.0
     """Seconds between checkpoints. With 0, every update is saved."""
     keep_checkpoints: Count = 3

@@ -48,6 +48,8 @@ class Launch:
     """False if a resume changes something that the saved episodes depend on."""
     passed: Mapping[str, AnyPolicy] = field(default_factory=dict)
     """The policies given to a resume."""
+    settings_given: frozenset[str] = frozenset()
+    """The settings that the caller named. The others may be chosen for the env."""
     given_again: frozenset[str] = frozenset()
     """The names of a resume's arguments."""
     hooks: list[Hook] = field(default_factory=list)
@@ -85,6 +87,8 @@ def new_launch(
     arguments: Mapping[str, Any], settings: Mapping[str, Any], *, league: bool = False
 ) -> Launch:
     given = {name: value for name, value in arguments.items() if value is not None}
+    settings = _without_open_workers(settings)
+    named = frozenset({*given, *settings})
     policies, opponents = given.pop("policies", {}), given.pop("opponents", {})
     out = Path(given.pop("out")).absolute() if "out" in given else None
     check_policies(policies)
@@ -97,9 +101,14 @@ def new_launch(
         run=RunSettings(**run),
         league=LeagueSettings(**league_settings) if league else None,
     )
-    return Launch(
-        run_config, policies, out, opponents, hooks=hooks, eval_opponents=_eval_opponents(run)
-    )
+    launch = Launch(run_config, policies, out, opponents, hooks=hooks, settings_given=named)
+    launch.eval_opponents = _eval_opponents(run)
+    return launch
+
+
+def _without_open_workers(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`workers=None` leaves the number open, as leaving it out does."""
+    return {name: value for name, value in settings.items() if (name, value) != ("workers", None)}
 
 
 def _default_nets(algo: object) -> Net | dict[str, Net]:
@@ -117,7 +126,7 @@ def _eval_opponents(run: Mapping[str, Any]) -> Mapping[str, Any]:
 def resumed_launch(
     path: str | os.PathLike[str], given: Mapping[str, Any], *, league: bool
 ) -> Launch:
-    objects = _OBJECTS + _LEAGUE_OBJECTS * league
+    objects, given = _OBJECTS + _LEAGUE_OBJECTS * league, _without_open_workers(given)
     run, league_settings = split_settings(given, league, objects)
     if league and given.get("assign") is not None:  # As in the constructor, it means `teams`.
         given = {**given, "assign": None, "teams": given.get("teams") or given["assign"]}
@@ -169,7 +178,7 @@ def resumed_launch(
     launch.target = run_config.run.steps if "steps" in run else read_target(path)
     launch.same_worlds = _same_worlds(checkpoint.run_config, before, run_config)
     launch.eval_opponents = _eval_opponents(run)
-    launch.given_again = frozenset(given)
+    launch.given_again = launch.settings_given = frozenset(given)
     launch.go_on_from(checkpoint)
     check_changes(before, run_config, launch.policies)
     for name, passed in policies.items():

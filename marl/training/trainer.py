@@ -52,9 +52,8 @@ from marl.training.rank_sync import RankSync, join_ranks
 from marl.training.scheme import Scheme
 from marl.training.signals import StopSignals
 from marl.training.warm_start import WarmStart
-from marl.worlds import EnvSource
-from marl.worlds.mask_choice import Mask
-from marl.worlds.states import strictest
+from marl.training.workers import with_workers
+from marl.worlds import EnvSource, Mask, strictest
 
 
 class Trainer:
@@ -208,6 +207,8 @@ class Trainer:
                 check_unused(launch.out)
             config = launch.run_config
             self._source = EnvSource(config.env, config.env_args, config.mask)
+            if comm is None:
+                self._choose_settings(launch)
             self._scheme = self._scheme_class(launch, self._source)
             self._comm = comm or join_ranks(launch, type(self))
             self._cleanup.callback(self._comm.close)
@@ -223,6 +224,19 @@ class Trainer:
                 self._folder.abandon()
             self.close()
             raise
+
+    def _choose_settings(self, launch: Launch) -> None:
+        """Settle what the caller has left open, before other ranks get the launch."""
+        config, given = launch.run_config, "workers" in launch.settings_given
+        if (size := ranks.torchrun_size()) == 1:
+            timed = not given and launch.checkpoint is None
+            launch.run_config = with_workers(config, self._source, given=given, timed=timed)
+            launch.same_worlds &= launch.run_config.run == config.run
+        elif ranks.first_on_machine():  # It tries the env for all, and so can only refuse it.
+            run = dataclasses.replace(config.run, ranks=size)
+            with_workers(
+                dataclasses.replace(config, run=run), self._source, given=True, timed=False
+            )
 
     def _open_folder(self, path: Path, *, new: bool) -> None:
         self._folder = RunFolder(path, new=new)
@@ -468,7 +482,7 @@ class Trainer:
         return False
 
     def _stored_config(self) -> RunConfig:
-        env, env_args = self._source.reference or object(), self._source.args
+        env, env_args = self._source.reference or self._launch.run_config.env, self._source.args
         mask = self._source.mask.given if self._source.mask else None
         run_config = dataclasses.replace(
             self._launch.run_config, env=env, env_args=env_args, mask=mask

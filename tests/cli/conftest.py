@@ -8,7 +8,6 @@ from typing import NamedTuple
 import pytest
 
 from marl.cli import main
-from marl.cli.shared_state import shared_state
 
 BIDS = f"{Path(__file__).with_name('envs.py')}:Bids"
 SMALL = "--num-envs 2 --workers 0 --batch-size 64 --hidden 8 --lr 0.05 --entropy-coef 0"
@@ -37,18 +36,11 @@ class Outcome(NamedTuple):
         return tomllib.loads(self.out)
 
 
-def _try_all_but_plain_bids(source, worlds, processes):
-    """Each trial starts a process, and the runs of `trained` show that Bids passes it."""
-    plain = source.reference == BIDS and "mischief" not in source.args
-    return None if plain else shared_state(source, worlds, processes)
-
-
 @pytest.fixture
 def cli(capfd, tmp_path, monkeypatch):
     """Runs a command line in an empty working directory. BIDS stands for our test env."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setattr("marl.cli.shared_state.shared_state", _try_all_but_plain_bids)
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(name, raising=False)
 

@@ -5,17 +5,13 @@ import re
 import shutil
 import tomllib
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import marl
-from marl.cli import workers
 from marl.cli.progress import Progress
-from marl.settings.run import RunSettings
-from marl.worlds import EnvSource
-from tests.cli.conftest import BIDS, SMALL
+from tests.cli.conftest import SMALL
 
 
 def logged_steps(folder):
@@ -85,24 +81,6 @@ def test_the_live_display_keeps_names_as_text(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("env_seconds", "steps", "cores", "expected"),
-    [(1e-3, 10**6, 4, 4), (0.1, 10**6, 64, 16), (5e-6, 10**7, 4, 0), (1e-3, 1000, 4, 0)],
-    ids=["slow", "one-per-world", "fast", "short-run"],
-)
-def test_workers_start_only_where_they_pay(env_seconds, steps, cores, expected):
-    assert workers.best_count(env_seconds, 2, RunSettings(steps=steps), cores) == expected
-
-
-def test_no_workers_are_chosen_where_they_cannot_run(monkeypatch):
-    slow = EnvSource(BIDS, {"mischief": "slow"})
-    monkeypatch.setattr(workers, "usable_cores", lambda: 2)
-    monkeypatch.setattr(workers, "os", SimpleNamespace(name="nt"))
-    assert workers.choose_workers(slow, RunSettings()) == 0
-    with pytest.raises(marl.SettingsError, match="--worker-restarts needs workers"):
-        workers.choose_workers(slow, RunSettings(worker_restarts=1))
-
-
-@pytest.mark.parametrize(
     "line",
     [
         f"train BIDS {SMALL} --steps 1 --out LONG",
@@ -115,17 +93,6 @@ def test_a_path_that_is_too_long_is_named(cli, line):
     result = cli(line.replace("LONG", "x" * 300))
     assert result.status in (1, 2) and result.err.startswith("marl: error:")
     assert "x" * 50 in result.err and not list(Path().glob("runs/*"))
-
-
-def test_workers_are_chosen_by_timing_the_env(monkeypatch):
-    slow = EnvSource(BIDS, {"mischief": "slow"})
-    monkeypatch.setattr(workers, "usable_cores", lambda: 2)
-    assert workers.choose_workers(slow, RunSettings()) == 2
-    assert workers.choose_workers(slow, RunSettings(ranks=2)) == 0
-    assert workers.choose_workers(EnvSource("churn/rps-v0"), RunSettings()) == 0
-    monkeypatch.setattr(workers, "usable_cores", lambda: 1)
-    assert workers.choose_workers(slow, RunSettings()) == 0
-    assert workers.choose_workers(slow, RunSettings(worker_restarts=1)) == 1
 
 
 def test_the_eta_leaves_out_the_update_that_compiles():

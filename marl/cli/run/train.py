@@ -4,12 +4,10 @@ import contextlib
 import dataclasses
 import io
 import itertools
-import os
 import re
 import sys
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +28,6 @@ def run(plan: Plan) -> int:
     if plan.out is not None:
         check_unused(plan.out)
 
-    from marl.cli.shared_state import refusal, shared_state
     from marl.cli.twin_hint import twin_hint
     from marl.worlds import EnvSource
 
@@ -38,42 +35,21 @@ def run(plan: Plan) -> int:
     run_config = plan.run_config
     source = EnvSource(run_config.env, run_config.env_args, run_config.mask)
 
-    with ThreadPoolExecutor(1) as meanwhile:
-        # Under torchrun, one rank of each machine asks for all.
-        asked = run_config.run.num_envs if os.environ.get("LOCAL_RANK", "0") == "0" else 1
-        ranks = max(run_config.run.ranks, int(os.environ.get("WORLD_SIZE", 1)))
-        trial = meanwhile.submit(shared_state, source, asked, max(run_config.run.workers, ranks))
-        from marl.cli.session import drive
-        from marl.cli.workers import choose_workers
-        from marl.distributed.ranks import first_on_machine, torchrun_size
+    from marl.cli.session import drive
+    from marl.distributed.ranks import first_on_machine, torchrun_size
 
     if torchrun_size() > 1 and plan.out is None:
         raise SettingsError("under torchrun, give --out, so that the ranks agree on a folder")
-    worlds, shared = run_config.run.num_envs, trial.result()
-    may_choose = plan.choose_workers and torchrun_size() == 1
-    # A copy that fails beside another may want its own port, which no worker gives it.
-    if shared and (shared.cause == "raised" or not may_choose):
-        raise refusal(source, shared, worlds)
-    if shared:
-        warnings.warn(
-            f"the worlds of {source.name} share state, so each gets a process of its own "
-            f"(--workers {worlds}). {shared.message}",
-            stacklevel=1,
-        )
     run_config, choice = _with_method(plan)
-    if may_choose:
-        workers = worlds if shared else choose_workers(source, run_config.run)
-        chosen = dataclasses.replace(run_config.run, workers=workers)
-        run_config = dataclasses.replace(run_config, run=chosen)
     with (
         contextlib.nullcontext(plan.out) if plan.out else _fresh_folder(source.name) as out,
-        _trainer(run_config, out) as trainer,
+        _trainer(dataclasses.replace(run_config, env=source), out, plan) as trainer,
     ):
         if first_on_machine():
             method = type(run_config.algo).__name__ + (" league" if run_config.league else "")
             show(
                 f"{method} on {source.name}: {run_config.run.num_envs} worlds, "
-                f"{run_config.run.workers} workers, folder {out}"
+                f"{trainer._run.workers} workers, folder {out}"
             )
             if choice:
                 show(choice)
@@ -105,8 +81,10 @@ def _print_config(plan: Plan) -> None:
     print(text, end="")
 
 
-def _trainer(run_config: RunConfig, out: Path) -> "marl.Trainer":
+def _trainer(run_config: RunConfig, out: Path, plan: Plan) -> "marl.Trainer":
     settings: dict[str, Any] = dataclasses.asdict(run_config.run)
+    if plan.choose_workers:
+        del settings["workers"]
     settings |= {
         name: getattr(run_config, name) for name in ("net", "assign", "teams", "env_args", "mask")
     }

@@ -1,0 +1,145 @@
+"""How many env workers a run gets."""
+
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Iterator
+from enum import Enum
+from functools import partial
+from numbers import Number
+from pathlib import PurePath
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from marl.errors import SettingsError
+from marl.limits import usable_cores
+from marl.runs.run_config import RunConfig
+from marl.settings.imports import is_installed
+from marl.settings.per_world import PerWorld
+from marl.settings.run import RunSettings
+from marl.worlds import EnvSource
+from marl.worlds.trial import needs_own_processes, pickled, remembered_verdict
+
+# Rough costs in seconds. A wrong guess loses some speed, and never changes a result.
+_LEARNING_A_DECISION = 15e-6
+_SENDING_A_DECISION = 0.5e-6
+_WAKING_A_WORKER = 100e-6
+_STARTING_WORKERS = 2.0
+_IMMUTABLE = str | bytes | Number | Enum | PurePath | PerWorld | None
+_ENV_INTERFACE = {"metadata", "possible_agents", "render_mode", "observation_space", "action_space"}
+
+
+def with_workers(config: RunConfig, source: EnvSource, *, given: bool, timed: bool) -> RunConfig:
+    """The config with workers that keep its worlds apart, and if `timed` as many as pay.
+
+    A number that was `given` stays, or is refused.
+    """
+    run, league = config.run, config.league
+    opens_more = run.eval_every or (league and (league.payoff_games or league.exploit_every))
+    crowded = run.num_envs > (run.workers if opens_more else max(run.workers, run.ranks))
+    workers = run.workers
+    if crowded and needs_own_processes(source, run.num_envs, run.timeout, may_choose=not given):
+        workers = run.num_envs
+    elif timed:
+        workers = _workers_that_pay(config, source)
+    return dataclasses.replace(config, run=dataclasses.replace(run, workers=workers))
+
+
+def _workers_that_pay(config: RunConfig, source: EnvSource) -> int:
+    run = config.run
+    if os.name != "posix":
+        if run.worker_restarts:
+            raise SettingsError("worker_restarts needs workers, which need Linux or macOS")
+        return 0
+    cores = min(usable_cores(), run.num_envs)
+    if run.worker_restarts:  # Only a worker can be restarted.
+        return max(cores, run.ranks)
+    if cores < 2 or run.ranks > 1 or _is_within_reach(config) or pickled(source) is None:
+        return 0
+    verdict = remembered_verdict(source, run.timeout)
+    if verdict.native or not verdict.decisions_per_tick:
+        return 0
+    return best_count(verdict.tick_seconds, verdict.decisions_per_tick, run, cores)
+
+
+def best_count(env_seconds: float, decisions_per_tick: float, run: RunSettings, cores: int) -> int:
+    """The fewest workers within 10% of the best time. The arguments are for one world's tick."""
+    ticks = run.steps / (decisions_per_tick * run.num_envs)
+
+    def seconds(workers: int) -> float:
+        stepping = env_seconds * math.ceil(run.num_envs / max(workers, 1))
+        total = ticks * (stepping + workers * _WAKING_A_WORKER) + run.steps * _LEARNING_A_DECISION
+        return total + (_STARTING_WORKERS + run.steps * _SENDING_A_DECISION if workers else 0)
+
+    times = {workers: seconds(workers) for workers in range(min(cores, 1024) + 1)}
+    return next(workers for workers, total in times.items() if total <= 1.1 * min(times.values()))
+
+
+def _is_within_reach(config: RunConfig) -> bool:
+    """Whether the user's program can watch or steer its envs through a variable that they share.
+
+    Workers would get copies of that variable, so they are not started unasked. An EnvSource is
+    made from flags or a config file, and no program holds its arguments.
+    """
+    if isinstance(config.env, EnvSource):
+        return False
+    seen: set[int] = set()
+    arguments = (config.env, config.mask, *config.env_args.values())
+    return any(_shares_a_variable(argument, seen) for argument in arguments)
+
+
+def _shares_a_variable(value: Any, seen: set[int]) -> bool:
+    if isinstance(value, _IMMUTABLE) or id(value) in seen:
+        return False
+    seen.add(id(value))
+    if isinstance(value, tuple):
+        return any(_shares_a_variable(item, seen) for item in value)
+    if isinstance(value, partial):
+        parts = (value.func, *value.args, *value.keywords.values())
+        return any(_shares_a_variable(part, seen) for part in parts)
+    if isinstance(value, ModuleType):
+        return not is_library(value)
+    if not callable(value):
+        return True
+    if is_library(sys.modules.get(getattr(value, "__module__", None) or "builtins")):
+        return False
+    if not isinstance(value, type | FunctionType):
+        return True
+    # The program can assign to any of these, so a number counts as much as a list.
+    return any(
+        not (callable(part) or isinstance(part, ModuleType)) or _shares_a_variable(part, seen)
+        for part in variables_of(value)
+    )
+
+
+def is_library(module: ModuleType | None) -> bool:
+    return module is not None and module.__name__ != "__main__" and is_installed(module)
+
+
+def variables_of(code: type | FunctionType) -> Iterator[Any]:
+    """A class's bases and attributes, or a function's globals, cells and mutable defaults."""
+    if isinstance(code, type):
+        yield from code.__bases__
+        for name, value in vars(code).items():
+            value = getattr(value, "fget", getattr(value, "__wrapped__", value))
+            if callable(value) or not (name.startswith(("__", "_abc")) or name in _ENV_INTERFACE):
+                yield value
+        return
+    yield from (
+        code.__globals__[name] for name in _names(code.__code__) if name in code.__globals__
+    )
+    for cell in code.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # The variable has no value yet.
+            yield None
+    defaults = (*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values())
+    yield from (value for value in defaults if not isinstance(value, _IMMUTABLE | tuple))
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)

@@ -1,0 +1,287 @@
+"""Finds out whether two copies of an env in one process disturb each other.
+
+The env may hang or crash here, so only the process that `trial.py` starts calls this.
+"""
+
+import pickle
+import random
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from marl.worlds.adapters import open_local
+from marl.worlds.base import NO_WORLDS, Worlds
+from marl.worlds.faults import Warner
+from marl.worlds.source import EnvSource
+from marl.worlds.styles import unwrapped
+from marl_envs.ticks import ACTS, OBSERVED, Orders, Tick
+
+_SEEDS = 2**31
+_CONFIRMATIONS = 3
+"""Rounds that must all agree, so that an env which ignores its seed is not accused by chance."""
+_SHORT_EPISODE = 3
+"""The second copy resets this often, because some envs write their shared state only then."""
+_ONLY_WORLD = np.zeros(1, np.int64)
+_STUCK = "A copy that works alone blocks or crashes beside another in one process."
+_COMPARED = ("number of agents", "observation", "reward", "flag")
+
+
+class Sharing(NamedTuple):
+    message: str
+    fails: bool
+    """Whether a copy raises, hangs or crashes beside another, and does not merely go astray."""
+    seed: int
+    tick: int
+
+
+@dataclass(frozen=True)
+class Verdict:
+    played: bool = False
+    """Whether one copy got through its first reset."""
+    native: bool = False
+    sharing: Sharing | None = None
+    global_generator: str = ""
+    """The library whose global random generator the env uses, if any."""
+    tick_seconds: float = 0.0
+    decisions_per_tick: float = 0.0
+    cut_short: bool = False
+    """Whether the env crashed or hung before it could be judged."""
+
+
+class _Step(NamedTuple):
+    seed: int
+    tick: int
+    trace: tuple[Any, ...] = ()
+    """A value for each of `_COMPARED`."""
+    decisions: int = 0
+    seconds: float = 0.0
+    error: str = ""
+
+    def difference(self, other: "_Step") -> str | None:
+        if bool(self.error) != bool(other.error):
+            return "outcome"
+        parts = zip(_COMPARED, self.trace, other.trace, strict=False)
+        return next((what for what, own, others in parts if own != others), None)
+
+
+class Comparison:
+    """Plays one copy alone, and then in turns with another.
+
+    `before_step(verdict, slowest)` is called before each call of the env, with the verdict that
+    stands if the call never returns, and the seconds that the slowest call took with one copy.
+    """
+
+    def __init__(
+        self, source: EnvSource, seed: int, before_step: Callable[[Verdict, float | None], None]
+    ) -> None:
+        self._source, self._seed, self._before_step = source, seed, before_step
+        self._verdict = Verdict(cut_short=True)
+        self._slowest = 0.0
+
+    def judge(self, ticks: int, seconds: float) -> Verdict:
+        """The first pass stops after `seconds`. An env that does not repeat itself passes."""
+        generators, alone = _GlobalGenerators(self._seed), list[_Step]()
+        with closing(self._steps(0, generators)) as steps:
+            while len(alone) < ticks + 2 and not (alone and alone[-1].error):
+                self._before_step(self._verdict, None)
+                started = time.monotonic()
+                alone.append(step := next(steps))
+                self._slowest = max(self._slowest, time.monotonic() - started)
+                if step.trace:
+                    self._verdict = replace(self._verdict, played=True)
+                if len(alone) > _SHORT_EPISODE + 2 and sum(s.seconds for s in alone[3:]) > seconds:
+                    break
+        # The first reset and step often load or compile something, and the median ignores the
+        # ticks in which another process had the core.
+        if timed := [step for step in alone[3:] if step.trace]:
+            self._verdict = replace(
+                self._verdict,
+                tick_seconds=median(step.seconds for step in timed),
+                decisions_per_tick=sum(step.decisions for step in timed) / len(timed),
+            )
+        self._verdict = replace(self._verdict, global_generator=generators.used)
+        sharing = self._find_sharing(alone) if self._verdict.played else None
+        return replace(self._verdict, sharing=sharing, cut_short=False)
+
+    def _find_sharing(self, alone: list[_Step]) -> Sharing | None:
+        def played(*worlds: int) -> list[list[_Step]]:
+            return self._in_turns(worlds, len(alone))
+
+        for world, together in enumerate(played(0, 1)):
+            if world and not together[-1].error:
+                continue
+            expected = played(1)[0] if world else alone
+            found = _first_difference(expected, together)
+            if found and all(
+                not _first_difference(expected, played(world)[0])
+                and not _first_difference(together, played(0, 1)[world])
+                for _ in range(_CONFIRMATIONS)
+            ):
+                return _describe(*found)
+        return None
+
+    def _in_turns(self, worlds: tuple[int, ...], length: int) -> list[list[_Step]]:
+        """As the sampler does it: all are made, then all are reset, then each steps in its turn."""
+        copies = [self._steps(world, _GlobalGenerators(self._seed + world)) for world in worlds]
+        taken: list[list[_Step]] = [[] for _ in worlds]
+        try:
+            for place in range(length):
+                verdict = self._verdict
+                # After the first step, a crash is more likely the env's own than the other copy's.
+                if len(worlds) > 1 and place <= 2:
+                    stuck = Sharing(_STUCK, True, self._seed, max(place - 1, 0))
+                    verdict = replace(verdict, sharing=stuck, cut_short=False)
+                for copy, steps in zip(copies, taken, strict=True):
+                    self._before_step(verdict, self._slowest)
+                    steps.extend(islice(copy, 1))
+        finally:
+            self._before_step(self._verdict, self._slowest)
+            for copy in copies:
+                copy.close()
+        return taken
+
+    def _steps(self, world: int, generators: "_GlobalGenerators") -> Generator[_Step]:
+        """The making of a copy, then each of its ticks, up to its first error."""
+        step, steps = _Step(self._seed, 0), self._play(world)
+        try:
+            while not step.error:
+                try:
+                    with generators.in_use():
+                        step = next(steps)
+                except (Exception, SystemExit) as error:
+                    cause = error.__cause__ or error
+                    step = _Step(step.seed, step.tick, error=f"{type(cause).__name__}: {cause}")
+                yield step
+        finally:
+            with suppress(Exception, SystemExit):
+                steps.close()
+
+    def _play(self, world: int) -> Generator[_Step]:
+        worlds = open_local(
+            self._source, 1, infos=False, states=False, first_world=world, warner=Warner()
+        )
+        self._verdict = replace(self._verdict, native=bool(worlds.teams))
+        with closing(worlds):
+            yield _Step(self._seed, 0)
+            for episode in count():
+                seed = (self._seed + episode + world * _SEEDS // 2) % _SEEDS
+                rng = np.random.default_rng(seed)
+                move: tuple[Any, ...] = NO_WORLDS, [], _ONLY_WORLD, np.array([seed])
+                for number in range(_SHORT_EPISODE + 1 if world else sys.maxsize):
+                    started = time.perf_counter()
+                    tick = worlds.advance(*move)
+                    seconds = time.perf_counter() - started
+                    orders = _random_orders(worlds, tick, rng)
+                    decisions = sum(len(order.slot) for order in orders)
+                    yield _Step(seed, number, _trace(tick), decisions, seconds)
+                    if len(tick.done):
+                        break
+                    move = _ONLY_WORLD, orders, NO_WORLDS, NO_WORLDS
+
+
+def is_one_object(source: EnvSource) -> bool:
+    """Whether the factory returns the same env each time. The copies are left open."""
+    return unwrapped(source.make(0)) is unwrapped(source.make(1))
+
+
+def _random_orders(worlds: Worlds, tick: Tick, rng: np.random.Generator) -> list[Orders]:
+    orders = []
+    for group in tick.groups:
+        acting, codec = np.flatnonzero(group.flags & ACTS), worlds.kinds[group.kind].action
+        if not len(acting):
+            continue
+        scores = rng.random((len(acting), codec.mask_width))
+        if group.mask is not None:
+            scores += group.mask[acting]
+        actions = np.zeros(len(acting), codec.dtype)
+        columns = actions.reshape(len(acting), -1)
+        for place, (start, size) in enumerate(zip(codec.starts, codec.sizes, strict=True)):
+            columns[:, place] = scores[:, start : start + size].argmax(axis=1)
+        if codec.reals:
+            columns[:, len(codec.sizes) :] = codec.random_reals(len(acting), rng)
+        who = {"world": group.world[acting], "slot": group.slot[acting]}
+        orders.append(Orders(kind=group.kind, **who, action=actions))
+    return orders
+
+
+def _trace(tick: Tick) -> tuple[Any, ...]:
+    """Ids are left out, since an env may number its agents across its copies."""
+    groups = tick.groups
+    return (
+        [len(group.slot) for group in groups],
+        [_content(group.obs[(group.flags & OBSERVED) > 0]) for group in groups],
+        [_content(group.reward) for group in groups],
+        [_content(group.flags) for group in groups],
+    )
+
+
+def _content(value: Any) -> Any:
+    """A copy that `==` can compare."""
+    if isinstance(value, np.ndarray | np.void):
+        if names := value.dtype.names:
+            return [_content(value[name]) for name in names]
+        return _content(value.tolist()) if value.dtype.hasobject else value.tobytes()
+    if isinstance(value, list | tuple):
+        return [_content(item) for item in value]
+    return _content(list(value.items())) if isinstance(value, dict) else value
+
+
+def _first_difference(expected: list[_Step], found: list[_Step]) -> tuple[_Step, str] | None:
+    for old, new in zip(expected, found, strict=False):
+        if what := old.difference(new):
+            return new, what
+    return None
+
+
+def _describe(step: _Step, what: str) -> Sharing:
+    message = (
+        f"A copy that works alone fails beside another in one process: {step.error}"
+        if step.error
+        else "Two copies in one process disturb each other: with the same seed and actions, "
+        f"the {what} differs when another copy plays too."
+    )
+    return Sharing(message, bool(step.error), step.seed, step.tick)
+
+
+class _GlobalGenerators:
+    """One copy's own states of the global random generators.
+
+    Copies that share only those still give sound episodes, so that must not count as shared state.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self.used = ""
+        self._states: dict[str, Any] = {
+            "random": random.Random(seed).getstate(),
+            "numpy": np.random.RandomState(seed % _SEEDS).get_state(),
+        }
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        access: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+            "random": (random.getstate, random.setstate),
+            "numpy": (np.random.get_state, np.random.set_state),
+        }
+        if torch := sys.modules.get("torch"):
+            access["torch"] = (
+                lambda: torch.get_rng_state().numpy(),
+                lambda state: torch.set_rng_state(torch.from_numpy(state)),
+            )
+        outer = {name: get() for name, (get, _) in access.items()}
+        for name, (_, put) in access.items():
+            put(self._states.setdefault(name, outer[name]))
+        try:
+            yield
+        finally:
+            for name, (get, put) in access.items():
+                before, self._states[name] = self._states[name], get()
+                put(outer[name])
+                if pickle.dumps(before) != pickle.dumps(self._states[name]):
+                    self.used = name
