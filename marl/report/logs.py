@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -39,8 +40,8 @@ class Score:
 class Log:
     last: dict[str, float] = field(default_factory=dict)
     """The newest value of each key."""
-    newest: dict[str, float] = field(default_factory=dict)
-    """The last update's line."""
+    newest: set[str] = field(default_factory=set)
+    """The keys of the last update."""
     curves: dict[str, dict[str, Curve]] = field(default_factory=dict)
     """By metric, then by policy, which is "" for a metric of the whole run."""
     scores: dict[str, Score] = field(default_factory=dict)
@@ -50,60 +51,90 @@ class Log:
 
 def read_log(folder: Path, policies: Collection[str], x: str, scored: Collection[str]) -> Log:
     """`scored` are keys, or metrics without the policy such as "eval/return"."""
-    log, x_key = Log(), X_AXES[x]
-    keys_of_metric: dict[str, list[str]] = defaultdict(list)
-    # Flat tables. By key: (stretch, x, value, weight) for each stretch that counted something.
-    points: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    # By scored name: (update, value, weight). For each update: (steps, x, episodes, stretch).
-    scores, updates = {name: array("d") for name in scored}, array("d")
+    reader = _LogReader(policies, X_AXES[x], scored)
     for stretch, lines in enumerate(_stretches(folder)):
-        sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+        reader.add_stretch(stretch, lines)
+    reader.drop_withdrawn_win_rates()
+    return reader.finish()
+
+
+class _LogReader:
+    """Its tables are flat arrays, which take a small part of the memory of lists of rows."""
+
+    def __init__(self, policies: Collection[str], x_key: str, scored: Collection[str]) -> None:
+        self._log, self._policies, self._x_key = Log(), policies, x_key
+        self._keys_of_metric: dict[str, list[str]] = defaultdict(list)
+        self._last_seen: dict[str, int] = {}
+        self._updates = array("d")
+        """(steps, x, episodes, stretch) of each update."""
+        self._points: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        """By key: (stretch, x, value, weight) of each stretch that counted something."""
+        self._scores = {name: array("d") for name in scored}
+        """By scored name: (update, value, weight) of each update that counted something."""
+
+    def add_stretch(self, stretch: int, lines: Iterable[dict[str, float]]) -> None:
+        log, sums = self._log, defaultdict[str, list[float]](lambda: [0.0, 0.0, 0.0])
         for line in lines:
-            if x_key not in line:
+            if (x := line.get(self._x_key)) is None:
                 log.lacks_x = True
                 continue
+            update = len(self._updates) // 4
+            self._updates.extend((line["steps"], x, line.get("episodes", 0), stretch))
             for key, value in line.items():
                 if key not in log.last:
-                    keys_of_metric[split_key(key, policies)[0]].append(key)
+                    self._keys_of_metric[split_key(key, self._policies)[0]].append(key)
+                log.last[key], self._last_seen[key] = value, update
                 if count := weight(line, key):
                     total = sums[key]
-                    total[0] += count * line[x_key]
+                    total[0] += count * x
                     total[1] += count * value
                     total[2] += count
-            log.last |= line
-            log.newest = line
-            for name, table in scores.items():
-                keys = [name] if name in log.last else keys_of_metric.get(name, [])
-                value, count = over_policies(line, keys)
+            for name, table in self._scores.items():
+                value, count = over_policies(line, self._keys(name))
                 if count:
-                    table.extend((len(updates) // 4, value, count))
-            updates.extend((line["steps"], line[x_key], line.get("episodes", 0), stretch))
-        for key, (position, value, count) in sums.items():
-            points[key].extend((stretch, position / count, value / count, count))
+                    table.extend((update, value, count))
+        for key, (x, value, count) in sums.items():
+            self._points[key].extend((stretch, x / count, value / count, count))
 
-    steps, positions, episodes, stretches = np.array(updates).reshape(-1, 4).T
-    stretches = stretches.astype(np.int64)
-    tenths = (np.ceil(10 * steps / max(log.last.get("steps", 1), 1)) - 1).clip(0, 9).astype(int)
-    whole_stretches, whole_tenths = (_whole_episodes(at, episodes) for at in (stretches, tenths))
-    for key, table in points.items():
-        at, position, values, counts = np.array(table).reshape(-1, 4).T
-        at = whole_stretches[at.astype(np.int64)] if _is_per_life(key) else at
-        metric, policy = split_key(key, policies)
-        curve = Curve(_means(at, position, counts), _means(at, values, counts))
-        log.curves.setdefault(metric, {})[policy] = curve
-    for name, table in scores.items():
-        if table:
-            rows, values, counts = np.array(table).reshape(-1, 3).T
-            rows = rows.astype(np.int64)
-            at, windows = stretches[rows], tenths[rows]
-            if _is_per_life(name if name in log.last else keys_of_metric[name][0]):
-                at, windows = whole_stretches[at], whole_tenths[windows]
-            curve = Curve(_means(at, positions[rows], counts), _means(at, values, counts))
+    def _keys(self, name: str) -> list[str]:
+        return [name] if name in self._log.last else self._keys_of_metric.get(name, [])
+
+    def drop_withdrawn_win_rates(self) -> None:
+        """A run stops giving win rates once its games show that summed rewards name no winner."""
+        seen = self._last_seen
+        for metric, keys in self._keys_of_metric.items():
+            if rate := re.fullmatch(r"((?:eval|exploit)/.*|)(win|draw)_rate", metric):
+                returns = self._keys_of_metric.get(f"{rate[1]}return", [])
+                if max(seen[key] for key in keys) < max((seen[key] for key in returns), default=0):
+                    for name in (metric, *keys):
+                        for table in (self._log.last, self._points, self._scores):
+                            table.pop(name, None)
+
+    def finish(self) -> Log:
+        log = self._log
+        steps, x, episodes, stretches = np.array(self._updates).reshape(-1, 4).T
+        stretches = stretches.astype(int)
+        tenths = np.ceil(10 * steps / max(log.last.get("steps", 1), 1) - 1).clip(0, 9).astype(int)
+        joined_stretch, joined_tenth = (_whole_episodes(at, episodes) for at in (stretches, tenths))
+        for key, table in self._points.items():
+            at, positions, values, counts = np.array(table).reshape(-1, 4).T
+            at = joined_stretch[at.astype(int)] if _is_per_life(key) else at
+            metric, policy = split_key(key, self._policies)
+            curve = Curve(_means(at, positions, counts), _means(at, values, counts))
+            log.curves.setdefault(metric, {})[policy] = curve
+        for name in (name for name, table in self._scores.items() if table):
+            updates, values, counts = np.array(self._scores[name]).reshape(-1, 3).T
+            updates = updates.astype(int)
+            at, tenth = stretches[updates], tenths[updates]
+            if _is_per_life(self._keys(name)[0]):
+                at, tenth = joined_stretch[at], joined_tenth[tenth]
+            curve = Curve(_means(at, x[updates], counts), _means(at, values, counts))
             # An evaluation stands by itself. Updates are noisy, so each tenth gives one value.
             if not name.startswith(("eval/", "exploit/")):
-                values = _means(windows, values, counts)
+                values = _means(tenth, values, counts)
             log.scores[name] = Score(curve, *map(float, (values[-1], values.max(), values.min())))
-    return log
+        log.newest = {key for key, at in self._last_seen.items() if at == len(steps) - 1}
+        return log
 
 
 def _stretches(folder: Path) -> Iterator[Iterable[dict[str, float]]]:

@@ -46,7 +46,6 @@ class MetricsLog:
 class _EventFiles:
     def __init__(self, folder: Path, steps: int) -> None:
         self._path = folder / f"events.out.tfevents.{time.time_ns():019d}.{uuid.uuid4().hex[:8]}"
-        refuse_link(folder)
         with writing(folder):
             older = sorted(folder.glob("events.out.tfevents.*"))
             updates = (event for path in older for event, _ in _events(path) if event.summary.value)

@@ -20,6 +20,17 @@ def test_means_are_over_each_info_of_a_life_and_by_policy():
     assert (found["info/final"], found["info/stats.level"]) == (1, 0)
 
 
+def test_each_mean_comes_with_its_count():
+    lines = []
+    with small(log_infos=["energy", "final"]) as trainer:
+        trainer.train(72, lambda _, metrics: lines.append(metrics))
+    for line in lines:
+        lives = line["policy/red/lives"], line["policy/blue/lives"]
+        assert line["policy/red/info_count/final"] == lives[0]
+        assert line["info_count/final"] == sum(lives) < line["info_count/energy"]
+    assert lines and all(line["world_ticks"] for line in lines)
+
+
 def test_bots_and_snapshots_do_not_count():
     with small(log_infos="energy", policies={"blue": marl.Scripted(two)}) as trainer:
         assert infos(trainer.train(24)) == {"info/energy": 1.5, "policy/red/info/energy": 1.5}

@@ -24,7 +24,7 @@ from marl.worlds.mask_forms import Mask, MaskChoice
 
 _OPSET = 18
 _OLDEST_TORCH = "2.7"
-"""The exporter of 2.6 cannot use the operators of current releases of onnxscript."""
+"""The exporter of 2.6 is known to fail with current releases of onnxscript."""
 _EXAMPLE_ROWS = 11
 
 

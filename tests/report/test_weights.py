@@ -1,0 +1,129 @@
+"""Every mean counts lives, episodes, ticks or rows, and never updates."""
+
+import re
+
+import pytest
+
+import marl
+from marl.report import write_report
+from marl.report.curves import curves_png
+from marl.report.runs import final_results, read_run
+from marl.runs.metric_lines import each_update, over_policies, weighted_mean
+from tests.report.made_up import logged, made_up
+from tests.report.test_comparison import compared, rows
+
+# An episode of four updates: three lives die early with 0, and then nine end with 1.
+EPISODE = [{"policy/p/return": 0, "policy/p/lives": 1, "episodes": 0}] * 3 + [
+    {"policy/p/return": 1, "policy/p/lives": 9, "episodes": 1}
+]
+
+
+@pytest.mark.parametrize(
+    ("key", "count"),
+    [
+        ("episode_return", "episodes"),
+        ("episode_length", "episodes"),
+        ("decisions_per_second", "time/learn"),
+        ("info/return", "info_count/return"),
+        ("policy/a/b/info/x/y", "policy/a/b/info_count/x/y"),
+        ("policy/info/return", "policy/info/lives"),
+        ("policy/p/life_length", "policy/p/lives"),
+        ("policy/p/population", "world_ticks"),
+        ("policy/p/share", "agent_ticks"),
+        ("policy/p/entropy", "policy/p/rows"),
+        ("policy/p/win_rate", "episodes"),
+        ("eval/p/against/bot/return", "eval/p/against/bot/lives"),
+        ("eval/p/win_rate", "eval/p/games"),
+    ],
+)
+def test_a_mean_is_weighed_by_its_count(key, count):
+    lines = [{key: 8, count: 1}, {key: 8, count: 0}, {}, {key: 4, count: 3}]
+    assert weighted_mean(lines, key) == 5
+    assert weighted_mean(lines[1:3], key) is None
+
+
+def test_policies_are_pooled_as_if_they_were_one():
+    line = {"policy/a/return": 10, "policy/a/lives": 1, "policy/a/population": 2, "world_ticks": 7}
+    line |= {"policy/b/return": 0, "policy/b/lives": 4, "policy/b/population": 30}
+    assert over_policies(line, ["policy/a/return", "policy/b/return"]) == (2, 5)
+    assert over_policies(line, ["policy/a/population", "policy/b/population"]) == (32, 7)
+
+
+@pytest.mark.parametrize("ticks", [[{"ticks": 30}, {"ticks": 40}], [{}, {}]])
+def test_older_logs_weigh_a_population_by_its_ticks(tmp_path, ticks):
+    lines = [{"policy/p/population": size, "policy/p/rows": 60} for size in (2, 6)]
+    run = logged(tmp_path / "run", [line | more for line, more in zip(lines, ticks, strict=True)])
+    assert weighted_mean(each_update(run), "policy/p/population") == 3
+
+
+@pytest.mark.parametrize("lines", [EPISODE * 10, EPISODE * 300, EPISODE * 4 + EPISODE[:3]])
+def test_scores_curves_and_results_are_over_the_lives_of_whole_episodes(tmp_path, lines):
+    run = logged(tmp_path / "run", lines)
+    log, truth = read_run(run, "run").log, pytest.approx(0.75, abs=0.05)
+    score = log.scores["return"]
+    assert score.final == final_results(run)["policy/p/return"] == truth
+    if len(lines) == 40:
+        assert [*score.curve.values, *log.curves["return"]["p"].values] == [0.75] * 20
+        assert (score.final, score.highest, score.lowest) == (0.75, 0.75, 0.75)
+
+
+def test_a_carried_value_is_no_point_and_no_score(tmp_path):
+    lines = [{"episode_return": 9, "episodes": 1}] + [{"episode_return": 9, "episodes": 0}] * 37
+    lines += [{"episode_return": 1, "episodes": 1}, {"episode_return": 1, "episodes": 0}]
+    log = read_run(logged(tmp_path / "run", lines), "run").log
+    assert log.curves["episode_return"][""].x.tolist() == [100, 3900]
+    assert log.scores["episode_return"].final == 1
+
+
+def colonies(folder, **run):
+    for lr, each, size in ((0.1, 5, 2), (0.2, 3, 10)):
+        line = {"policy/p/return": each, "policy/p/lives": size, "policy/p/population": size}
+        line |= {"episodes": 1, "episode_return": each * size}
+        logged(folder / str(lr), [line], algo=marl.PPO(lr=lr), **run)
+    return folder
+
+
+def test_totals_stand_beside_the_return_per_life_and_can_rank(tmp_path, blank_charts):
+    page = write_report(colonies(tmp_path / "a"), save=tmp_path / "paper").read_text()
+    assert "total are larger with PPO lr=0.2" in page
+    found = rows(tmp_path / "paper/scores.csv")
+    columns = [[float(row[name]) for row in found] for name in ("episode_return", "population")]
+    assert columns == [[10, 30], [2, 10]]
+    for metric, final in (("episode_return", 30), ("population", 10)):
+        by_setting = colonies(tmp_path / metric, eval_metric=metric)
+        for leader, _ in (compared(tmp_path / "a", metric).results, compared(by_setting).results):
+            assert (leader.method, leader.final.value) == ("PPO lr=0.2", final)
+        assert final_results(by_setting / "0.2")["final"] == final
+
+
+@pytest.mark.parametrize(
+    ("updates", "evaluated", "finished"), [(4, [2], False), (4, [2, 4], True), (5, [2, 4], True)]
+)
+def test_a_run_whose_last_evaluation_failed_is_not_finished(tmp_path, updates, evaluated, finished):
+    result = {"eval/p/return": 1, "time/eval": 1}
+    lines = [result if update + 1 in evaluated else {} for update in range(updates)]
+    run = logged(tmp_path / "run", lines, eval_every=200)
+    assert read_run(run, "run").finished == ("final" in final_results(run)) == finished
+
+
+def test_three_seeds_that_all_lead_claim_no_certainty(tmp_path, blank_charts):
+    for seed in range(3):
+        made_up(tmp_path / f"a{seed}", [1], seed=seed, key="eval/p/win_rate")
+        made_up(tmp_path / f"b{seed}", [0], seed=seed, key="eval/p/win_rate", algo=marl.DQN())
+    page = write_report(tmp_path, metric="eval/win_rate").read_text()
+    (low,) = re.findall(r"<td>100% \((\d+)% to 100%\)</td>", page)
+    assert "<td>1.000</td>" in page and int(low) < 50
+
+
+def test_win_rates_that_a_run_stopped_giving_are_left_out(tmp_path):
+    returns = {"policy/p/return": 1, "eval/p/return": 1}
+    rates = {"policy/p/win_rate": 1, "eval/p/win_rate": 1}
+    for name, lines in (("kept", [returns, returns | rates]), ("gone", [returns | rates, returns])):
+        run = logged(tmp_path / name, lines)
+        found = {*read_run(run, name).log.curves, *final_results(run)}
+        assert sum("win_rate" in key for key in found) == (4 if name == "kept" else 0)
+
+
+def test_a_notebook_gets_the_curves_as_a_picture(tmp_path):
+    assert curves_png(logged(tmp_path / "new", [])) is None
+    assert curves_png(logged(tmp_path / "run", EPISODE))[1:4] == b"PNG"
