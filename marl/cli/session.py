@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 from marl.cli.output import ratings_table, show
-from marl.cli.progress import display
 from marl.distributed.ranks import first_on_machine
 from marl.league.league import League
 from marl.training.trainer import Trainer
@@ -21,8 +20,7 @@ def drive(trainer: Trainer, folder: Path, steps: int | None = None) -> int:
     quoted = shlex.quote(str(folder))
     target = trainer.target if steps is None else trainer.steps + steps
     try:
-        with display(trainer.steps, target) as update:
-            trainer.train(steps, lambda _, metrics: update(metrics))
+        trainer.train(steps, progress=True)
     except (KeyboardInterrupt, SystemExit) as stop:
         print(
             f"Stopped at {trainer.steps:,} of {target:,} decisions. "

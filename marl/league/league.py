@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from marl.algorithms.base import Algorithm
-from marl.errors import SettingsError
 from marl.evaluation.referee import Outcome
 from marl.league.defaults import with_default_method
 from marl.league.matchmaking import Matchmaker
@@ -27,8 +26,8 @@ class League(Trainer):
     """A Trainer whose learners play themselves, each other, and a pool on disk.
 
     `settings` are the fields of `RunSettings` and of `LeagueSettings`, such as capacity and
-    snapshot_every. `policies` gives learners networks to start from. A line-up, not `assign`,
-    decides who plays an agent, so `assign` is only another way to say `teams`.
+    snapshot_every. `policies` gives learners networks to start from. A line-up decides who
+    plays an agent, so there is `teams` but no `assign`.
 
     With no `algo` and no `policies`, it looks at the game and chooses the algorithm, and with it
     `net`, `matchmaking` and `num_envs` unless they are given.
@@ -44,7 +43,6 @@ class League(Trainer):
         *,
         net: NetLike | Mapping[str, NetLike] | None = None,
         policies: Mapping[str, Policy] | None = None,
-        assign: Naming | None = None,
         teams: Naming | None = None,
         matchmaking: Matchmaker | str | None = None,
         opponents: Opponents | None = None,
@@ -55,23 +53,17 @@ class League(Trainer):
         hooks: Sequence[Hook] = (),
         **settings: Any,
     ) -> None:
-        if assign is not None and teams is not None:
-            raise SettingsError("in a league, assign means the same as teams; give only teams")
         arguments = {"env": env, "env_args": env_args, "algo": algo, "net": net, "out": out}
-        arguments |= {"policies": policies, "teams": assign if teams is None else teams}
+        arguments |= {"policies": policies, "teams": teams, "mask": mask, "hooks": hooks}
         arguments |= {"matchmaking": matchmaking, "opponents": opponents, "outcome": outcome}
-        arguments |= {"mask": mask, "hooks": hooks}
+        self._start(lambda: new_launch(arguments, settings, league=True))
 
-        def make_launch() -> Launch:
-            launch = new_launch(arguments, settings, league=True)
-            if algo is None and not policies:
-                given = [*settings, *(() if net is None else ("net",))]
-                launch.run_config, _ = with_default_method(
-                    launch.run_config, given, has_opponents=bool(opponents)
-                )
-            return launch
-
-        self._start(make_launch)
+    def _choose_settings(self, launch: Launch) -> None:
+        super()._choose_settings(launch)
+        if not (launch.checkpoint or launch.policies or "algo" in launch.settings_given):
+            launch.run_config, self._chosen_method = with_default_method(
+                launch.run_config, launch.settings_given, has_opponents=bool(launch.opponents)
+            )
 
     @property
     def store(self) -> PolicyStore:

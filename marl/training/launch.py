@@ -13,12 +13,12 @@ from marl.runs.checkpoint_files import Checkpoint, read_checkpoint
 from marl.runs.checkpoints import restored_policies
 from marl.runs.run_config import RunConfig
 from marl.runs.run_folder import read_target
+from marl.runs.trust import admit
 from marl.sampling.actor_table import AnyPolicy, check_policies
 from marl.settings.base import hints, refuse_unknown
 from marl.settings.encoding import (
     completed_fields,
     encode,
-    import_own_code,
     is_plain,
     unstored_parts,
     why_undecodable,
@@ -30,7 +30,7 @@ from marl.training.hooks import Hook, check_hooks, rebuilt_hook
 from marl.training.resume_changes import check_changes, check_passed, overlaid
 from marl.worlds import EnvSource
 
-_OBJECTS = ("env", "env_args", "algo", "net", "assign", "teams", "mask", "policies", "hooks")
+_OBJECTS = ("env", "env_args", "algo", "net", "teams", "mask", "policies", "hooks")
 _LEAGUE_OBJECTS = ("matchmaking", "outcome", "opponents")
 
 
@@ -52,6 +52,8 @@ class Launch:
     """The settings that the caller named. The others may be chosen for the env."""
     given_again: frozenset[str] = frozenset()
     """The names of a resume's arguments."""
+    trust: bool = False
+    """Whether code that a stored run names may run, even if another user stored it."""
     hooks: list[Hook] = field(default_factory=list)
     eval_opponents: Mapping[str, Any] = field(default_factory=dict)
     """The players of an `eval_against` that was given as a dict. The setting keeps their names."""
@@ -68,7 +70,7 @@ class Launch:
         for name, policy in self.passed.items():
             if isinstance(policy, Policy) and has_own_code(policy.net):
                 nets[name] = policy.net
-        restored = restored_policies(checkpoint, nets)
+        restored = restored_policies(checkpoint, nets, trust=self.trust)
         networks = {name: each for name, each in restored.items() if isinstance(each, Policy)}
         policies = {**restored, **self.passed, **networks}
         self.policies = {name: policies[name] for name in {**checkpoint.policies, **policies}}
@@ -78,6 +80,8 @@ def split_settings(
     given: Mapping[str, Any], league: bool, others: tuple[str, ...]
 ) -> list[dict[str, Any]]:
     """The run's settings and the league's. `others` are only named in the hint for a mistake."""
+    if league and "assign" in given:
+        raise SettingsError("a league has no assign, as a line-up decides who plays; give teams")
     known = [hints(RunSettings), hints(LeagueSettings) if league else {}]
     refuse_unknown(given, [*known[0], *known[1], *others])
     return [{name: given[name] for name in given if name in part} for part in known]
@@ -124,12 +128,13 @@ def _eval_opponents(run: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def resumed_launch(
-    path: str | os.PathLike[str], given: Mapping[str, Any], *, league: bool
+    path: str | os.PathLike[str], given: Mapping[str, Any], league: bool, trust: bool
 ) -> Launch:
-    objects, given = _OBJECTS + _LEAGUE_OBJECTS * league, _without_open_workers(given)
+    objects, given = (
+        _OBJECTS + (_LEAGUE_OBJECTS if league else ("assign",)),
+        _without_open_workers(given),
+    )
     run, league_settings = split_settings(given, league, objects)
-    if league and given.get("assign") is not None:  # As in the constructor, it means `teams`.
-        given = {**given, "assign": None, "teams": given.get("teams") or given["assign"]}
     checkpoint = read_checkpoint(path, with_state=True)
     if (checkpoint.run_config["league"] is not None) != league:
         right = "Trainer" if league else "League"
@@ -137,9 +142,8 @@ def resumed_launch(
 
     given = {name: value for name, value in given.items() if value is not None}
     given |= {"net": as_nets(given["net"])} if "net" in given else {}
+    admit(checkpoint, path, trust, given)
     stored_hooks = [] if "hooks" in given else checkpoint.state.get("hooks", [])
-    import_own_code([checkpoint.run_config, checkpoint.policies, stored_hooks])
-    checkpoint.run_config.setdefault("mask", None)  # Format 1 had none.
     stored_fields = completed_fields(checkpoint.run_config, given)
     fields = stored_fields | _changed_fields(checkpoint.run_config, stored_fields, given)
     policies = given.get("policies") or {}
@@ -174,7 +178,7 @@ def resumed_launch(
     launch = Launch(
         run_config, {}, Path(path).absolute(), given.get("opponents") or {}, passed=policies
     )
-    launch.hooks = check_hooks(given.get("hooks", hooks))
+    launch.hooks, launch.trust = check_hooks(given.get("hooks", hooks)), trust
     launch.target = run_config.run.steps if "steps" in run else read_target(path)
     launch.same_worlds = _same_worlds(checkpoint.run_config, before, run_config)
     launch.eval_opponents = _eval_opponents(run)

@@ -42,6 +42,8 @@ def join_ranks(launch: Launch, kind: type) -> Communicator:
         own = (None, None) if comm.rank else (launch.checkpoint, launch.target)
         checkpoint, launch.target = comm.gather(own)[0]
         if checkpoint:
+            # Rank 0 has admitted it, and another machine cannot check that user's signature.
+            launch.trust |= comm.rank > 0
             launch.go_on_from(checkpoint)
         return comm
     if run.ranks == 1:

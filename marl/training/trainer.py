@@ -6,6 +6,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -34,6 +35,7 @@ from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.net import NetLike
 from marl.settings.per_policy import Naming, each
+from marl.terminal import is_watched, say
 from marl.training.best import BestCheckpoint
 from marl.training.built_in_hooks import built_in_hooks
 from marl.training.env_calls import EnvCalls
@@ -48,6 +50,7 @@ from marl.training.hooks import (
 from marl.training.launch import Launch, new_launch, resumed_launch
 from marl.training.learner_group import LearnerGroup
 from marl.training.metrics import Counts, sampling_metrics
+from marl.training.progress import showing, twin_hint
 from marl.training.rank_sync import RankSync, join_ranks
 from marl.training.scheme import Scheme
 from marl.training.signals import StopSignals
@@ -86,16 +89,16 @@ class Trainer:
         self._start(lambda: new_launch(arguments | {"mask": mask}, settings))
 
     @classmethod
-    def resume(cls, path: str | os.PathLike[str], **objects: Any) -> Self:
+    def resume(cls, path: str | os.PathLike[str], *, trust: bool = False, **objects: Any) -> Self:
         """Carry on from a run's newest whole checkpoint, with its settings.
 
-        This imports the env, classes and functions that the run names. Pass again, under the
-        constructor's names, what no import leads to, such as lambdas and bots. Settings such as
-        `ranks` or `device` may be changed the same way.
+        This imports the env, classes and functions that the run names, so a run from elsewhere
+        may need `trust=True`. Pass again, under the constructor's names, what no import leads to,
+        such as lambdas and bots. Settings such as `ranks` or `device` may be changed the same way.
         """
         trainer = cls.__new__(cls)
-        league = cls._scheme_class.is_league
-        trainer._start(lambda: resumed_launch(path, objects, league=league), Path(path))
+        league, trust = cls._scheme_class.is_league, convert("trust", trust, bool)
+        trainer._start(lambda: resumed_launch(path, objects, league, trust), Path(path))
         return trainer
 
     @classmethod
@@ -115,27 +118,44 @@ class Trainer:
         return self._target
 
     @property
+    def algo(self) -> Algorithm | Mapping[str, Algorithm]:
+        """The algorithm with its settings, as it was given or as a league chose it."""
+        return self._launch.run_config.algo
+
+    @property
     def policies(self) -> Mapping[str, Any]:
         """Every policy by name. They stay usable after the trainer closes."""
         return MappingProxyType(self._learner_group.policies)
 
     def train(
-        self, steps: int | None = None, callback: Callable[[Self, Metrics], Any] | None = None
+        self,
+        steps: int | None = None,
+        callback: Callable[[Self, Metrics], Any] | None = None,
+        *,
+        progress: bool | None = None,
     ) -> Metrics:
         """Train for at least `steps` more decisions, or up to `target`. Returns the last metrics.
 
         `callback(trainer, metrics)` runs after each update, and stops training by returning False.
+        `progress` is shown by default in a terminal or a notebook.
         The run is saved at the end, and before Ctrl-C, SIGTERM or an error is passed on.
         """
         if self._closed:
             raise MarlError("this trainer is closed, or was stopped by an error; resume the run")
         convert("callback", callback, Callable[..., Any] | None)
-        if steps is not None:
-            self._target = self.steps + convert("steps", steps, Whole)
+        progress = convert("progress", progress, bool | None)
+        target = self._target if steps is None else self.steps + convert("steps", steps, Whole)
+        self._learner_group.check_replays_fit(target)
+        self._target = target
         if self._folder:
             self._folder.write_target(self._target)
         self._comm.command(self._target)
-        with StopSignals() as signals, torch_threads(self._run.threads), self._rank_sync.together():
+        with (
+            StopSignals() as signals,
+            torch_threads(self._run.threads),
+            self._rank_sync.together(),
+            self._showing(progress) as show,
+        ):
             with self._saving_on_fault():
                 self._rank_sync.meet()
                 self._rank_sync.share_weights()
@@ -145,6 +165,7 @@ class Trainer:
                 with self._between_updates():
                     self._run_hooks()
                     self._save_if_due()
+                    show(self._metrics)
                     stop = callback is not None and self._call(callback)
                     if self._folder:
                         self._folder.check_in_place()
@@ -197,7 +218,8 @@ class Trainer:
         self._cleanup, self._closed = contextlib.ExitStack(), False
         self._folder: RunFolder | None = None
         self._log: MetricsLog | None = None
-        writes = comm is None and ranks.first_on_machine()
+        writes = self._may_show = comm is None and ranks.first_on_machine()
+        self._chosen_method, self._has_shown = "", False
         try:
             # The lock comes first, so that we never read a run that is still being written.
             if resumed and writes:
@@ -319,6 +341,32 @@ class Trainer:
             write_config(self._folder.path / "config.toml", self._stored_config())
             self._log = MetricsLog(self._folder.path, self.steps)
         self._saved_at, self._saved_steps = time.monotonic(), self.steps
+
+    # Showing progress
+
+    def _showing(self, wanted: bool | None) -> AbstractContextManager[Callable[[Metrics], None]]:
+        if not self._may_show or not (is_watched() if wanted is None else wanted):
+            return contextlib.nullcontext(lambda _: None)
+        # A loop of short calls must not fill the screen with a panel for each.
+        delay = 2.0 if self._has_shown and wanted is None else 0.0
+        if not self._has_shown:
+            for line in filter(
+                None, (self._heading(), self._chosen_method, twin_hint(self._source))
+            ):
+                say(line)
+        self._has_shown = True
+        return showing(self.steps, self._target, delay)
+
+    def _heading(self) -> str:
+        config, out = self._launch.run_config, self._launch.out
+        method = ", ".join(dict.fromkeys(type(algo).__name__ for algo in each(config.algo)))
+        if out and out.is_relative_to(Path.cwd()):
+            out = out.relative_to(Path.cwd())
+        return (
+            f"{method}{' league' if config.league else ''} on {self._source.name}: "
+            f"{config.run.num_envs} worlds, {config.run.workers} workers"
+            + (f", folder {out}" if out else "")
+        )
 
     # Updating
 

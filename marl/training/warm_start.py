@@ -7,9 +7,9 @@ from typing import Any
 from marl.errors import MarlError, SettingsError
 from marl.policies.policy import Policy
 from marl.policies.serialization import policy_to_tree, set_weights
+from marl.policies.size_check import space_text
 from marl.runs.stored_players import networks_at
 from marl.sampling.assigners import family
-from marl.worlds.spaces import rebuild
 
 _UNCHECKED_NET_SETTINGS = ("encoder", "network", "info_keys")
 """Code may have moved, and keys may be declared in either form. The weights' shapes tell."""
@@ -89,7 +89,7 @@ def _misfits(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[s
     kinds = ("observation", "action")
     for kind, old, new in zip(kinds, stored["spaces"], wanted["spaces"], strict=True):
         if _without_bounds(old) != _without_bounds(new):
-            yield f"its {kind} space is {rebuild(new)}, but was {rebuild(old)}"
+            yield f"its {kind} space is {space_text(new)}, but was {space_text(old)}"
     if stored["head"] != wanted["head"]:
         yield f"its algorithm needs the head {wanted['head']!r}, but it was {stored['head']!r}"
     old, new = (tree["net"]["fields"] for tree in (stored, wanted))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import marl
-from marl.cli.progress import Progress
+from marl.training.progress import Progress
 from tests.cli.conftest import SMALL
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from marl.cli.twin_hint import twin_hint
+from marl.training.progress import twin_hint
 from marl.worlds import EnvSource
 
 TINY = "--num-envs 2 --workers 0 --batch-size 32 --hidden 8 --steps 32"

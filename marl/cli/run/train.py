@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import marl
-from marl.cli.output import show, stdout_kept_clean
+from marl.cli.output import stdout_kept_clean
 from marl.cli.plan import Plan
 from marl.data.archive import writing
 from marl.errors import MarlError, SettingsError
@@ -28,7 +28,6 @@ def run(plan: Plan) -> int:
     if plan.out is not None:
         check_unused(plan.out)
 
-    from marl.cli.twin_hint import twin_hint
     from marl.worlds import EnvSource
 
     # A mistyped env is refused before the wait for torch.
@@ -36,7 +35,7 @@ def run(plan: Plan) -> int:
     source = EnvSource(run_config.env, run_config.env_args, run_config.mask)
 
     from marl.cli.session import drive
-    from marl.distributed.ranks import first_on_machine, torchrun_size
+    from marl.distributed.ranks import torchrun_size
 
     if torchrun_size() > 1 and plan.out is None:
         raise SettingsError("under torchrun, give --out, so that the ranks agree on a folder")
@@ -45,16 +44,7 @@ def run(plan: Plan) -> int:
         contextlib.nullcontext(plan.out) if plan.out else _fresh_folder(source.name) as out,
         _trainer(dataclasses.replace(run_config, env=source), out, plan) as trainer,
     ):
-        if first_on_machine():
-            method = type(run_config.algo).__name__ + (" league" if run_config.league else "")
-            show(
-                f"{method} on {source.name}: {run_config.run.num_envs} worlds, "
-                f"{trainer._run.workers} workers, folder {out}"
-            )
-            if choice:
-                show(choice)
-            if hint := twin_hint(source):
-                show(hint)
+        trainer._chosen_method = choice
         return drive(trainer, out)
 
 
@@ -85,11 +75,11 @@ def _trainer(run_config: RunConfig, out: Path, plan: Plan) -> "marl.Trainer":
     settings: dict[str, Any] = dataclasses.asdict(run_config.run)
     if plan.choose_workers:
         del settings["workers"]
-    settings |= {
-        name: getattr(run_config, name) for name in ("net", "assign", "teams", "env_args", "mask")
-    }
+    settings |= {name: getattr(run_config, name) for name in ("net", "teams", "env_args", "mask")}
     if run_config.league is None:
-        return marl.Trainer(run_config.env, run_config.algo, out=out, **settings)
+        return marl.Trainer(
+            run_config.env, run_config.algo, assign=run_config.assign, out=out, **settings
+        )
     settings |= dataclasses.asdict(run_config.league)
     return marl.League(
         run_config.env, run_config.algo, matchmaking=run_config.matchmaking, out=out, **settings
