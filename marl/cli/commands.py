@@ -37,6 +37,8 @@ class Resume(Settings):
     """Change the device: "cpu", "cuda", "cuda:N" or "auto"."""
     net: str | None = None
     """Your own network or encoder again, as file.py:Name, if it has moved or has no path."""
+    trust: bool = False
+    """Import and call the code that a run from elsewhere names. Your own runs need no flag."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,40 +6,19 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from marl.report.markup import printable
+from marl.terminal import printable, table
 
 if TYPE_CHECKING:
     from marl.league.ratings import Rating
 
 _WIDE = 10_000
-
-
-def number(value: float | None) -> str:
-    if value is None or math.isnan(value):
-        return "-"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.0%}"
-
-
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]], names: int = 1) -> Table:
-    """The first `names` columns are set left, and the rest right."""
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for place, heading in enumerate(headings):
-        grid.add_column(Text(printable(heading)), justify="left" if place < names else "right")
-    for row in rows:
-        grid.add_row(*(Text(printable(cell)) for cell in row))
-    return grid
 
 
 def ratings_table(ratings: Mapping[str, "Rating"]) -> Table:

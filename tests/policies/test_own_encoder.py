@@ -45,7 +45,9 @@ def test_it_trains_and_comes_back_from_a_checkpoint(algo, tmp_path):
     with marl.Trainer.resume(tmp_path / "run", env=env, net=net) as trainer:
         assert torch.equal(weights(trainer.policies["agent"]), weights(trained))
         trainer.train(24)
-        assert not torch.equal(weights(trainer.policies["agent"].encoder), weights(trained.encoder))
+        assert not torch.equal(
+            weights(trainer.policies["agent"].network.encoder), weights(trained.network.encoder)
+        )
 
 
 @pytest.mark.parametrize("wrap", [lambda module: module, lambda module: lambda: module])
@@ -67,7 +69,7 @@ def test_fixed_weights_stay_fixed_after_a_resume(tmp_path):
         trainer.train(24)
     with marl.Trainer.resume(tmp_path / "run", env=Noise, net=net) as trainer:
         trainer.train(24)
-    assert torch.equal(weights(trainer.policies["agent"].encoder), weights(net.encoder))
+    assert torch.equal(weights(trainer.policies["agent"].network.encoder), weights(net.encoder))
 
 
 def test_the_team_critic_spares_it_a_team_with_nobody_left():

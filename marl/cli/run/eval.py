@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from marl.cli.commands import Eval
-from marl.cli.output import number, percent, show, show_json, stdout_kept_clean, table
+from marl.cli.output import show, show_json, stdout_kept_clean
 from marl.cli.run.evidence import caveats, evidence_line
 from marl.cli.stored_run import StoredRun
 from marl.errors import SettingsError
@@ -15,6 +15,7 @@ from marl.evaluation.evaluate import Evaluation, evaluate
 from marl.policies.scripted import Random
 from marl.sampling.actor_table import AnyPolicy
 from marl.settings.per_policy import Naming
+from marl.terminal import number, percent, table
 
 _RANDOM = "(random)"
 _RESULTS = ("episodes", "mean_return", "return_interval", "win_rate", "draw_rate", "win_interval")

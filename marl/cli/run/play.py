@@ -10,7 +10,6 @@ from gymnasium.spaces import Discrete
 from numpy.typing import NDArray
 
 from marl.cli.commands import PersonPlays
-from marl.cli.output import number
 from marl.cli.stored_run import StoredRun
 from marl.errors import SettingsError
 from marl.policies.patterns import is_board
@@ -22,6 +21,7 @@ from marl.search.actor import Search
 from marl.search.simulators import simulator_for_env
 from marl.search.turns import has_ended
 from marl.settings.base import suggestion
+from marl.terminal import number
 from marl.worlds import EnvSource, Spaces, env_style
 from marl.worlds.masks import LooseMaskReader
 from marl_envs import NativeEnv, as_pettingzoo

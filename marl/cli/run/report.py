@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from marl.cli.commands import Report
-from marl.cli.output import show, table
+from marl.cli.output import show
+from marl.report.page import report_on
 from marl.report.verdict import text_tables
-from marl.report.writing import report_on
+from marl.terminal import table
 
 
 def run(options: Report) -> int:

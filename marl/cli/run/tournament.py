@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from marl.cli.commands import Tournament
-from marl.cli.output import percent, ratings_table, show, show_json, stdout_kept_clean, table
+from marl.cli.output import ratings_table, show, show_json, stdout_kept_clean
 from marl.cli.run.evidence import caveats, evidence_line
 from marl.cli.stored_run import StoredRun
 from marl.errors import SettingsError
@@ -19,6 +19,7 @@ from marl.policies.scripted import Random
 from marl.policies.store import PolicyStore
 from marl.sampling.actor_table import AnyPolicy
 from marl.sampling.assigners import family, variant
+from marl.terminal import percent, table
 from marl.training.eval_opponents import env_bots
 
 
