@@ -1,4 +1,4 @@
-"""Drawing with matplotlib. Its mathematics is off, so that a user's text stays text."""
+"""Drawing with matplotlib. Its parsing of $...$ is off, so that a user's text stays text."""
 
 import colorsys
 import io
@@ -19,7 +19,7 @@ from marl.report.markup import shortened
 from marl.report.statistics import Estimate
 
 Drawing = Callable[[], Figure]
-"""A figure is made when it is needed, inside our style, and none is kept."""
+"""Makes a figure on demand, so that it gets our style and is not kept in memory."""
 
 _COLOURS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"),

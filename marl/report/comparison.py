@@ -258,7 +258,7 @@ def over_seeds(
 
 
 def _sampled(curve: Curve, x: Array) -> Array:
-    """Seeds end a little apart. Each is held a little longer, or the mean would jump at the end."""
+    """Seeds end at slightly different x. Each curve is extended, or the mean would jump there."""
     slack = 0.05 * curve.x[-1]
     reaches = (x >= curve.x[0] - slack) & (x <= curve.x[-1] + slack)
     return np.where(reaches, np.interp(x, curve.x, curve.values), np.nan)

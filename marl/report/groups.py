@@ -1,4 +1,4 @@
-"""Sort runs by what they played (a task) and how they learned (a method). The rest is the seed."""
+"""Group runs by task (what they played) and by method (how they learned)."""
 
 import functools
 import re
@@ -51,7 +51,7 @@ def _task_names(runs: Sequence[LoggedRun]) -> dict[str, str]:
     short = {env: re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", env) for env in by_env}
     for env, same in by_env.items():
         shown = short[env] if Counter(short.values())[short[env]] == 1 else env
-        keys = _telling_apart([same], _is_of_task)
+        keys = _differing_settings([same], _is_of_task)
         names |= {run.label: _named(shown, run, keys) for run in same}
     return names
 
@@ -61,7 +61,9 @@ def _method_names(runs: Sequence[LoggedRun], tasks: dict[str, str]) -> dict[str,
     names: dict[str, str] = {}
     for kind, same in _split(runs, _kind).items():
         rivals = _split(same, lambda run: tasks[run.label]).values()
-        keys = _telling_apart(rivals, lambda name: not _is_of_task(name) and name not in _IGNORED)
+        keys = _differing_settings(
+            rivals, lambda name: not _is_of_task(name) and name not in _IGNORED
+        )
         names |= {run.label: _named(kind, run, keys) for run in same}
     # Runs that share a seed too differ in something that is not stored, such as the user's code.
     alike = _split(runs, lambda run: (tasks[run.label], names[run.label]))
@@ -80,7 +82,7 @@ def _without_seed(run: LoggedRun) -> str:
     return re.sub(rf"(.*)(?<!\d)0*{run.settings['run.seed']}(?!\d)", r"\1*", run.label, count=1)
 
 
-def _telling_apart(
+def _differing_settings(
     groups: Iterable[Sequence[LoggedRun]], counts: Callable[[str], bool]
 ) -> list[str]:
     """Enough settings to tell apart any two runs of a group that differ at all."""
@@ -97,7 +99,7 @@ def _telling_apart(
 
 
 def _value(run: LoggedRun, name: str) -> str:
-    """A setting that is absent is the same as one that is unset, which is how old runs lack it."""
+    """An absent setting counts as unset, since older runs lack the newer settings."""
     text = run.settings.get(name, "None")
     return "None" if text in ("[]", "False") and name.startswith("run.eval_") else text
 

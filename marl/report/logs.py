@@ -14,7 +14,7 @@ import numpy as np
 from marl.data.batch import Array
 from marl.runs.metric_lines import count_keys, count_lines, each_update, over_policies, weight
 
-MAX_POINTS = 200
+MAX_POINTS, _FEWEST_POINTS = 200, 3
 X_AXES = {"decisions": "steps", "ticks": "ticks", "seconds": "seconds"}
 """The metric behind each choice of x-axis."""
 
@@ -115,7 +115,8 @@ class _LogReader:
         steps, x, episodes, stretches = np.array(self._updates).reshape(-1, 4).T
         stretches = stretches.astype(int)
         tenths = np.ceil(10 * steps / max(log.last.get("steps", 1), 1) - 1).clip(0, 9).astype(int)
-        joined_stretch, joined_tenth = (_whole_episodes(at, episodes) for at in (stretches, tenths))
+        joined_stretch = _whole_episodes(stretches, episodes, _FEWEST_POINTS)
+        joined_tenth = _whole_episodes(tenths, episodes, 1)
         for key, table in self._points.items():
             at, positions, values, counts = np.array(table).reshape(-1, 4).T
             at = joined_stretch[at.astype(int)] if _is_per_life(key) else at
@@ -149,18 +150,20 @@ def _is_per_life(key: str) -> bool:
     return key.startswith("policy/") and any(name.endswith("/lives") for name in count_keys(key))
 
 
-def _whole_episodes(windows: Array, episodes: Array) -> Array:
+def _whole_episodes(windows: Array, episodes: Array, fewest_ends: int) -> Array:
     """For each window of updates, the window that it joins: the next in which an episode ends.
 
     Between episodes' ends only the lives that die early are counted, so a window there would give
-    their mean and not everyone's. Windows after the last end get -1. Where no episode ends for over
-    a third of the run, the windows stay as they are.
+    their mean and not everyone's. Windows after the last end get -1, unless episodes seem to have
+    stopped ending. With under `fewest_ends` windows that hold an end, nothing is joined.
     """
-    ends = np.flatnonzero(np.bincount(windows, episodes) > 0).tolist()
+    ends = np.flatnonzero(np.bincount(windows, episodes) > 0)
     joined = np.arange(windows.max(initial=0) + 1)
-    for before, end in itertools.pairwise([-1, *ends, len(joined)]):
-        if end - before - 1 <= len(joined) / 3:
-            joined[before + 1 : end] = end if end < len(joined) else -1
+    if len(ends) >= fewest_ends:
+        after = ends[-1] + 1
+        joined[:after] = ends[ends.searchsorted(joined[:after])]
+        if len(joined) - after <= max(len(joined) / 3, np.diff(ends, prepend=-1).max()):
+            joined[after:] = -1
     return joined
 
 

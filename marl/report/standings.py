@@ -81,7 +81,7 @@ def _rating_curves(pool: Pool, ratings: Mapping[str, Rating]) -> dict[str, Curve
 
 
 def _leaders(pool: Pool, ratings: Mapping[str, Rating], rated: list[str]) -> Markup:
-    """The best rated, and those whom their rating hides: fixed opponents and the equilibrium."""
+    """The best rated players, the fixed opponents, and the players in the equilibrium."""
     shares = defaultdict(float, pool.equilibrium())
     ranked = sorted(rated, key=ratings.__getitem__, reverse=True)
     others = [n for n in ranked if shares[n] >= 0.005 or pool.entrants[n].kind == "fixed"]
@@ -105,10 +105,10 @@ def _heat_map(pool: Pool) -> list[Markup]:
     """Rows are the first side and columns its rivals. Neighbours share a cell in a large pool."""
     layout = pool.layout
     first = next(iter(layout.sides))
-    rows = _runs_of(_in_order(pool, [first]))
-    columns = _runs_of(_in_order(pool, layout.rivals_of(first)))
+    rows = _neighbour_groups(_in_order(pool, [first]))
+    columns = _neighbour_groups(_in_order(pool, layout.rivals_of(first)))
     score, games = _totals(pool.payoff, rows, columns)
-    lines = [tag("tr", tag("td"), *(tag("th", tag("span", _label(run))) for run in columns))]
+    lines = [tag("tr", tag("td"), *(tag("th", tag("span", _label(group))) for group in columns))]
     for i, row in enumerate(rows):
         cells = (
             _cell(f"{_label(row)} against {_label(column)}", score[i, j], games[i, j])
@@ -123,7 +123,7 @@ def _heat_map(pool: Pool) -> list[Markup]:
 
 
 def _in_order(pool: Pool, sides: Sequence[str]) -> list[list[str]]:
-    """Those who have played: each learner's snapshots, each fixed opponent, and the others."""
+    """The players with games, in families: a learner's snapshots, or one fixed opponent."""
     families: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for side in sides:
         played = filter(pool.payoff.opponents, pool.side(side).names)
@@ -134,8 +134,8 @@ def _in_order(pool: Pool, sides: Sequence[str]) -> list[list[str]]:
     return ordered if len(ordered) <= _MAP_SIDE else [[n for names in ordered for n in names]]
 
 
-def _runs_of(families: list[list[str]]) -> list[list[str]]:
-    """Cut the families into at most _MAP_SIDE runs of neighbours."""
+def _neighbour_groups(families: list[list[str]]) -> list[list[str]]:
+    """Cut the families into at most _MAP_SIDE groups of neighbours."""
     size = 1
     while sum(-(-len(names) // size) for names in families) > _MAP_SIDE:
         size += 1
@@ -145,7 +145,8 @@ def _runs_of(families: list[list[str]]) -> list[list[str]]:
 def _totals(payoff: PayoffTable, rows: list[list[str]], columns: list[list[str]]) -> np.ndarray:
     """[(score, games), rows, columns]"""
     row_of, column_of = (
-        {name: place for place, run in enumerate(runs) for name in run} for runs in (rows, columns)
+        {name: place for place, group in enumerate(axis) for name in group}
+        for axis in (rows, columns)
     )
     totals = np.zeros((2, len(rows), len(columns)))
     for a, b, result in payoff.pairs():
@@ -156,8 +157,8 @@ def _totals(payoff: PayoffTable, rows: list[list[str]], columns: list[list[str]]
     return totals
 
 
-def _label(run: list[str]) -> str:
-    return run[0] if len(run) == 1 else f"{run[0]} … {run[-1]}"
+def _label(group: list[str]) -> str:
+    return group[0] if len(group) == 1 else f"{group[0]} … {group[-1]}"
 
 
 def _cell(pairing: str, score: float, games: float) -> Markup:

@@ -56,7 +56,9 @@ def test_older_logs_weigh_a_population_by_its_ticks(tmp_path, ticks):
     assert weighted_mean(each_update(run), "policy/p/population") == 3
 
 
-@pytest.mark.parametrize("lines", [EPISODE * 10, EPISODE * 300, EPISODE * 4 + EPISODE[:3]])
+@pytest.mark.parametrize(
+    "lines", [EPISODE * 10, EPISODE * 300, EPISODE * 4 + EPISODE[:3], EPISODE + EPISODE[:3]]
+)
 def test_scores_curves_and_results_are_over_the_lives_of_whole_episodes(tmp_path, lines):
     run = logged(tmp_path / "run", lines)
     log, truth = read_run(run, "run").log, pytest.approx(0.75, abs=0.05)
@@ -65,6 +67,11 @@ def test_scores_curves_and_results_are_over_the_lives_of_whole_episodes(tmp_path
     if len(lines) == 40:
         assert [*score.curve.values, *log.curves["return"]["p"].values] == [0.75] * 20
         assert (score.final, score.highest, score.lowest) == (0.75, 0.75, 0.75)
+
+
+def test_a_run_whose_episodes_stopped_ending_is_scored_by_its_last_tenth(tmp_path):
+    lines = EPISODE + [{"policy/p/return": 7, "policy/p/lives": 1, "episodes": 0}] * 36
+    assert read_run(logged(tmp_path / "run", lines), "run").log.scores["return"].final == 7
 
 
 def test_a_carried_value_is_no_point_and_no_score(tmp_path):

@@ -93,7 +93,9 @@ def made_up_lives(step: GreedyStep, rows: int, rng: np.random.Generator) -> Iter
             for path, _ in policy.spaces.obs.leaves:
                 if path[0] == key:
                     field(obs, path)[...] = rng.random(field(obs, path).shape) < 0.7
-            mask = codec.pack_masks([policy.spaces.obs.unpack(obs, row)[key] for row in seats])
+            mask = codec.pack_masks(
+                [policy.spaces.obs.unpack(obs, row)[key] for row in range(rows)]
+            )
         yield Observations(policy.spaces, lives, seats, obs, mask, infos)
         lives.t[seats] += 1
 
