@@ -129,6 +129,8 @@ class _LogReader:
             at, tenth = stretches[updates], tenths[updates]
             if _is_per_life(self._keys(name)[0]):
                 at, tenth = joined_stretch[at], joined_tenth[tenth]
+            elif count_keys(self._keys(name)[0]) in (("world_ticks",), ("agent_ticks",)):
+                tenth = joined_tenth[tenth]  # A population also depends on the episode's stage.
             curve = Curve(_means(at, x[updates], counts), _means(at, values, counts))
             # An evaluation stands by itself. Updates are noisy, so each tenth gives one value.
             if not name.startswith(("eval/", "exploit/")):

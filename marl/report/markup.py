@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from marl.data.archive import write_atomically
+from marl.terminal import printable
 
 _LONGEST_TEXT, _LONGEST_CELL = 200, 30_000
 Cell = str | float | None
@@ -16,11 +17,6 @@ class Markup(str):
     """Safe to put in a page as it is."""
 
     __slots__ = ()
-
-
-def printable(text: object) -> str:
-    """With control characters, direction marks and lone surrogates spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def shortened(text: str, longest: int = _LONGEST_TEXT) -> str:

@@ -74,6 +74,12 @@ def test_a_run_whose_episodes_stopped_ending_is_scored_by_its_last_tenth(tmp_pat
     assert read_run(logged(tmp_path / "run", lines), "run").log.scores["return"].final == 7
 
 
+def test_a_final_population_does_not_depend_on_where_in_an_episode_the_run_stopped(tmp_path):
+    growing = [{"policy/p/population": size, "episodes": size // 3} for size in (1, 2, 3)]
+    run = logged(tmp_path / "run", growing * 3 + growing[:1])
+    assert final_results(run)["population"] == pytest.approx(2)
+
+
 def test_a_carried_value_is_no_point_and_no_score(tmp_path):
     lines = [{"episode_return": 9, "episodes": 1}] + [{"episode_return": 9, "episodes": 0}] * 37
     lines += [{"episode_return": 1, "episodes": 1}, {"episode_return": 1, "episodes": 0}]
