@@ -16,7 +16,7 @@ from marl.testing.random_play import RandomPlay
 from marl.testing.sharing import find_sharing
 from marl.testing.subject import EnvCopy, Subject
 from marl.worlds.adapters.drivers import plain_id
-from marl.worlds.faults import Fault, old_api_hint
+from marl.worlds.faults import ENV_ERRORS, BadMask, Fault, outdated_api_hint, what_it_did
 
 _PACKAGE = Path(__file__).parents[1]
 _MAX_CRASHES = 5
@@ -33,7 +33,7 @@ def check_env(
     a few beside a second copy, to see whether the two share state.
     """
     require_run_settings(ticks, seed)
-    return _Check(Subject(env, env_args), env_args, int(ticks), int(seed)).report()
+    return _Check(env, env_args, int(ticks), int(seed)).report()
 
 
 def assert_env_ok(
@@ -69,10 +69,9 @@ class _Difference(NamedTuple):
 
 
 class _Check:
-    def __init__(
-        self, subject: Subject, env_args: Mapping[str, Any] | None, ticks: int, seed: int
-    ) -> None:
-        self._subject, self._env_args, self._ticks, self._seed = subject, env_args, ticks, seed
+    def __init__(self, env: Any, env_args: Mapping[str, Any] | None, ticks: int, seed: int) -> None:
+        self._subject = Subject(env, env_args, self._add_failed_close)
+        self._env_args, self._ticks, self._seed = env_args, ticks, seed
         self._ledger = Ledger()
         self._episodes: list[_PlayedEpisode] = []
         self._findings: dict[tuple[str, str], Finding] = {}
@@ -109,16 +108,24 @@ class _Check:
             ticks = episode.ticks_before + max(tick, 1)
             try:
                 bad_masks = next(course, None)
-            except Exception as error:
+            except ENV_ERRORS as error:
                 self._crashes += 1
                 self._add(_crash(error, run, episode.seed, tick), episode.seed, tick, ticks)
                 return
             if bad_masks is None:
                 return
             self._played += tick > 0
-            for oddity in (*self._ledger.review(run, Place(number, tick)), *bad_masks):
+            for oddity in (
+                *self._ledger.review(run, Place(number, tick)),
+                *bad_masks,
+                *run.oddities,
+            ):
                 self._add(oddity, episode.seed, tick, ticks)
+            run.oddities.clear()
             episode.traces.append(Trace.of(run.frame))
+
+    def _add_failed_close(self, failure: str) -> None:
+        self._add(Oddity("raised", None, failure, "close"), self._seed, 0)
 
     def _add(
         self, oddity: Oddity, seed: int, tick: int, ticks: int | None = None, count: int = 1
@@ -145,7 +152,7 @@ class _Check:
             for tick, first in enumerate(episode.traces):
                 try:
                     next(course)
-                except Exception as error:
+                except ENV_ERRORS as error:
                     return _Difference(episode, tick, None, f"outcome (it raised {error!r})")
                 if found := first.difference(Trace.of(run.frame)):
                     if found[1] != "id":
@@ -190,11 +197,13 @@ class _Check:
             self._add(Oddity("no-churn", None, message), self._seed, 0)
 
 
-def _crash(error: Exception, run: EnvCopy, seed: int, tick: int) -> Oddity:
+def _crash(error: BaseException, run: EnvCopy, seed: int, tick: int) -> Oddity:
     actors = run.frame.actors
     agent = actors[0] if len(actors) == 1 else None
     if isinstance(error, Fault):
         agent = agent if error.agent is None else error.agent
+        if isinstance(error, BadMask):
+            return Oddity("bad-mask", agent, f"It cannot be used: {error}.")
         return Oddity("broken-api", agent, f"The env broke its API: {error}.")
     frames = traceback.extract_tb(error.__traceback__)
     theirs = list(dropwhile(lambda frame: _PACKAGE in Path(frame.filename).parents, frames))
@@ -203,13 +212,13 @@ def _crash(error: Exception, run: EnvCopy, seed: int, tick: int) -> Oddity:
     if wanting := _left_without_action(error, run, seed, tick):
         message = f"At tick {tick - 1} it {wanting[1]}, so it got no action. Then the env raised:\n"
         return Oddity("missing-action", wanting[0], message + trace)
-    if hint := old_api_hint(error):
-        return Oddity("broken-api", agent, f"The env raised {error!r}{hint}.")
+    if outdated_api_hint(error):
+        return Oddity("broken-api", agent, f"The env {what_it_did(error)}.\n{trace}")
     return Oddity("raised", agent, f"The env raised:\n{trace}", f"{frames[-1]}")
 
 
 def _left_without_action(
-    error: Exception, run: EnvCopy, seed: int, tick: int
+    error: BaseException, run: EnvCopy, seed: int, tick: int
 ) -> tuple[Hashable, str] | None:
     """The agent for want of whose action a step raised, and why it had none."""
     frame = run.frame
@@ -236,7 +245,7 @@ def _left_without_action(
             agent: random_play.action(agent, run.action_space(agent)) for agent in passed_over
         }
         next(course)
-    except Exception:
+    except ENV_ERRORS:
         return None
     finally:
         run.extra_actions = {}

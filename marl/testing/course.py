@@ -14,7 +14,7 @@ _COMPARED = ("observation", "reward", "flag")
 
 def play(run: EnvCopy, seed: int, ticks: int) -> Iterator[list[Oddity]]:
     """Stops after the reset and each step, with the masks that could not be used."""
-    random_play = RandomPlay(seed)
+    random_play = RandomPlay(seed, run.samples.setdefault(seed, []))
     run.reset(seed)
     for tick in range(ticks + 1):
         frame, actions = run.frame, {}

@@ -42,6 +42,16 @@ KINDS: dict[str, tuple[Severity, str]] = {
     "outside-space": ("fault", "Clip the observation, or widen the bounds of its space."),
     "bad-reward": ("fault", "Give each agent one float; put the parts of a reward in its info."),
     "bad-mask": ("fault", "Give one 0 or 1 for each action, as Space.sample(mask=...) takes it."),
+    "rewards-disagree": (
+        "fault",
+        "marl learns from env.rewards. In each step, set every agent's entry there, to 0 if it "
+        "earns nothing, and then call self._accumulate_rewards(). Pay nothing in step(None).",
+    ),
+    "cut-short": (
+        "fault",
+        "Let the game run to its end. Look for a step limit that is too low, or that also counts "
+        "deals and dice.",
+    ),
     "raised": ("fault", "Mend the env at the last line of the traceback. Its actions were legal."),
     "broken-api": ("fault", "Follow the current PettingZoo, Gymnasium or RLlib API."),
     "ignored-seed": (
@@ -64,6 +74,13 @@ KINDS: dict[str, tuple[Severity, str]] = {
         "If the env has them, check more ticks, or pass env_args under which random play meets "
         "them.",
     ),
+    "idle-seat": ("note", "It learns nothing. Unless that is meant, let episodes last longer."),
+    "wrong-last": (
+        "note",
+        "marl reads env.rewards, but other libraries read last(). Begin each live step with "
+        "self._cumulative_rewards[agent] = 0, and end it with self._accumulate_rewards().",
+    ),
+    "unused-mask": ("note", "If some actions are illegal, say where the mask is with `mask=`."),
     "late-observation": (
         "note",
         "It waits until then. Unless that is meant, build the observations after the births.",

@@ -46,6 +46,7 @@ class Ledger:
         yield from self._review_births(run, tick)
         yield from self._review_parents(run, tick)
         self.patterns.add(frame, self._lives, place)
+        self.patterns.follow_seats(frame, self._lives, run.awaited() if tick == 0 else [])
         yield from self._review_endings(frame, tick)
         self._counts.peak = max(self._counts.peak, len(self._lives))
         self._observed = set(frame.observed)

@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from marl.testing.findings import Oddity, Place
 from marl.testing.subject import Frame
-from marl.testing.values import is_blank
+from marl.testing.values import is_blank, reward_problem
 
 _OFTEN = 3
 _LONG_WAIT = 100
@@ -40,6 +42,9 @@ class Patterns:
         self._refuted: set[Hashable] = set()
         self._lengths: Counter[int] = Counter()
         self._place = Place(0, 0)
+        self._anyone_paid = False
+        self._unmoved: dict[Hashable, None] = {}
+        """The starting agents of this episode that have not acted yet."""
 
     def conclusions(self) -> Iterator[tuple[Oddity, Place, int]]:
         """Each with its first place and its count."""
@@ -51,7 +56,11 @@ class Patterns:
         self._refuted.update(("time limit", ticks) for ticks in self._lengths if ticks < longest)
         for key, found in self._suspicions.items():
             if key not in self._refuted and found.count >= found.least:
-                yield found.oddity, found.place, found.count
+                oddity = found.oddity
+                if oddity.kind == "idle-seat" and not self._anyone_paid:
+                    message = f"{oddity.message} Nobody is ever paid, either."
+                    oddity = Oddity("cut-short", oddity.agent, message)
+                yield oddity, found.place, found.count
 
     def add(self, frame: Frame, lives: Mapping[Hashable, Life], place: Place) -> None:
         """`lives` still has those that end in this tick, and their turns before it."""
@@ -63,6 +72,25 @@ class Patterns:
                 self._follow_birth(frame, agent, older)
         if not frame.running:
             self._follow_ending(frame, lives)
+
+    def follow_seats(
+        self, frame: Frame, lives: Mapping[Hashable, Life], awaited: list[Hashable]
+    ) -> None:
+        """Look for a starting agent whose turn never comes. `awaited` may not be in `lives` yet."""
+        if self._place.tick == 0:
+            self._unmoved = dict.fromkeys([*frame.living, *awaited])
+        self._anyone_paid = self._anyone_paid or any(
+            reward_problem(reward) or np.any(reward) for reward in frame.rewards.values()
+        )
+        for agent in self._unmoved.keys() & frame.actors:
+            del self._unmoved[agent]
+            self._refuted.add(("seat", agent))
+        if not frame.running:
+            for agent in self._unmoved:
+                # One that whole rounds pass over is never-observed.
+                if agent not in lives or not lives[agent].rounds_unseen:
+                    message = "Every episode ends before this agent has acted."
+                    self._suspect(("seat", agent), Oddity("idle-seat", agent, message), _OFTEN)
 
     def _suspect(self, key: Hashable, oddity: Oddity, least: int = 1) -> None:
         self._suspicions.setdefault(key, _Suspicion(oddity, self._place, least)).count += 1

@@ -13,7 +13,6 @@ from marl.testing.checker import require_run_settings
 from marl.testing.random_play import RandomPlay
 from marl.testing.subject import EnvCopy, Frame, Subject
 from marl.testing.values import as_numbers
-from marl.worlds.adapters.drivers import ParallelDriver
 from marl.worlds.styles import env_style, unwrapped
 
 Differences = Iterator[str]
@@ -188,7 +187,7 @@ def _alike(runs: list[EnvCopy]) -> list[EnvCopy]:
     if in_turns[0] != in_turns[1]:
         index = in_turns.index(True)
         if getattr(runs[index].env, "metadata", {}).get("is_parallelizable"):
-            runs[index] = EnvCopy(aec_to_parallel(runs[index].env), lambda _: ParallelDriver)
+            runs[index] = EnvCopy(aec_to_parallel(runs[index].env))
     return runs
 
 

@@ -1,18 +1,20 @@
 """One raw env under test, read as the sampler reads it, but with nothing copied or mended."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 from gymnasium import Space
 
 from marl.errors import SettingsError
+from marl.testing.findings import Oddity
+from marl.testing.turn_rewards import RewardAudit
 from marl.worlds import styles
 from marl.worlds.adapters import drivers
-from marl.worlds.adapters.recognise import find_driver
+from marl.worlds.adapters.recognise import first_reset
 from marl.worlds.adapters.turns import TurnDriver
 from marl.worlds.codecs import ActionCodec, find_mask
 from marl.worlds.faults import Fault
@@ -69,8 +71,8 @@ class Frame:
         return find_mask(self.obs.get(agent), self.infos.get(agent))
 
 
-class _Watched:
-    """A parallel env that keeps what its last step returned. Drivers pass on only part of that."""
+class _WatchedSteps:
+    """A parallel env that keeps what its last step returned. Drivers pass on only some of that."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
@@ -87,14 +89,14 @@ class _Watched:
 class EnvCopy:
     """One copy of the env. Its own errors pass through; a Fault means that it broke its API."""
 
-    def __init__(
-        self,
-        env: Any,
-        choose_driver: Callable[[Any], type[drivers.Driver]],
-        mask: MaskChoice | None = None,
-    ) -> None:
-        self.env, self._choose_driver = env, choose_driver
-        self._masks = MaskReader(mask, lambda *_: None, env)
+    def __init__(self, env: Any, mask: MaskChoice | None = None) -> None:
+        self.env = env
+        self.oddities: list[Oddity] = []
+        """Those that no frame shows. The checker takes them away."""
+        self.samples: dict[int, list[Any]] = {}
+        """By seed, the actions drawn from spaces of the env's own. Copies of an env share them."""
+        self._driver_class: type[drivers.Driver] | None = None
+        self._masks = MaskReader(mask, self._note_unused_mask, env)
         self._codecs: dict[Hashable, ActionCodec] = {}
         self._living: dict[Hashable, None] = {}
         self.spaces: dict[Hashable, SpacePair] = {}
@@ -105,11 +107,17 @@ class EnvCopy:
 
     def reset(self, seed: int) -> Frame:
         self._living, self.spaces, self._codecs, self.frame = {}, {}, {}, Frame()
-        result = self.env.reset(seed=seed)
-        driver = self._choose_driver(self.env)
-        self._style = _STYLES.get(driver, "other")
-        driven = _Watched(self.env) if self._style == "parallel" else self.env
-        self._driver = driver(driven, self._living, lambda *_: None)
+        if self._driver_class is None:
+            self._driver_class, result = first_reset(self.env, seed)
+        else:
+            result = self.env.reset(seed=seed)
+        self._style = _STYLES.get(self._driver_class, "other")
+        driven = self.env
+        if self._style == "parallel":
+            driven = _WatchedSteps(self.env)
+        elif self._style == "aec":
+            driven = RewardAudit(self.env, self.oddities.append)
+        self._driver = self._driver_class(driven, self._living, lambda *_: None)
         self._possible = set(getattr(self.env, "possible_agents", None) or ())
         if not self._read(self._driver.begin(result)).running:
             raise Fault("there are no agents after reset()")
@@ -117,6 +125,16 @@ class EnvCopy:
 
     def step(self, actions: dict[Hashable, Any]) -> Frame:
         return self._read(self._driver.step(actions | self.extra_actions))
+
+    def _note_unused_mask(self, topic: str, problem: str, agent: Hashable) -> None:
+        if all(oddity.cause != topic for oddity in self.oddities):
+            self.oddities.append(Oddity("unused-mask", agent, f"It {problem}.", topic))
+
+    def awaited(self) -> list[Hashable]:
+        """Those that an RLlib-style env has in `agents`, though it may not have observed them."""
+        hides = self._driver_class is drivers.RllibDriver and getattr(self.env, "agents", None)
+        ids = drivers.listed_agents(self.env) if isinstance(hides, list | tuple | set) else []
+        return [agent for agent in ids if isinstance(agent, str | int)]
 
     def action_space(self, agent: Hashable) -> Space[Any]:
         return self._driver.spaces(agent)[1]
@@ -198,7 +216,12 @@ def _of_agents(values: Mapping[Any, Any]) -> dict[Hashable, Any]:
 class Subject:
     """Anything that EnvSource takes, or an env that is already made."""
 
-    def __init__(self, env: Any, env_args: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self,
+        env: Any,
+        env_args: Mapping[str, Any] | None,
+        on_failed_close: Callable[[str], object] = warnings.warn,
+    ) -> None:
         self.made = styles.is_env(env) and not isinstance(env, type)
         if self.made and env_args:
             raise SettingsError("env_args cannot be given to an env that is already made")
@@ -207,35 +230,19 @@ class Subject:
         self.reference = None if self.made else self._source.reference
         self.native = False
         """Known once a copy was made."""
-        self._gymnasium_driver = cache(self._try_gymnasium_env)
+        self._on_failed_close = on_failed_close
+        self._samples: dict[int, list[Any]] = {}
 
     @contextmanager
     def open(self, world: int = 0) -> Iterator[EnvCopy]:
-        with self._copy(world) as env:
-            if styles.env_style(env) == "gymnasium":
-                # Now, because it may play this very env. If it raises, it will again in a reset.
-                with suppress(Exception):
-                    self._gymnasium_driver()
-            yield EnvCopy(env, self._choose_driver, self._source.mask)
-
-    def _choose_driver(self, env: Any) -> type[drivers.Driver]:
-        if styles.env_style(env) == "gymnasium":
-            return self._gymnasium_driver()
-        return find_driver(env, None, self._copy)
-
-    @contextmanager
-    def _copy(self, world: int = 0) -> Iterator[Any]:
         env = self._source.make(world)
         self.native = styles.env_style(env) == "native"
         if self.native:
             env = as_pettingzoo(env)
         try:
-            yield env
+            copy = EnvCopy(env, self._source.mask)
+            copy.samples = self._samples
+            yield copy
         finally:
             if not self.made:
-                styles.close_env(env)
-
-    def _try_gymnasium_env(self) -> type[drivers.Driver]:
-        """Only observations and rewards tell whether such an env has one agent or several."""
-        with self._copy(1) as env:  # World 0 is open too.
-            return find_driver(env, env.reset(seed=0), lambda: nullcontext(env))
+                styles.close_env(env, self._on_failed_close)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from marl.errors import SettingsError
 from marl.settings.base import suggestion
-from marl.worlds.faults import UNUSABLE_STATE, Fault, Warner, explain
+from marl.worlds.faults import ENV_ERRORS, UNUSABLE_STATE, Fault, Warner, explain
 from marl.worlds.styles import find_attribute, layers, unwrapped
 from marl.worlds.values import as_reward, copy_value
 from marl_envs.native import Indices, NativeEnv
@@ -34,7 +34,7 @@ def call_method(
     try:
         # Copies, so that no two worlds share a list, just as if each were in a worker of its own.
         return copy_value(method(*copy_value(tuple(args)), **copy_value(dict(kwargs))))
-    except Exception as error:
+    except ENV_ERRORS as error:
         raise explain(f"{where}, in {name}()", error) from error
 
 
@@ -67,7 +67,7 @@ def dict_outcome(env: Any, *, cut: bool) -> Answer | None:
         return _scores(method())
     try:
         answer = _scores(method())
-    except Exception as error:
+    except ENV_ERRORS as error:
         return _too_early(error)
     if answer is None and isinstance(native := getattr(inner, "native", None), NativeEnv):
         # The PettingZoo adapter of a native env answers only at the end.
@@ -86,7 +86,7 @@ def native_outcomes(
         scores = np.asarray(given, np.float64)
         if scores.shape != (len(worlds), len(teams)) or not np.isfinite(scores).all():
             raise Fault(_NOT_FINITE)
-    except Exception as error:
+    except ENV_ERRORS as error:
         if not cut:
             raise
         return dict.fromkeys(worlds.tolist(), _too_early(error))
@@ -108,5 +108,5 @@ def _scores(given: object) -> Answer | None:
     return f"outcome() gave {given!r:.80}, which is neither {{team: score}} nor a winner's name"
 
 
-def _too_early(error: Exception) -> str:
+def _too_early(error: BaseException) -> str:
     return f"outcome() failed before the env's own end ({type(error).__name__}: {error})"

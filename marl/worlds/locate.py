@@ -10,7 +10,7 @@ from typing import Any
 
 from marl.errors import MarlError, SettingsError
 from marl.settings.imports import add_to_path, attribute, check_file, import_file, is_installed
-from marl.worlds.faults import explain
+from marl.worlds.faults import ENV_ERRORS, explain
 
 FACTORY_NAMES = ("parallel_env", "env", "raw_env")
 
@@ -25,7 +25,7 @@ _DISTRIBUTIONS = {
     "multi_agent_ale_py": "'pettingzoo[atari]'",
     "pygame": "pygame-ce",
     "pymunk": "'pettingzoo[butterfly]'",
-    "pyspiel": "'pettingzoo[classic]'",
+    "pyspiel": "open-spiel",
     "rlcard": "'pettingzoo[classic]'",
     "rware": "rware",
     "shimmy": "'pettingzoo[classic]'",
@@ -45,7 +45,7 @@ def missing_package(env: str, error: BaseException | None) -> SettingsError | No
     return None
 
 
-def import_failure(env: str, error: Exception) -> MarlError:
+def import_failure(env: str, error: BaseException) -> MarlError:
     return missing_package(env, error) or explain(f"importing env {env}", error)
 
 
@@ -59,7 +59,7 @@ def find_module(name: str, env: str) -> ModuleType | None:
         add_to_path(Path.cwd())
     try:
         return importlib.import_module(name)
-    except Exception as error:
+    except ENV_ERRORS as error:
         absent = error.name if isinstance(error, ModuleNotFoundError) else None
         if absent and f"{name}.".startswith(f"{absent}.") and absent not in _DISTRIBUTIONS:
             return None
@@ -70,7 +70,7 @@ def load_file(path: Path, env: str) -> ModuleType:
     check_file(path, f"env {env}")
     try:
         return import_file(path)
-    except Exception as error:
+    except ENV_ERRORS as error:
         raise import_failure(env, error) from error
 
 

@@ -1,17 +1,17 @@
 """Which mask the user names, and telling a flag for each action from a list of legal ones."""
 
 import inspect
-from collections.abc import Callable, Hashable, KeysView
+from collections.abc import Callable, Hashable, KeysView, Mapping
 from typing import Any, Literal
 
 import numpy as np
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Discrete, MultiBinary
 from numpy.typing import NDArray
 
 from marl.errors import SettingsError
 from marl.settings.own_code import import_code
 from marl.worlds.codecs import RULED_OUT, ActionCodec
-from marl.worlds.faults import Fault
+from marl.worlds.faults import BadMask
 
 Form = Literal["flags", "indices"]
 _BITS = frozenset({0, 1})
@@ -102,15 +102,24 @@ class MaskForms:
     def flags(self, name: str, value: Any, codec: ActionCodec, agent: Hashable) -> Any:
         """The mask as `pack_masks` takes it, or None if nothing is legal."""
         space = codec.space
+        if self._given == "flags" or (self._given is None and names_a_mask(name)):
+            return _checked(value, codec)
+        if isinstance(value, list | set | frozenset) and _are_coordinates(value):
+            raise Unreadable(f"lists tuples, which are no flags for {space}: {value!r:.80}")
         if not isinstance(space, Discrete):
             if self._given == "indices":
                 raise Unreadable(f"lists indices, which needs a Discrete space, not {space}")
-            return _checked(value, codec)
-        only_flags = "mask" in name and name != "mask="
-        if self._given == "flags" or (self._given is None and only_flags):
-            return _checked(value, codec)
+            _checked(value, codec)
+            binary = any(isinstance(leaf, MultiBinary) for _, leaf in codec.leaves)
+            if not binary and _largest(value) > 1:
+                raise Unreadable(f"holds more than flags for {space}: {value!r:.80}")
+            return value
         unordered = isinstance(value, set | frozenset | range | KeysView)
         values = _numbers(list(value) if unordered else value)
+        if values.ndim > 1:
+            if self._given == "indices" or _largest(values) > 1 or values.size != space.n:
+                raise Unreadable(f"is a table, but no board of flags for {space}: {value!r:.80}")
+            return _checked(values, codec)
         if not len(values):
             return None
         if values.dtype.kind == "b":
@@ -143,7 +152,7 @@ class MaskForms:
             narrow = values.dtype.kind == "f" or values.dtype.itemsize == 1
             if not (narrow or listed[0] > listed[1] or "avail_" in name):
                 problem = f"is {listed}, which may be a flag for each action or the legal actions"
-                raise Fault(_ambiguous(name, problem), agent)
+                raise BadMask(_ambiguous(name, problem), agent)
         elif not is_flags and not is_indices:
             raise Unreadable(
                 f"is neither {count} flags nor a list of actions in {space}: {listed!r:.80}"
@@ -151,9 +160,14 @@ class MaskForms:
         form: Form = "flags" if is_flags else "indices"
         if shown not in (None, form):
             problem = f"was read as {shown} before, but {listed!r:.80} can only be {form}"
-            raise Fault(_ambiguous(name, problem), agent)
+            raise BadMask(_ambiguous(name, problem), agent)
         self._shown[name, count] = form
         return form
+
+
+def names_a_mask(name: str) -> bool:
+    """Whether the name says "mask". `legal_moves` and the like may hold other things."""
+    return "mask" in name and name != "mask="
 
 
 def _ambiguous(name: str, problem: str) -> str:
@@ -172,7 +186,22 @@ def _numbers(value: Any) -> NDArray[Any]:
         raise Unreadable("is not one list of numbers") from None
     if values.dtype.kind not in "biuf" or not values.ndim:
         raise Unreadable(f"is not a list of numbers: {value!r:.80}")
-    return values.ravel()
+    # `np.argwhere` gives indices as a column, and `np.nonzero` as a tuple of one array.
+    one_list = values.shape[1:] == (1,) or (type(value) is tuple and values.shape[:-1] == (1,))
+    return values.ravel() if one_list or not values.size else values
+
+
+def _largest(value: Any) -> float:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return max(map(_largest, value), default=0)
+    return 0 if value is None else float(np.max(value, initial=0))
+
+
+def _are_coordinates(moves: Any) -> bool:
+    """Whether the items are tuples such as (row, column). Rows of flags are lists or arrays."""
+    return isinstance(next(iter(moves), None), tuple)
 
 
 def _in_space(actions: set[Any], space: Discrete) -> bool:
@@ -181,10 +210,8 @@ def _in_space(actions: set[Any], space: Discrete) -> bool:
 
 
 def _checked(value: Any, codec: ActionCodec) -> Any:
-    plain = type(value) is np.ndarray and value.dtype.kind in "biu"
-    if not (plain and codec.discrete and value.size == codec.mask_width):
-        try:
-            codec.pack_masks([value])
-        except ValueError as error:
-            raise Unreadable(str(error)) from None
+    try:
+        codec.mask_bytes(value)
+    except ValueError as error:
+        raise Unreadable(str(error)) from None
     return value

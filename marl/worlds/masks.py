@@ -14,9 +14,9 @@ from gymnasium.spaces import Discrete
 from pettingzoo import AECEnv
 
 from marl.errors import SettingsError
-from marl.worlds.codecs import ActionCodec, find_mask
-from marl.worlds.faults import Fault, Warner
-from marl.worlds.mask_forms import MaskChoice, MaskForms, Unreadable
+from marl.worlds.codecs import ActionCodec, find_mask, is_mapping
+from marl.worlds.faults import BadMask, Fault, Warner
+from marl.worlds.mask_forms import MaskChoice, MaskForms, Unreadable, names_a_mask
 from marl.worlds.styles import env_style, layers
 
 MASK_NAMES = (
@@ -59,6 +59,8 @@ class MaskReader:
         """Whether there may be a mask even where observations are arrays and infos are empty."""
         self._found = False
         self._first_look = not self._always
+        self._is_mask: dict[tuple[str, int], bool] = {}
+        """By name and number of options. The first value settles it for the later ones."""
 
     def read(
         self, codec: ActionCodec, agent: Hashable, obs: Any, infos: Mapping[Any, Any]
@@ -75,7 +77,7 @@ class MaskReader:
         if self._first_look:
             self._warn_of_bare_mask(codec, agent, obs, info)
         for holder in (obs, info, infos):
-            if isinstance(holder, dict) and not _NAMES.isdisjoint(holder):
+            if is_mapping(holder) and not _NAMES.isdisjoint(holder):
                 for name in MASK_NAMES:
                     if (value := holder.get(name)) is not None and (
                         mask := self._guessed(name, value, codec, agent)
@@ -84,10 +86,15 @@ class MaskReader:
         if self._method is None:
             return None
         name, method = self._method
+        if self._is_mask.get((name, codec.mask_width)) is False:
+            return None
         try:
             value = method(agent)
         except Exception as error:
-            return self._ignore(name, f"raised {type(error).__name__}: {error}", agent)
+            meant = names_a_mask(name) and not isinstance(error, NotImplementedError)
+            if meant or self._is_mask.get((name, codec.mask_width)):
+                raise
+            return self._ignore(name, f"raised {type(error).__name__}: {error}", codec, agent)
         return self._guessed(name, value, codec, agent)
 
     def read_all(
@@ -99,7 +106,7 @@ class MaskReader:
         ended: Container[Hashable],
     ) -> list[Any] | None:
         """A mask or None for each agent, or just None. Most envs need no Python per agent."""
-        nested = isinstance(observations[0], dict)
+        nested = is_mapping(observations[0])
         if self._first_look:
             self._warn_of_bare_mask(codec, agents[0], observations[0], infos.get(agents[0]))
         if not self._always:
@@ -128,8 +135,8 @@ class MaskReader:
         """For a life that has ended, about which the env may no longer be able to answer."""
         if self._choice is None and (mask := find_mask(obs, infos.get(agent))) is not None:
             return mask
-        state = self._warn, self._env, self._method
-        self._warn = lambda *_: None
+        state = self._warn, self._env, self._method, self._is_mask
+        self._warn, self._is_mask = lambda *_: None, dict(self._is_mask)
         if self._turn_based:  # Its methods now speak of the next mover, or of nobody.
             self._env = self._method = None
         try:
@@ -137,12 +144,12 @@ class MaskReader:
         except Exception:
             return None
         finally:
-            self._warn, self._env, self._method = state
+            self._warn, self._env, self._method, self._is_mask = state
 
     def _warn_of_bare_mask(self, codec: ActionCodec, agent: Hashable, obs: Any, info: Any) -> None:
         """Some envs keep legal actions under "mask", and others which entities are in view."""
         self._first_look = False
-        keys = {k: v for part in (info, obs) if isinstance(part, dict) for k, v in part.items()}
+        keys = {k: v for each in (info, obs) if is_mapping(each) for k, v in each.items()}
         if _NAMES.isdisjoint(keys) and isinstance(value := keys.get("mask"), list | np.ndarray):
             with suppress(ValueError):
                 codec.pack_masks([value])
@@ -160,7 +167,7 @@ class MaskReader:
             value = self._choice.call(obs=obs, info=info or {}, env=self._env, agent=agent)
         elif (value := self._look_up(self._key, agent, (obs, info, infos))) is None:
             if not self._found:
-                keys = [key for part in (obs, info) if isinstance(part, dict) for key in part]
+                keys = [key for each in (obs, info) if is_mapping(each) for key in each]
                 problem = (
                     f"has nothing under mask={self._key!r} in its observation, its info or the "
                     f"env (the keys are {keys!r:.200}), so it may choose illegal actions"
@@ -173,7 +180,7 @@ class MaskReader:
         try:
             return self._flags(self._key or "mask=", value, codec, agent)
         except Unreadable as error:
-            raise Fault(f"the action mask from {self._choice} {error}", agent) from None
+            raise BadMask(f"the action mask from {self._choice} {error}", agent) from None
 
     def _look_up(self, key: str, agent: Hashable, holders: tuple[Any, ...]) -> Any:
         for holder in holders:
@@ -190,12 +197,26 @@ class MaskReader:
 
     def _guessed(self, name: str, value: Any, codec: ActionCodec, agent: Hashable) -> Any | None:
         """The user did not ask for this name, so it may hold something else, such as a count."""
+        is_mask = self._is_mask.get((name, codec.mask_width))
+        if value is None or is_mask is False:
+            return None
         try:
-            return None if value is None else self._flags(name, value, codec, agent)
+            mask = self._flags(name, value, codec, agent)
         except Unreadable as error:
-            return self._ignore(name, str(error), agent)
+            if is_mask or (names_a_mask(name) and not np.isscalar(value)):
+                raise BadMask(
+                    f"the action mask from `{name}` {error}. If it is no mask, pass `mask=`, a "
+                    "function that gives the mask or None",
+                    agent,
+                ) from None
+            return self._ignore(name, str(error), codec, agent)
+        if mask is not None:
+            self._is_mask[name, codec.mask_width] = True
+        return mask
 
-    def _ignore(self, name: str, reason: str, agent: Hashable) -> Any:
+    def _ignore(self, name: str, reason: str, codec: ActionCodec, agent: Hashable) -> Any:
+        """For good: a later value that happens to fit, such as one (row, column), is no mask."""
+        self._is_mask[name, codec.mask_width] = False
         problem = (
             f"has a `{name}` that is not used as its action mask, because it {reason}. If some "
             "actions are illegal, pass `mask=`, a function that gives the mask"
@@ -203,10 +224,10 @@ class MaskReader:
         self._warn(f"unreadable {name}", problem, agent)
 
     def _flags(self, name: str, value: Any, codec: ActionCodec, agent: Hashable) -> Any | None:
-        value = self._own_part(value, codec, agent)
+        value = self._own_mask(value, codec, agent)
         return None if value is None else self._forms.flags(name, value, codec, agent)
 
-    def _own_part(self, value: Any, codec: ActionCodec, agent: Hashable) -> Any:
+    def _own_mask(self, value: Any, codec: ActionCodec, agent: Hashable) -> Any:
         """One agent's mask, where the value holds everyone's: by id, or in their order."""
         if isinstance(value, Mapping):
             of_agents = agent in value or any(other in value for other in self._agents(None))
@@ -217,7 +238,13 @@ class MaskReader:
             codec.pack_masks([value])
             if not isinstance(codec.space, Discrete) or np.isin(value, (0, 1)).all():
                 return value
-        return value[agents.index(agent)]
+        own = value[agents.index(agent)]
+        # As many (row, column) pairs as agents, or the two arrays of `np.nonzero(board)`.
+        coordinates = not isinstance(value, list) or isinstance(own, tuple)
+        if coordinates and codec.discrete and len({*map(len, value)}) == 1:
+            by_position = isinstance(value, tuple) and self._is_gymnasium()
+            return own if by_position or np.size(own) == codec.mask_width else value
+        return own
 
     def _agents(self, count: int | None) -> list[Hashable]:
         """The env's list of agents that is this long, or its longest."""
@@ -264,7 +291,7 @@ class MaskReader:
 def _dicts(infos: Mapping[Any, Any]) -> Iterable[Any]:
     if countOf(map(type, infos.values()), dict) == len(infos):
         return infos.values()
-    return [info for info in infos.values() if isinstance(info, dict)]
+    return [info for info in infos.values() if is_mapping(info)]
 
 
 def _has_method(layer: Any, name: str) -> bool:

@@ -6,6 +6,7 @@ import json
 import pkgutil
 import re
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -24,12 +25,12 @@ from marl.settings import imports
 from marl.settings.base import suggestion
 from marl.settings.per_world import for_world
 from marl.worlds import locate
-from marl.worlds.faults import explain
+from marl.worlds.faults import ENV_ERRORS, explain, outdated_api_hint, own_traceback
 from marl.worlds.mask_forms import MaskChoice
 from marl.worlds.styles import Style, is_env
 from marl_envs.registry import NATIVE_ENVS, is_native, make_native
 
-_REGISTERED_BY = {"mpe": "mpe2", "churn": "marl_envs"}
+_REGISTERED_BY = {"mpe": "mpe2", "churn": "marl_envs", "openspiel": "marl_envs.openspiel"}
 _CLOSE = 0.6
 """Among hundreds of ids, a looser match would hide the advice to install a package."""
 _FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<name>[\w.]+))?", re.DOTALL)
@@ -78,6 +79,12 @@ class EnvSource:
         """Whether the arguments hold a PerWorld."""
         return for_world(self.args, 0) is not self.args
 
+    def with_factory(self, wrap: Callable[..., Callable[..., Any]]) -> "EnvSource":
+        """A copy whose factory is `wrap(factory)`."""
+        wrapped = EnvSource(self)
+        wrapped._found = self._found._replace(factory=wrap(self._found.factory))
+        return wrapped
+
     def make(self, world: int = 0, /, **extra_args: Any) -> Any:
         """A new env object for this world. `extra_args` add to `args`, or override them."""
         args, factory = for_world(self.args | extra_args, world), self._found.factory
@@ -85,7 +92,7 @@ class EnvSource:
             env = _construct(factory, args)
         except MarlError:
             raise
-        except Exception as error:
+        except ENV_ERRORS as error:
             raise self._explain(error, args) from error
         if not is_env(env):
             raise SettingsError(
@@ -93,18 +100,17 @@ class EnvSource:
             )
         return env
 
-    def _explain(self, error: Exception, args: dict[str, Any]) -> MarlError:
+    def _explain(self, error: BaseException, args: dict[str, Any]) -> MarlError:
         if missing := locate.missing_package(self.name, error):
             return missing
         unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
         if unknown and unknown[1] in args:
             hint = suggestion(unknown[1], _parameters(error, self._found.factory))
             return SettingsError(f"env {self.name} has no setting {unknown[1]!r}{hint}")
-        lacking = isinstance(error, TypeError) and re.search(r"missing \d+ required", str(error))
-        if lacking or (args and isinstance(error, TypeError | ValueError | AssertionError)):
-            reason = f"{type(error).__name__}: {error}"
-            return SettingsError(f"env {self.name} refuses the env_args {args}: {reason}")
-        return explain(f"making env {self.name}", error)
+        if reason := _refusal(error, args):
+            refused = f"refuses the env_args {args}" if args else "cannot be made"
+            return SettingsError(f"env {self.name} {refused}: {reason}")
+        return explain(f"making env {self.name}{f' with {args}' if args else ''}", error)
 
 
 def list_envs() -> dict[str, Style]:
@@ -194,18 +200,18 @@ def _from_registries(text: str) -> _Found | None:
             spec = pettingzoo.spec(style, text)
             if spec.id in NATIVE_ENVS:
                 return _Found(spec.id, partial(make_native, spec.id), spec.id)
-            factory = partial(pettingzoo.make, style, _portable(spec))
+            factory = partial(pettingzoo.make, style, portable(spec))
             return _Found(spec.id, factory, _id_reference(spec))
     versions = [s for s in gymnasium.registry.values() if text in (s.id, s.id.rpartition("-v")[0])]
     if not versions:
         return None
     spec = max(versions, key=lambda version: version.version or 0)
     # Gymnasium's checker would object to the list of rewards in a multi-agent env.
-    factory = partial(gymnasium.make, _portable(spec), disable_env_checker=True)
+    factory = partial(gymnasium.make, portable(spec), disable_env_checker=True)
     return _Found(spec.id, factory, _id_reference(spec))
 
 
-def _portable(spec: Any) -> Any:
+def portable(spec: Any) -> Any:
     """The spec, with the entry point itself in place of a name that a worker could not import."""
     if isinstance(spec.entry_point, str):
         module_name, _, name = spec.entry_point.partition(":")
@@ -215,11 +221,16 @@ def _portable(spec: Any) -> Any:
     return spec
 
 
-def _id_reference(spec: Any) -> str | None:
-    """The id, with the package whose import registers it. None if the user's own code did."""
+def entry_package(spec: Any) -> str:
+    """The top-level package of a registered env's entry point."""
     entry = spec.entry_point
     module = entry if isinstance(entry, str) else getattr(entry, "__module__", "")
-    package = re.split(r"[.:]", module)[0]
+    return str(re.split(r"[.:]", module)[0])
+
+
+def _id_reference(spec: Any) -> str | None:
+    """The id, with the package whose import registers it. None if the user's own code did."""
+    package = entry_package(spec)
     if package in ("gymnasium", "pettingzoo", *_REGISTERED_BY.values()):
         return str(spec.id)
     if (
@@ -265,6 +276,27 @@ def _factory(text: str) -> Callable[..., Any]:
     return _from_text(text).factory
 
 
+def _refusal(error: BaseException, args: dict[str, Any]) -> str | None:
+    """The reason, if a constructor's error is about its arguments. Any other is the env's bug."""
+    if not isinstance(error, TypeError | ValueError | AssertionError) or outdated_api_hint(error):
+        return None
+    while type(error.__context__) is type(error) and str(error.__context__) in str(error):
+        error = error.__context__  # The registries raise it anew, and add every argument.
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    line, reason = place.line or "", f"{type(error).__name__}: {error}"
+    if isinstance(error, TypeError) and re.search(r"missing \d+ required", reason):
+        return reason if "**" in line else None  # The call that passes the arguments on.
+    words = set(re.findall(r"\w+", f"{error} {line}"))
+    if not line.startswith(("raise", "assert")):
+        return None if words.isdisjoint(args) else f"{reason}\n\n{own_traceback(error)}"
+    if str(frame.f_globals.get("__name__")).startswith("marl_envs."):
+        return reason
+    if words.isdisjoint(args) and frame.f_locals.keys().isdisjoint(args):
+        return None
+    return f"{reason} ({place.filename}, line {place.lineno}, in {place.name})"
+
+
 def _is_plain(settings: dict[str, Any]) -> bool:
     try:
         return bool(json.loads(json.dumps(settings)) == settings)
@@ -302,7 +334,7 @@ def _may_be_dict(annotation: Any) -> bool:
     return annotation is inspect.Parameter.empty or any(w in str(annotation).lower() for w in words)
 
 
-def _parameters(error: Exception, factory: Callable[..., Any]) -> list[str]:
+def _parameters(error: BaseException, factory: Callable[..., Any]) -> list[str]:
     """The settings of the function that refused one. Factories often only pass them on."""
     candidates = [factory]
     trace = error.__traceback__

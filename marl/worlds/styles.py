@@ -1,12 +1,14 @@
 """Telling which interface an env object has."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
 from marl.errors import SettingsError
+from marl.worlds.faults import ENV_ERRORS, own_traceback, what_it_did
 from marl_envs.native import NativeEnv
 
 Style = Literal["native", "parallel", "aec", "gymnasium", "rllib"]
@@ -44,9 +46,14 @@ def unwrapped(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
 
 
-def close_env(env: Any) -> None:
-    if close := getattr(env, "close", None):
-        close()
+def close_env(env: Any, report: Callable[[str], object] = warnings.warn) -> None:
+    """A failure is only reported: raising it would hide an earlier error, or a finished result."""
+    try:
+        if close := getattr(env, "close", None):
+            close()
+    except ENV_ERRORS as error:
+        name = type(unwrapped(env)).__name__
+        report(f"close() of the env {name} {what_it_did(error)}\n{own_traceback(error)}")
 
 
 def layers(env: Any) -> Iterator[Any]:

@@ -58,7 +58,15 @@ PLANTED = {
 }
 
 
-TESTED_APART = {"no-churn", "terminated-on-time"}
+TESTED_APART = {
+    "no-churn",
+    "terminated-on-time",
+    "rewards-disagree",
+    "wrong-last",
+    "cut-short",
+    "idle-seat",
+    "unused-mask",
+}
 
 
 def summary(finding):

@@ -1,6 +1,7 @@
 """Action masks under other names, in other forms, and from methods and functions."""
 
 from contextlib import closing
+from types import MappingProxyType
 
 import gymnasium
 import numpy as np
@@ -204,3 +205,89 @@ def test_the_checker_plays_legal_actions_too():
 
     ticks = [frame("a", dead={"a": False}, cut={"a": False}, paid={"a": 0}, infos={"a": {}})] * 21
     assert check_env(lambda: Strict(*ticks), ticks=20).ok
+
+
+FOUR, MOVE_AND_FIRE = spaces.Discrete(4), spaces.Dict(move=THREE, fire=TWO)
+
+
+@pytest.mark.parametrize(
+    ("space", "value"),
+    [
+        (FOUR, [(0, 0), (0, 1), (1, 1)]),
+        (FOUR, [(0, 1), (1, 0)]),
+        (FOUR, [[0, 0], [0, 1], [1, 1]]),
+        (FOUR, {(0, 1)}),
+        (FOUR, np.argwhere(np.ones((2, 2)))),
+        (spaces.Discrete(9), np.nonzero(np.eye(3))),
+        (spaces.MultiDiscrete([2, 2]), [(0, 1), (1, 0)]),
+        (spaces.MultiDiscrete([3, 3]), [[0, 1, 2], [0, 1, 2]]),
+    ],
+)
+def test_coordinates_are_no_mask_and_neither_is_a_later_value_that_fits(space, value):
+    for ask in ({}, {"possible_agents": ["a", "b"]}):
+        frames = [frame("a", infos={"a": {"legal_moves": each}}) for each in (value, [1])]
+        env = type("Env", (Script,), ask)
+        with pytest.warns(UserWarning, match="not used as its action mask"):
+            assert masks(lambda: env(*frames, pairs={"a": (BOX, space)}), 2) == [None, None]  # noqa: B023
+
+
+def test_indices_as_numpy_finds_them():
+    legal = np.array([1, 0, 1])
+    assert in_info("legal_moves", np.argwhere(legal), np.nonzero(legal)) == ["101", "101"]
+
+
+def test_a_name_that_was_a_mask_must_stay_one():
+    with pytest.raises(EnvError, match=r"tick 1.*mask from `legal_moves`"):
+        in_info("legal_moves", [1], [7])
+
+
+@pytest.mark.parametrize("name", ["action_mask", "action_masks"])
+@pytest.mark.parametrize(
+    ("space", "value"),
+    [
+        (THREE, [1, 0]),
+        (THREE, [[1, 0], [1]]),
+        (THREE, np.array([0, -1, 0], np.int8)),
+        (THREE, [0.0, -1e4, 0.0]),
+        (THREE, {"left": 1}),
+        (FOUR, np.array([[0, 1], [2, 3]])),
+        (spaces.MultiDiscrete([2, 3]), ([1, 0, 1], [0, 1])),
+        (spaces.MultiDiscrete([3, 4]), np.ones((3, 4), np.int8)),
+        (spaces.MultiDiscrete([2, 2]), np.eye(2, dtype=np.int8)),
+        (spaces.MultiDiscrete([2, 2, 2]), np.ones((2, 3), np.int8)),
+        (spaces.MultiBinary(2), [0, 3]),
+        (MOVE_AND_FIRE, {"moves": [1, 0, 0], "fire": [1, 0]}),
+        (MOVE_AND_FIRE, [1, 0, 0, 1, 0]),
+        (spaces.Tuple([TWO, TWO]), {"move": [1, 0]}),
+        (spaces.Tuple([TWO, TWO]), ([1, 0], [1, 0], [1, 0])),
+    ],
+)
+def test_a_mask_that_does_not_fit_is_an_error(name, space, value):
+    with pytest.raises(EnvError, match=r"agent 'a'.*action mask"):
+        in_info(name, value, space=space)
+
+
+def test_a_mask_method_that_raises_is_an_error():
+    with pytest.raises(EnvError, match="ZeroDivisionError"):
+        masks(lambda: with_members(action_masks=lambda self: 1 / 0)(frame("a")))
+
+
+def test_masks_in_other_mappings_and_integer_logit_masks_are_read():
+    info = MappingProxyType({"action_mask": np.array([0, -(10**9), 0])})
+    assert masks(lambda: Script(frame("a", infos={"a": info}))) == ["101"]
+
+
+def test_a_native_mask_to_add_to_logits_is_not_read_backwards():
+    def tamper(group):
+        group.mask = np.array([[0, -np.inf, 0], [-np.inf, -np.inf, 0]])
+
+    assert masks(lambda: Counter(tamper)) == ["101 001"]
+
+
+def test_the_checker_reports_masks_that_it_cannot_use():
+    def found(key, value):
+        ticks = [frame("a", infos={"a": {key: value}})] * 4
+        return {finding.kind for finding in check_env(lambda: Script(*ticks), ticks=3).findings}
+
+    assert "unused-mask" in found("legal_moves", [(0, 1)])
+    assert "bad-mask" in found("action_masks", [0, 1])

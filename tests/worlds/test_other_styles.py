@@ -368,3 +368,56 @@ def test_who_takes_a_first_turn_while_the_others_wait_is_a_starter(turns, starte
     with closing(open_worlds(EnvSource(Rounds, {"turns": turns.split()}), 2, workers=workers)) as w:
         groups = starting_groups(w, np.arange(2))
     assert sorted(agent for group in groups for agent in group.ids) == sorted(starters * 2)
+
+
+class Flock(gymnasium.Env):
+    """Three birds, each paid its own action."""
+
+    observation_space, action_space = BOX, THREE
+
+    def __init__(self, pack=list, **members):
+        self.pack = pack
+        vars(self).update(members)
+
+    def reset(self, seed=None, options=None):
+        return self.pack([vec(bird) for bird in range(3)]), {}
+
+    def step(self, actions):
+        assert type(actions) is type(self.pack([0]))
+        self.paid = actions
+        return self.reset()[0], actions, [False, True, False], False, {}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"pack": np.array},
+        {"num_agents": 3},
+        {"possible_agents": ["x", "y", "z"]},
+        {"observation_space": [BOX] * 3, "action_space": [THREE] * 3},
+        {"observation_spaces": [BOX] * 3, "action_spaces": [THREE] * 3},
+    ],
+)
+def test_a_list_per_agent_is_several_agents(settings):
+    env = Flock(**settings)
+    first, second = play(lambda: env, 2)
+    assert column(first, "obs") == {f"agent_{n}": [n, n] for n in range(3)}
+    endings = zip(("AO", "OX", "AO"), env.paid, strict=True)
+    assert list(show(second).values()) == list(endings)
+
+
+def test_one_agents_observation_of_a_wrong_shape_is_not_taken_for_several():
+    with pytest.raises(EnvError, match=r"has shape \(3, 2\)"):
+        play(lambda: Gym(BOX, THREE, np.zeros((3, 2)), (vec(0), 1.0, False, False, {})), 1)
+
+
+def test_one_world_needs_no_second_copy_to_tell_its_agents():
+    made = []
+
+    def make():
+        made.append(Gym(*PAIR, (PAIR[2], [1, 2], True, False, {})))
+        return made[-1]
+
+    assert play(make, 1)[0].groups[0].ids == ["agent_0", "agent_1"]
+    assert len(made) == 1

@@ -179,3 +179,12 @@ def test_a_file_that_raises_shows_its_traceback(tmp_path, monkeypatch):
 def test_settings_out_of_range(options):
     with pytest.raises(SettingsError):
         open_worlds(EnvSource(Colony), **{"num_worlds": 1} | options)
+
+
+def test_openspiel_ids_take_their_games_parameters():
+    source = EnvSource("openspiel/leduc_poker", {"players": 3})
+    assert len(source.make().possible_agents) == 3
+    assert source.reference.startswith("openspiel/leduc_poker")
+    for refused in (EnvSource(source, {"playrs": 3}), EnvSource("openspiel/tarok")):
+        with pytest.raises(SettingsError, match=r"^[^\n]*\Z"):
+            refused.make()

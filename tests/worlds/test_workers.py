@@ -7,9 +7,11 @@ import subprocess
 import sys
 import threading
 import time
+import types
 from contextlib import closing
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -157,11 +159,12 @@ def test_mistakes_in_the_settings_reach_the_parent():
     ("fail", "timeout", "words"),
     [
         (lambda: 1 / 0, 60, "(?s)world 1, tick 2, seed 13.*in step.*ZeroDivisionError"),
-        (lambda: sys.exit(3), 60, "world 1 died with exit code 3"),
+        (lambda: sys.exit(3), 60, r"(?s)world 1, tick 2.*sys.exit\(\), with exit code 3.*in step"),
+        (lambda: os._exit(3), 60, "world 1 died with exit code 3"),
         (lambda: ctypes.string_at(0), 60, r"(?s)exit code -11 \(SIGSEGV\).*in step"),
         (lambda: time.sleep(600), 2, "(?s)world 1 did not answer.* 2 seconds.*in step"),
     ],
-    ids=["raises", "exits", "segfaults", "hangs"],
+    ids=["raises", "exits", "dies", "segfaults", "hangs"],
 )
 def test_a_failed_worker_is_an_error_and_leaves_nothing(fail, timeout, words):
     files = len(os.listdir("/dev/fd"))
@@ -264,3 +267,42 @@ def test_an_unguarded_script_runs_once_and_its_stuck_worker_dies_with_it(tmp_pat
         finally:
             parent.kill()
     assert is_gone(worker)
+
+
+CELL = """
+import dataclasses, enum, functools
+import gymnasium
+
+class Side(enum.Enum):
+    LEFT = 1
+
+@dataclasses.dataclass
+class Rules:
+    size: int
+
+class Cell(gymnasium.Env):
+    action_space = gymnasium.spaces.Discrete(2)
+
+    @functools.cached_property
+    def observation_space(self):
+        return gymnasium.spaces.Discrete(Rules(3).size)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return 2, {"side": Side.LEFT, "rules": Rules(3)}
+
+gymnasium.register("Cell-v0", Cell)
+make = lambda: gymnasium.make("Cell-v0")
+"""
+
+
+def test_an_env_that_a_notebook_cell_defines_and_registers_runs_in_a_worker(monkeypatch):
+    notebook = types.ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    exec(CELL, vars(notebook))
+    try:
+        (tick,) = play(notebook.make, 1, workers=1, infos=True)
+    finally:
+        del gymnasium.registry["Cell-v0"]
+    assert tick.groups[0].obs.tolist() == [2]
+    assert tick.groups[0].infos == [{"side": notebook.Side.LEFT, "rules": notebook.Rules(3)}]

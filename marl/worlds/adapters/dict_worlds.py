@@ -1,23 +1,23 @@
 """Worlds made of one env object each: PettingZoo, Gymnasium and RLlib-style envs."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from marl.errors import EnvError, SettingsError
+from marl.errors import EnvError, MarlError, SettingsError
 from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import styles
 from marl.worlds.adapters import drivers
 from marl.worlds.adapters.entries import Entries
-from marl.worlds.adapters.recognise import find_driver
+from marl.worlds.adapters.recognise import first_reset
 from marl.worlds.adapters.turns import TurnWorld
 from marl.worlds.adapters.world import Shared, World
 from marl.worlds.base import NO_WORLDS, Picture, States, Worlds
 from marl.worlds.calls import call_method, dict_outcome, optional_state
-from marl.worlds.faults import Fault, Warner
+from marl.worlds.faults import ENV_ERRORS, Fault, Warner
 from marl.worlds.source import EnvSource
 from marl.worlds.spaces import KindTable
 from marl.worlds.values import first_bad_observation, first_bad_reward
@@ -39,12 +39,9 @@ class DictWorlds(Worlds):
     ) -> None:
         table = KindTable()
         self.name, self.kinds = source.name, table.kinds
-        self._source, self._states, self._warner = source, states, warner
+        self._states, self._warner = states, warner
         self._first_world = first_world
-        self._driver: type[drivers.Driver] | None = None
-        shared = Shared(
-            self.name, first_world, infos, table, warner, source.mask, self._choose_driver
-        )
+        shared = Shared(self.name, first_world, infos, table, warner, source.mask, first_reset)
         self._worlds: list[World] = []
         make_world = TurnWorld if styles.env_style(first_env) == "aec" else World
         with ExitStack() as closers:
@@ -57,11 +54,6 @@ class DictWorlds(Worlds):
                     )
                 closers.callback(styles.close_env, env)
                 self._worlds.append(make_world(env, number, shared))
-            if source.differs_by_world and styles.env_style(first_env) == "gymnasium":
-                # A spare env would need a port of its own, so the first world stands in for it.
-                with suppress(Exception):  # It raises again in its first reset, and is explained.
-                    first = first_env.reset(seed=0)
-                    self._driver = find_driver(first_env, first, lambda: nullcontext(first_env))
             self._closers = closers.pop_all()
 
     def advance(
@@ -92,7 +84,7 @@ class DictWorlds(Worlds):
                 ends = not world.running or number in cut
                 if ends and (outcome := dict_outcome(world.env, cut=world.running)) is not None:
                     tick.outcomes[number] = outcome
-            except Exception as error:
+            except ENV_ERRORS as error:
                 raise world.explain(error) from error
         if sum(len(kind.ids) for kind in entries.values()) > MAX_LIVING_AGENTS:
             raise EnvError(f"env {self.name} has over {MAX_LIVING_AGENTS:,} living agents")
@@ -128,32 +120,26 @@ class DictWorlds(Worlds):
             raise self._worlds[group.world[entry]].explain(Fault(problem, group.ids[entry]))
         return group
 
-    def _choose_driver(self, env: Any, first: Any) -> type[drivers.Driver]:
-        if self._driver is None:
-            self._driver = find_driver(env, first, self._spare)
-        return self._driver
-
-    @contextmanager
-    def _spare(self) -> Iterator[Any]:
-        env = self._source.make()
-        try:
-            yield env
-        finally:
-            styles.close_env(env)
-
     def hides_waiting_agents(self) -> bool:
-        return self._driver is drivers.RllibDriver
+        return any(isinstance(world.driver, drivers.RllibDriver) for world in self._worlds)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return [
-            call_method(world.env, f"env {self.name}, world {number}", name, args, kwargs)
-            for number, world in enumerate(self._worlds, self._first_world)
-        ]
+        answers, errors = [], []
+        # Even after an error, since the worlds of other workers would get the call too.
+        for number, world in enumerate(self._worlds, self._first_world):
+            where = f"env {self.name}, world {number}"
+            try:
+                answers.append(call_method(world.env, where, name, args, kwargs))
+            except MarlError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return answers
 
     def render(self, world: int) -> Picture:
         try:
             picture = self._worlds[world].env.render()
-        except Exception as error:
+        except ENV_ERRORS as error:
             raise self._worlds[world].explain(error) from error
         if isinstance(picture, np.ndarray):
             return picture.copy()

@@ -172,6 +172,9 @@ class RllibDriver(Driver):
 
     def _space(self, side: str, agent: Hashable, keyed: bool) -> Any:
         table = getattr(self.env, f"{side}_spaces", None)
+        if isinstance(listed := table or getattr(self.env, f"{side}_space", None), list | tuple):
+            ids = getattr(self.env, "possible_agents", None) or getattr(self.env, "agents", None)
+            return listed[list(ids or range(len(listed))).index(agent)]
         if table and agent in table.keys():  # noqa: SIM118 (`in` tests membership of a Dict space)
             return table[agent]
         shared: Any = getattr(self.env, f"{side}_space", None)
@@ -217,13 +220,19 @@ class TupleDriver(Driver):
     keeps_dead = True
 
     def begin(self, result: Any) -> Report:
-        observation, info = _unpack(result, "reset", _RESET)
-        self._agents: list[Hashable] = [f"agent_{n}" for n in range(len(self.env.action_space))]
-        return self._report(observation, 0.0, False, False, info)
+        observations, info = _unpack(result, "reset", _RESET)
+        self._agents: list[Hashable] = [f"agent_{n}" for n in range(self._count(observations))]
+        return self._report(observations, 0.0, False, False, info)
+
+    def _count(self, observations: Any) -> int:
+        return len(self.env.action_space)
 
     def step(self, actions: dict[Hashable, Any]) -> Report:
-        joint = tuple(map(actions.get, self._agents))
+        joint = self._joint(list(map(actions.get, self._agents)))
         return self._report(*_unpack(self.env.step(joint), "step", _STEP))
+
+    def _joint(self, actions: list[Any]) -> Any:
+        return tuple(actions)
 
     def _report(self, *values: Any) -> Report:
         observations, rewards, terminations, truncations, infos = map(self._split, _STEP, values)
@@ -236,9 +245,7 @@ class TupleDriver(Driver):
 
     def _split(self, name: str, value: Any) -> ByAgent:
         """One value for each agent, from a sequence of them or from one that all share."""
-        if not isinstance(value, tuple | list) and not (
-            isinstance(value, np.ndarray) and value.ndim
-        ):
+        if not is_sequence(value):
             return dict.fromkeys(self._agents, value)
         if len(value) != len(self._agents):
             raise Fault(f"there are {len(value)} {name} for {len(self._agents)} agents")
@@ -247,3 +254,43 @@ class TupleDriver(Driver):
     def spaces(self, agent: Hashable) -> tuple[Space[Any], Space[Any]]:
         index = self._agents.index(agent)
         return self.env.observation_space[index], self.env.action_space[index]
+
+
+class ListDriver(TupleDriver):
+    """An env that gives a list per agent. It declares one agent's spaces, or a list of spaces."""
+
+    def _count(self, observations: Any) -> int:
+        if not is_sequence(observations):
+            raise Fault(f"reset() must give an observation per agent, not {observations!r:.80}")
+        self._first_observations = observations
+        return len(observations)
+
+    def _joint(self, actions: list[Any]) -> Any:
+        return joint_action(actions, self._first_observations)
+
+    def spaces(self, agent: Hashable) -> tuple[Space[Any], Space[Any]]:
+        index = self._agents.index(agent)
+        seen, done = (
+            side[index] if isinstance(side, list | tuple) else side
+            for side in declared_spaces(self.env)
+        )
+        return seen, done
+
+
+def declared_spaces(env: Any) -> list[Any]:
+    """The observation space and the action space. Either may be a list, with a space per agent."""
+    sides = []
+    for name in ("observation_space", "action_space"):
+        several = getattr(env, f"{name}s", None)
+        sides.append(several if isinstance(several, list | tuple) else getattr(env, name, None))
+    return sides
+
+
+def joint_action(actions: list[Any], observations: Any) -> Any:
+    """An env that stacks its observations computes on arrays, and gets one back."""
+    stacks = isinstance(observations, np.ndarray) and len({*map(np.shape, actions)}) == 1
+    return np.array(actions) if stacks else actions
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)

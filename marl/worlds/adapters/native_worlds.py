@@ -13,7 +13,8 @@ from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
 from marl.worlds.base import NO_WORLDS, Picture, States, Worlds
 from marl.worlds.calls import call_method, native_outcomes, optional_state
-from marl.worlds.faults import Fault
+from marl.worlds.codecs import as_flags
+from marl.worlds.faults import ENV_ERRORS, Fault
 from marl.worlds.groups import ARRAYS, select
 from marl.worlds.spaces import Spaces
 from marl.worlds.values import as_state, copy_info, first_bad_observation, first_bad_reward
@@ -59,7 +60,7 @@ class NativeWorlds(Worlds):
         self._seeds = np.full(num_worlds, -1, np.int64)
         try:
             env.allocate(num_worlds)
-        except Exception as error:
+        except ENV_ERRORS as error:
             raise faults.explain(f"env {name}", error) from error
         self.kinds = []
         for kind in env.kinds:
@@ -100,7 +101,7 @@ class NativeWorlds(Worlds):
             return tick
         except _Located as located:
             raise located.error from None
-        except Exception as error:
+        except ENV_ERRORS as error:
             raise faults.explain(self._place_all(worlds), error) from error
 
     def last_tick(self) -> tuple[Indices, Tick]:
@@ -186,8 +187,17 @@ class NativeWorlds(Worlds):
             group.reward = group.reward.astype(np.float64)
         # Copies, since these wait for the next tick, and the env may reuse them in any method.
         group.obs = group.obs.copy()
-        if group.mask is not None:
-            group.mask = group.mask.astype(np.bool_)
+        try:
+            if group.mask is not None:
+                observed = (group.flags & OBSERVED > 0)[:, None]
+                plain = group.mask.dtype == np.bool_
+                group.mask = (
+                    group.mask.copy() if plain else as_flags(np.where(observed, group.mask, 0))
+                )
+            elif "action_mask" in (group.obs.dtype.names or ()) and pair.action.mask_width:
+                group.mask = pair.action.pack_masks(list(group.obs["action_mask"]))
+        except ValueError as error:
+            raise Fault(f"the action mask {error}") from None
         return group
 
     def _checked(self, group: Group) -> Group:
@@ -256,12 +266,15 @@ class NativeWorlds(Worlds):
             return None
         try:
             picture = self._env.render(world)
-        except Exception as error:
+        except ENV_ERRORS as error:
             raise faults.explain(self._place(world), error) from error
         return picture.copy() if isinstance(picture, np.ndarray) else picture
 
     def save(self) -> dict[str, NDArray[Any]] | None:
-        saved = self._env.save()
+        try:
+            saved = self._env.save()
+        except ENV_ERRORS as error:
+            raise faults.explain(f"env {self.name}, in save()", error) from error
         return None if saved is None else {**saved, _CLOCKS: np.stack([self._ticks, self._seeds])}
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:

@@ -1,7 +1,8 @@
 """Which driver reads an env."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+import copy
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,28 +12,57 @@ from marl.worlds import styles
 from marl.worlds.adapters import drivers
 from marl.worlds.adapters.turns import TurnDriver
 from marl.worlds.masks import MASK_NAMES
+from marl.worlds.spaces import Spaces
 
-Spare = Callable[[], AbstractContextManager[Any]]
-"""Lends a copy of the env that may be reset and stepped."""
 _OF_ONE_AGENT = ("observation", *MASK_NAMES)
 
 
-def find_driver(env: Any, first: Any, spare: Spare) -> type[drivers.Driver]:
-    """`first` is what a reset returned. Only a Gymnasium env needs it, or the spare."""
-    style = styles.env_style(env)
+def first_reset(env: Any, seed: int) -> tuple[type[drivers.Driver], Any]:
+    """Reset a new env. Returns its driver, and what `reset` returned.
+
+    Where only a reward can tell one agent from several, the env is stepped once and reset again.
+    A spare copy would not do: some simulators allow one copy per process.
+    """
+    style, result = styles.env_style(env), env.reset(seed=seed)
     if style == "aec":
-        return TurnDriver
-    if style == "parallel" and hasattr(env, "agents"):
-        return drivers.ParallelDriver
-    if style != "gymnasium":
-        return drivers.RllibDriver
-    observation = drivers.unpack_reset(first)[0]
-    if _is_keyed_by_agent(observation, env.observation_space):
-        return drivers.RllibDriver
-    if _has_part_per_agent(env) and _pays_each_agent(env, spare):
-        by_position = isinstance(env.action_space, spaces.Tuple)
-        return drivers.TupleDriver if by_position else drivers.RllibDriver
-    return drivers.SingleAgentDriver
+        return TurnDriver, result
+    if style == "parallel":
+        return drivers.ParallelDriver if hasattr(env, "agents") else drivers.RllibDriver, result
+    observation, info = drivers.unpack_reset(result)
+    seen, done = drivers.declared_spaces(env)
+    if isinstance(seen, list | tuple) or isinstance(done, list | tuple):
+        by_id = isinstance(observation, Mapping)
+        return drivers.RllibDriver if by_id else drivers.ListDriver, result
+    inner = styles.unwrapped(env)
+    several: type[drivers.Driver]
+    if _holds_several(observation, seen, done):
+        counts = [getattr(inner, name, None) for name in ("n_agents", "num_agents")]
+        if style == "rllib" or isinstance(info, list | tuple) or len(observation) in counts:
+            return drivers.ListDriver, result
+        several = drivers.ListDriver
+    elif style == "rllib" or _is_keyed_by_agent(observation, seen):
+        return drivers.RllibDriver, result
+    elif _has_part_per_agent(seen, done):
+        several = drivers.TupleDriver if isinstance(done, spaces.Tuple) else drivers.RllibDriver
+        if getattr(inner, "n_agents", None) == len(done):
+            return several, result
+    else:
+        return drivers.SingleAgentDriver, result
+    driver = several if _answers_each_agent(env, several) else drivers.SingleAgentDriver
+    return driver, env.reset(seed=seed)
+
+
+def _holds_several(observation: Any, seen: Any, done: Any) -> bool:
+    """Whether this is a list of observations, where the space describes a single one."""
+    if not drivers.is_sequence(observation):
+        return False
+    with suppress(ValueError):
+        codec = Spaces(seen, done).obs
+        with suppress(ValueError):
+            codec.copy_rows([observation])
+            return False
+        return len(codec.copy_rows(list(observation))) > 0
+    return False
 
 
 def _is_keyed_by_agent(observation: Any, space: Any) -> bool:
@@ -44,25 +74,29 @@ def _is_keyed_by_agent(observation: Any, space: Any) -> bool:
     return not isinstance(space, spaces.Dict) or not any(key in observation for key in space.spaces)
 
 
-def _has_part_per_agent(env: Any) -> bool:
-    """Whether a Gymnasium env's spaces could be split among agents. Its rewards settle it."""
-    match env.observation_space, env.action_space:
-        case spaces.Tuple() as seen, spaces.Tuple() as done:
-            return len(seen) == len(done)
-        case spaces.Dict() as seen, spaces.Dict() as done:
-            return set(seen.keys()) == set(done.keys())
+def _has_part_per_agent(seen: Any, done: Any) -> bool:
+    """Whether a Gymnasium env's spaces could be split among agents."""
+    if isinstance(seen, spaces.Tuple) and isinstance(done, spaces.Tuple):
+        return len(seen) == len(done)
+    if isinstance(seen, spaces.Dict) and isinstance(done, spaces.Dict):
+        return set(seen.keys()) == set(done.keys())
     return False
 
 
-def _pays_each_agent(env: Any, spare: Spare) -> bool:
-    if getattr(styles.unwrapped(env), "n_agents", None) == len(env.action_space):
-        return True
-    # Only a reward can tell. A spare env gives one without disturbing any world.
-    with spare() as other:
-        observation, _ = other.reset(seed=0)
-        other.action_space.seed(0)
-        action = other.action_space.sample()
-        if isinstance(action, dict):
-            action = {key: part for key, part in action.items() if key in observation}
-        reward = other.step(action)[1]
-    return isinstance(reward, Mapping) or np.shape(reward) == (len(env.action_space),)
+def _answers_each_agent(env: Any, driver: type[drivers.Driver]) -> bool:
+    """Whether a step gives each agent its own reward. Every world tries the same step."""
+    observation, _ = env.reset(seed=0)
+    space = copy.deepcopy(env.action_space)  # The env may draw from its own.
+    space.seed(0)
+    if driver is drivers.ListDriver:
+        actions = [space.sample() for _ in observation]
+        try:
+            _, *answers = env.step(drivers.joint_action(actions, observation))
+        except Exception:  # It wants one action, so its observation has the wrong shape.
+            return False
+        return any(drivers.is_sequence(each) and len(each) == len(actions) for each in answers)
+    action = space.sample()
+    if isinstance(action, dict):
+        action = {key: part for key, part in action.items() if key in observation}
+    reward = env.step(action)[1]
+    return isinstance(reward, Mapping) or np.shape(reward) == (len(space),)

@@ -141,7 +141,7 @@ class TurnWorld(World):
     A test holds the two ways to the same ticks.
     """
 
-    _driver: TurnDriver
+    driver: TurnDriver
     _layouts: dict[Hashable, _MoveLayout]
     """By mover, for as long as the same agents live."""
 
@@ -153,7 +153,7 @@ class TurnWorld(World):
         if not self.acting or self._fillers:
             super().step(by_kind, entries, strays)
             return
-        driver, (kind,) = self._driver, self.acting
+        driver, (kind,) = self.driver, self.acting
         self.tick += 1
         rewards = driver.move(next(by_kind[kind]))
         mover = driver.next_mover_among(self._listed)

@@ -35,8 +35,8 @@ class Shared:
     table: KindTable
     warner: Warner
     mask: MaskChoice | None
-    choose_driver: Callable[[Any, Any], type[Driver]]
-    """From the env and what its first reset returned."""
+    first_reset: Callable[[Any, int], tuple[type[Driver], Any]]
+    """Resets a new env with a seed, and finds its driver."""
 
 
 class World:
@@ -46,7 +46,7 @@ class World:
         self.shared = shared
         self.tick = self.seed = 0
         self.running = False
-        self._driver: Driver | None = None
+        self.driver: Driver | None = None
         self._kinds: dict[Hashable, int] = {}
         """The kind of each living agent."""
         self._members: dict[int, AgentList] = {}
@@ -65,15 +65,16 @@ class World:
         self.tick, self.seed, self.running, self._endings = 0, seed, False, 0
         self._kinds.clear()
         self._members, self._free, self._listed, self._lingering = {}, [], [], {}
-        result = self.env.reset(seed=seed)
-        if self._driver is None:
-            driver = self.shared.choose_driver(self.env, result)
-            self._driver = driver(self.env, self._kinds, self._warn)
-        return self._driver.begin(result)
+        if self.driver is None:
+            driver, result = self.shared.first_reset(self.env, seed)
+            self.driver = driver(self.env, self._kinds, self._warn)
+        else:
+            result = self.env.reset(seed=seed)
+        return self.driver.begin(result)
 
     def step(self, by_kind: ActionsByKind, entries: dict[int, Entries], strays: Strays) -> None:
         """Take this world's share from the actions of each kind, and record what follows."""
-        assert self._driver is not None
+        assert self.driver is not None
         actions = self._fillers
         for kind, agents in self.acting.items():
             actions.update(zip(agents, by_kind[kind], strict=False))
@@ -81,7 +82,7 @@ class World:
             # Some envs read `actions.values()`, and expect the order of `agents`.
             actions = {agent: actions[agent] for agent in self._listed if agent in actions}
         self.tick += 1
-        self.record(self._driver.step(actions), entries, strays)
+        self.record(self.driver.step(actions), entries, strays)
 
     def record(self, report: Report, entries: dict[int, Entries], strays: Strays) -> None:
         """Add an entry for each life, and bring the table of lives up to date."""
@@ -152,9 +153,9 @@ class World:
         return agents[len(survivors) :] if agents[: len(survivors)] == survivors else None
 
     def _kind_of(self, agent: Hashable) -> int:
-        assert self._driver is not None
+        assert self.driver is not None
         try:
-            pair = self._driver.spaces(agent)
+            pair = self.driver.spaces(agent)
         except Exception as error:
             error.add_note(f"(while looking up the spaces of agent {agent!r})")
             raise
@@ -165,7 +166,7 @@ class World:
 
     def _release(self, report: Report, events: dict[Hashable, int]) -> None:
         """Free the slots of ended lives, and find actions for the dead that are still listed."""
-        assert self._driver is not None
+        assert self.driver is not None
         dead = self._lingering
         endings: dict[int, dict[Hashable, int]] = {}
         for agent, event in events.items():
@@ -189,7 +190,7 @@ class World:
                 codec, agent, report.observations.get(agent), report.infos
             )
             self._fillers[agent] = codec.filler(mask)
-        if self._fillers and not self._driver.keeps_dead:
+        if self._fillers and not self.driver.keeps_dead:
             problem = "has ended but stays in `agents`, so it gets filler actions"
             self._warn(faults.LINGERING_DEAD, problem, next(iter(self._fillers)))
 
@@ -217,13 +218,13 @@ class World:
         number = self.shared.first_world + self.number
         return faults.place(self.shared.name, number, self.tick, self.seed, plain_id(agent))
 
-    def explain(self, error: Exception) -> Exception:
+    def explain(self, error: BaseException) -> Exception:
         if isinstance(error, Fault):
             return faults.explain(self.place(error.agent), error)
         acting = {agent for agents in self.acting.values() for agent in agents}
         waiting = [agent for agent in self._kinds if agent not in acting]
         key = error.args[0] if isinstance(error, KeyError) and error.args else None
-        mover = self._driver.mover() if self._driver and self.tick else None
+        mover = self.driver.mover() if self.driver and self.tick else None
         if mover is None and key is not None and repr(key) in map(repr, waiting):
             error.add_note(
                 f"({key!r} is in `agents`, but the last tick gave it no observation, so it got no "

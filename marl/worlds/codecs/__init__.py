@@ -1,6 +1,6 @@
 """From the values of an env's spaces to rows of arrays, and back."""
 
-from marl.worlds.codecs.actions import RULED_OUT, ActionCodec, find_mask
+from marl.worlds.codecs.actions import RULED_OUT, ActionCodec, as_flags, find_mask, is_mapping
 from marl.worlds.codecs.observations import ObsCodec
 from marl.worlds.codecs.parts import Path, children, field, infinite_within_bounds, leaves, nest
 
@@ -9,10 +9,12 @@ __all__ = [
     "ActionCodec",
     "ObsCodec",
     "Path",
+    "as_flags",
     "children",
     "field",
     "find_mask",
     "infinite_within_bounds",
+    "is_mapping",
     "leaves",
     "nest",
 ]

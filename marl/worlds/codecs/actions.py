@@ -1,7 +1,7 @@
 """Actions and their masks: from the env's own form to rows of one array, and back."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ from marl.errors import SettingsError
 from marl.limits import MAX_ACTION_CHOICES
 from marl.worlds.codecs.parts import (
     Array,
-    Path,
+    children,
     graph_parts,
     leaves,
     nest,
@@ -24,7 +24,6 @@ from marl.worlds.codecs.parts import (
 
 RULED_OUT = -1e6
 """A mask with values this low is one to add to logits, in which 0 stands for a legal action."""
-_NON_ZERO = bytes([0] + [1] * 255)
 _BIT: Space[Any] = spaces.Discrete(2)
 
 
@@ -166,25 +165,13 @@ class ActionCodec:
         if self.discrete:
             with suppress(ValueError):
                 stacked = np.array(masks)
-                if stacked.dtype.kind in "biu" and stacked.shape[1:] == (self.mask_width,):
+                plain = stacked.dtype.kind in "biu" and stacked.shape[1:] == (self.mask_width,)
+                if plain and stacked.min() >= 0:
                     return self.open_empty_masks(stacked != 0)
         packed = np.ones((len(masks), self.mask_width), np.bool_)
         for row, mask in zip(packed, masks, strict=True):
-            if mask is None:
-                continue
-            if self.discrete:
-                row[:] = _flat_mask(mask, self.mask_width)
-                continue
-            offset = 0
-            for path, leaf in self.leaves:
-                width = sum(_choices(leaf))
-                part = _pick_mask(mask, path) if width else None
-                if part is not None:
-                    flatten: Callable[[Any, int], Array] = (
-                        _binary_mask if isinstance(leaf, spaces.MultiBinary) else _flat_mask
-                    )
-                    row[offset : offset + width] = flatten(part, width)
-                offset += width
+            if mask is not None and self.mask_width:
+                row[:] = _legal_options(mask, self.space)
         return self.open_empty_masks(packed)
 
     def mask_bytes(self, mask: Any) -> bytes:
@@ -194,8 +181,10 @@ class ActionCodec:
                 mask = np.array(mask)
         plain = self.discrete and type(mask) is np.ndarray and mask.dtype.kind in "biu"
         if plain and mask.size == self.mask_width:
-            row: bytes = (mask if mask.itemsize == 1 else mask != 0).tobytes().translate(_NON_ZERO)
-            return row if 1 in row else b"\1" * len(row)
+            given: bytes = mask.tobytes()
+            if not given.translate(None, b"\0\1"):  # So no value is negative, or a coordinate.
+                row = given if mask.itemsize == 1 else (mask != 0).tobytes()
+                return row if 1 in row else b"\1" * len(row)
         return self.pack_masks([mask]).tobytes()
 
     def open_empty_masks(self, masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -209,39 +198,99 @@ class ActionCodec:
 def find_mask(observation: Any, info: Any) -> Any:
     """The action mask in an observation or, failing that, in an info. None if there is none."""
     for holder in (observation, info):
-        if isinstance(holder, dict) and (mask := holder.get("action_mask")) is not None:
+        if is_mapping(holder) and (mask := holder.get("action_mask")) is not None:
             return mask
     return None
 
 
-def _pick_mask(mask: Any, path: Path) -> Any:
-    for key in path:
-        if mask is None:
-            break
-        mask = mask.get(key) if isinstance(mask, dict) else pick_part(mask, (key,))
-    return mask
+def is_mapping(value: Any) -> bool:
+    """`isinstance(value, Mapping)`, which is too slow for each agent's arrays and dicts."""
+    return type(value) is dict or (type(value) is not np.ndarray and isinstance(value, Mapping))
 
 
-def _flat_values(mask: Any) -> Array:
-    if isinstance(mask, tuple | list) and len(mask) and not np.isscalar(mask[0]):
-        return np.concatenate([_flat_values(part) for part in mask])
-    values = np.asarray(mask).ravel()
-    if values.dtype.kind not in "biuf" or (values.dtype.kind == "f" and np.isnan(values).any()):
-        raise ValueError("is not made of numbers")
+def _legal_options(mask: Any, space: Space[Any]) -> NDArray[np.bool_]:
+    """A flag for each option of each choice. A mask must fit its space in shape and in keys."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        given = _masks_by_key(mask, space)
+        options = [_legal_options(given.get(key), part) for key, part in children(space)]
+        return np.concatenate([np.ones(0, np.bool_), *options])
+    if mask is None or isinstance(space, spaces.Box):
+        return np.ones(sum(_choices(space)), np.bool_)
+    if isinstance(space, spaces.MultiDiscrete):
+        return _multi_discrete_options(mask, space.nvec)
+    if isinstance(space, spaces.MultiBinary):
+        # Gymnasium's meaning: 0 and 1 force that value, and 2 leaves the bit free.
+        values = _mask_values(mask, math.prod(space.shape)).ravel()
+        if not np.isin(values, (0, 1, 2)).all():
+            raise ValueError(f"must hold 0, 1 or 2 for each bit of {space}, not {mask!r:.80}")
+        return np.stack([values != 1, values != 0], axis=1).ravel()
+    return _flags(mask, sum(_choices(space)))
+
+
+def _masks_by_key(mask: Any, space: spaces.Dict | spaces.Tuple) -> Mapping[Any, Any]:
+    keys = [key for key, _ in children(space)]
+    if mask is None:
+        return {}
+    if isinstance(mask, Mapping):
+        if unknown := [key for key in mask if key not in keys]:
+            raise ValueError(f"has the key {unknown[0]!r}, but the action's parts are {keys}")
+        return mask
+    if isinstance(space, spaces.Tuple) and _has_rows(mask) and len(mask) == len(keys):
+        return dict(enumerate(mask))
+    form = "tuple" if isinstance(space, spaces.Tuple) else "dict"
+    raise ValueError(f"must be a {form} with a mask or None for each part of {space}")
+
+
+def _multi_discrete_options(mask: Any, sizes: Array) -> NDArray[np.bool_]:
+    if not _has_rows(mask):
+        return _flags(mask, int(sizes.sum()))
+    if sizes.ndim and len(mask) != len(sizes):
+        sizes = sizes.ravel()
+    # For sizes (2, 2), an array of that shape could also be the legal pairs.
+    of_pairs = isinstance(mask, np.ndarray) and mask.shape == tuple(sizes.ravel())
+    if sizes.ndim and len(mask) == len(sizes) and not of_pairs:
+        with suppress(ValueError):
+            return np.concatenate([*map(_multi_discrete_options, mask, sizes)])
+    raise ValueError(
+        f"must be a tuple of flat masks with the lengths {sizes.tolist()}, or those end to end, "
+        f"not {mask!r:.80}. A table of legal combinations is not supported"
+    )
+
+
+def _has_rows(mask: Any) -> bool:
+    if isinstance(mask, np.ndarray):
+        return mask.ndim > 1 or (mask.ndim == 1 and mask.dtype.hasobject)
+    return isinstance(mask, tuple | list) and not all(map(np.isscalar, mask))
+
+
+def _mask_values(mask: Any, width: int) -> Array:
+    try:
+        values = np.asarray(mask)
+    except ValueError:
+        raise ValueError("has rows of different lengths") from None
+    if values.dtype.kind not in "biuf" or np.isnan(values).any():
+        raise ValueError(f"is not made of numbers: {mask!r:.80}")
+    if values.size != width:
+        raise ValueError(
+            f"has {values.size} entries, but the action space needs {width} (for a list of the "
+            "legal actions, pass mask='<its key>:indices')"
+        )
     return values
 
 
-def _flat_mask(mask: Any, width: int) -> Array:
-    values = _flat_values(mask)
-    if len(values) != width:
-        raise ValueError(
-            f"has {len(values)} entries, but the action space needs {width} (for a list of the "
-            "legal actions, pass mask='<its key>:indices')"
-        )
-    return values > RULED_OUT if values.dtype.kind == "f" and values.min() <= RULED_OUT else values
+def _flags(mask: Any, width: int) -> NDArray[np.bool_]:
+    values = _mask_values(mask, width)
+    # In more than one dimension, larger numbers are coordinates and not a board of flags.
+    if values.squeeze().ndim > 1 and values.max() > 1:
+        raise ValueError(f"has the shape {values.shape}, and holds more than flags")
+    return as_flags(values).ravel()
 
 
-def _binary_mask(mask: Any, width: int) -> Array:
-    # Gymnasium's meaning: 0 and 1 force that value, and 2 leaves the bit free.
-    values = _flat_mask(mask, width // 2)
-    return np.stack([values != 1, values != 0], axis=1).ravel()
+def as_flags(values: Array) -> NDArray[np.bool_]:
+    """Non-zero is legal, except in a mask to add to logits."""
+    flags: NDArray[np.bool_] = values != 0
+    if values.dtype.kind in "if" and values.size and (lowest := values.min()) < 0:
+        if float(lowest) > RULED_OUT:
+            raise ValueError(f"holds {lowest}, but must hold 1 for a legal action and else 0")
+        flags = values > np.float64(RULED_OUT)
+    return flags

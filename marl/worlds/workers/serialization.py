@@ -1,30 +1,73 @@
 """The forms in which sources and ticks travel between processes."""
 
 import io
+import pickle
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import lru_cache
+from contextlib import ExitStack, suppress
+from functools import cached_property, lru_cache, partial
 from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+import gymnasium
 import numpy as np
+import pettingzoo
 from numpy.typing import NDArray
+from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
 from marl.errors import SettingsError
 from marl.settings.imports import is_importable
 from marl.worlds.groups import ARRAYS
-from marl.worlds.source import EnvSource
+from marl.worlds.source import EnvSource, entry_package, portable
 from marl_envs.ticks import Group, Tick
 
 Arrays = list[NDArray[Any]]
+_REGISTRIES: tuple[Any, ...] = (
+    gymnasium.registry,
+    pettingzoo.aec_registry,
+    pettingzoo.parallel_registry,
+)
 _CACHED_FUNCTION: Any = type(lru_cache(abs))
 
 
 def pickle_source(source: EnvSource) -> bytes:
     remedy = "Create such objects inside the env's factory, or use workers=0"
+    if source.reference is None:  # Such as a notebook's function, which may make an env by its id.
+        source = source.with_factory(partial(_Registering, _own_registrations()))
     return dumps(source, f"env {source.name} or its env_args cannot be sent to a worker", remedy)
+
+
+class _Registering:
+    """A factory that, when it finds no env of some id, registers those that the parent had."""
+
+    def __init__(self, registrations: list[bytes], factory: Callable[..., Any]) -> None:
+        self._registrations = registrations
+        self.__wrapped__ = factory
+
+    def __call__(self, *args: Any, **settings: Any) -> Any:
+        try:
+            return self.__wrapped__(*args, **settings)
+        except (gymnasium.error.UnregisteredEnv, PettingZooRegistryError):
+            for pickled in self._registrations:
+                with suppress(Exception):  # It may belong to some other env, and need not load.
+                    index, specs = pickle.loads(pickled)
+                    _REGISTRIES[index].update(specs)
+        return self.__wrapped__(*args, **settings)
+
+
+def _own_registrations() -> list[bytes]:
+    """The registered envs, but for those that the registries bring along. Pickled by package."""
+    by_package: dict[tuple[int, str], dict[str, Any]] = {}
+    for index, registry in enumerate(_REGISTRIES):
+        for name, spec in registry.items():
+            if (package := entry_package(spec)) not in ("gymnasium", "pettingzoo", "marl_envs"):
+                by_package.setdefault((index, package), {})[name] = portable(spec)
+    pickled = []
+    for (index, _), specs in by_package.items():
+        with suppress(SettingsError):
+            pickled.append(dumps((index, specs), "cannot be sent"))
+    return pickled
 
 
 def dumps(value: Any, failure: str, remedy: str = "Use plain data, or workers=0") -> bytes:
@@ -37,6 +80,8 @@ def dumps(value: Any, failure: str, remedy: str = "Use plain data, or workers=0"
                 if isinstance(thing, _CACHED_FUNCTION) and _goes_by_value(thing.__module__):
                     # It would go by name, which only works if the worker can import its module.
                     return _cached, (thing.__wrapped__, thing.cache_parameters())
+                if type(thing) is cached_property:  # It holds a lock before Python 3.12.
+                    return cached_property, (thing.func,), {"attrname": thing.attrname}
                 module = thing if isinstance(thing, ModuleType) else None
                 if isinstance(thing, type | FunctionType):
                     module = sys.modules.get(thing.__module__)

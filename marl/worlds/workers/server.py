@@ -14,7 +14,7 @@ from marl.errors import MarlError
 from marl.worlds.adapters import open_local
 from marl.worlds.adapters.native_worlds import NativeWorlds
 from marl.worlds.base import Worlds
-from marl.worlds.faults import Warner, explain
+from marl.worlds.faults import ENV_ERRORS, Warner, explain
 from marl.worlds.workers import serialization
 from marl.worlds.workers.channel import Channel
 from marl.worlds.workers.serialization import Arrays
@@ -91,7 +91,7 @@ class _Server:
             (command, message), arrays = self.channel.read()
             try:
                 self._reply(*getattr(self, command)(message, arrays))
-            except Exception as error:
+            except ENV_ERRORS as error:
                 known = error if isinstance(error, MarlError) else explain(self.label, error)
                 self.channel.write((type(known), str(known), [], []))
             self.channel.notify()
