@@ -8,7 +8,7 @@ from .algorithms.base import Algorithm as Algorithm
 from .algorithms.common.learner import Learner as Learner
 from .algorithms.dqn.settings import DQN as DQN
 from .algorithms.evolution.settings import Evolution as Evolution
-from .algorithms.klent.learner import KLENT as KLENT
+from .algorithms.klent.settings import KLENT as KLENT
 from .algorithms.qmix.settings import QMIX as QMIX
 from .algorithms.qmix.settings import VDN as VDN
 from .data.batch import Batch as Batch

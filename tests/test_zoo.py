@@ -39,7 +39,7 @@ def test_trains_and_evaluates_with_no_glue(env, names):
     for name in names:
         trained = policies[name]
         # Biases start at zero.
-        assert trained.actor.linears[-1].bias.any()
+        assert trained.network.actor.linears[-1].bias.any()
 
 
 def test_a_policy_learns_from_one_row_of_a_dict_of_mixed_dtypes():

@@ -9,12 +9,12 @@ PATHS = {
     "ppo": "marl.algorithms.actor_critic.settings:PPO",
     "a2c": "marl.algorithms.actor_critic.settings:A2C",
     "dqn": "marl.algorithms.dqn.settings:DQN",
-    "sac": "marl.algorithms.sac.learner:SAC",
-    "vdn": "marl.algorithms.qmix.learner:VDN",
-    "qmix": "marl.algorithms.qmix.learner:QMIX",
+    "sac": "marl.algorithms.sac.settings:SAC",
+    "vdn": "marl.algorithms.qmix.settings:VDN",
+    "qmix": "marl.algorithms.qmix.settings:QMIX",
     "alphazero": "marl.algorithms.alphazero.settings:AlphaZero",
-    "evolution": "marl.algorithms.evolution.learner:Evolution",
-    "klent": "marl.algorithms.klent.learner:KLENT",
+    "evolution": "marl.algorithms.evolution.settings:Evolution",
+    "klent": "marl.algorithms.klent.settings:KLENT",
 }
 """The short names that `--algo` takes."""
 TORCH_FREE = ("ppo", "a2c", "dqn")

@@ -136,3 +136,7 @@ class Algorithm(Settings):
                 f"{small} ({inner}) is larger than {large} ({outer}); "
                 f"lower {small} to at most {outer}, or raise {large}"
             )
+
+
+def has_auxiliary_losses(algo: Algorithm) -> bool:
+    return bool(algo.extra_loss) or type(algo).auxiliary_losses is not Algorithm.auxiliary_losses

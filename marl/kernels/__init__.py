@@ -16,7 +16,7 @@ kernel = compiled.kernel(fastmath=_RELAXED, error_model="numpy")
 inline = compiled.kernel(inline="always", fastmath=_RELAXED, error_model="numpy")
 
 
-def check_shape(name: str, values: Array, shape: tuple[int, ...]) -> None:
+def check_shape(name: str, values: Any, shape: tuple[int, ...]) -> None:
     """Kernels check no bounds, so whatever hands them a caller's array checks it first."""
     if values.shape != shape:
         raise ValueError(f"{name} must have the shape {list(shape)}, not {list(values.shape)}")

@@ -1,10 +1,14 @@
-"""Masked choices: their probabilities, draws from them, and their gradients."""
+"""Masked choices and Gaussians: probabilities, draws, and the gradient of log p and entropy."""
 
 import math
 
 import numpy as np
 
 from marl.kernels import Array, f32, kernel
+
+HALF_LOG_TAU = 0.5 * math.log(math.tau)
+ILLEGAL = -1e9
+"""The logit of an illegal option. Not -inf, whose product with a probability of 0 is NaN."""
 
 
 @kernel
@@ -47,38 +51,62 @@ def draw_choices(probabilities: Array, uniform: Array) -> tuple[Array, Array]:
 
 
 @kernel
-def categorical_forward(logits: Array, mask: Array, action: Array) -> tuple[Array, ...]:
-    """Per row: the action's log-probability and the entropy; and p and log p, for the gradient."""
-    rows, options = logits.shape
-    log_prob, entropy = np.empty(rows, f32), np.empty(rows, f32)
-    p, log_p = np.zeros((rows, options), f32), np.zeros((rows, options), f32)
-    for row in range(rows):
-        top, total, surprise = f32(-np.inf), f32(0), f32(0)
-        for i in range(options):
-            if mask[row, i] and logits[row, i] > top:
-                top = logits[row, i]
-        for i in range(options):
-            if mask[row, i]:
-                p[row, i] = math.exp(logits[row, i] - top)
-                total += p[row, i]
-        log_total = f32(math.log(total))
-        for i in range(options):
-            if mask[row, i]:
-                p[row, i] /= total
-                log_p[row, i] = logits[row, i] - top - log_total
-                surprise -= p[row, i] * log_p[row, i]
-        log_prob[row], entropy[row] = log_p[row, action[row]], surprise
-    return log_prob, entropy, p, log_p
+def log_prob_and_entropy(
+    outputs: Array, log_std: Array, mask: Array, sizes: Array, chosen: Array, reals: Array
+) -> tuple[Array, Array, Array, Array]:
+    """Per row, and then the derivatives of each by `outputs` [rows, options + means].
+
+    `chosen` is [rows, choices], `reals` is [rows, means], and `mask` is [rows, options] or empty.
+    """
+    log_prob, entropy = np.zeros(len(outputs), f32), np.zeros(len(outputs), f32)
+    of_log_prob, of_entropy = np.zeros(outputs.shape, f32), np.zeros(outputs.shape, f32)
+    log_p, p = np.empty(outputs.shape[1], f32), np.empty(outputs.shape[1], f32)
+    masked, precision, log_spread = len(mask) > 0, np.exp(-log_std), log_std.sum()
+    for row in range(len(outputs)):
+        start = np.uint64(0)  # Unsigned, so numba need not wrap negative indices.
+        for choice in range(len(sizes)):
+            end, top, total, own = start + np.uint64(sizes[choice]), f32(-np.inf), f32(0), f32(0)
+            for i in range(start, end):
+                log_p[i] = outputs[row, i] if not masked or mask[row, i] else f32(ILLEGAL)
+                top = max(top, log_p[i])
+            for i in range(start, end):
+                log_p[i] -= top
+                p[i] = f32(0) if log_p[i] < -80 else math.exp(log_p[i])
+                total += p[i]
+            log_total, taken = f32(math.log(total)), start + np.uint64(chosen[row, choice])
+            for i in range(start, end):
+                log_p[i] -= log_total
+                p[i] /= total
+                own -= p[i] * log_p[i]
+            for i in range(start, end):
+                if not masked or mask[row, i]:
+                    of_log_prob[row, i] = f32(i == taken) - p[i]
+                    of_entropy[row, i] = -p[i] * (log_p[i] + own)
+            log_prob[row] += log_p[taken]
+            entropy[row] += own
+            start = end
+        for i in range(len(log_std)):
+            mean = start + np.uint64(i)
+            noise = (reals[row, i] - outputs[row, mean]) * precision[i]
+            log_prob[row] -= f32(0.5) * noise * noise
+            of_log_prob[row, mean] = noise * precision[i]
+        log_prob[row] -= log_spread + len(log_std) * HALF_LOG_TAU
+        entropy[row] += log_spread + len(log_std) * (HALF_LOG_TAU + 0.5)
+    return log_prob, entropy, of_log_prob, of_entropy
 
 
 @kernel
-def categorical_backward(
-    p: Array, log_p: Array, entropy: Array, action: Array, by_log_prob: Array, by_entropy: Array
-) -> Array:
-    gradient = np.empty(p.shape, f32)
-    for row in range(len(p)):
-        for i in range(p.shape[1]):
-            pull = by_log_prob[row] + by_entropy[row] * (log_p[row, i] + entropy[row])
-            gradient[row, i] = -p[row, i] * pull
-        gradient[row, action[row]] += by_log_prob[row]
-    return gradient
+def log_prob_and_entropy_backward(
+    of_log_prob: Array, of_entropy: Array, log_std: Array, by_log_prob: Array, by_entropy: Array
+) -> tuple[Array, Array]:
+    """The gradients of the outputs and of `log_std`, from the derivatives and those per row."""
+    of_outputs, of_log_std = np.empty(of_log_prob.shape, f32), np.zeros(len(log_std), f32)
+    options, std = of_log_prob.shape[1] - len(log_std), np.exp(log_std)
+    for row in range(len(of_outputs)):
+        one, other = by_log_prob[row], by_entropy[row]
+        for i in range(of_outputs.shape[1]):
+            of_outputs[row, i] = one * of_log_prob[row, i] + other * of_entropy[row, i]
+        for i in range(len(log_std)):
+            noise = of_log_prob[row, options + i] * std[i]
+            of_log_std[i] += one * (noise * noise - f32(1)) + other
+    return of_outputs, of_log_std

@@ -10,13 +10,15 @@ from typing import NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from marl.kernels import Array, f32, inline, kernel, simd
+from marl.kernels import Array, f32, kernel, simd
 from marl.kernels.dense import activate
 from marl.kernels.simd import NARROW, WIDE, differences, transpose_tile
 from marl.kernels.sparse import NARROWEST, add_rows
 
 BLOCK = 64
 _DENSEST = 0.25
+_NEGLIGIBLE = f32(1e-25)
+"""A smaller gradient, as of an unlikely action, makes subnormal numbers, which slow a product."""
 _LARGEST_BASELINE = 8.0
 """A larger one would cost the other rows their precision."""
 
@@ -107,6 +109,14 @@ def _copy(out: Array, out_width: int, source: Array, width: int, rows: int, colu
         to, at = np.uint64(row * out_width), np.uint64(row * width)
         for i in range(np.uint64(columns)):  # Unsigned, so numba need not wrap negative indices.
             out[to + i] = source[at + i]
+
+
+@kernel
+def _add(out: Array, out_width: int, source: Array, width: int, rows: int, columns: int) -> None:
+    for row in range(rows):
+        to, at = np.uint64(row * out_width), np.uint64(row * width)
+        for i in range(np.uint64(columns)):
+            out[to + i] += source[at + i]
 
 
 @kernel
@@ -228,7 +238,7 @@ def backward(
     gradient: Array,
     input_gradient: Array,
 ) -> None:
-    """Write the parameters' `gradient`, and add to `input_gradient`. Either may be empty."""
+    """Add to the parameters' `gradient` and to `input_gradient`. Either may be empty."""
     padded, rooms, places, sources = _layout(widths)
     rows, depth, sparse = len(output_gradient), len(widths) - 1, len(starts) > 0
     zero, one = np.int64(0), np.int64(1)
@@ -248,10 +258,12 @@ def backward(
         _clear(upper[: BLOCK * padded[-1]])
         given = output_gradient.reshape(-1)[first * widths[-1] :]
         _copy(upper, padded[-1], given, widths[-1], count, widths[-1])
+        for i in range(count * padded[-1]):
+            upper[i] = f32(0) if abs(upper[i]) < _NEGLIGIBLE else upper[i]
         for layer in range(depth - 1, -1, -1):
             below, width, own = padded[layer], padded[layer + 1], sums[places[layer] :]
             if len(gradient):
-                _add_column_sums(own, upper[: count * width].reshape(count, width))
+                _add(own, zero, upper, width, count, width)
                 if layer or not sparse:
                     shape, strides = (widths[layer + 1], count, below), (below, one, width)
                     multiply(own[width:], own[width:], upper, block[rooms[layer] :], shape, strides)
@@ -270,30 +282,23 @@ def backward(
                 upper, lower = lower, upper
             if layer:
                 _through_activation(upper[: count * below], block[rooms[layer] :], relu)
-        for row in range(count if len(input_gradient) else 0):
-            target, source = input_gradient[first + row], upper[row * padded[0] :]
-            for i in range(len(target)):
-                target[i] += source[i]
+        if len(input_gradient):
+            target = input_gradient.reshape(-1)[first * widths[0] :]
+            _add(target, widths[0], upper, padded[0], count, widths[0])
 
     for layer in range(depth if len(gradient) else 0):
         below, above, width = widths[layer], widths[layer + 1], padded[layer + 1]
         own, out = sums[places[layer] :], gradient[sources[layer] :]
-        _copy(out[above * below :], zero, own, zero, one, above)
+        _add(out[above * below :], zero, own, zero, one, above)
         if layer or not sparse:
-            _copy(out, below, own[width:], padded[layer], above, below)
+            _add(out, below, own[width:], padded[layer], above, below)
         else:
             weight = own[width : (below + 1) * width].reshape(below, width)
             for i in range(below):
                 for j in range(width):
                     weight[i, j] += baseline[i] * own[j]
-            _transpose(out, below, own[width:], width, below, above)
-
-
-@inline
-def _add_column_sums(sums: Array, rows: Array) -> None:
-    for row in range(rows.shape[0]):
-        for i in range(rows.shape[1]):
-            sums[i] += rows[row, i]
+            _transpose(weights, below, own[width:], width, below, above)
+            _add(out, below, weights, below, above, below)
 
 
 @kernel
@@ -317,3 +322,37 @@ def _scatter(
         for entry in range(starts[row], starts[row + 1]):
             scale[0] = values[entry]
             add_rows(weight, columns[entry] * width, gradient, width, place, scale, 0, 1)
+
+
+@kernel
+def listed_forward(inputs: Array, listed: Array, weight: Array, bias: Array) -> Array:
+    """A linear layer's outputs that `listed` [rows, any] names, and 0 where it has -1."""
+    outputs = np.zeros(listed.shape, f32)
+    for row in range(len(listed)):
+        for place in range(listed.shape[1]):
+            output = listed[row, place]
+            if output >= 0:
+                total = bias[output]
+                for i in range(inputs.shape[1]):
+                    total += inputs[row, i] * weight[output, i]
+                outputs[row, place] = total
+    return outputs
+
+
+@kernel
+def listed_backward(
+    inputs: Array, listed: Array, weight: Array, output_gradient: Array, gradient: Array
+) -> Array:
+    """Add to the `gradient` of the weight and the bias. Returns that of the inputs."""
+    of_weight, of_bias = gradient[: weight.size].reshape(weight.shape), gradient[weight.size :]
+    of_inputs = np.zeros(inputs.shape, f32)
+    for row in range(len(listed)):
+        for place in range(listed.shape[1]):
+            output, given = listed[row, place], output_gradient[row, place]
+            if output >= 0 and not abs(given) < _NEGLIGIBLE:
+                of_bias[output] += given
+                for i in range(inputs.shape[1]):
+                    of_inputs[row, i] += given * weight[output, i]
+                for i in range(inputs.shape[1]):
+                    of_weight[output, i] += given * inputs[row, i]
+    return of_inputs

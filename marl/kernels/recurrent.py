@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from marl.kernels import Array, f32, inline, kernel
-from marl.kernels.blocks import BLOCK, multiply
 from marl.kernels.dense import tanh
+from marl.kernels.layers import BLOCK, multiply
 
 
 class Unrolled(NamedTuple):
@@ -92,10 +92,8 @@ def forward(
         for step in range(lengths[block[0]]):
             while lengths[block[running - 1]] <= step:
                 running -= 1
-            for place in range(running):
-                _copy(from_state[place], bias)
-            shape = running, size, width
-            multiply(from_state, state, state.shape[1], np.int64(1), weight, shape)
+            strides = np.int64(0), state.shape[1], np.int64(1)
+            multiply(from_state, bias, state, weight, (running, size, width), strides)
             for place in range(running):
                 row = starts[block[place]] + step
                 _copy(kept.before[row], state[place])
@@ -109,35 +107,39 @@ def forward(
 
 
 @kernel
-def _gru_pulls(pull: Array, gates: Array, before: Array, to_input: Array, to_state: Array) -> None:
-    size = len(pull)
+def _gru_backward(
+    gradient: Array, gates: Array, before: Array, to_input: Array, to_state: Array
+) -> None:
+    size = len(gradient)
     z, n, term = gates[size:], gates[2 * size :], gates[3 * size :]
     of_z, of_n, of_term = to_input[size:], to_input[2 * size :], to_state[2 * size :]
     for i in range(size):
-        of_n[i] = pull[i] * (f32(1) - z[i]) * (f32(1) - n[i] * n[i])
+        of_n[i] = gradient[i] * (f32(1) - z[i]) * (f32(1) - n[i] * n[i])
     for i in range(size):
-        of_z[i] = pull[i] * (before[i] - n[i]) * z[i] * (f32(1) - z[i])
+        of_z[i] = gradient[i] * (before[i] - n[i]) * z[i] * (f32(1) - z[i])
     for i in range(size):
         to_input[i] = of_n[i] * term[i] * gates[i] * (f32(1) - gates[i])
     _copy(to_state, to_input[: 2 * size])
     for i in range(size):
         of_term[i] = of_n[i] * gates[i]
     for i in range(size):
-        pull[i] *= z[i]
+        gradient[i] *= z[i]
 
 
 @kernel
-def _lstm_pulls(pull: Array, gates: Array, before: Array, to_input: Array, to_state: Array) -> None:
-    size = len(pull) // 2
+def _lstm_backward(
+    gradient: Array, gates: Array, before: Array, to_input: Array, to_state: Array
+) -> None:
+    size = len(gradient) // 2
     f, g, o, cell = gates[size:], gates[2 * size :], gates[3 * size :], before[size:]
     of_f, of_g, of_o = to_input[size:], to_input[2 * size :], to_input[3 * size :]
-    of_cell = pull[size:]
+    of_cell = gradient[size:]
     for i in range(size):
         of_o[i] = tanh(f[i] * cell[i] + gates[i] * g[i])
     for i in range(size):
-        of_cell[i] += pull[i] * o[i] * (f32(1) - of_o[i] * of_o[i])
+        of_cell[i] += gradient[i] * o[i] * (f32(1) - of_o[i] * of_o[i])
     for i in range(size):
-        of_o[i] *= pull[i] * o[i] * (f32(1) - o[i])
+        of_o[i] *= gradient[i] * o[i] * (f32(1) - o[i])
     for i in range(size):
         to_input[i] = of_cell[i] * g[i] * gates[i] * (f32(1) - gates[i])
     for i in range(size):
@@ -145,15 +147,15 @@ def _lstm_pulls(pull: Array, gates: Array, before: Array, to_input: Array, to_st
     for i in range(size):
         of_g[i] = of_cell[i] * gates[i] * (f32(1) - g[i] * g[i])
     for i in range(size):
-        pull[i], of_cell[i] = f32(0), of_cell[i] * f[i]
+        gradient[i], of_cell[i] = f32(0), of_cell[i] * f[i]
     _copy(to_state, to_input)
 
 
 @kernel
 def backward(
-    feature_pulls: Array,
+    feature_gradient: Array,
     weight: Array,
-    state_pulls: Array,
+    state_gradient: Array,
     starts: Array,
     lengths: Array,
     order: Array,
@@ -161,38 +163,41 @@ def backward(
 ) -> tuple[Array, Array]:
     """The gradients [rows, gates] of the gates' input terms and of their recurrent terms.
 
-    `weight` is [gates, size]. `state_pulls` goes from the last states' gradient to the first's.
+    `weight` is [gates, size]. `state_gradient` goes from the last states' gradient to the first's.
     """
     width, size = weight.shape
-    to_input = np.empty((len(feature_pulls), width), f32)
-    to_state = np.empty((len(feature_pulls), width), f32)
-    pull = np.zeros((BLOCK, state_pulls.shape[1]), f32)
+    to_input = np.empty((len(feature_gradient), width), f32)
+    to_state = np.empty((len(feature_gradient), width), f32)
+    gradient = np.zeros((BLOCK, state_gradient.shape[1]), f32)
     packed, through = np.zeros((BLOCK, width), f32), np.zeros((BLOCK, size), f32)
+    zeros = np.zeros(size, f32)
     for first in range(0, len(order), BLOCK):
         block, running = order[first : first + BLOCK], 0
         for place in range(len(block)):
-            _copy(pull[place], state_pulls[block[place]])
+            _copy(gradient[place], state_gradient[block[place]])
         for step in range(lengths[block[0]] - 1, -1, -1):
             while running < len(block) and lengths[block[running]] > step:
                 running += 1
             for place in range(running):
-                row, own = starts[block[place]] + step, pull[place]
-                output = feature_pulls[row, size:]
+                row, own = starts[block[place]] + step, gradient[place]
+                output = feature_gradient[row, size:]
                 for i in range(size):
                     own[i] += output[i]
                 if width == 4 * size:
-                    _lstm_pulls(
+                    _lstm_backward(
                         own, kept.gates[row], kept.before[row], to_input[row], packed[place]
                     )
                 else:
-                    _gru_pulls(own, kept.gates[row], kept.before[row], to_input[row], packed[place])
+                    _gru_backward(
+                        own, kept.gates[row], kept.before[row], to_input[row], packed[place]
+                    )
                 _copy(to_state[row], packed[place])
-            through[:] = 0
-            multiply(through, packed, width, np.int64(1), weight, (running, width, size))
+            strides = np.int64(0), width, np.int64(1)
+            multiply(through, zeros, packed, weight, (running, width, size), strides)
             for place in range(running):
-                own, added = pull[place], through[place]
+                own, added = gradient[place], through[place]
                 for i in range(size):
                     own[i] += added[i]
         for place in range(len(block)):
-            _copy(state_pulls[block[place]], pull[place])
+            _copy(state_gradient[block[place]], gradient[place])
     return to_input, to_state

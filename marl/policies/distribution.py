@@ -1,6 +1,5 @@
 """Action distributions: in numpy for acting, in torch for learning."""
 
-import math
 from functools import cached_property
 from typing import Any
 
@@ -9,14 +8,15 @@ import torch
 from torch import Tensor
 
 from marl.data.batch import Array
-from marl.kernels import choices
-from marl.kernels.actor_critic import BARRIER_ACTIONS
+from marl.kernels import check_shape, choices, f32
+from marl.kernels.autograd import torch_gradients
+from marl.kernels.choices import HALF_LOG_TAU, ILLEGAL
 from marl.policies.tensors import tensor
 from marl.worlds.codecs import ActionCodec
 
-_HALF_LOG_TAU = 0.5 * math.log(math.tau)
-_ILLEGAL = -1e9
-"""Not -inf, whose product with a probability of 0 is NaN."""
+_BARRIER_ACTIONS = 4
+"""More legal actions share the log barrier of this many, or bad ones would fill the policy."""
+_NO_MASK, _NO_LOG_STD = np.zeros((0, 0), np.bool_), np.zeros(0, f32)
 
 
 def full_mask(mask: Array | None, rows: int, codec: ActionCodec) -> Array:
@@ -36,8 +36,10 @@ def sample_actions(
 
     `outputs` is [rows, logits of every choice + means]. `log_std` is [rows, means].
     """
-    rows = len(outputs)
+    rows = len(epsilon)
     mask = full_mask(mask, rows, codec)
+    check_shape("the policy's logits", outputs, (rows, codec.mask_width + codec.reals))
+    check_shape("the action mask", mask, (rows, codec.mask_width))
     if codec.discrete:
         probabilities = choices.choice_probabilities(outputs, mask, greedy, epsilon)
         actions, log_prob = choices.draw_choices(probabilities, rng.random(rows))
@@ -62,7 +64,7 @@ def sample_actions(
     if log_std is not None:
         noise = rng.standard_normal((rows, codec.reals), np.float32) * (not greedy)
         actions[:, len(codec.sizes) :] = outputs[:, codec.mask_width :] + noise * np.exp(log_std)
-        log_prob -= (0.5 * noise**2 + log_std + _HALF_LOG_TAU).sum(axis=1)
+        log_prob -= (0.5 * noise**2 + log_std + HALF_LOG_TAU).sum(axis=1)
     return {"action": actions, "log_prob": log_prob}
 
 
@@ -77,18 +79,25 @@ class Distribution:
         mask: Array | None,
         fused: bool,
     ) -> None:
+        rows = outputs.shape[0]
+        check_shape("the policy's logits", outputs, (rows, codec.mask_width + codec.reals))
+        if log_std is not None or codec.reals:
+            check_shape("log_std", _NO_LOG_STD if log_std is None else log_std, (codec.reals,))
+        if mask is not None:
+            check_shape("the action mask", mask, (rows, codec.mask_width))
         self._codec, self._outputs, self._log_std, self._mask = codec, outputs, log_std, mask
-        self._fused = fused and codec.discrete
+        self._fused = fused
 
     @cached_property
     def log_p(self) -> Tensor:
         """Log-probabilities [rows, options] of every option of every choice."""
-        logits = self._outputs[:, : self._codec.mask_width]
+        codec = self._codec
+        logits = self._outputs[:, : codec.mask_width] if codec.reals else self._outputs
         if self._mask is not None:
-            logits = logits.masked_fill(~tensor(self._mask, logits.device), _ILLEGAL)
-        if not len(self._codec.sizes):
-            return logits
-        parts = logits.split(self._codec.sizes.tolist(), dim=1)
+            logits = logits.masked_fill(tensor(self._mask == 0, logits.device), ILLEGAL)
+        if len(codec.sizes) < 2:
+            return logits.log_softmax(dim=1)
+        parts = logits.split(codec.sizes.tolist(), dim=1)
         return torch.cat([part.log_softmax(dim=1) for part in parts], dim=1)
 
     @property
@@ -96,27 +105,46 @@ class Distribution:
         return self._outputs[:, self._codec.mask_width :]
 
     def log_prob_and_entropy(self, actions: Array) -> tuple[Tensor, Tensor]:
-        codec, device = self._codec, self._outputs.device
-        if self._fused:
-            mask = full_mask(self._mask, len(actions), codec)
-            fused: tuple[Tensor, Tensor] = _FusedCategorical.apply(self._outputs, mask, actions)
-            return fused
+        """Of actions in the policy's form, as a batch holds them: choices count from 0."""
+        chosen, reals = self._split(np.asarray(actions))
+        if not self._fused:
+            return self._in_torch(chosen, reals)
+        given = self._codec, self._mask, chosen, reals
+        both: tuple[Tensor, Tensor] = _Compiled.apply(self._outputs, self._log_std, given)
+        return both
+
+    def _split(self, actions: Array) -> tuple[Array, Array]:
+        """Choices [rows, choices] and real numbers [rows, reals], checked against the space."""
+        codec, count = self._codec, len(self._codec.sizes)
+        check_shape("actions", actions, (self._outputs.shape[0], *codec.dtype.shape))
         rows = actions[:, None] if codec.discrete else actions
-        chosen = rows[:, : len(codec.sizes)].astype(np.int64) + codec.starts
-        log_prob = self.log_p.gather(1, tensor(chosen, device)).sum(dim=1)
+        chosen = rows[:, :count].astype(np.int64)
+        outside = chosen.view(np.uint64) >= codec.sizes.view(np.uint64)  # Negative ones too.
+        if actions.dtype.kind == "f":
+            outside |= chosen != rows[:, :count]
+        if outside.any():
+            raise ValueError(
+                f"the action {actions[outside.any(axis=1)][0]} is outside {codec.space}; "
+                "choices are whole numbers that count from 0"
+            )
+        return chosen, rows[:, count:].astype(f32)
+
+    def _in_torch(self, chosen: Array, reals: Array) -> tuple[Tensor, Tensor]:
+        device = self._outputs.device
+        log_prob = self.log_p.gather(1, tensor(chosen + self._codec.starts, device)).sum(dim=1)
         entropy = -(self.log_p.exp() * self.log_p).sum(dim=1)
         if self._log_std is not None:
-            noise = (tensor(rows[:, len(codec.sizes) :], device) - self._mean) / self._log_std.exp()
-            log_prob = log_prob - (0.5 * noise**2 + self._log_std + _HALF_LOG_TAU).sum(dim=1)
-            entropy = entropy + (self._log_std + _HALF_LOG_TAU + 0.5).sum()
+            noise = (tensor(reals, device) - self._mean) / self._log_std.exp()
+            log_prob = log_prob - (0.5 * noise**2 + self._log_std + HALF_LOG_TAU).sum(dim=1)
+            entropy = entropy + (self._log_std + HALF_LOG_TAU + 0.5).sum()
         return log_prob, entropy
 
     def log_barrier(self) -> Tensor:
-        """-sum(log p) over the legal options. Unlike entropy's, its pull lasts as p nears 0."""
+        """-sum(log p) over the legal options. Its gradient lasts as p nears 0, unlike entropy's."""
         legal = full_mask(self._mask, len(self.log_p), self._codec)
-        most = BARRIER_ACTIONS * max(len(self._codec.sizes), 1)
+        most = _BARRIER_ACTIONS * max(len(self._codec.sizes), 1)
         weights = legal * (most / np.maximum(legal.sum(axis=1, keepdims=True), most))
-        return -(self.log_p * tensor(weights.astype(np.float32), self.log_p.device)).sum(1)
+        return (self.log_p * tensor(-weights.astype(f32), self.log_p.device)).sum(1)
 
     def kl(self, other: "Distribution") -> Tensor:
         """KL(self || other), for the same rows and masks."""
@@ -128,15 +156,34 @@ class Distribution:
         return divergence
 
 
-class _FusedCategorical(torch.autograd.Function):
+class _Compiled(torch.autograd.Function):
+    """`log_prob_and_entropy` as one node of torch's graph."""
+
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, mask: Array, actions: Array) -> tuple[Tensor, Tensor]:
-        values = logits.detach().contiguous().numpy()
-        log_prob, entropy, p, log_p = choices.categorical_forward(values, mask, actions)
-        ctx.kept = p, log_p, entropy.copy(), actions
+    def forward(
+        ctx: Any, outputs: Tensor, log_std: Tensor | None, given: Any
+    ) -> tuple[Tensor, Tensor]:
+        codec, mask, chosen, reals = ctx.given = given
+        ctx.outputs, ctx.log_std = outputs, log_std
+        spread = _NO_LOG_STD if log_std is None else log_std.detach().numpy().astype(f32)
+        log_prob, entropy, *derivatives = choices.log_prob_and_entropy(
+            outputs.detach().contiguous().numpy(),
+            spread,
+            _NO_MASK if mask is None else np.ascontiguousarray(mask, np.bool_),
+            codec.sizes,
+            chosen,
+            reals,
+        )
+        ctx.kept = *derivatives, spread
         return torch.from_numpy(log_prob), torch.from_numpy(entropy)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        pulls = (gradient.contiguous().numpy() for gradient in gradients)
-        return torch.from_numpy(choices.categorical_backward(*ctx.kept, *pulls)), None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            (codec, mask, *actions), inputs = ctx.given, (ctx.outputs, ctx.log_std)
+            again = Distribution(codec, *inputs, mask, False)._in_torch(*actions)
+            return torch_gradients(ctx, again, gradients, (*inputs, None))
+        per_row = (gradient.contiguous().numpy() for gradient in gradients)
+        of_outputs, of_log_std = choices.log_prob_and_entropy_backward(*ctx.kept, *per_row)
+        of_spread = None if ctx.log_std is None else torch.from_numpy(of_log_std)
+        return torch.from_numpy(of_outputs), of_spread, None

@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from marl.data.batch import Array
+from marl.kernels import check_shape, gate
 from marl.policies.tensors import FAR, caps_infinity, input_name
 from marl.settings.net import Net
 from marl.worlds.codecs import Path, field
@@ -86,6 +87,8 @@ def _flatten_tensor(values: Tensor, leaf: Space[Any]) -> Tensor:
     if not isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
         return rows
     sizes = _sizes(leaf)
+    if rows.is_cpu and not gate.is_tracing():
+        _check_options(rows.numpy(), sizes)
     starts = torch.from_numpy(np.cumsum(sizes) - sizes).to(rows.device)
     hot = rows.new_zeros((rows.shape[0], _width(leaf)), dtype=torch.float32)
     return hot.scatter(1, rows + starts, 1.0)
@@ -93,6 +96,18 @@ def _flatten_tensor(values: Tensor, leaf: Space[Any]) -> Tensor:
 
 def one_hot(options: Array, sizes: Array) -> Array:
     """Options [rows, choices], counted from 0, as [rows, sum of sizes]."""
+    _check_options(options, sizes)
     hot = np.zeros((len(options), sizes.sum()), np.float32)
     np.put_along_axis(hot, options + (np.cumsum(sizes) - sizes), 1.0, axis=1)
     return hot
+
+
+def _check_options(options: Array, sizes: Array) -> None:
+    """An option that is too large would pass for one of the next choice."""
+    check_shape("the choices", options, (len(options), len(sizes)))
+    if (outside := (options < 0) | (options >= sizes)).any():
+        row, choice = np.argwhere(outside)[0]
+        raise ValueError(
+            f"an input holds option {options[row, choice]}, counted from 0, of a choice that has "
+            f"{sizes[choice]} options"
+        )

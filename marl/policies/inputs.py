@@ -22,6 +22,7 @@ from marl.policies.extra_inputs import (
     RecurrentState,
     info_sizes,
 )
+from marl.policies.legal_actions import LISTED
 from marl.policies.tensors import as_input, named_arrays, named_leaves, tensor
 from marl.settings.net import Net
 from marl.worlds.spaces import Spaces
@@ -96,6 +97,8 @@ class InputLayout:
             else:
                 found |= named_arrays(self.spaces.obs, np.asarray(packed), root)
         found |= {name: columns[name] for name in self._flat}
+        if LISTED in columns:
+            found[LISTED] = columns[LISTED]
         if (mask := mask_of(columns)) is None:  # Only then: len() fixes a traced batch's size.
             rows = len(next(iter(found.values())) if found else columns["obs"])
             mask = full_mask(None, rows, self.spaces.action)

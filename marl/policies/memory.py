@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from marl.data.batch import Array
 from marl.data.sequences import starts_of
-from marl.kernels import dense, f32, gate, recurrent
+from marl.kernels import check_indices, check_shape, dense, f32, gate, recurrent
 from marl.kernels.simd import NARROW
 
 
@@ -24,6 +24,7 @@ class Memory(nn.Module):
         self.core = (nn.LSTM if kind == "lstm" else nn.GRU)(size, size)
         self.state_size = 2 * size if kind == "lstm" else size
         self.width = 2 * size
+        self._shapes = [weight.shape for weight in self.parameters()]
 
     def forward(self, rows: Tensor, state: Tensor, lengths: Array | None) -> tuple[Tensor, Tensor]:
         """Rows lie sequence after sequence; without `lengths`, each is a sequence of its own.
@@ -32,7 +33,8 @@ class Memory(nn.Module):
         """
         fits = self.core.hidden_size % NARROW == 0
         if fits and gate.takes(self, rows) and gate.are_plain((self.embed, self.core)):
-            both: tuple[Tensor, Tensor] = _FusedMemory.apply(
+            self._check(rows, state, lengths)
+            both: tuple[Tensor, Tensor] = _CompiledMemory.apply(
                 rows, state, lengths, *self.parameters()
             )
             return both
@@ -57,6 +59,18 @@ class Memory(nn.Module):
         features = torch.cat([embedded, remembered], dim=1)
         return features, (torch.cat(last, dim=2) if is_lstm else last)[0]
 
+    def _check(self, rows: Tensor, state: Tensor, lengths: Array | None) -> None:
+        sequences = len(rows) if lengths is None else len(lengths)
+        check_shape("the state", state, (sequences, self.state_size))
+        for weight, shape in zip(self.parameters(), self._shapes, strict=True):
+            check_shape("a weight of the memory", weight, shape)
+        if lengths is not None:
+            check_indices("lengths", lengths, (sequences,), len(rows) + 1, 1)
+            if lengths.sum() != len(rows):
+                raise ValueError(
+                    f"lengths add up to {lengths.sum()}, but there are {len(rows)} rows"
+                )
+
 
 def _pack(rows: Tensor, lengths: Array) -> tuple[PackedSequence, Tensor]:
     """Order rows by step, longest sequence first, as torch wants them. No padding is made."""
@@ -68,7 +82,7 @@ def _pack(rows: Tensor, lengths: Array) -> tuple[PackedSequence, Tensor]:
     return PackedSequence(rows[order], sizes, sequences.to(rows.device)), order
 
 
-class _FusedMemory(torch.autograd.Function):
+class _CompiledMemory(torch.autograd.Function):
     """Torch does the products over all rows, and one kernel the steps in time."""
 
     @staticmethod
@@ -100,18 +114,18 @@ class _FusedMemory(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         rows, embedded, embed, of_input, of_state = ctx.saved_tensors
-        pulls, state_pulls = gradients[0].contiguous(), gradients[1].numpy().copy()
+        of_features, state_gradient = gradients[0].contiguous(), gradients[1].numpy().copy()
         size = len(embed)
         recurrent_weight = of_state.detach().contiguous().numpy()
         found = recurrent.backward(  # type: ignore[call-arg]
-            pulls.numpy(), recurrent_weight, state_pulls, *ctx.sequences, ctx.kept
+            of_features.numpy(), recurrent_weight, state_gradient, *ctx.sequences, ctx.kept
         )
         to_input, to_state = map(torch.from_numpy, found)
-        earlier = torch.addmm(pulls[:, :size], to_input, of_input)
+        earlier = torch.addmm(of_features[:, :size], to_input, of_input)
         embed_bias = dense.activation_gradient(earlier.numpy(), embedded.numpy(), False)
         return (
             earlier @ embed if ctx.needs_input_grad[0] else None,
-            torch.from_numpy(state_pulls),
+            torch.from_numpy(state_gradient),
             None,
             earlier.T @ rows,
             torch.from_numpy(embed_bias),

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch._utils import _flatten_dense_tensors
 
-from marl.kernels import Array, f32, gate, layers
+from marl.kernels import Array, check_indices, check_shape, f32, gate, layers
+from marl.kernels.autograd import gradient_target, torch_gradients
 from marl.kernels.sparse import SparseRows, sparse_rows
 
-_MOST_WEIGHTS = 2**18
+MOST_WEIGHTS = 2**18
 """Beyond this a network falls out of the CPU's cache, and torch's products are faster."""
+_NO_GRADIENT = np.zeros(0, f32)
 
 
 class MLP(nn.Module):
@@ -28,9 +30,8 @@ class MLP(nn.Module):
         self.gain = gain
         self.linears = [nn.Linear(*pair) for pair in itertools.pairwise(widths)]
         self.layers = nn.ModuleList(self.linears)
-        self._widths = np.array(widths, np.int64)
-        self._shapes = [weight.shape for weight in self.parameters()]
-        self._size = sum(weight.numel() for weight in self.parameters())
+        self.whole = _Chain(self.linears, self.widths, self.relu)
+        self._hidden = _Chain(self.linears[:-1], self.widths[:-1], self.relu)
 
     def initialise(self) -> None:
         for layer in self.linears:
@@ -38,19 +39,25 @@ class MLP(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def sparse_form(self, inputs: Tensor) -> SparseRows | None:
-        """Inputs as `forward` reads them fastest. Networks of one shape can share the result."""
         has_hidden = gate.takes(self, inputs) and len(self.widths) > 2
         return sparse_rows(inputs, self.widths[1]) if has_hidden else None
 
     def forward(self, inputs: Tensor, sparse: SparseRows | None = None) -> Tensor:
-        compiled = _compiled((self,), inputs)
-        return compiled[0] if compiled else self._in_torch(inputs)
+        return self._run(self.whole, inputs)
 
-    def _in_torch(self, inputs: Tensor) -> Tensor:
-        for layer in self.linears[:-1]:
-            inputs = layer(inputs).relu() if self.relu else layer(inputs).tanh()
-        last: Tensor = self.linears[-1](inputs)
-        return last
+    def at(self, inputs: Tensor, listed: Tensor) -> Tensor:
+        """Only the outputs that `listed` [rows, any] names for each row, and 0 where it has -1."""
+        if self._hidden.linears:
+            inputs = self._hidden.activate(self._run(self._hidden, inputs))
+        weight, bias = self.linears[-1].weight, self.linears[-1].bias
+        if not (gate.takes(self, inputs) and gate.suits(weight)):
+            return _listed_in_torch(inputs, listed, weight, bias)
+        outputs: Tensor = _CompiledListed.apply(inputs, listed, weight, bias)
+        return outputs
+
+    def _run(self, chain: "_Chain", inputs: Tensor) -> Tensor:
+        compiled = self.fused and _compiled((chain,), inputs)
+        return compiled[0] if compiled else chain.in_torch(inputs)
 
     @torch.no_grad()
     def rescale(self, scale: float, shift: float) -> None:
@@ -64,7 +71,8 @@ def run_together(mlps: Sequence[MLP], inputs: Tensor, frozen: bool = False) -> S
 
     With `frozen`, the gradient reaches the inputs and not the weights.
     """
-    if gate.are_plain(mlps) and (outputs := _compiled(mlps, inputs, frozen)):
+    plain = gate.are_plain(mlps) and all(mlp.fused for mlp in mlps)
+    if plain and (outputs := _compiled([mlp.whole for mlp in mlps], inputs, frozen)):
         return outputs
     if not frozen:
         return [mlp(inputs) for mlp in mlps]
@@ -72,79 +80,120 @@ def run_together(mlps: Sequence[MLP], inputs: Tensor, frozen: bool = False) -> S
     return [torch.func.functional_call(*pair, (inputs,)) for pair in zip(mlps, held, strict=True)]
 
 
-def _compiled(mlps: Sequence[MLP], inputs: Tensor, frozen: bool = False) -> Sequence[Tensor] | None:
+class _Chain:
+    """Some consecutive layers of an MLP. The last has no activation."""
+
+    def __init__(self, linears: list[nn.Linear], widths: Sequence[int], relu: bool) -> None:
+        self.linears, self.widths, self.relu = linears, np.array(widths, np.int64), relu
+        self.shapes = [weight.shape for layer in linears for weight in layer.parameters()]
+        self.size = sum(shape.numel() for shape in self.shapes)
+
+    def weights(self) -> list[Any] | None:
+        """Each weight and bias. None if a layer has a hook, or no longer has its shape."""
+        found = [weight for layer in self.linears for weight in layer._parameters.values()]
+        fit = [getattr(weight, "shape", None) for weight in found] == self.shapes
+        return found if fit and gate.are_plain(self.linears) else None
+
+    def activate(self, values: Tensor) -> Tensor:
+        return values.relu() if self.relu else values.tanh()
+
+    def in_torch(self, inputs: Tensor) -> Tensor:
+        for layer in self.linears[:-1]:
+            inputs = self.activate(layer(inputs))
+        last: Tensor = self.linears[-1](inputs)
+        return last
+
+
+def _compiled(
+    chains: Sequence[_Chain], inputs: Tensor, frozen: bool = False
+) -> Sequence[Tensor] | None:
     """None if torch must do the work, which includes refusing shapes that do not fit."""
     if not (gate.suits(inputs) and inputs.dim() == 2):
         return None
-    weights: list[Any] = []
-    for mlp in mlps:
-        if not (mlp.fused and inputs.shape[1] == mlp.widths[0] and gate.are_plain(mlp.linears)):
-            return None
-        own = [weight for layer in mlp.linears for weight in layer._parameters.values()]
-        if [getattr(weight, "shape", None) for weight in own] != mlp._shapes:
+    weights: list[Tensor] = []
+    for chain in chains:
+        if not (inputs.shape[1] == chain.shapes[0][1] and (own := chain.weights())):
             return None
         weights += own
     rows = inputs.detach().contiguous().numpy()
     sparse = layers.sparse_form(rows)
-    skipped = 0 if sparse is layers.DENSE else rows.shape[1]
-    if any(mlp._size - skipped * mlp.widths[1] > _MOST_WEIGHTS for mlp in mlps):
+    skipped = sparse is not layers.DENSE
+    if any(chain.size - skipped * chain.shapes[0].numel() > MOST_WEIGHTS for chain in chains):
         return None
-    if torch.is_grad_enabled():
-        weights = [weight.detach() for weight in weights] if frozen else weights
-        outputs: Sequence[Tensor] = _CompiledMLPs.apply(inputs, mlps, rows, sparse, *weights)
-        return outputs
-    return _forward(mlps, weights, rows, sparse, False)[0]
+    if not torch.is_grad_enabled():
+        return _forward(chains, weights, rows, sparse, False)[0]
+    weights = [weight.detach() for weight in weights] if frozen else weights
+    outputs: Sequence[Tensor] = _CompiledChains.apply(inputs, (chains, rows, sparse), *weights)
+    return outputs
 
 
 def _forward(
-    mlps: Sequence[MLP], weights: Sequence[Tensor], rows: Array, sparse: layers.Sparse, keep: bool
+    chains: Sequence[_Chain],
+    weights: Sequence[Tensor],
+    rows: Array,
+    sparse: layers.Sparse,
+    keep: bool,
 ) -> tuple[tuple[Tensor, ...], list[tuple[Any, ...]]]:
     """Each one's outputs, and the first arguments of its backward pass."""
     parameters = _flatten_dense_tensors(weights).numpy()
     if parameters.dtype != f32:
         raise TypeError(f"the inputs are float32, but the layers' weights are {parameters.dtype}")
     outputs, passes = [], []
-    for mlp in mlps:
-        network = parameters[: mlp._size], mlp._widths, mlp.relu
+    for chain in chains:
+        network = parameters[: chain.size], chain.widths, chain.relu
         found, kept = layers.forward(*network, rows, *sparse, keep)
         outputs.append(torch.from_numpy(found))
         passes.append((*network, kept, *sparse))
-        parameters = parameters[mlp._size :]
+        parameters = parameters[chain.size :]
     return tuple(outputs), passes
 
 
-class _CompiledMLPs(torch.autograd.Function):
+class _CompiledChains(torch.autograd.Function):
     """One node of torch's graph for all the layers of all the MLPs."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        inputs: Tensor,
-        mlps: Sequence[MLP],
-        rows: Array,
-        sparse: layers.Sparse,
-        *weights: Tensor,
-    ) -> tuple[Tensor, ...]:
-        outputs, ctx.passes = _forward(mlps, weights, rows, sparse, True)
-        ctx.inputs, ctx.mlps, ctx.weights = inputs, mlps, weights
+    def forward(ctx: Any, inputs: Tensor, given: Any, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.chains, rows, sparse = given
+        outputs, ctx.passes = _forward(ctx.chains, weights, rows, sparse, True)
+        ctx.inputs, ctx.weights = inputs, weights
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        needs, weights = ctx.needs_input_grad, ctx.weights
-        if torch.is_grad_enabled():  # The gradient is to have a gradient, which only torch gives.
-            inputs = ctx.inputs.view_as(ctx.inputs)
-            outputs = [mlp._in_torch(inputs) for mlp in ctx.mlps]
-            return gate.torch_gradients(
-                ctx, outputs, gradients, (inputs, None, None, None, *weights)
-            )
-        of_inputs = np.zeros(ctx.inputs.shape if needs[0] else (0, 0), f32)
-        of_weights = np.empty(sum(mlp._size for mlp in ctx.mlps) if any(needs[4:]) else 0, f32)
-        rest = of_weights
-        for mlp, arguments, given in zip(ctx.mlps, ctx.passes, gradients, strict=True):
-            layers.backward(*arguments, given.contiguous().numpy(), rest[: mlp._size], of_inputs)
-            rest = rest[mlp._size :]
-        found = [None] * len(weights)
-        if len(of_weights):
-            found = _unflatten_dense_tensors(torch.from_numpy(of_weights), weights)
-        return torch.from_numpy(of_inputs) if needs[0] else None, None, None, None, *found
+        needs, inputs, weights = ctx.needs_input_grad, ctx.inputs, ctx.weights
+        if torch.is_grad_enabled():
+            outputs = [chain.in_torch(inputs) for chain in ctx.chains]
+            return torch_gradients(ctx, outputs, gradients, (inputs, None, *weights))
+        of_inputs = np.zeros(inputs.shape if needs[0] else (0, 0), f32)
+        rest, of_weights = _NO_GRADIENT, (None,) * len(weights)
+        if any(needs[2:]):
+            rest, of_weights = gradient_target(weights, sum(chain.size for chain in ctx.chains))
+        for chain, arguments, given in zip(ctx.chains, ctx.passes, gradients, strict=True):
+            layers.backward(*arguments, given.contiguous().numpy(), rest[: chain.size], of_inputs)
+            rest = rest[chain.size :]
+        return torch.from_numpy(of_inputs) if needs[0] else None, None, *of_weights
+
+
+def _listed_in_torch(inputs: Tensor, listed: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return ((weight[listed] * inputs[:, None]).sum(dim=2) + bias[listed]) * (listed >= 0)
+
+
+class _CompiledListed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        inputs, listed, weight, bias = (each.detach().contiguous().numpy() for each in tensors)
+        check_shape("the last layer's inputs", inputs, (len(listed), weight.shape[1]))
+        check_shape("the last layer's bias", bias, weight.shape[:1])
+        check_indices("the listed outputs", listed, (len(inputs), listed.shape[-1]), len(bias), -1)
+        ctx.arrays = inputs, listed.copy(), weight
+        ctx.save_for_backward(*tensors)
+        return torch.from_numpy(layers.listed_forward(inputs, listed, weight, bias))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return torch_gradients(ctx, [_listed_in_torch(*tensors)], gradients, tensors)
+        flat, of_weights = gradient_target(tensors[2:], sum(each.numel() for each in tensors[2:]))
+        of_inputs = layers.listed_backward(*ctx.arrays, gradients[0].contiguous().numpy(), flat)
+        return torch.from_numpy(of_inputs), None, *of_weights

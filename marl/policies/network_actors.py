@@ -10,14 +10,13 @@ from marl.data.batch import Array
 from marl.data.observations import Observations
 from marl.policies.actor import Actor
 from marl.policies.distribution import sample_actions
+from marl.policies.legal_actions import LISTED, list_legal, listed_codec
+from marl.policies.mlp import MOST_WEIGHTS
 from marl.policies.stack import Stack
-from marl.policies.standard_network import StandardNetwork, flat_network
+from marl.policies.standard_network import StandardNetwork, flat_network, takes_listed_actions
 
 if TYPE_CHECKING:
     from marl.policies.policy import Policy
-
-_MOST_STACKED_WEIGHTS = 2**18
-"""Beyond this a network falls out of the CPU's cache, and torch's products are faster."""
 
 
 class NetworkActor(Actor):
@@ -37,11 +36,21 @@ class NetworkActor(Actor):
         self, seen: Observations, rng: np.random.Generator, greedy: bool
     ) -> dict[str, Array]:
         policy, columns = self.policy, self.inputs(seen)
-        outputs = policy(columns, value=False)
-        decided = self.sample(outputs.logits, seen, rng, greedy)
+        listed = self._listed(seen)
+        if listed is None:
+            outputs = policy(columns, value=False)
+            decided = self.sample(outputs.logits, seen, rng, greedy)
+        else:
+            outputs = policy(columns | {LISTED: listed, "mask": listed >= 0}, value=False)
+            logits, greedy = outputs.logits.cpu().numpy(), greedy or policy.always_greedy
+            decided = _sample_listed(logits, listed, seen, rng, greedy)
         state = {} if outputs.state is None else {"next_state": outputs.state.cpu().numpy()}
         policy.layout.remember(seen, columns | decided | state)
         return decided
+
+    def _listed(self, seen: Observations) -> Array | None:
+        plain = type(self).sample is NetworkActor.sample and seen.mask is not None
+        return list_legal(seen.mask) if plain and takes_listed_actions(self.policy) else None
 
     def sample(
         self, logits: torch.Tensor, seen: Observations, rng: np.random.Generator, greedy: bool
@@ -67,6 +76,10 @@ class StackActor(Actor):
         self._stack, self._greedy = Stack(network), policy.always_greedy
         self._flatten = network.encoder.flat_parts.flatten
         self.sharing_key: Hashable = (policy.spaces.key, self._stack.shape, policy.head)
+        self._gaussians: tuple[Array, Array, Array] | None = None
+        """For real actions: the outputs' scale and shift, and the log of the deviations."""
+        if policy.log_std is not None:
+            self.sharing_key = None
         self._unloaded: Actor | None = NetworkActor(policy)
         """Decides for a caller that never loads, such as a user's actor that wraps this one."""
         self._modified: dict[int, Actor] = {}
@@ -75,8 +88,10 @@ class StackActor(Actor):
     def load(self, binding: int, policy: "Policy") -> None:
         self.unload(binding)
         self._unloaded = None
-        if network := flat_network(policy, _MOST_STACKED_WEIGHTS):
+        if network := flat_network(policy, MOST_WEIGHTS):
             self._stack.put(binding, network)
+            if (log_std := policy.action_log_std()) is not None:
+                self._gaussians = policy._radius, policy._centre, log_std.detach().numpy()
         else:
             self._modified[binding] = NetworkActor(policy)
 
@@ -104,11 +119,23 @@ class StackActor(Actor):
     ) -> dict[str, Array]:
         logits = self._stack.logits(self._flatten([seen.obs], ()), seen.lives.binding[seen.seats])
         codec, greedy = seen.spaces.action, greedy or self._greedy
-        return sample_actions(codec, logits, None, seen.mask, seen.epsilon, greedy, rng)
+        log_std = None
+        if self._gaussians:
+            radius, centre, log_std = self._gaussians
+            logits = logits * radius + centre
+        return sample_actions(codec, logits, log_std, seen.mask, seen.epsilon, greedy, rng)
+
+
+def _sample_listed(
+    logits: Array, listed: Array, seen: Observations, rng: np.random.Generator, greedy: bool
+) -> dict[str, Array]:
+    codec = listed_codec(listed.shape[1])
+    decided = sample_actions(codec, logits, None, listed >= 0, seen.epsilon, greedy, rng)
+    return decided | {"action": listed[np.arange(len(listed)), decided["action"]]}
 
 
 def fastest_actor(policy: "Policy") -> Actor:
-    network = flat_network(policy, _MOST_STACKED_WEIGHTS)
-    if network is None or policy.layout.extras or policy.log_std is not None:
+    network = flat_network(policy, MOST_WEIGHTS)
+    if network is None or policy.layout.extras:
         return NetworkActor(policy)
     return StackActor(policy, network)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from marl.data.batch import Array
 from marl.errors import TrainingError
-from marl.kernels import dense, gate, moments
+from marl.kernels import check_shape, dense, gate, kernel
 
 Total = Callable[[Array], Array]
 """Sums an array over all ranks."""
@@ -37,14 +37,15 @@ class Moments(nn.Module):
     def update(self, values: Array, total: Total) -> None:
         """Take in values [rows, width]. Every rank must call this, with or without rows."""
         values = np.ascontiguousarray(values)
-        sums = total(np.append(moments.column_sums(values), len(values)))
+        check_shape("the values to standardise", values, (len(values), len(self.mean)))
+        sums = total(np.append(_column_sums(values), len(values)))
         rows = sums[-1]
         if not rows:
             return
         if self._skips_infinity and not np.isfinite(sums).all():
             values, sums[:-1] = self._without_infinity(values, rows, total)
         new_mean = sums[:-1] / rows
-        new_variance = total(moments.squared_deviations(values, new_mean)) / rows
+        new_variance = total(_squared_deviations(values, new_mean)) / rows
         if not np.isfinite(new_variance).all():
             raise TrainingError("observations or returns are too large to have a finite variance")
         old_mean, old_variance = self.mean.cpu().numpy(), self.variance.cpu().numpy()
@@ -84,10 +85,12 @@ class InputNormaliser(Moments):
     def forward(self, values: Tensor) -> Tensor:
         if not self.active:
             return values
+        scaling = self.scaling
         if gate.takes(self, values) and not values.requires_grad:
             rows = values.contiguous().numpy()
-            return torch.from_numpy(dense.standardise(rows, self.scaling.numpy()))
-        shift, scale, limit = self.scaling.unbind()
+            check_shape("the flat inputs", rows, (len(rows), scaling.shape[1]))
+            return torch.from_numpy(dense.standardise(rows, scaling.numpy()))
+        shift, scale, limit = scaling.unbind()
         return ((values - shift) * scale).clamp(-limit, limit)
 
     def observe(self, values: Array, total: Total) -> None:
@@ -114,7 +117,7 @@ class PopArt(Moments):
         """Start an untrained critic at the constant value that best fits these rows.
 
         From 0, values take hundreds of updates to build up through bootstraps. Until they have,
-        states late in an episode look best, and agents learn to look late instead of to earn.
+        the critic overrates late states, so the policy seeks them and not reward.
         """
         if not self.count:
             fading = 1 - min(gamma, _LONGEST_GUESS) * ~terminated
@@ -133,3 +136,22 @@ class PopArt(Moments):
             return 1.0, 0.0
         centre, spread = self.units()
         return old_spread / spread, (old_centre - centre) / spread
+
+
+@kernel
+def _column_sums(values: Array) -> Array:
+    """In double precision, with no copy of the rows."""
+    sums = np.zeros(values.shape[1])
+    for row in values:
+        for i in range(len(sums)):
+            sums[i] += row[i]
+    return sums
+
+
+@kernel
+def _squared_deviations(values: Array, mean: Array) -> Array:
+    sums = np.zeros(len(mean))
+    for row in values:
+        for i in range(len(sums)):
+            sums[i] += (row[i] - mean[i]) ** 2
+    return sums

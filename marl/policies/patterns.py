@@ -13,7 +13,8 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from marl.data.batch import Array
-from marl.kernels import gate, patterns
+from marl.kernels import check_shape, gate, patterns
+from marl.kernels.autograd import gradient_target
 from marl.kernels.simd import NARROW
 from marl.worlds.codecs import leaves
 
@@ -71,8 +72,8 @@ class PatternEncoder(nn.Module):
         self._windows, self._patterns = windows(rows, columns, length), (planes + 1) ** length
         self._cells, self._digits = rows * columns, (planes + 1) ** np.arange(length)
         self._first_flag = len(self._windows) * self._patterns
-        size = self._first_flag + rows * columns * planes
-        self.table = nn.Parameter(torch.randn(size, width) * 0.2 / len(self._windows) ** 0.5)
+        self._shape, self._size = tuple(shape), self._first_flag + rows * columns * planes
+        self.table = nn.Parameter(torch.randn(self._size, width) * 0.2 / len(self._windows) ** 0.5)
 
     def width(self, frames: int) -> int:
         return frames * self.table.shape[1]
@@ -80,7 +81,7 @@ class PatternEncoder(nn.Module):
     def forward(
         self, frames: Sequence[Mapping[str, Tensor]], name: str, flat: Tensor | None = None
     ) -> Tensor:
-        encoded = [self._summed(frame[name].flatten(1, 2)).relu() for frame in frames]
+        encoded = [self._summed(frame[name]).relu() for frame in frames]
         return encoded[0] if len(encoded) == 1 else torch.cat(encoded, dim=1)
 
     @property
@@ -94,17 +95,19 @@ class PatternEncoder(nn.Module):
         return features
 
     def _entries(self, boards: Array) -> tuple[Array, Array]:
+        check_shape("the boards", boards, (len(boards), *self._shape))
+        check_shape("the table of patterns", self.table, (self._size, self.table.shape[-1]))
         flags = boards.reshape(len(boards), self._cells, boards.shape[-1]).astype(
             np.int8, copy=False
         )
         by_cell = np.ascontiguousarray(flags.transpose(1, 2, 0))
         return patterns.entries(by_cell, self._windows, self._digits, self._patterns)
 
-    def _summed(self, flags: Tensor) -> Tensor:
+    def _summed(self, boards: Tensor) -> Tensor:
         if self.compiled:
-            summed: Tensor = _SumRows.apply(self.table, *self._entries(flags.detach().numpy()))
+            summed: Tensor = _SumRows.apply(self.table, *self._entries(boards.detach().numpy()))
             return summed
-        device, flags = flags.device, (flags != 0).long()
+        device, flags = boards.device, (boards.flatten(1, 2) != 0).long()
         first = flags * (flags.cumsum(2) == 1)
         cells = (first * torch.arange(1, flags.shape[2] + 1, device=device)).sum(2)
         places, digits = (torch.tensor(a, device=device) for a in (self._windows, self._digits))
@@ -118,11 +121,12 @@ class PatternEncoder(nn.Module):
 class _SumRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, entries: Array, starts: Array) -> Tensor:
-        ctx.entries, ctx.starts, ctx.shape = entries, starts, table.shape
+        ctx.entries, ctx.starts, ctx.table = entries, starts, table
         return torch.from_numpy(patterns.sum_rows(table.detach().numpy(), entries, starts))
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        table, gradient = torch.zeros(ctx.shape), gradients[0].contiguous().numpy()
-        patterns.add_to_rows(table.numpy(), ctx.entries, ctx.starts, gradient)
-        return table, None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        flat, (of_table,) = gradient_target([ctx.table], ctx.table.numel())
+        given = gradients[0].contiguous().numpy()
+        patterns.add_to_rows(flat.reshape(ctx.table.shape), ctx.entries, ctx.starts, given)
+        return of_table, None, None

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from marl.data.batch import Array
 from marl.data.sequences import starts_of
 from marl.errors import MarlError, SettingsError
-from marl.kernels import choices, gate
+from marl.kernels import check_shape, choices, gate
 from marl.policies.actor import Actor
 from marl.policies.distribution import Distribution, full_mask
 from marl.policies.extra_inputs import id_codes
 from marl.policies.inputs import Columns, InputLayout, mask_of
+from marl.policies.legal_actions import LISTED, listed_codec
 from marl.policies.mlp import MLP
 from marl.policies.network import Network, NetworkSpec, Outputs, check_outputs
 from marl.policies.network_actors import fastest_actor
@@ -190,14 +191,17 @@ class Policy(RemembersArguments, nn.Module):
 
         With `lengths`, the rows are sequences, unrolled from their first states.
         """
-        inputs = self.layout.tensors(columns, self.device)
+        device = self.device
+        inputs = self.layout.tensors(columns, device)
         state = self._first_states(columns, lengths) if state is None else state
         outputs = self.network.unroll(inputs, state, lengths, value)
         logits, values = outputs.logits, outputs.value if value and self.head != "q" else None
         if self.head == "dueling_q" and values is not None:
             logits = logits + (values - logits.mean(dim=1))[:, None]
         if self.log_std is not None:
-            logits = logits * tensor(self._radius, self.device) + tensor(self._centre, self.device)
+            logits = tensor(self._centre, device).addcmul(logits, tensor(self._radius, device))
+        if logits is outputs.logits and values is outputs.value:
+            return outputs
         return dataclasses.replace(outputs, logits=logits, value=values)
 
     def _first_states(self, columns: Columns, lengths: Array | None) -> Tensor | None:
@@ -235,6 +239,8 @@ class Policy(RemembersArguments, nn.Module):
     def distribution(self, columns: Columns, outputs: Outputs) -> Distribution:
         """Over the legal actions of these rows, given the outputs for them."""
         codec, fused = self.spaces.action, gate.takes(self, outputs.logits)
+        if LISTED in columns:
+            codec = listed_codec(outputs.logits.shape[1])
         return Distribution(codec, outputs.logits, self.action_log_std(), mask_of(columns), fused)
 
     def greedy(self, outputs: Outputs, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -285,12 +291,12 @@ class Policy(RemembersArguments, nn.Module):
                 raise SettingsError("this policy reads the agent's id, so give it as agent=")
             columns["agent_id"] = id_codes([agent])
         logits = np.ascontiguousarray(self(columns, value=False).logits.cpu().numpy())
+        check_shape("the policy's logits", logits, mask.shape)
         epsilon = np.full(1, self.evaluation_epsilon)
         chances: Array = choices.choice_probabilities(logits, mask, self.always_greedy, epsilon)[0]
         return chances
 
     def __getattr__(self, name: str) -> Any:
-        """In format 1 the layers were the policy's own, and programs may still ask it for them."""
         if name in _FORMAT_1_LAYERS and name not in self._modules and "network" in self._modules:
             return getattr(self.network, name)
         return super().__getattr__(name)

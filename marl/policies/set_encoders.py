@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from marl.data.batch import Array
 from marl.kernels import check_indices, gate, pooling
+from marl.kernels.autograd import torch_gradients
 from marl.policies.mlp import MLP
 from marl.policies.normaliser import Total
 from marl.settings.net import Net
@@ -50,7 +51,7 @@ class _CompiledPool(torch.autograd.Function):
         members, owners = ctx.saved_tensors
         if torch.is_grad_enabled():
             pooled = pool(members, owners, len(gradients[0]))
-            return gate.torch_gradients(ctx, [pooled], gradients, (members, None, None))
+            return torch_gradients(ctx, [pooled], gradients, (members, None, None))
         found = pooling.backward(*ctx.kept, gradients[0].contiguous().numpy())
         return torch.from_numpy(found), None, None
 
@@ -112,7 +113,7 @@ class AttentionEncoder(SetEncoder):
             both = torch.cat([tokens, heard], dim=2)
             found += [
                 self.mix(both[:, 0]),
-                pool(self.mix(both[owners, places + 1]), owners, flat.shape[0]),
+                pool(self.mix(both[owners, places + 1]), owners, flat.shape[0], self.mix.fused),
             ]
         return torch.cat(found, dim=1)
 
@@ -162,7 +163,7 @@ class GraphEncoder(nn.Module):
             onward, back = message(torch.cat([nodes[source], nodes[target], *edges], 1)).chunk(2, 1)
             heard = _means(onward, target, nodes), _means(back, source, nodes)
             nodes = nodes + update(torch.cat([nodes, *heard], dim=1))
-        return pool(nodes, owners, counts.shape[0])
+        return pool(nodes, owners, counts.shape[0], self.nodes.mlp.fused)
 
 
 def _means(messages: Tensor, receivers: Tensor, nodes: Tensor) -> Tensor:

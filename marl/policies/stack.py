@@ -3,7 +3,7 @@
 import numpy as np
 
 from marl.data.batch import Array
-from marl.kernels import dense
+from marl.kernels import check_indices, check_shape, dense
 from marl.kernels.simd import NARROW, aligned_zeros
 from marl.kernels.sparse import NARROWEST
 from marl.policies.mlp import MLP
@@ -18,6 +18,8 @@ def _padded(values: Array) -> Array:
 
 def packed(layers: MLP, scaling: Array, scaled: bool) -> Array:
     """One row of a Stack."""
+    if layers.whole.weights() is None:
+        raise ValueError("a layer has a hook, or weights of another shape than it was made with")
     baseline = np.zeros_like(scaling[:1])
     if scaled and layers.widths[0] >= NARROWEST:
         baseline = dense.standardise(baseline, scaling)
@@ -47,6 +49,8 @@ class Stack:
 
     def put(self, member: int, network: StandardNetwork) -> None:
         """Copy in a network's weights as they are now, under a small number of the caller's."""
+        if network.actor.widths != self.shape[0]:
+            raise ValueError(f"a stack of {self.shape[0]} cannot hold {network.actor.widths}")
         scaling = network.encoder.normaliser.scaling.numpy()
         row = packed(network.actor, scaling, self._scaled)
         if member >= len(self._places):
@@ -61,6 +65,9 @@ class Stack:
         self._weights[place] = row
 
     def logits(self, inputs: Array, members: Array) -> Array:
+        places = self._places[members]
+        check_shape("the flat inputs", inputs, (len(inputs), self._widths[0]))
+        check_indices("places in the stack", places, (len(inputs),), len(self._weights))
         return dense.stacked_forward(
-            inputs, self._places[members], self._weights, self._widths, self._relu, self._scaled
+            inputs, places, self._weights, self._widths, self._relu, self._scaled
         )

@@ -10,6 +10,7 @@ from marl.errors import SettingsError
 from marl.kernels import gate
 from marl.policies.encoders import Encoder
 from marl.policies.inputs import Columns
+from marl.policies.legal_actions import FEWEST_ACTIONS, LISTED
 from marl.policies.memory import Memory
 from marl.policies.mlp import MLP, run_together
 from marl.policies.network import Network, NetworkSpec, Outputs
@@ -55,10 +56,14 @@ class StandardNetwork(Network):
         value: bool = True,
     ) -> Outputs:
         features, state = self.features(inputs, state, lengths)
-        if not (value and self.critic):
-            return Outputs(features, self.actor(features), None, state)
-        logits, values = run_together((self.actor, self.critic), features)
-        return Outputs(features, logits, values.squeeze(1), state)
+        actor, critic = self.actor, self.critic if value else None
+        if LISTED in inputs:
+            logits, values = actor.at(features, inputs[LISTED]), critic and critic(features)
+        elif critic:
+            logits, values = run_together((actor, critic), features)
+        else:
+            logits, values = actor(features), None
+        return Outputs(features, logits, None if values is None else values.squeeze(1), state)
 
     def unroll(
         self, inputs: Mapping[str, Tensor], state: Tensor | None, lengths: Array | None, value: bool
@@ -82,5 +87,14 @@ def flat_network(policy: "Policy", most_weights: int) -> StandardNetwork | None:
     network = policy.network
     if not (isinstance(network, StandardNetwork) and gate.replaces(policy)):
         return None
+    if network.actor.whole.weights() is None:
+        return None
     small = sum(layer.weight.numel() for layer in network.actor.linears) <= most_weights
     return network if small and network.memory is None and not network.encoder.parts else None
+
+
+def takes_listed_actions(policy: "Policy") -> bool:
+    """Whether it has many Discrete actions, and no user's code that expects a logit for each."""
+    codec = policy.spaces.action
+    many = codec.discrete and codec.mask_width >= FEWEST_ACTIONS
+    return many and isinstance(policy.network, StandardNetwork) and gate.is_unmodified(policy)

@@ -73,9 +73,8 @@ def _padded(codec: ObsCodec, cells: Array) -> tuple[Array, Array]:
 
 def caps_infinity(leaf: Space[Any], net: Net) -> bool:
     """Whether this part may be infinite, and no normaliser would clip it."""
-    raw = net.normalise == "never" or has_own_code(net)
     return (
-        raw
+        (net.normalise == "never" or has_own_code(net))
         and isinstance(leaf, spaces.Box)
         and np.dtype(leaf.dtype).kind == "f"
         and not leaf.is_bounded()

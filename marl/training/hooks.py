@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from marl.algorithms.common.means import checked_metrics
+from marl.algorithms.common.update import checked_metrics
 from marl.errors import SettingsError
 from marl.runs.stored_state import load_stored_state, storable
 from marl.settings.encoding import Unstored, code_location, decode, encode_argument, found_class

@@ -108,7 +108,7 @@ def test_learning_is_the_same_at_any_scale(algo, scaled):
         options = {"net": marl.Net(activation="tanh"), "num_envs": 2, "device": "cpu"}
         with marl.Trainer(Matching, algo(), env_args=args, **options) as trainer:
             # The first batch is played before there are statistics, so it must ignore its inputs.
-            trainer.policies["agent"].actor.linears[-1].weight.data.zero_()
+            trainer.policies["agent"].network.actor.linears[-1].weight.data.zero_()
             trainer.train(200)
         obs = np.eye(4, dtype=np.float32) * args["brightness"]
         found.append(trainer.policies["agent"]({"obs": obs}).logits.detach())

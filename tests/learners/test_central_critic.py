@@ -145,8 +145,12 @@ def test_a2c_can_give_any_critic_a_rate_of_its_own(critic):
         with marl.Trainer(Noise, algo, net=marl.Net(hidden=(8,)), num_envs=2) as trainer:
             trainer.train(1)
             learner = trainer._learner_group.learners["agent"]
-        own = learner._team._critic if learner._team else learner._central or learner.policy.critic
-        return weights(learner.policy.actor), weights(own)
+        own = (
+            learner._team._critic
+            if learner._team
+            else learner._central or learner.policy.network.critic
+        )
+        return weights(learner.policy.network.actor), weights(own)
 
     actor, values = after_one_step(lr=0.01, critic_lr_scale=8)
     assert_close(actor, after_one_step(lr=0.01)[0])

@@ -1,11 +1,10 @@
-"""The one-call gradient of PPO and A2C against the same learner in plain torch."""
+"""PPO's gradient through the compiled network, against the same learner in plain torch."""
 
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
 import marl
-from marl.algorithms.common.fused import fusable_network
 from marl.data.batch import Batch, Table
 from marl.kernels.gate import set_fused
 from tests.learners.helpers import assert_same_gradient, flat, learner_for, update
@@ -51,7 +50,6 @@ def test_any_shape(activation, inputs, hidden, actions, rows, density):
         set_fused(policy, fused)
         learner = learner_for(policy, algo)
         shaken(learner.policy, 1, 0.05)
-        assert (fusable_network(learner.policy, rows) is not None) == fused
         found.append((update(learner, batch), flat(learner.step.gradients)))
     assert_same_gradient(found[0][1], found[1][1])
     assert found[0][0] == pytest.approx(found[1][0], rel=1e-4, abs=1e-5)

@@ -63,7 +63,12 @@ def test_images_entities_and_mixed_actions(critic):
 def test_a_frozen_recurrent_copy_keeps_its_weights_together():
     policy = policy_for(masked_noise, "actor_critic", recurrent="lstm").to(GPU).frozen()
     assert (
-        len({weight.untyped_storage().data_ptr() for weight in policy.memory.core.parameters()})
+        len(
+            {
+                weight.untyped_storage().data_ptr()
+                for weight in policy.network.memory.core.parameters()
+            }
+        )
         == 1
     )
     assert len(collect(masked_noise, policy, 10)[0]) >= 10

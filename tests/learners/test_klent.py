@@ -5,12 +5,13 @@ import pytest
 import torch
 
 import marl
-from marl.algorithms.common import losses
+from marl.algorithms.klent.learner import expected_sarsa_returns, regularised_greedy
 from marl.data.batch import with_columns
 from marl.kernels.gate import set_fused
 from marl.policies.policy import seeded
 from marl_envs import make_native
 from tests.learners.helpers import assert_same_gradient, flat, learner_for, update
+from tests.policies.helpers import plain_mlp, shaken
 
 GAME = "fast/tictactoe-v3"
 
@@ -19,17 +20,17 @@ def test_the_improved_policy_by_hand():
     log_p, advantage = torch.tensor([[0.2, 0.8, 1.0]]).log(), torch.tensor([[np.log(16), 0, 9]])
     legal = torch.tensor([[True, True, False]])
     # With a = b = 1 the odds are the roots of p * exp(A), which are 3.2 and 0.8.
-    found = losses.regularised_greedy(log_p, advantage.float(), legal, 1.0, 1.0)
+    found = regularised_greedy(log_p, advantage.float(), legal, 1.0, 1.0)
     np.testing.assert_allclose(found, [[2 / 3, 1 / 3, 0]], atol=1e-6)
 
 
 def test_returns_by_hand():
     reward, value, advantage = np.array([[1.0, 2, 0], [5, 3, 10], [7, -1, 99]])
     following, ended = np.array([1, 2, -1]), np.zeros(3, np.bool_)
-    found = losses.expected_sarsa_returns(reward, value, advantage, following, ended, 0.5, 0.2)
+    found = expected_sarsa_returns(reward, value, advantage, following, ended, 0.5, 0.2)
     assert found[:2] == pytest.approx([1 + 0.5 * (3 + 0.2 * (7 - 2)), 2 + 0.5 * 10])
     ended[1] = True
-    found = losses.expected_sarsa_returns(reward, value, advantage, following, ended, 0.5, 0.2)
+    found = expected_sarsa_returns(reward, value, advantage, following, ended, 0.5, 0.2)
     assert found[:2] == pytest.approx([1 + 0.5 * 3, 2])
 
 
@@ -79,7 +80,6 @@ def test_the_compiled_update_equals_the_plain_one_and_ignores_the_returns_of_ope
             learner = learner_for(policy, marl.KLENT(lr=0, td_lambda=0, **settings))
             torch.nn.init.normal_(learner.advantages.linears[-1].weight, std=0.05)
         metrics = update(learner, batch)
-        assert (learner._fused_passes(batch) is not None) == fused
         return flat(learner.step.gradients), metrics
 
     (found, logged), (expected, plain) = (
@@ -91,6 +91,29 @@ def test_the_compiled_update_equals_the_plain_one_and_ignores_the_returns_of_ope
 
     spoilt = with_columns(batch, reward=batch["reward"] + 9 * batch["in_opening"])
     assert_same_gradient(gradient(spoilt)[0], gradient(batch)[0])
+
+
+def test_the_gradient_is_that_of_the_published_loss():
+    policy, batch = one_batch(matchmaking="latest")
+    algo = marl.KLENT(lr=0, epochs=1, minibatch_size=2**20, max_grad_norm=1e9)
+    learner = learner_for(policy, algo)
+    head, network = shaken(learner.advantages, 1, 0.05), learner.policy.network
+    seen, loss = [], learner._loss
+    learner._loss = lambda *given: seen.append(given) or loss(*given)
+    learner.step.count = 1
+    learner.observe_inputs = lambda batch: None
+    update(learner, batch)
+
+    ((entropy_coef, kl_coef, (rows, _)),) = seen
+    features, legal = network.encoder.encode(rows["obs"]), torch.tensor(rows["mask"])
+    log_p = plain_mlp(network.actor, features).masked_fill(~legal, -1e9).log_softmax(dim=1)
+    advantage, old = plain_mlp(head, features), log_p.detach()
+    q = plain_mlp(network.critic, features) + advantage - (old.exp() * advantage).sum(1, True)
+    error = q[np.arange(len(rows)), rows["action"]] - torch.tensor(rows["target"])
+    wanted = ((kl_coef * old + q.detach()) / (entropy_coef + kl_coef)).softmax(dim=1)
+    total = 0.5 * error**2 * torch.tensor(~rows["in_opening"]) - (wanted * log_p).sum(dim=1)
+    expected = torch.autograd.grad(total.mean(), [*network.parameters(), *head.parameters()])
+    assert_same_gradient(flat(learner.step.gradients), flat(expected))
 
 
 def test_it_refuses_continuous_actions():

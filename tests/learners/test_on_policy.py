@@ -31,7 +31,7 @@ def plain_advantages(policy, batch, algo):
         advantage = 0.0
         for row in reversed(rows):
             both = torch.tensor(np.stack([row.obs, row.next_obs]))
-            now, then = (centre + spread * plain_mlp(policy.critic, both))[:, 0].tolist()
+            now, then = (centre + spread * plain_mlp(policy.network.critic, both))[:, 0].tolist()
             error = row.reward + (0 if row.terminated else algo.gamma * then) - now
             advantage = error + algo.gamma * algo.gae_lambda * advantage
             found[row.life, row.t] = advantage, advantage + now
@@ -39,7 +39,7 @@ def plain_advantages(policy, batch, algo):
 
 
 def plain_distribution(policy, batch):
-    logits = plain_mlp(policy.actor, torch.tensor(batch["obs"]))
+    logits = plain_mlp(policy.network.actor, torch.tensor(batch["obs"]))
     return Categorical(logits=logits.masked_fill(~torch.tensor(batch["mask"]), -1e4))
 
 
@@ -67,7 +67,7 @@ def test_the_gradient_is_the_textbooks(kind, activation, fused):
     ratio = (log_prob - torch.tensor(batch["log_prob"])).exp()
     surrogate = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
     centre, spread = policy.value_normaliser.units()
-    value = plain_mlp(policy.critic, torch.tensor(batch["obs"]))[:, 0]
+    value = plain_mlp(policy.network.critic, torch.tensor(batch["obs"]))[:, 0]
     value_loss = 0.5 * (value - (target - centre) / spread).square()
     loss = -(log_prob * advantage if kind == "a2c" else surrogate)
     loss = loss + 0.7 * value_loss - 0.1 * distribution.entropy()
@@ -90,10 +90,10 @@ def test_an_averaged_reference_moves_by_a_batchs_share_of_its_span():
     _, batch = collect(masked_noise, policy, 10, 100)
     pull = {"kl_coef": 0.1, "reference_every": 400, "average_reference": True}
     learner = learner_for(policy, marl.PPO(lr=0.0, batch_size=100, **pull))
-    first = flat(learner.policy.actor.parameters()).detach().clone()
-    later = flat(shaken(learner.policy, 1, 0.1).actor.parameters()).detach().clone()
+    first = flat(learner.policy.network.actor.parameters()).detach().clone()
+    later = flat(shaken(learner.policy, 1, 0.1).network.actor.parameters()).detach().clone()
     update(learner, batch)
-    assert_close(flat(learner._reference.actor.parameters()), 0.75 * first + 0.25 * later)
+    assert_close(flat(learner._reference.network.actor.parameters()), 0.75 * first + 0.25 * later)
 
 
 @pytest.mark.parametrize(("legal", "weight"), [(3, 3), (4, 4), (10, 4)])

@@ -1,6 +1,7 @@
 """The one gradient step, against torch's own optimiser."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -8,10 +9,9 @@ import torch
 from torch import nn
 
 import marl
-from marl.algorithms.common.minibatches import microbatches
-from marl.algorithms.common.step import GradientStep
+from marl.algorithms.common.step import GradientStep, microbatches
 from marl.distributed.communicator import Communicator
-from marl.policies.mlp import MLP
+from marl.policies.mlp import MLP, run_together
 from marl.policies.policy import seeded_build
 from tests.policies.helpers import assert_close, weights
 
@@ -78,3 +78,51 @@ def test_microbatches_hold_whole_sequences():
     lengths = np.array([3, 1, 4, 9, 2, 2, 1])
     groups = [lengths[part].tolist() for part in microbatches(lengths, 4)]
     assert groups == [[3, 1], [4], [9], [2, 2], [1]]
+
+
+class Slope(torch.autograd.Function):
+    """The identity, whose backward pass starts another one, as an implicit layer's does."""
+
+    @staticmethod
+    def forward(ctx, values, module):
+        ctx.module = module
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            torch.autograd.grad(ctx.module(ROWS[0]).sum(), list(ctx.module.parameters()))
+        return gradient, None
+
+
+def penalised(module, rows):
+    rows = rows.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(module(rows).sum(), rows, create_graph=True)
+    return slope.square().sum(dim=1) + module(rows)[:, 0]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda module, rows: (module(rows) * module(2 * rows))[:, 0],
+        lambda module, rows: module(rows)[:, 0] + module.linears[0].weight.square().sum(),
+        lambda module, rows: Slope.apply(module(rows)[:, 0], module),
+        lambda module, rows: run_together([module], module(rows).expand(-1, 3), True)[0][:, 0],
+        penalised,
+    ],
+    ids=["two passes", "weight decay", "nested backward", "frozen pass", "gradient penalty"],
+)
+@pytest.mark.parametrize("change", [None, "hook", "frozen layer"])
+def test_compiled_layers_give_torchs_gradient_whatever_the_loss_does(loss, change):
+    found = []
+    for fused in (True, False):
+        module = seeded_build(lambda: MLP((3, 4, 1), "tanh", 1.0), 0)
+        module.fused = fused
+        if change == "hook":
+            module.linears[1].weight.register_hook(lambda gradient: 3 * gradient)
+        trained = module.linears[1] if change == "frozen layer" else module
+        step = GradientStep("main", trained, Communicator(), 100.0)
+        step(ROWS[:2], functools.partial(loss, module), 0.1)
+        found.append(torch.cat([gradient.flatten() for gradient in step.gradients]))
+    assert found[1].norm() > 0.1
+    assert_close(*found)

@@ -70,7 +70,7 @@ def test_exploring_replaces_the_whole_action():
 )
 def test_epsilon_is_spread_over_legal_actions(head, mask, chances):
     policy = marl.Policy(UNIT_BOX, Discrete(3), head=head)
-    policy.actor.linears[-1].bias.data[:] = torch.tensor([2, 1, 0])
+    policy.network.actor.linears[-1].bias.data[:] = torch.tensor([2, 1, 0])
     policy.evaluation_epsilon = 0.1
     assert policy.probabilities(np.zeros(5), {"action_mask": mask}) == pytest.approx(chances)
 

@@ -3,14 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 
 import marl
-from marl.kernels import dense
+from marl.kernels import dense, layers
 from marl.policies.distribution import Distribution
 from marl.policies.memory import Memory
 from marl.policies.mlp import MLP
 from marl.policies.policy import seeded_build
+from marl.policies.set_encoders import pool
 from marl.policies.stack import Stack
 from marl.worlds.codecs import ActionCodec
 from tests.policies.helpers import assert_close, plain_mlp, shaken
@@ -23,16 +24,16 @@ def floats(rng, *shape):
 
 
 def assert_same_function(found, expected, wrt, rng):
-    pull = floats(rng, *expected.shape) / max(len(expected), 1)
+    weight = floats(rng, *expected.shape) / max(len(expected), 1)
     assert_close(found, expected)
-    gradients = (torch.autograd.grad((y * pull).sum(), wrt) for y in (found, expected))
+    gradients = (torch.autograd.grad((y * weight).sum(), wrt) for y in (found, expected))
     for one, other in zip(*gradients, strict=True):
         assert_close(one, other)
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 @pytest.mark.parametrize("widths", WIDTHS)
-@pytest.mark.parametrize("rows", [0, 1, 37])
+@pytest.mark.parametrize("rows", [0, 1, 137])
 def test_mlp(widths, activation, rows):
     rng = np.random.default_rng(0)
     mlp = shaken(seeded_build(lambda: MLP(widths, activation, 1.0), 0), size=0.05)
@@ -40,16 +41,37 @@ def test_mlp(widths, activation, rows):
     assert_same_function(mlp(inputs), plain_mlp(mlp, inputs), [inputs, *mlp.parameters()], rng)
 
 
-@pytest.mark.parametrize("widths", WIDTHS[-2:])
-@pytest.mark.parametrize("rows", [0, 1, 37])
+@pytest.mark.parametrize("widths", [*WIDTHS[-2:], (97, 5)])
+@pytest.mark.parametrize("rows", [1, 137])
 @pytest.mark.parametrize("density", [0.0, 0.1, 0.9])
-def test_mlp_on_inputs_that_are_mostly_zeros(widths, rows, density):
+@pytest.mark.parametrize("standardised", [False, True])
+def test_mlp_on_inputs_that_are_mostly_zeros(widths, rows, density, standardised):
     rng = np.random.default_rng(0)
     mlp = shaken(seeded_build(lambda: MLP(widths, "tanh", 1.0), 0), size=0.05)
     inputs = floats(rng, rows, widths[0]) * torch.tensor(rng.random((rows, widths[0])) < density)
-    sparse = mlp.sparse_form(inputs)
-    assert sparse is not None or density > 0.5
-    assert_same_function(mlp(inputs, sparse), plain_mlp(mlp, inputs), [*mlp.parameters()], rng)
+    inputs = (inputs + standardised * floats(rng, widths[0])).requires_grad_()
+    if rows > 1:
+        assert (layers.sparse_form(inputs.detach().numpy()) is layers.DENSE) == (density > 0.5)
+    assert_same_function(mlp(inputs), plain_mlp(mlp, inputs), [inputs, *mlp.parameters()], rng)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("widths", [(5, 9), (17, 33, 20, 70)])
+def test_mlp_at_listed_outputs(widths, fused):
+    rng = np.random.default_rng(0)
+    mlp = shaken(seeded_build(lambda: MLP(widths, "tanh", 1.0), 0), size=0.05)
+    mlp.fused, inputs = fused, floats(rng, 40, widths[0]).requires_grad_()
+    listed = torch.tensor(rng.integers(-1, widths[-1], (40, 6)))
+    expected = plain_mlp(mlp, inputs).gather(1, listed.clamp(min=0)) * (listed >= 0)
+    assert_same_function(mlp.at(inputs, listed), expected, [inputs, *mlp.parameters()], rng)
+
+
+def test_pooling():
+    rng = np.random.default_rng(0)
+    members, owners = floats(rng, 9, 4).round().requires_grad_(), torch.tensor([0, 3, 1] * 3)
+    # Torch lets a maximum of exactly 0 tie with the empty row that it is written into.
+    both = [pool(members + 0.5, owners, 5, fused) for fused in (True, False)]
+    assert_same_function(*both, [members], rng)
 
 
 def test_tanh_over_its_whole_range():
@@ -82,6 +104,26 @@ def test_categorical(fused, masked, rows, options):
     assert_same_function(found, expected, [logits], rng)
 
 
+@pytest.mark.parametrize(
+    "space",
+    [Box(-1, 1, (3,)), MultiDiscrete([2, 4]), Tuple([Box(0, 1, (2,)), Discrete(3)])],
+    ids=str,
+)
+def test_any_action_space_and_illegal_actions_too(space):
+    rng, codec = np.random.default_rng(0), ActionCodec(space)
+    outputs = floats(rng, 30, codec.mask_width + codec.reals).requires_grad_()
+    log_std = (0.3 * floats(rng, codec.reals)).requires_grad_() if codec.reals else None
+    mask, actions = rng.random((30, codec.mask_width)) < 0.7, codec.random(30, None, rng)
+    both = [
+        torch.stack(
+            Distribution(codec, outputs, log_std, mask, fused).log_prob_and_entropy(actions)
+        )
+        for fused in (True, False)
+    ]
+    wrt = [outputs, log_std] if codec.reals else [outputs]
+    assert_same_function(*(each.T.clamp(min=-100) for each in both), wrt, rng)
+
+
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 @pytest.mark.parametrize("widths", WIDTHS)
 @pytest.mark.parametrize("bound", [1, 100])
@@ -93,7 +135,7 @@ def test_each_row_of_a_stack_runs_its_own_policy(widths, activation, bound):
     def make(seed):
         policy = shaken(marl.Policy(space, Discrete(widths[-1]), net, seed=seed), seed, 0.05)
         seen = rng.normal(seed, 1 + seed, (20, widths[0])).astype(np.float32)
-        policy.encoder.observe([seen], (), lambda sums: sums)
+        policy.network.encoder.observe([seen], (), lambda sums: sums)
         return policy
 
     policies = {member: make(member) for member in (4, 0, 9, 2)}
@@ -109,7 +151,9 @@ def test_each_row_of_a_stack_runs_its_own_policy(widths, activation, bound):
     found = stack.logits(obs, members)
     for member, policy in policies.items():
         own = members == member
-        assert_close(found[own], plain_mlp(policy.actor, policy.encoder.encode(obs[own])))
+        assert_close(
+            found[own], plain_mlp(policy.network.actor, policy.network.encoder.encode(obs[own]))
+        )
     assert stack.logits(obs[:0], members[:0]).shape == (0, widths[-1])
 
 

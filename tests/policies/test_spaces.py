@@ -137,7 +137,7 @@ def test_images_stay_uint8_and_get_a_cnn():
 def test_discrete_observations_are_one_hot_from_their_start():
     policy = marl.Policy(Tuple([Discrete(3, start=7), MultiDiscrete([2, 2], start=[-1, 4])]), FOUR)
     obs = policy.spaces.obs.pack([(9, [-1, 5])])
-    assert policy.encoder.encode(obs).tolist() == [[0, 0, 1, 1, 0, 0, 1]]
+    assert policy.network.encoder.encode(obs).tolist() == [[0, 0, 1, 1, 0, 0, 1]]
 
 
 def test_entities_are_a_set_that_may_be_empty():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import marl
-from marl.algorithms.common.team_critic import TeamCritic, TeamLearner
+from marl.algorithms.actor_critic.team_critic import TeamCritic, TeamLearner
 from marl.testing import Timeline
 from tests.learners.helpers import assert_same_gradient, flat
 from tests.policies.helpers import Noise, assert_close, shaken

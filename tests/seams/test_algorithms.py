@@ -1,5 +1,6 @@
 """Own algorithms and learners, and each learner's clock."""
 
+import pkgutil
 from typing import Literal
 
 import numpy as np
@@ -8,9 +9,10 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import marl
-from marl.algorithms.common import losses
+from marl.algorithms.actor_critic.learner import clipped_surrogate
 from marl.algorithms.common.learner import LearnerContext
 from marl.distributed.communicator import Communicator
+from tests.policies.helpers import weights
 from tests.seams import parts
 from tests.training.envs import Arena
 from tests.training.runs import SMALL, logged, outcome_of, updates
@@ -33,11 +35,33 @@ def test_a_subclass_needs_no_decorator_and_its_fields_are_checked():
 
 def test_the_clipped_loss_by_hand():
     ratio, advantage = torch.tensor([1.5, 1.5, 0.5, 0.5]), torch.tensor([2.0, -2.0, 2.0, -2.0])
-    found = losses.clipped_surrogate(ratio.log(), advantage, 0.2)
+    found = clipped_surrogate(ratio.log(), advantage, 0.2)
     assert found.tolist() == pytest.approx([-2.4, 3.0, -1.0, 1.6])
 
 
-def test_another_policy_loss_is_not_bypassed_by_the_compiled_one():
+@pytest.mark.parametrize(
+    ("algo", "function", "edit"),
+    [
+        (marl.PPO, "actor_critic.learner.clipped_surrogate", lambda loss: 0 * loss),
+        (marl.A2C, "actor_critic.learner.policy_gradient", lambda loss: 0 * loss),
+        (marl.PPO, "actor_critic.learner.squared_error", lambda loss: 0 * loss),
+        (marl.KLENT, "klent.learner.regularised_greedy", lambda wanted: wanted.flip(1)),
+        (marl.KLENT, "klent.learner.squared_error", lambda loss: 0 * loss),
+    ],
+)
+def test_editing_a_loss_changes_a_default_run(algo, function, edit, monkeypatch):
+    def trained():
+        with marl.Trainer("fast/simple_spread-v4", algo(), workers=0, device="cpu") as trainer:
+            trainer.train(1)
+        return weights(trainer.policies["agent"])
+
+    before, written = trained(), pkgutil.resolve_name(f"marl.algorithms.{function}")
+    assert torch.equal(trained(), before)
+    monkeypatch.setattr(f"marl.algorithms.{function}", lambda *given: edit(written(*given)))
+    assert (trained() - before).abs().max() > 1e-4
+
+
+def test_another_policy_loss_is_learned_from():
     class Contrary(marl.PPO):
         def policy_loss(self, log_ratio, advantage):
             assert isinstance(self.clip, float)

@@ -48,7 +48,9 @@ def test_a_hook_in_the_memory_is_called():
 
 def test_a_pruned_layer_trains_what_is_left():
     with marl.Trainer(Arena, QUICK, **SMALL) as trainer:
-        layer = prune.l1_unstructured(trainer.policies["red"].actor.layers[0], "weight", 0.5)
+        layer = prune.l1_unstructured(
+            trainer.policies["red"].network.actor.layers[0], "weight", 0.5
+        )
         before = layer.weight.detach().clone()
         updates(trainer, 2)
     assert (layer.weight[before == 0] == 0).all() and not torch.equal(layer.weight, before)
@@ -56,7 +58,7 @@ def test_a_pruned_layer_trains_what_is_left():
 
 def test_a_gradient_hook_is_called():
     with marl.Trainer(Arena, QUICK, **SMALL) as trainer:
-        weight = trainer.policies["red"].actor.layers[0].weight
+        weight = trainer.policies["red"].network.actor.layers[0].weight
         weight.register_hook(torch.zeros_like)
         before = weight.detach().clone()
         updates(trainer, 2)
@@ -66,7 +68,7 @@ def test_a_gradient_hook_is_called():
 @pytest.mark.parametrize("algo", [QUICK, marl.DQN(batch_size=32, minibatch_size=16, warmup=0)])
 def test_a_layer_may_be_thawed_and_frozen_between_updates(algo):
     policy = marl.Policy(BOXES[2], THREE, head=algo.head)
-    weight = policy.actor.layers[0].weight.requires_grad_(False)
+    weight = policy.network.actor.layers[0].weight.requires_grad_(False)
     with marl.Trainer(Arena, algo, policies={"red": policy}, **SMALL) as trainer:
         for trains in (False, True, False):
             before = weight.requires_grad_(trains).detach().clone()
@@ -80,14 +82,14 @@ def test_weights_copied_into_a_frozen_opponent_are_played():
         lambda: Arena(actions=actions), QUICK, policies={"blue": blue}, **SMALL
     ) as trainer:
         updates(trainer, 1)
-        blue.actor.layers[-1].bias.copy_(LAST)
+        blue.network.actor.layers[-1].bias.copy_(LAST)
         assert played(trainer, actions, "blue") == {2}
 
 
 class Insist(marl.Hook):
     def after_update(self, trainer, metrics):
         for policy in trainer.policies.values():
-            policy.actor.layers[-1].bias.data.copy_(LAST)
+            policy.network.actor.layers[-1].bias.data.copy_(LAST)
 
 
 class Report(marl.Hook):

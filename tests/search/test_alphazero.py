@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import marl
-from marl.algorithms.common.losses import search_returns
+from marl.algorithms.alphazero.learner import search_returns
 from marl.cli import main
 from marl.policies.patterns import PatternEncoder, windows
 from marl_envs import make_native

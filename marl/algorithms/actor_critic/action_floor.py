@@ -36,7 +36,7 @@ def rarity_bonus(actions: Array, legal: Array, floor: float, total: Total) -> Ar
 
     `legal` is [rows, actions].
     """
-    by_chance = (1 / legal.sum(axis=1)) @ legal
+    by_chance = np.einsum("r,ra->a", 1 / legal.sum(axis=1), legal)  # `@` would copy it as floats.
     taken, expected = total(np.stack([np.bincount(actions, minlength=legal.shape[1]), by_chance]))
     bonus: Array = _STIFFNESS * np.log(np.maximum(floor * expected[actions] / taken[actions], 1))
     return bonus

@@ -1,10 +1,10 @@
-"""The learners of A2C and PPO. A2C is one epoch of one minibatch, with no ratio to clip."""
+"""The losses and learners of PPO and A2C. A2C is one epoch of one minibatch, with no clipping."""
 
 import dataclasses
 import functools
 import warnings
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,14 +13,13 @@ from torch import Tensor, nn
 from marl.algorithms.actor_critic.action_floor import needs_floor, rarity_bonus
 from marl.algorithms.actor_critic.settings import A2C, PPO, ActorCritic
 from marl.algorithms.actor_critic.signalling import Signalling
-from marl.algorithms.common import fused, losses
+from marl.algorithms.actor_critic.team_critic import TeamLearner
 from marl.algorithms.common.central_critic import Critic
-from marl.algorithms.common.learner import Learner, LearnerContext, check_per_row
-from marl.algorithms.common.minibatches import Part, parts_of, slices
-from marl.algorithms.common.team_critic import TeamLearner
+from marl.algorithms.common.learner import Learner, LearnerContext, at_legal_actions, check_per_row
+from marl.algorithms.common.losses import advantages, squared_error
+from marl.algorithms.common.step import Part, parts_of, slices
 from marl.data.batch import Array, Batch, table_of, with_columns
 from marl.errors import SettingsError
-from marl.kernels.actor_critic import Coefficients
 from marl.policies.distribution import full_mask
 from marl.policies.inputs import mask_of
 from marl.policies.network import Outputs
@@ -29,13 +28,45 @@ from marl.policies.serialization import set_weights, weights_of
 from marl.policies.standard_network import StandardNetwork
 from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
-from marl.settings.own_code import is_built_in
 from marl.settings.schedule import value_at
 
 Algo = TypeVar("Algo", bound=ActorCritic)
 
 _CRITIC_LR_SCALE, _HIGHEST_CRITIC_LR = 8.0, 4e-3
 """A2C's default. It takes one step per batch, where PPO's critic gets sixteen."""
+_LARGEST_LOG_RATIO = 20.0
+
+
+def probability_ratio(log_ratio: Tensor) -> Tensor:
+    """exp(log_ratio), capped so that one stale row cannot overflow a step."""
+    return log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
+
+
+def policy_gradient(log_ratio: Tensor, advantage: Tensor) -> Tensor:
+    """-A log(p / p_old), whose gradient is REINFORCE's (Williams 1992). All are [rows]."""
+    return -advantage * log_ratio
+
+
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """-min(r A, clamp(r, 1 - clip, 1 + clip) A), r = p / p_old (Schulman et al. 2017, eq. 7).
+
+    All are [rows].
+    """
+    ratio = probability_ratio(log_ratio)
+    loss = -advantage
+    # Where the clipped term is the one that counts, its ratio is at a bound and has no gradient.
+    unclipped, clipped = ratio * loss, ratio.detach().clamp(1 - clip, 1 + clip) * loss
+    return torch.where(unclipped >= clipped, unclipped, clipped)
+
+
+class Coefficients(NamedTuple):
+    """The weights of the loss's terms during one update."""
+
+    entropy: float
+    value: float
+    kl: float = 0.0
+    barrier: float = 0.0
+    clip: float = np.inf
 
 
 class ActorCriticLearner(Learner[Algo]):
@@ -67,7 +98,7 @@ class ActorCriticLearner(Learner[Algo]):
         self.step.track_parameters()
 
     def _learn(self, rollout: Rollout) -> dict[str, float]:
-        algo, batch = self.algo, rollout.batch
+        algo, batch = self.algo, at_legal_actions(self, rollout.batch)
         rows, lr = self.count_rows(batch), value_at(algo.lr, self.steps)
         if not rows and not self._team:
             return {}
@@ -83,7 +114,7 @@ class ActorCriticLearner(Learner[Algo]):
             advantage, value = self._own_advantages(batch)
         if not rows:
             return {}
-        batch, explained_variance = self._with_targets(rollout, advantage, value)
+        batch, explained_variance = self._with_targets(batch, rollout, advantage, value)
         self._optimise(batch, epochs, minibatches, lr)
         if not first:
             self.observe_inputs(batch)
@@ -102,7 +133,7 @@ class ActorCriticLearner(Learner[Algo]):
 
     def _coefficients(self) -> Coefficients:
         entropy = value_at(self.algo.entropy_coef, self.steps)
-        return Coefficients(clip=np.inf, entropy=entropy, value=self.algo.value_coef, kl=0.0)
+        return Coefficients(entropy, self.algo.value_coef)
 
     def _advantage_bonus(self, batch: Batch) -> Array | float:
         return 0.0
@@ -136,17 +167,15 @@ class ActorCriticLearner(Learner[Algo]):
             value[records[part]] = self._values(Batch(table, records[part])).cpu().numpy()
         centre, spread = critic.value_normaliser.units()
         value = centre + spread * value
-        advantage = losses.advantages(
-            reward, value, following, terminated, algo.gamma, algo.gae_lambda
-        )
+        advantage = advantages(reward, value, following, terminated, algo.gamma, algo.gae_lambda)
         critic.observe_targets((advantage + value)[index], total)
         return advantage[index], value[index]
 
     def _with_targets(
-        self, rollout: Rollout, advantage: Array, value: Array
+        self, batch: Batch, rollout: Rollout, advantage: Array, value: Array
     ) -> tuple[Batch, float]:
         """Add normalised "advantage" and "target" columns. Also gives the explained variance."""
-        batch, both = rollout.batch, np.stack([advantage, advantage + value])
+        both = np.stack([advantage, advantage + value])
         sums = self.comm.all_reduce_sum(
             np.r_[both.sum(axis=1), np.square(both).sum(axis=1), len(batch)]
         )
@@ -154,59 +183,46 @@ class ActorCriticLearner(Learner[Algo]):
         variance = np.maximum(sums[2:4] / sums[4] - mean**2, 0.0)
         deviation = variance[0] ** 0.5 + 1e-6 * abs(mean[0]) + 1e-12
         normalised = ((advantage - mean[0]) / deviation).astype(np.float32)
-        normalised += self._advantage_bonus(batch)
+        normalised += self._advantage_bonus(rollout.batch)
         weight = value_at(self.algo.signal_bonus, self.steps)
-        normalised += self._signalling.bonus(batch, rollout.others, weight)
+        normalised += self._signalling.bonus(rollout.batch, rollout.others, weight)
         centre, spread = (self._central or self.policy).value_normaliser.units()
         target = ((both[1] - centre) / spread).astype(np.float32)
         explained = float(1 - variance[0] / variance[1]) if variance[1] > 1e-24 else 0.0
         return with_columns(batch, advantage=normalised, target=target), explained
 
     def _optimise(self, batch: Batch, epochs: int, minibatches: int, lr: float) -> None:
-        policy, algo, coefficients = self.policy, self.algo, self._coefficients()
-        units = batch.sequences(algo.sequence_length) if policy.state_size else batch
-        compiled, plain_loss = None, is_built_in(self) and is_built_in(algo) and not algo.extra_loss
-        # Sequences keep their activations, which only microbatches can bound.
-        plain_loss &= not (policy.state_size and algo.microbatch_size) and not self._central
-        if plain_loss and (network := fused.fusable_network(policy, len(batch))):
-            compiled = fused.FusedLoss(policy, network, units, self._reference, not self._team)
+        algo, coefficients = self.algo, self._coefficients()
+        units = batch.sequences(algo.sequence_length) if self.policy.state_size else batch
         for epoch in range(epochs):
-            logged = epoch == epochs - 1
+            loss = functools.partial(self._loss, coefficients, epoch == epochs - 1)
             for chosen in np.array_split(self.rng.permutation(len(units)), minibatches):
-                if compiled is None:
-                    loss = functools.partial(self._loss, coefficients, logged)
-                    self.step(parts_of(units[chosen], algo.microbatch_size), loss, lr)
-                    continue
-                sums, rows = compiled.gradient(chosen, coefficients, self.step.buffer)
-                self.step.finish(sums[0], rows, lr)
-                for name, total in zip(fused.METRICS, sums[1:].tolist(), strict=True):
-                    if logged and not (self._team and name == "value_loss"):
-                        self._means.add_sum(name, total, rows)
+                self.step(parts_of(units[chosen], algo.microbatch_size), loss, lr)
 
     def _loss(self, coefficients: Coefficients, logged: bool, part: Part) -> Tensor:
-        policy, (batch, lengths) = self.policy, part
+        """One value per row. `a.add(b, alpha=c)` is `a + c * b` in one step of torch's graph."""
+        batch, lengths = part
         outputs = self._outputs(batch, lengths)
-        distribution = policy.distribution(batch, outputs)
+        device, distribution = outputs.logits.device, self.policy.distribution(batch, outputs)
         log_prob, entropy = distribution.log_prob_and_entropy(batch["action"])
-        log_ratio = log_prob - tensor(batch["log_prob"], policy.device)
-        policy_loss = self.algo.policy_loss(log_ratio, tensor(batch["advantage"], policy.device))
-        loss = (
-            check_per_row("policy_loss", policy_loss, len(batch)) - coefficients.entropy * entropy
-        )
+        log_ratio = log_prob - tensor(batch["log_prob"], device)
+        policy_loss = self.algo.policy_loss(log_ratio, tensor(batch["advantage"], device))
+        loss = check_per_row("policy_loss", policy_loss, len(batch))
+        loss = loss.add(entropy, alpha=-coefficients.entropy)
         if outputs.value is not None:
-            value_loss = losses.squared_error(outputs.value, tensor(batch["target"], policy.device))
-            loss = loss + coefficients.value * value_loss
+            value_loss = squared_error(outputs.value, tensor(batch["target"], device))
+            loss = loss.add(value_loss, alpha=coefficients.value)
             if logged:
                 self.log(value_loss=value_loss)
         if self._reference:
             with torch.no_grad():
                 anchor = self._reference(batch, lengths, value=False)
             divergence = distribution.kl(self._reference.distribution(batch, anchor))
-            loss = loss + coefficients.kl * divergence
+            loss = loss.add(divergence, alpha=coefficients.kl)
         if coefficients.barrier:
-            loss = loss + coefficients.barrier * distribution.log_barrier()
+            loss = loss.add(distribution.log_barrier(), alpha=coefficients.barrier)
         if logged:
-            change = losses.probability_ratio(log_ratio.detach()) - 1
+            change = probability_ratio(log_ratio := log_ratio.detach()) - 1
             self.log(policy_loss=policy_loss, entropy=entropy, approx_kl=change - log_ratio)
             self.log(clipfrac=change.abs() > coefficients.clip)
         return self.with_auxiliary_losses(loss, batch, outputs)

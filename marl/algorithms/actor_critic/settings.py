@@ -1,4 +1,4 @@
-"""PPO (Schulman et al. 2017) and A2C (Mnih et al. 2016): their settings and policy losses."""
+"""PPO (Schulman et al. 2017) and A2C (Mnih et al. 2016): their settings."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
@@ -74,7 +74,7 @@ class ActorCritic(Algorithm):
 
     def policy_loss(self, log_ratio: "Tensor", advantage: "Tensor") -> "Tensor":
         """The loss [rows], from log(probability now / when sampled) and normalised advantages."""
-        from marl.algorithms.common.losses import policy_gradient
+        from marl.algorithms.actor_critic.learner import policy_gradient
 
         return policy_gradient(log_ratio, advantage)
 
@@ -116,7 +116,7 @@ class PPO(ActorCritic):
         return PPOLearner(context)
 
     def policy_loss(self, log_ratio: "Tensor", advantage: "Tensor") -> "Tensor":
-        from marl.algorithms.common.losses import clipped_surrogate
+        from marl.algorithms.actor_critic.learner import clipped_surrogate
 
         return clipped_surrogate(log_ratio, advantage, cast(float, self.clip))
 

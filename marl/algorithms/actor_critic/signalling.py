@@ -68,7 +68,8 @@ class Signalling:
             ahead = Batch(table, table.columns["next"][index])
             now, then = (self._policy(rows, value=False).features for rows in (batch, ahead))
             change = (then - now).double().cpu().numpy()
-        by_action = np.eye(len(counts))[batch["action"]].T @ change
+        by_action = np.zeros((len(counts), change.shape[1]))
+        np.add.at(by_action, batch["action"], change)
         sums = self._total(np.vstack([by_action, np.square(change).sum(axis=0)]))
         common = sums[:-1].sum(axis=0) ** 2 / counts.sum()
         explained = (sums[:-1] ** 2 / np.maximum(counts, 1)[:, None]).sum(axis=0) - common

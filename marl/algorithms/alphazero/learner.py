@@ -8,9 +8,9 @@ from torch import Tensor
 
 from marl.algorithms.alphazero.settings import AlphaZero
 from marl.algorithms.common.learner import Learner, LearnerContext
-from marl.algorithms.common.losses import search_returns, squared_error
-from marl.algorithms.common.minibatches import parts_of
+from marl.algorithms.common.losses import squared_error
 from marl.algorithms.common.replay import Replay, ReplayPace
+from marl.algorithms.common.step import parts_of
 from marl.data.batch import Array, Batch, with_columns
 from marl.data.observations import Observations
 from marl.policies.policy import Policy
@@ -18,8 +18,6 @@ from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
 from marl.search.actor import Search
 from marl.settings.schedule import value_at
-
-_ILLEGAL = -1e9
 
 
 class TrainingSearch(Search):
@@ -81,10 +79,7 @@ class AlphaZeroLearner(Learner[AlphaZero]):
     def _loss(self, batch: Batch) -> Tensor:
         policy, device = self.policy, self.policy.device
         outputs = policy(batch)
-        logits, values = outputs.logits, outputs.value
-        if "mask" in batch:
-            logits = logits.masked_fill(tensor(~batch["mask"], device), _ILLEGAL)
-        log_chances = logits.log_softmax(dim=1)
+        values, log_chances = outputs.value, policy.distribution(batch, outputs).log_p
         policy_loss = -(tensor(batch["search_policy"], device) * log_chances).sum(dim=1)
         centre, spread = policy.value_normaliser.units()
         target = ((batch["value_target"] - centre) / spread).astype(np.float32)
@@ -121,3 +116,17 @@ def _value_targets(batch: Batch, td_lambda: float) -> Array:
     targets = np.empty(len(batch))
     targets[order] = search_returns(value, onward, td_lambda * link * followed)
     return targets
+
+
+def search_returns(value: Array, onward: Array, weight: Array) -> Array:
+    """G[t] = value[t] + weight[t] * (G[t + 1] - onward[t]), over the plies of games end to end.
+
+    `value` is the search's at ply t, and `onward` what it expected of the next. The later searches
+    know better, and their surprise is passed back, as in tree backup (Precup et al. 2000).
+    `weight` is 0 on a game's last ply, and negative where the turn passes to an opponent.
+    """
+    returns, later = np.zeros(len(value)), 0.0
+    plies = zip(value.tolist(), onward.tolist(), weight.tolist(), strict=True)
+    for ply, (own, expected, share) in reversed(list(enumerate(plies))):
+        returns[ply] = later = own + share * (later - expected)
+    return returns

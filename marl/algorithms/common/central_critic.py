@@ -1,24 +1,71 @@
 """A critic of one agent's own reward, which may also see its teammates and the env's state."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Container, Mapping
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.common.team_critic import MemberEncoders, new_inputs
 from marl.data.batch import Array, Batch
 from marl.data.team_history import TeamHistory
 from marl.data.team_records import TeamRecords
 from marl.distributed.communicator import Communicator
 from marl.kernels.gate import set_fused
-from marl.policies.mlp import MLP
+from marl.policies.encoders import Encoder
+from marl.policies.mlp import MLP, run_together
 from marl.policies.normaliser import InputNormaliser, PopArt, Total
 from marl.policies.policy import Policy, seeded_build
 from marl.policies.serialization import set_weights, weights_of
 from marl.policies.tensors import tensor
 from marl.worlds.spaces import Spaces
+
+
+class MemberEncoders(nn.Module):
+    """An encoder and an embedding for each pair of spaces that a team's members have shown."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self._own_spaces, self._net = policy.spaces, policy.net
+        self.width = policy.net.hidden[-1] if policy.net.hidden else 64
+        self.encoders, self.embeddings = nn.ModuleDict(), nn.ModuleDict()
+        self.known: dict[str, Spaces] = {}
+
+    def add_members(self, spaces: Spaces, seed: int) -> None:
+        if spaces.key in self.known:
+            return
+        self.known[spaces.key] = spaces
+        net = (
+            self._net
+            if spaces == self._own_spaces
+            else dataclasses.replace(self._net, encoder=None)
+        )
+
+        def build() -> nn.ModuleList:
+            encoder = Encoder(spaces.obs, net, 1, np.zeros(0, np.bool_))
+            embedding = MLP((encoder.width, self.width, self.width), net.activation, 1.0)
+            return nn.ModuleList([encoder, embedding])
+
+        self.encoders[spaces.key], self.embeddings[spaces.key] = seeded_build(build, seed)
+
+    def parts_for(self, spaces: Spaces) -> tuple[Encoder, MLP]:
+        return cast(Encoder, self.encoders[spaces.key]), cast(MLP, self.embeddings[spaces.key])
+
+    def observe_members(self, records: TeamRecords, total: Total) -> None:
+        seen = {members.spaces.key: members.obs for members in records.members}
+        for key, spaces in self.known.items():
+            encoder, _ = self.parts_for(spaces)
+            encoder.observe([seen.get(key, spaces.obs.blank(0))], (), total)
+
+
+def new_inputs(
+    records: TeamRecords, known: Container[str], comm: Communicator
+) -> tuple[list[Any], int]:
+    """Over all ranks: descriptions of the members' spaces that are new, and the state's width."""
+    new = [m.spaces.description for m in records.members if m.spaces.key not in known]
+    news = comm.gather((new, 0 if records.state is None else records.state.shape[1]))
+    return [description for met, _ in news for description in met], max(w for _, w in news)
 
 
 class TeamView(MemberEncoders):
@@ -134,10 +181,13 @@ class Critic(nn.Module):
             return features
         return torch.cat([features, self.team(batch, features.device)], dim=1)
 
-    def forward(self, inputs: Tensor, actions: Tensor | None = None) -> Tensor:
-        """Normalised values [heads, rows]."""
+    def forward(
+        self, inputs: Tensor, actions: Tensor | None = None, frozen: bool = False
+    ) -> Tensor:
+        """Normalised values [heads, rows]. With `frozen`, the heads' weights get no gradient."""
         inputs = inputs if actions is None else torch.cat([inputs, actions], dim=1)
-        return torch.stack([head(inputs)[:, 0] for head in self.heads])
+        values = run_together(cast(list[MLP], list(self.heads)), inputs, frozen)
+        return torch.cat(list(values), dim=1).T
 
     def observe_targets(self, targets: Array, total: Total) -> None:
         """Change the units of values to suit these targets, keeping every value as it is."""

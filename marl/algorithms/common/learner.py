@@ -1,6 +1,7 @@
 """What every learner is."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,17 +10,17 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from marl.algorithms.base import Algorithm
+from marl.algorithms.base import Algorithm, has_auxiliary_losses
 from marl.algorithms.common.attributes import load_attributes, save_attributes
-from marl.algorithms.common.means import Means
-from marl.algorithms.common.minibatches import Part, parts_of
-from marl.algorithms.common.step import GradientStep
+from marl.algorithms.common.step import GradientStep, Part, parts_of
 from marl.data.batch import Batch
 from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
 from marl.policies.actor import Actor
+from marl.policies.legal_actions import with_listed_actions
 from marl.policies.network import Outputs
 from marl.policies.policy import Policy
+from marl.policies.standard_network import takes_listed_actions
 from marl.sampling.rollout_loop import Rollout
 
 Algo = TypeVar("Algo", bound=Algorithm)
@@ -40,6 +41,28 @@ class LearnerContext:
     """What the algorithm's `make_actor` gave for this policy."""
     folder: Callable[[], Path] | None = None
     """Gives the run's folder, which may move. None if this rank keeps none."""
+
+
+class Means:
+    """Per-row values, averaged over microbatches and ranks."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+
+    def add(self, per_row: Mapping[str, Tensor]) -> None:
+        for name, values in per_row.items():
+            self.add_sum(name, values.detach().sum().item(), values.numel())
+
+    def add_sum(self, name: str, total: float, rows: float) -> None:
+        self._sums[name][0] += total
+        self._sums[name][1] += rows
+
+    def result(self, comm: Communicator) -> dict[str, float]:
+        joined = Means()
+        for sums in comm.gather(dict(self._sums)):
+            for name, (total, rows) in sums.items():
+                joined.add_sum(name, total, rows)
+        return {name: total / rows for name, (total, rows) in joined._sums.items() if rows}
 
 
 class Learner(Generic[Algo]):
@@ -142,6 +165,15 @@ class Learner(Generic[Algo]):
     def _stream(self, run_steps: int) -> np.random.Generator:
         key = [self._context.seed, self.comm.rank, zlib.crc32(self.name.encode()), run_steps]
         return np.random.default_rng(key)
+
+
+def at_legal_actions(learner: Learner[Any], batch: Batch) -> Batch:
+    """The rows with their legal actions listed, if that is faster.
+
+    Not for auxiliary losses, which are promised a logit for every action.
+    """
+    listable = takes_listed_actions(learner.policy) and not has_auxiliary_losses(learner.algo)
+    return with_listed_actions(batch) if listable else batch
 
 
 def check_per_row(name: str, values: object, rows: int) -> Tensor:

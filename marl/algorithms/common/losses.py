@@ -3,42 +3,21 @@
 Targets run over records that link forward: `following[i]` is a later record, or -1 for a tail.
 """
 
-from typing import TypeVar
-
 import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
 from marl.data.batch import Array
-from marl.kernels.returns import advantage_sweep, n_step_walk
+from marl.kernels import check_indices, check_shape
+from marl.kernels.returns import n_step_walk
+from marl_envs.compiled import kernel
 
-Values = TypeVar("Values", Tensor, Array)
-_LARGEST_LOG_RATIO = 20.0
 _NO_FLAGS = np.zeros(0, np.bool_)
-
-
-def probability_ratio(log_ratio: Tensor) -> Tensor:
-    """exp(log_ratio), capped so that one stale row cannot overflow a step."""
-    return log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
-
-
-def policy_gradient(log_ratio: Tensor, advantage: Tensor) -> Tensor:
-    """-A log(p / p_old), whose gradient is REINFORCE's (Williams 1992). All are [rows]."""
-    return -advantage * log_ratio
-
-
-def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """-min(r A, clamp(r, 1 - clip, 1 + clip) A), r = p / p_old (Schulman et al. 2017, eq. 7).
-
-    All are [rows].
-    """
-    ratio = probability_ratio(log_ratio)
-    return -(ratio * advantage).minimum(ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
 def squared_error(prediction: Tensor, target: Tensor) -> Tensor:
     """(prediction - target)^2 / 2, for values and Q-values. All are [rows]."""
-    return 0.5 * (prediction - target).square()
+    return 0.5 * functional.mse_loss(prediction, target, reduction="none")
 
 
 def advantages(
@@ -54,7 +33,24 @@ def advantages(
     A tail's advantage is 0, and a terminated row takes nothing from what follows it. Value
     targets are the result plus `value`.
     """
-    return advantage_sweep(reward, value, following, terminated, gamma, lam)
+    shape = (len(reward),)
+    for name, values in (("reward", reward), ("value", value), ("terminated", terminated)):
+        check_shape(name, values, shape)
+    check_indices("the links to later records", following, shape, len(reward), -1)
+    return _sweep(reward, value, following, terminated, gamma, lam)
+
+
+@kernel
+def _sweep(
+    reward: Array, value: Array, following: Array, terminated: Array, gamma: float, lam: float
+) -> Array:
+    result = np.zeros(len(reward))
+    for row in range(len(reward) - 1, -1, -1):
+        after = following[row]
+        if after >= 0:
+            future = 0.0 if terminated[row] else value[after] + lam * result[after]
+            result[row] = reward[row] + gamma * future - value[row]
+    return result
 
 
 def n_step_returns(
@@ -114,57 +110,6 @@ def monotonic_mix(
     hidden = bias.index_add(0, owner, (utilities / heads[owner])[:, None] * weights.abs())
     mixed: Tensor = (functional.elu(hidden) * output.abs()).sum(dim=1) / bias.shape[1] ** 0.5
     return mixed
-
-
-def search_returns(value: Array, onward: Array, weight: Array) -> Array:
-    """G[t] = value[t] + weight[t] * (G[t + 1] - onward[t]), over the plies of games end to end.
-
-    `value` is the search's at ply t, and `onward` what it expected of the next. The later searches
-    know better, and their surprise is passed back, as in tree backup (Precup et al. 2000).
-    `weight` is 0 on a game's last ply, and negative where the turn passes to an opponent.
-    """
-    returns, later = np.zeros(len(value)), 0.0
-    plies = zip(value.tolist(), onward.tolist(), weight.tolist(), strict=True)
-    for ply, (own, expected, share) in reversed(list(enumerate(plies))):
-        returns[ply] = later = own + share * (later - expected)
-    return returns
-
-
-def centred(advantage: Values, p: Values) -> Values:
-    """A - sum(p A), so that V + A has the mean V under the policy. All are [rows, actions]."""
-    mean: Values = (p * advantage).sum(1)[:, None]
-    return advantage - mean
-
-
-def regularised_greedy(
-    log_p: Tensor, advantage: Tensor, legal: Tensor, entropy_coef: float, kl_coef: float
-) -> Tensor:
-    """softmax((b log p + A) / (a + b)) over the legal actions. All are [rows, actions].
-
-    This q maximises E_q[A] + a H(q) - b KL(q, p): a step of magnetic mirror descent with a uniform
-    magnet (Sokota et al. 2023). `a` is `entropy_coef`, and `b` is `kl_coef`.
-    """
-    logits = (kl_coef * log_p + advantage) / (entropy_coef + kl_coef)
-    return logits.masked_fill(~legal, -np.inf).softmax(dim=1)
-
-
-def expected_sarsa_returns(
-    reward: Array,
-    value: Array,
-    advantage: Array,
-    following: Array,
-    terminated: Array,
-    gamma: float,
-    lam: float,
-) -> Array:
-    """G = r + gamma (V' + lam (G' - Q')), Q = V + A (Sutton and Barto 2018, section 12.9).
-
-    All are [records]; `advantage` is that of the action taken. Taking Q' out of G' removes the
-    luck of the later actions. A tail gives its value alone.
-    """
-    gains = advantage_sweep(reward - advantage, value, following, terminated, gamma, lam)
-    returns: Array = gains + value + advantage
-    return returns
 
 
 def soft_value(q: Tensor, log_density: Tensor, temperature: Tensor) -> Tensor:

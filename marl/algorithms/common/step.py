@@ -1,19 +1,25 @@
-"""The one gradient step."""
+"""The one gradient step, and the cutting of rows into the parts that one forward pass takes."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam as torch_adam
 
-from marl.data.batch import Array
+from marl.data.batch import Array, Batch
+from marl.data.sequences import Sequences
 from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError, TrainingError
-from marl.kernels import adam, gate
+from marl.kernels import check_shape, f32, gate, kernel
+from marl.kernels.autograd import GradientBuffer
 
-Part = TypeVar("Part")
+Part = tuple[Batch, Array | None]
+"""Rows, and for a recurrent policy the lengths of the sequences that they form."""
+AnyPart = TypeVar("AnyPart")
+_BETAS, _EPSILON = (0.9, 0.999), 1e-5
 
 
 class GradientStep:
@@ -27,6 +33,7 @@ class GradientStep:
         self._name, self._module, self._comm, self._max_norm = name, module, comm, max_norm
         self._state: dict[str, list[Tensor]] = {}
         self._parameters: list[Tensor] = []
+        self._layout: list[tuple[int, torch.Size]] = []
         self.count = 0
         self.norm = 0.0
         """The last gradient's norm, before clipping."""
@@ -35,8 +42,10 @@ class GradientStep:
     def track_parameters(self) -> None:
         """Call again after parameters have been added, replaced, frozen or thawed."""
         named = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
-        if named and [*map(id, named.values())] == [*map(id, self._parameters)]:
+        layout = [(id(parameter), parameter.shape) for parameter in named.values()]
+        if named and layout == self._layout:
             return
+        self._layout = layout
         for name, parameter in named.items():
             if name not in self._state or self._state[name][0].shape != parameter.shape:
                 moments = [parameter.new_zeros(parameter.shape) for _ in range(2)]
@@ -45,10 +54,10 @@ class GradientStep:
         self._columns = [[self._state[name][part] for name in named] for part in range(3)]
         if named:
             # One buffer, so that ranks exchange one message. It ends with the loss and the rows.
-            sizes = [parameter.numel() for parameter in self._parameters]
-            self._flat = self._parameters[0].new_zeros(sum(sizes) + 2)
-            pieces = zip(self._flat[:-2].split(sizes), self._parameters, strict=True)
-            self.gradients = [piece.view_as(parameter) for piece, parameter in pieces]
+            self._flat = self._parameters[0].new_zeros(sum(p.numel() for p in named.values()) + 2)
+            self._buffer = GradientBuffer(self._parameters, self._flat[:-2])
+            self.gradients = self._buffer.gradients
+        self._addresses: list[int] = []
         self._views: list[list[Array]] = []
         """For the compiled step: each parameter's gradient, moments and count."""
         # Only our own modules say whether kernels are wanted.
@@ -59,16 +68,14 @@ class GradientStep:
             by_parameter = zip(self.gradients, *self._columns, strict=True)
             self._views = [[part.numpy().reshape(-1) for part in own] for own in by_parameter]
 
-    def __call__(self, parts: Iterable[Part], loss: Callable[[Part], Tensor], lr: float) -> None:
+    def __call__(
+        self, parts: Iterable[AnyPart], loss: Callable[[AnyPart], Tensor], lr: float
+    ) -> None:
         """`loss(part)` gives one value per row. A rank may have no parts."""
         if not self._parameters:
             raise SettingsError(
                 f"{self._name!r} has no weights to train; pass policy.frozen() to keep it as it is"
             )
-        for parameter in self._parameters:
-            # Adam walks weights, gradients and moments in memory order, strides ignored.
-            if not parameter.is_contiguous():
-                parameter.data = parameter.data.contiguous()
         self._flat.zero_()
         rows, total = 0, 0.0
         for part in parts:
@@ -80,8 +87,7 @@ class GradientStep:
                         f"and not their mean, but is {per_row!r:.100}"
                     )
                 summed = per_row.sum()
-            found = torch.autograd.grad(summed, self._parameters, materialize_grads=True)
-            torch._foreach_add_(self.gradients, found)
+            self._buffer.add_gradient(summed)
             rows, total = rows + len(per_row), total + summed.item()
         self.finish(total, rows, lr)
 
@@ -103,20 +109,34 @@ class GradientStep:
         if not rows:
             return
         gradient: Any = self.buffer if self._views else flat[:-2]
-        self.norm = (adam.norm(gradient) if self._views else gradient.norm().item()) / rows
+        self.norm = (_norm(gradient) if self._views else gradient.norm().item()) / rows
         if not math.isfinite(self.norm + total):
             raise TrainingError(
                 f"the loss of {self._name!r} or its gradient is not finite (NaN or infinity), so "
                 "the step was not taken; check lr, the rewards, and any network or loss of your own"
             )
         gradient *= float(min(1.0, self._max_norm / (self.norm + 1e-12)) / rows)
+        for parameter in self._parameters:
+            # Adam walks weights, gradients and moments in memory order, strides ignored.
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
         if self._views:
-            for parameter, views in zip(self._parameters, self._views, strict=True):
-                weights = parameter.detach().numpy().reshape(-1)
-                adam.step(weights, *views, float(lr))  # type: ignore[call-arg, arg-type]
+            self._compiled_adam(float(lr))
         else:
             self._torch_adam(lr)
         self.count += 1
+
+    def _compiled_adam(self, lr: float) -> None:
+        addresses = [parameter.data_ptr() for parameter in self._parameters]
+        if addresses != self._addresses:  # Somebody has set a parameter's `data`.
+            self._weights = [each.detach().numpy().reshape(-1) for each in self._parameters]
+            for weights, (gradient, *_) in zip(self._weights, self._views, strict=True):
+                check_shape("a trained weight", weights, gradient.shape)
+            self._addresses = addresses
+        for weights, (gradient, first, second, count) in zip(
+            self._weights, self._views, strict=True
+        ):
+            _adam(weights, gradient, first, second, count, lr)
 
     @torch.no_grad()
     def _torch_adam(self, lr: float) -> None:
@@ -131,11 +151,11 @@ class GradientStep:
             steps,
             fused=True,
             amsgrad=False,
-            beta1=adam.BETAS[0],
-            beta2=adam.BETAS[1],
+            beta1=_BETAS[0],
+            beta2=_BETAS[1],
             lr=lr,
             weight_decay=0.0,
-            eps=adam.EPSILON,
+            eps=_EPSILON,
             maximize=False,
         )
 
@@ -154,3 +174,52 @@ class GradientStep:
             )
             for part, values in zip(parts, moments, strict=False):
                 part.copy_(torch.from_numpy(values))
+
+
+@kernel
+def _norm(values: Array) -> float:
+    total = 0.0
+    for i in range(len(values)):
+        total += float(values[i]) ** 2
+    return math.sqrt(total)
+
+
+@kernel
+def _adam(
+    weight: Array, gradient: Array, first: Array, second: Array, count: Array, lr: float
+) -> None:
+    """A step of `torch.optim.Adam` (Kingma and Ba 2015), in place on one flat parameter."""
+    count[0] += 1
+    size = f32(lr / (1 - _BETAS[0] ** float(count[0])))
+    correction = f32(1 / math.sqrt(1 - _BETAS[1] ** float(count[0])))
+    for i in range(len(weight)):
+        first[i] += f32(1 - _BETAS[0]) * (gradient[i] - first[i])
+        second[i] = f32(_BETAS[1]) * second[i] + f32(1 - _BETAS[1]) * gradient[i] * gradient[i]
+    for i in range(len(weight)):
+        weight[i] -= size * first[i] / (math.sqrt(second[i]) * correction + f32(_EPSILON))
+
+
+def parts_of(units: Batch | Sequences, size: int | None) -> Iterator[Part]:
+    if isinstance(units, Batch):
+        yield from ((units[part], None) for part in slices(len(units), size or len(units) + 1))
+        return
+    for part in microbatches(units.lengths, size):
+        sequences = units[part]
+        yield sequences.batch, sequences.lengths
+
+
+def microbatches(lengths: Array, size: int | None) -> Iterator[slice]:
+    """Group consecutive units into at most `size` rows. One that is longer stands alone."""
+    if size is None:
+        yield from [slice(None)] if len(lengths) else []
+        return
+    ends, start = np.cumsum(lengths), 0
+    while start < len(lengths):
+        room = ends[start] - lengths[start] + size
+        stop = max(int(np.searchsorted(ends, room, side="right")), start + 1)
+        yield slice(start, stop)
+        start = stop
+
+
+def slices(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from marl.algorithms.base import Algorithm
-from marl.algorithms.common.learner import Learner
-from marl.algorithms.common.means import Means, checked_metrics
+from marl.algorithms.base import Algorithm, has_auxiliary_losses
+from marl.algorithms.common.learner import Learner, Means
 from marl.data.batch import with_columns
 from marl.errors import SettingsError, TrainingError
 from marl.policies.policy import Policy, runs_own_code, seeded
@@ -74,7 +74,7 @@ def _rewarded(algo: Algorithm, policy: Policy, rollout: Rollout) -> Rollout:
 
 def _check_losses_were_added(learner: Learner[Any]) -> None:
     algo = learner.algo
-    if not (algo.extra_loss or type(algo).auxiliary_losses is not Algorithm.auxiliary_losses):
+    if not has_auxiliary_losses(algo):
         return
     # A rank without rows steps too, but computes no loss.
     if not any(learner.comm.gather(learner._adds_losses)):
@@ -93,3 +93,26 @@ def _check_ranks_agree(learner: Learner[Any]) -> None:
             f"{type(learner).__name__} left the ranks with different weights for {learner.name!r}; "
             "step with self.gradient_step(module), which joins their gradients, or use one rank"
         )
+
+
+def checked_metrics(returned: object, source: str) -> dict[str, float]:
+    """What a user's code returned, as plain numbers. NaN means that there is no value just now."""
+    if returned is None:
+        return {}
+    if not isinstance(returned, Mapping):
+        raise SettingsError(
+            f"{source} must return a dict of metrics or None, not {returned!r:.100}"
+        )
+    metrics = {}
+    for name, value in returned.items():
+        single = math.prod(getattr(value, "shape", (0,))) == 1
+        number: Any = value.item() if single else value
+        if not (isinstance(name, str) and name and isinstance(number, int | float)):
+            raise SettingsError(
+                f"{source} must give a number for each name, not {name!r}: {value!r:.100}"
+            )
+        if math.isfinite(number):
+            metrics[name] = number + 0
+        elif not math.isnan(number):
+            raise SettingsError(f"{source} gave {number} for {name!r}, which no log can hold")
+    return metrics

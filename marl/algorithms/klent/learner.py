@@ -1,77 +1,56 @@
-"""KLENT: policy iteration with a KL and an entropy term, for self-play in games."""
+"""The losses and the learner of KLENT."""
 
 import functools
-from dataclasses import dataclass
-from typing import ClassVar, cast
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.base import Algorithm, Rows, Span
-from marl.algorithms.common import losses
-from marl.algorithms.common.fused import fusable_network
-from marl.algorithms.common.learner import Learner, LearnerContext
-from marl.algorithms.common.minibatches import Part, slices
-from marl.algorithms.klent.fused import FusedPasses
-from marl.algorithms.klent.openings import RandomOpenings
+from marl.algorithms.common.learner import Learner, LearnerContext, at_legal_actions
+from marl.algorithms.common.losses import advantages, squared_error
+from marl.algorithms.common.step import Part, slices
+from marl.algorithms.klent.settings import KLENT
 from marl.data.batch import Array, Batch, table_of, with_columns
 from marl.errors import SettingsError
-from marl.kernels.choices import categorical_forward
-from marl.kernels.klent import Targets
-from marl.policies.actor import Actor
 from marl.policies.distribution import full_mask
 from marl.policies.inputs import mask_of
+from marl.policies.legal_actions import LISTED
 from marl.policies.mlp import MLP
-from marl.policies.policy import Policy
+from marl.policies.network import Outputs
 from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
-from marl.settings.base import Count, Positive, Share, Weight, Whole
-from marl.settings.net import Net
-from marl.settings.own_code import is_built_in
-from marl.settings.schedule import Linear
 
 
-@dataclass(frozen=True, kw_only=True)
-class KLENT(Algorithm):
-    """Regularised policy iteration. It learns the value of every action, and forgets none."""
+def regularised_greedy(
+    log_p: Tensor, advantage: Tensor, legal: Tensor, entropy_coef: float, kl_coef: float
+) -> Tensor:
+    """softmax((b log p + A) / (a + b)) over the legal actions. All are [rows, actions].
 
-    batch_size: Rows = 4096
-    """Decisions collected for each update, summed over the trainable policies."""
-    minibatch_size: Rows = 256
-    """Rows in each gradient step."""
-    epochs: Span = 2
-    """Passes over each batch."""
-    gamma: Share = 1.0
-    """Discount per decision of a life."""
-    td_lambda: Share = 0.6
-    """Trades bias (0) against variance (1) in returns."""
-    lr: Weight | Linear = 3e-3
-    """Adam's learning rate: a number or "linear(start, end, steps)"."""
-    entropy_coef: Weight | Linear = 0.25
-    """The temperature that the policy settles at, as a share of the returns' widest spread."""
-    kl_coef: Positive | Linear = 0.1
-    """The pull towards the policy before the update, in the same units. More is slower."""
-    anneal_after: Count | None = 250_000
-    """From this many decisions on, lr and entropy_coef fall with the square root of decisions."""
-    opening_moves: Whole = 0
-    """In self-play, one player is random for up to this many first moves. Not for hidden cards."""
+    This q maximises E_q[A] + a H(q) - b KL(q, p): a step of magnetic mirror descent with a uniform
+    magnet (Sokota et al. 2023). `a` is `entropy_coef`, and `b` is `kl_coef`.
+    """
+    logits = advantage.add(log_p, alpha=kl_coef) / (entropy_coef + kl_coef)
+    return logits.masked_fill(~legal, -np.inf).softmax(dim=1)
 
-    default_net: ClassVar[Net] = Net(hidden=(96, 96, 96))
 
-    def check_policy(self, name: str, policy: Policy) -> None:
-        super().check_policy(name, policy)
-        if not policy.spaces.action.discrete:
-            raise SettingsError(
-                f"KLENT needs Discrete actions, but {name!r} has {policy.action_space}; use PPO"
-            )
+def expected_sarsa_returns(
+    reward: Array,
+    value: Array,
+    advantage: Array,
+    following: Array,
+    terminated: Array,
+    gamma: float,
+    lam: float,
+) -> Array:
+    """G = r + gamma (V' + lam (G' - Q')), Q = V + A (Sutton and Barto 2018, section 12.9).
 
-    def make_actor(self, policy: Policy) -> Actor:
-        actor = policy.make_actor()
-        return RandomOpenings(actor, self.opening_moves) if self.opening_moves else actor
-
-    def make_learner(self, context: LearnerContext) -> "KLENTLearner":
-        return KLENTLearner(context)
+    All are [records]; `advantage` is that of the action taken. Taking Q' out of G' removes the
+    luck of the later actions. A tail gives its value alone.
+    """
+    gains = advantages(reward - advantage, value, following, terminated, gamma, lam)
+    returns: Array = gains + value + advantage
+    return returns
 
 
 class KLENTLearner(Learner[KLENT]):
@@ -90,7 +69,7 @@ class KLENTLearner(Learner[KLENT]):
         and play would narrow with it."""
 
     def update(self, rollout: Rollout) -> dict[str, float]:
-        algo, batch = self.algo, rollout.batch
+        algo, batch = self.algo, at_legal_actions(self, rollout.batch)
         rows = self.count_rows(batch)
         if not rows:
             return {}
@@ -99,12 +78,7 @@ class KLENTLearner(Learner[KLENT]):
         first = not self.step.count
         if first:
             self.observe_inputs(batch)
-        table, index = table_of(batch)
-        needed = np.ones(len(table), np.bool_)
-        needed[batch["next"][batch["terminated"]]] = False
-        records = Batch(table, np.flatnonzero(needed))
-        fused = self._fused_passes(records)
-        batch = self._with_targets(batch, records, fused)
+        batch = self._with_targets(batch)
 
         spread = self.policy.value_normaliser.units()[1]
         self.widest_spread = max(self.widest_spread, spread)
@@ -112,48 +86,60 @@ class KLENTLearner(Learner[KLENT]):
         lr, temperature = cast(float, algo.lr) * fade, cast(float, algo.entropy_coef) * fade
         unit = self.widest_spread / spread
         weights = temperature * unit, cast(float, algo.kl_coef) * unit
-        if fused is None:
-            for parts in self.minibatches(batch, algo.minibatch_size, algo.epochs):
-                self.step(parts, functools.partial(self._loss, *weights), lr)
-        else:
-            self._fused_steps(fused, batch, np.cumsum(needed)[index] - 1, weights, lr)
+        for parts in self.minibatches(batch, algo.minibatch_size, algo.epochs):
+            self.step(parts, functools.partial(self._loss, *weights), lr)
         if not first:
             self.observe_inputs(batch)
         return {"learning_rate": lr, "temperature": temperature, "grad_norm": self.step.norm}
 
-    @torch.no_grad()
-    def _outputs(self, records: Batch) -> list[Array]:
-        """Logits, values and advantages, each [records, any], and in normalised units."""
-        options = self.advantages.widths[-1]
-        found = [np.zeros((len(records), width), np.float32) for width in (options, 1, options)]
-        for part in slices(len(records), self.algo.microbatch_size or 1024):
-            outputs = self.policy(records[part])
-            if outputs.value is None:
-                raise SettingsError(
-                    f"KLENT needs a value, which {type(self.policy.network).__name__} does not "
-                    "give; add one to its Outputs"
-                )
-            values = outputs.logits, outputs.value[:, None], self.advantages(outputs.features)
-            for array, value in zip(found, values, strict=True):
-                array[part] = value.cpu().numpy()
-        return found
+    def _outputs(
+        self, batch: Batch, lengths: Array | None = None
+    ) -> tuple[Outputs, Tensor, Tensor]:
+        """The policy's outputs, its values [rows], and advantages [rows, actions], normalised."""
+        outputs = self.policy(batch, lengths)
+        if outputs.value is None:
+            raise SettingsError(
+                f"KLENT needs a value, which {type(self.policy.network).__name__} does not give; "
+                "add one to its Outputs"
+            )
+        head, features = self.advantages, outputs.features
+        if LISTED in batch:
+            return outputs, outputs.value, head.at(features, tensor(batch[LISTED], features.device))
+        return outputs, outputs.value, head(features)
 
-    def _with_targets(self, batch: Batch, records: Batch, fused: FusedPasses | None) -> Batch:
-        """Add the columns of `Targets`. `records` are the rows and the tails that have a value."""
+    @torch.no_grad()
+    def _before_update(self, records: Batch) -> list[Array]:
+        """Values [records], then log-probabilities and advantages [records, actions]."""
+        if not len(records):  # Such a rank may not have the network's input columns yet.
+            none = np.zeros((0, self.advantages.widths[-1]), np.float32)
+            return [none[:, 0], none, none]
+        found = []
+        for part in slices(len(records), self.algo.microbatch_size or 1024):
+            outputs, value, advantage = self._outputs(records[part])
+            found.append((value, self.policy.distribution(records[part], outputs).log_p, advantage))
+        return [torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True)]
+
+    def _with_targets(self, batch: Batch) -> Batch:
+        """Add the columns that `_loss` reads."""
         policy, algo, total = self.policy, self.algo, self.comm.all_reduce_sum
-        (table, index), at = table_of(batch), table_of(records)[1]
-        every, action = np.arange(len(at)), records["action"]
-        logits, value, advantage = fused.outputs(every) if fused else self._outputs(records)
-        legal = full_mask(mask_of(records), len(at), policy.spaces.action)
-        _, entropy, p, log_p = categorical_forward(logits, legal, action)
+        table, index = table_of(batch)
+        needed = np.ones(len(table), np.bool_)
+        needed[batch["next"][batch["terminated"]]] = False
+        at = np.flatnonzero(needed)  # The rows, and the tails that have a value.
+        records = Batch(table, at)
+        value, log_p, advantage = self._before_update(records)
+        p = np.exp(log_p)
+        # Its dot product with A is A(action) - sum(p A), so that Q has the mean V under the policy.
+        centring = -p
+        centring[np.arange(len(at)), records["action"]] += 1
 
         policy.value_normaliser.guess(batch["reward"], batch["terminated"], algo.gamma, total)
         centre, spread = policy.value_normaliser.units()
         values, taken = np.zeros((2, len(table)))
-        values[at] = centre + spread * value[:, 0].astype(np.float64)
-        taken[at] = spread * losses.centred(advantage, p)[every, action].astype(np.float64)
+        values[at] = centre + spread * value.astype(np.float64)
+        taken[at] = spread * np.einsum("ra,ra->r", centring, advantage).astype(np.float64)
         reward, following, terminated = (table.columns[x] for x in ("reward", "next", "terminated"))
-        returns = losses.expected_sarsa_returns(
+        returns = expected_sarsa_returns(
             reward, values, taken, following, terminated, algo.gamma, algo.td_lambda
         )[index]
 
@@ -162,43 +148,26 @@ class KLENTLearner(Learner[KLENT]):
         new_centre, new_spread = policy.value_normaliser.units()
         self.advantages.rescale(spread / new_spread, 0.0)
         target, own = (returns - new_centre) / new_spread, np.searchsorted(at, index)
-        self.log(entropy=torch.from_numpy(entropy[own]))
-        columns = {"mask": legal[own], "old_p": p[own], "old_log_p": log_p[own]}
-        return with_columns(batch, target=target.astype(np.float32), counted=counted, **columns)
+        self.log(entropy=torch.from_numpy(-np.einsum("ra,ra->r", p, log_p)[own]))
+        return with_columns(
+            batch,
+            mask=full_mask(mask_of(batch), len(batch), policy.spaces.action),
+            old_log_p=log_p[own],
+            centring=centring[own],
+            target=target.astype(np.float32),
+            counted=counted.astype(np.float32),
+        )
 
     def _loss(self, entropy_coef: float, kl_coef: float, part: Part) -> Tensor:
-        policy, (batch, lengths) = self.policy, part
-        legal, action, target, counted, old_p, old_log_p = (
-            tensor(batch[name], policy.device) for name in Targets._fields
+        batch, lengths = part
+        outputs, value, advantage = self._outputs(batch, lengths)
+        legal, old_log_p, centring, target, counted = (
+            tensor(batch[name], value.device)
+            for name in ("mask", "old_log_p", "centring", "target", "counted")
         )
-        outputs = policy(batch, lengths)
-        advantage = losses.centred(self.advantages(outputs.features), old_p)
-        q = outputs.value + advantage.gather(1, action[:, None])[:, 0]
-        value_loss = losses.squared_error(q, target) * counted
-        wanted = losses.regularised_greedy(
-            old_log_p, advantage.detach(), legal, entropy_coef, kl_coef
-        )
-        policy_loss = -(wanted * policy.distribution(batch, outputs).log_p).sum(dim=1)
+        q = value + (centring * advantage).sum(dim=1)
+        value_loss = squared_error(q, target) * counted
+        wanted = regularised_greedy(old_log_p, advantage.detach(), legal, entropy_coef, kl_coef)
+        policy_loss = (-wanted * self.policy.distribution(batch, outputs).log_p).sum(dim=1)
         self.log(policy_loss=policy_loss, value_loss=value_loss)
         return self.with_auxiliary_losses(policy_loss + value_loss, batch, outputs)
-
-    def _fused_passes(self, records: Batch) -> FusedPasses | None:
-        policy, algo = self.policy, self.algo
-        plain = (
-            is_built_in(self) and is_built_in(algo) and not (algo.extra_loss or policy.state_size)
-        )
-        network = fusable_network(policy, len(records)) if plain else None
-        return FusedPasses(policy, network, self.advantages, records) if network else None
-
-    def _fused_steps(
-        self, fused: FusedPasses, batch: Batch, at: Array, weights: tuple[float, float], lr: float
-    ) -> None:
-        """As `_loss` in each of `minibatches`. `at` are the rows' places among the records."""
-        data = Targets(*(batch[name] for name in Targets._fields))
-        count = max(round(self.count_rows(batch) / self.algo.minibatch_size), 1)
-        for _ in range(self.algo.epochs):
-            for rows in np.array_split(self.rng.permutation(len(batch)), count):
-                sums = fused.gradient(at[rows], data, rows, weights, self.step.buffer).tolist()
-                self.step.finish(sum(sums), len(rows), lr)
-                for name, total in zip(("policy_loss", "value_loss"), sums, strict=True):
-                    self._means.add_sum(name, total, len(rows))

@@ -1,23 +1,19 @@
 """A critic of the whole team, however many members it has just now."""
 
-import dataclasses
-from collections.abc import Container, Mapping
-from typing import Any, cast
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from marl.algorithms.common.fused_team import FusedTeamCritic, can_fuse
+from marl.algorithms.common.central_critic import MemberEncoders, new_inputs
 from marl.algorithms.common.learner import Learner
 from marl.algorithms.common.losses import advantages, squared_error
-from marl.algorithms.common.minibatches import microbatches
-from marl.algorithms.common.step import GradientStep
+from marl.algorithms.common.step import GradientStep, microbatches
 from marl.data.batch import Array
 from marl.data.team_records import TeamRecords
-from marl.distributed.communicator import Communicator
 from marl.kernels.gate import set_fused
-from marl.policies.encoders import Encoder
 from marl.policies.mlp import MLP
 from marl.policies.normaliser import InputNormaliser, PopArt, Total
 from marl.policies.policy import Policy, seeded_build
@@ -26,52 +22,6 @@ from marl.policies.set_encoders import pool
 from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
 from marl.worlds.spaces import Spaces
-
-
-class MemberEncoders(nn.Module):
-    """An encoder and an embedding for each pair of spaces that a team's members have shown."""
-
-    def __init__(self, policy: Policy) -> None:
-        super().__init__()
-        self._own_spaces, self._net = policy.spaces, policy.net
-        self.width = policy.net.hidden[-1] if policy.net.hidden else 64
-        self.encoders, self.embeddings = nn.ModuleDict(), nn.ModuleDict()
-        self.known: dict[str, Spaces] = {}
-
-    def add_members(self, spaces: Spaces, seed: int) -> None:
-        if spaces.key in self.known:
-            return
-        self.known[spaces.key] = spaces
-        net = (
-            self._net
-            if spaces == self._own_spaces
-            else dataclasses.replace(self._net, encoder=None)
-        )
-
-        def build() -> nn.ModuleList:
-            encoder = Encoder(spaces.obs, net, 1, np.zeros(0, np.bool_))
-            embedding = MLP((encoder.width, self.width, self.width), net.activation, 1.0)
-            return nn.ModuleList([encoder, embedding])
-
-        self.encoders[spaces.key], self.embeddings[spaces.key] = seeded_build(build, seed)
-
-    def parts_for(self, spaces: Spaces) -> tuple[Encoder, MLP]:
-        return cast(Encoder, self.encoders[spaces.key]), cast(MLP, self.embeddings[spaces.key])
-
-    def observe_members(self, records: TeamRecords, total: Total) -> None:
-        seen = {members.spaces.key: members.obs for members in records.members}
-        for key, spaces in self.known.items():
-            encoder, _ = self.parts_for(spaces)
-            encoder.observe([seen.get(key, spaces.obs.blank(0))], (), total)
-
-
-def new_inputs(
-    records: TeamRecords, known: Container[str], comm: Communicator
-) -> tuple[list[Any], int]:
-    """Over all ranks: descriptions of the members' spaces that are new, and the state's width."""
-    new = [m.spaces.description for m in records.members if m.spaces.key not in known]
-    news = comm.gather((new, 0 if records.state is None else records.state.shape[1]))
-    return [description for met, _ in news for description in met], max(w for _, w in news)
 
 
 class TeamCritic(MemberEncoders):
@@ -87,18 +37,21 @@ class TeamCritic(MemberEncoders):
     def forward(self, records: TeamRecords, chosen: Array) -> Tensor:
         """Normalised values of the chosen records."""
         device = self.value_normaliser.count.device
-        embedded = [torch.zeros(0, self.width, device=device)]
-        owners = [np.zeros(0, np.int64)]
+        embedded, owners = [], [np.zeros(0, np.int64)]
         for members in records.members:
             obs, owner = members.of(chosen)
             encoder, embedding = self.parts_for(members.spaces)
             embedded.append(embedding(encoder.encode(obs)))
             owners.append(owner)
-        features = pool(torch.cat(embedded), tensor(np.concatenate(owners), device), len(chosen))
+        embedded = embedded or [torch.zeros(0, self.width, device=device)]
+        joined = embedded[0] if len(embedded) == 1 else torch.cat(embedded)
+        features = pool(
+            joined, tensor(np.concatenate(owners), device), len(chosen), self.head.fused
+        )
         if self.state_normaliser.active and records.state is not None:
             state = self.state_normaliser.forward(tensor(records.state[chosen], device))
             features = torch.cat([features, state], dim=1)
-        values: Tensor = self.head(features)[:, 0]
+        values: Tensor = self.head(features).squeeze(1)
         return values
 
 
@@ -147,14 +100,9 @@ class TeamLearner:
         critic.value_normaliser.guess(records.reward[closed], ends, algo.gamma, total)
         every, sizes = np.arange(len(records.next)), 1 + records.head_counts()
         value = np.zeros(len(every))
-        fuses = algo.microbatch_size is None and can_fuse(critic, records)
-        fused = FusedTeamCritic(critic, records) if fuses else None
         with torch.no_grad():
             for part in microbatches(sizes, algo.microbatch_size or 4096):
-                chosen = every[part]
-                value[part] = (
-                    fused.values(chosen) if fused else critic(records, chosen).cpu().numpy()
-                )
+                value[part] = critic(records, every[part]).cpu().numpy()
         centre, spread = critic.value_normaliser.units()
         value = centre + spread * value
         advantage = advantages(
@@ -172,13 +120,6 @@ class TeamLearner:
 
         for _ in range(epochs):
             for chosen in np.array_split(self._learner.rng.permutation(closed), minibatches):
-                if fused:
-                    error = fused.gradient(
-                        chosen, target[chosen], algo.value_coef, self._step.buffer
-                    )
-                    self._step.finish(error, len(chosen), lr)
-                    self._learner._means.add_sum("value_loss", error, len(chosen))
-                    continue
                 parts = [chosen[part] for part in microbatches(sizes[chosen], algo.microbatch_size)]
                 self._step(parts, loss, lr)
 

@@ -1,0 +1,61 @@
+"""The settings of KLENT: policy iteration with a KL and an entropy term, for self-play."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from marl.algorithms.base import Algorithm, Rows, Span
+from marl.errors import SettingsError
+from marl.settings.base import Count, Positive, Share, Weight, Whole
+from marl.settings.net import Net
+from marl.settings.schedule import Linear
+
+if TYPE_CHECKING:
+    from marl.algorithms.common.learner import Learner, LearnerContext
+    from marl.policies.actor import Actor
+    from marl.policies.policy import Policy
+
+
+@dataclass(frozen=True, kw_only=True)
+class KLENT(Algorithm):
+    """Regularised policy iteration. It learns the value of every action, and forgets none."""
+
+    batch_size: Rows = 4096
+    """Decisions collected for each update, summed over the trainable policies."""
+    minibatch_size: Rows = 256
+    """Rows in each gradient step."""
+    epochs: Span = 2
+    """Passes over each batch."""
+    gamma: Share = 1.0
+    """Discount per decision of a life."""
+    td_lambda: Share = 0.6
+    """Trades bias (0) against variance (1) in returns."""
+    lr: Weight | Linear = 3e-3
+    """Adam's learning rate: a number or "linear(start, end, steps)"."""
+    entropy_coef: Weight | Linear = 0.25
+    """The temperature that the policy settles at, as a share of the returns' widest spread."""
+    kl_coef: Positive | Linear = 0.1
+    """The pull towards the policy before the update, in the same units. More is slower."""
+    anneal_after: Count | None = 250_000
+    """From this many decisions on, lr and entropy_coef fall with the square root of decisions."""
+    opening_moves: Whole = 0
+    """In self-play, one player is random for up to this many first moves. Not for hidden cards."""
+
+    default_net: ClassVar[Net] = Net(hidden=(96, 96, 96))
+
+    def check_policy(self, name: str, policy: "Policy") -> None:
+        super().check_policy(name, policy)
+        if not policy.spaces.action.discrete:
+            raise SettingsError(
+                f"KLENT needs Discrete actions, but {name!r} has {policy.action_space}; use PPO"
+            )
+
+    def make_actor(self, policy: "Policy") -> "Actor":
+        from marl.algorithms.klent.openings import RandomOpenings
+
+        actor = policy.make_actor()
+        return RandomOpenings(actor, self.opening_moves) if self.opening_moves else actor
+
+    def make_learner(self, context: "LearnerContext") -> "Learner[Any]":
+        from marl.algorithms.klent.learner import KLENTLearner
+
+        return KLENTLearner(context)
