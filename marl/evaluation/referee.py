@@ -1,25 +1,29 @@
-"""Who won an episode. Training, evaluation, payoff games and tournaments all ask here."""
+"""Who won an episode. Leagues, evaluation, tournaments, best responses and `play` all ask here."""
 
 import math
 import numbers
 import warnings
 import zlib
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from itertools import combinations
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
+from marl.data.genealogy import prefix
 from marl.errors import EnvError, SettingsError
 from marl.sampling.episodes import Episode
-from marl.sampling.naming import prefix
 
 Outcome = Callable[[Episode], Mapping[str, float]]
 
 DEFAULT_MAX_TICKS = 1000
 _DRAWS = {"draw", "tie"}
 _REMEDY = "make outcome() return {team: score}, or pass outcome="
+_ONE_SIDED = 20
+"""Games in a row that one team must lead, whoever plays it, to show that the sides differ."""
 
 
 class ResultWarning(UserWarning):
@@ -38,41 +42,173 @@ def game_key(episode: Episode) -> int:
     return episode._fingerprint ^ zlib.crc32(ascii(totals).encode())
 
 
+def leaders(scores: Mapping[str, float]) -> set[str]:
+    top = max(scores.values(), default=0.0)
+    return {team for team, score in scores.items() if score == top}
+
+
+def won_and_drawn(scores: Mapping[str, float], teams: Collection[str]) -> tuple[bool, bool]:
+    """For a player that holds these teams. A tie among its own teams is its win."""
+    first, own = leaders(scores), set(teams)
+    won = bool(first) and first <= own and len(first) < len(scores)
+    return won, not won and bool(first & own)
+
+
+def shared_returns(episode: Episode) -> dict[str, set[float]]:
+    """By team, the returns of its longest lives. One that ends early misses later rewards."""
+    by_length: dict[str, dict[int, set[float]]] = defaultdict(lambda: defaultdict(set))
+    for life in episode.lives:
+        by_length[life["team"]][life["died"]].add(round(life["return"], 5))
+    return {team: own[max(own)] for team, own in by_length.items() if team}
+
+
+@dataclass
+class Sums:
+    """What the games so far show of whether teams' summed rewards can be compared.
+
+    They can in a constant-sum game, and between like sides of fixed size. One game refutes either.
+    Each list keeps at most two distinct values, which is enough to tell whether they vary.
+    """
+
+    decisive: int = 0
+    """Games in which the teams' sums were not all equal."""
+    total: float = 0.0
+    """Over all teams, in the first decisive game."""
+    constant: bool = True
+    """Whether all decisive games had that total. A draw may pay another."""
+    alike: bool = True
+    shared: bool = True
+    """Whether all teams got the same return per life in every game."""
+    splits: list[list[float]] = field(default_factory=list)
+    """The teams' sums in decisive games."""
+    draws: list[float] = field(default_factory=list)
+    """The totals of the other games."""
+    leaders: list[list[str]] = field(default_factory=list)
+    shares: list[float] = field(default_factory=list)
+    per_tick: list[float] = field(default_factory=list)
+    """With `shares`: the return per life while it is `shared`, for a whole game and for a tick."""
+
+    def add(self, episode: Episode) -> None:
+        returns = episode.returns
+        values, total = list(returns.values()), math.fsum(returns.values())
+        self.alike &= episode._like_sides
+        _keep_two(self.leaders, sorted(leaders(returns)))
+        if self.shared:
+            each = {round(returns[team] / max(n, 1), 5) for team, n in episode._lives_of.items()}
+            self.shared, share = len(each) == 1, min(each, default=0.0)
+            _keep_two(self.shares, share)
+            _keep_two(self.per_tick, round(share / max(episode.ticks, 1), 5))
+        if min(values) == max(values):
+            _keep_two(self.draws, total)
+            return
+        slack = 1e-4 * sum(map(abs, values)) + 1e-6
+        self.total = self.total if self.decisive or abs(total) <= slack else total
+        self.constant &= abs(total - self.total) <= slack
+        self.decisive += 1
+        _keep_two(self.splits, values)
+
+    def why_not(self, sides_swap: bool) -> str:
+        """Why they cannot be compared, or "". `sides_swap`: all players take each team in turn."""
+        if self.shared and len(self.shares) == len(self.per_tick) == 2:
+            return "all teams got the same reward; if they share one reward, they do not compete"
+        if self._is_constant_sum():
+            return ""
+        if not self.alike:
+            return "their total is not constant, and the teams differ in spaces or in size"
+        one_sided = self.decisive >= _ONE_SIDED and len(self.leaders) < len(self.splits)
+        if sides_swap and one_sided:
+            return f"{self.leaders[0][0]!r} got the most in every game, whoever played it"
+        return ""
+
+    def _is_constant_sum(self) -> bool:
+        """One result, however often it comes, has a constant total. Only 0 and 1 then count."""
+        if len(self.splits) == 2:
+            return self.constant
+        pays_one = self.total == 1 and set(self.splits[0]) == {0, 1}
+        return (pays_one or not self.total) and set(self.draws) <= {self.total}
+
+
+def _keep_two(values: list[Any], value: object) -> None:
+    if len(values) < 2 and value not in values:
+        values.append(value)
+
+
 class Referee:
     """Scores episodes by the user's function, else by the env's outcome, else by summed rewards.
 
-    It notes whatever makes the results doubtful, and `warn` says each such thing once.
+    Whether sums can name a winner depends on all the games, so read `no_winner` after the last.
+    It notes whatever makes results doubtful, and `warn` says each such thing once.
     """
 
-    def __init__(self, env_name: str, outcome: Outcome | None, default_cap: int | None = None):
-        """`default_cap`: the ticks at which episodes are cut, unless the user asked for that."""
-        self.decided_by = Counter[str]()
-        """Episodes by "function", "env" or "rewards"."""
+    def __init__(
+        self,
+        env_name: str,
+        outcome: Outcome | None,
+        default_cap: int | None = None,
+        *,
+        sides_swap: bool = False,
+        partners: Collection[str] = (),
+    ) -> None:
+        """`default_cap`: the ticks at which episodes are cut, unless the user asked for that.
+
+        `partners` are teams that were joined because they seemed to share a reward.
+        """
+        self.sums, self.sides_swap, self.partners = Sums(), sides_swap, partners
+        self.parted = ""
+        """One of `partners` whose members got different returns after all."""
         self._name, self._outcome, self._default_cap = env_name, outcome, default_cap
         self._counts = Counter[str]()
         self._problem = ""
         self._said: set[str] = set()
 
+    @property
+    def no_winner(self) -> str:
+        """Why summed rewards name no winner, or "" if they do or were not needed."""
+        why = self.sums.why_not(self.sides_swap)
+        return why and f"the teams' summed rewards in {self._name} cannot be compared: {why}"
+
+    @property
+    def decided_by(self) -> dict[str, int]:
+        """Episodes by "function", "env" or "rewards"."""
+        ways = ("function", "env") if self.no_winner else ("function", "env", "rewards")
+        return {way: self._counts[way] for way in ways if self._counts[way]}
+
+    def way(self, episode: Episode) -> str:
+        """What decides it."""
+        return "function" if self._outcome else "rewards" if episode.scores is None else "env"
+
+    def judge(self, episodes: Collection[Episode]) -> list[Mapping[str, float] | None]:
+        """The scores of each, or None where summed rewards were needed and name no winner."""
+        scores = [self.scores(episode) for episode in episodes]
+        refused = "rewards" if self.no_winner else ""
+        pairs = zip(episodes, scores, strict=True)
+        return [None if self.way(episode) == refused else own for episode, own in pairs]
+
     def scores(self, episode: Episode) -> Mapping[str, float]:
         """By team; the higher wins. A team that is left out is neutral, and has no result."""
         self._counts["cut"] += episode.cut
+        for team, returns in shared_returns(episode).items() if self.partners else ():
+            self.parted = team if team in self.partners and len(returns) > 1 else self.parted
         if len(episode.returns) < 2:
             return {}
         if self._outcome is not None:
-            self.decided_by["function"] += 1
+            self._counts["function"] += 1
             return _checked(self._outcome(episode), episode)
         if episode.scores is not None:
-            self.decided_by["env"] += 1
-            same = episode.scores.keys() == episode.returns.keys()
-            return episode.scores if same else self._by_team(episode.scores, episode)
+            self._counts["env"] += 1
+            return self.env_scores(episode)
         if episode._problem and not episode.cut:
             raise EnvError(f"env {self._name}: {episode._problem}; {_REMEDY}")
-        self._note_rewards(episode)
+        self._counts["rewards"] += 1
+        self._problem = self._problem or episode._problem
+        self.sums.add(episode)
         return episode.returns
 
-    def _by_team(self, given: Mapping[str, float], episode: Episode) -> dict[str, float]:
-        """Read scores that are keyed by agent or by prefix, or that leave teams out."""
-        teams = list(episode.returns)
+    def env_scores(self, episode: Episode) -> Mapping[str, float]:
+        """The env's own outcome by team. It may name agents or prefixes, or leave teams out."""
+        given, teams = episode.scores, list(episode.returns)
+        if given is None or given.keys() == episode.returns.keys():
+            return given or {}
         found = {team: {team: given[team]} for team in teams if team in given}
         for agent, team in episode._team_of.items():
             keys = [key for key in (team, agent, prefix(agent)) if key in given]
@@ -98,17 +234,8 @@ class Referee:
         self._counts["lone score"] += any(score <= 0 for score in means.values())
         return dict.fromkeys(teams, 0.0) | means
 
-    def _note_rewards(self, episode: Episode) -> None:
-        self.decided_by["rewards"] += 1
-        self._problem = self._problem or episode._problem
-        totals = episode.returns.values()
-        # What one team gains the others lose, in a game whose rewards are its result.
-        self._counts["not zero-sum"] += abs(sum(totals)) > 1e-4 * sum(map(abs, totals))
-        by_life = {life["return"] for life in episode.lives}
-        self._counts["not shared"] += len(set(totals)) > 1 and len(by_life) != 1
-
-    def warn(self) -> None:
-        counts, name, by_rewards = self._counts, self._name, self.decided_by["rewards"]
+    def warn(self, *, of_no_winner: bool = True) -> None:
+        counts, name = self._counts, self._name
         if counts["cut"] and self._default_cap:
             self.warn_once(
                 "cut",
@@ -124,23 +251,23 @@ class Referee:
                 "lone score",
                 f"outcome() of {name} scored one team only, at 0 or less; the others were given 0",
             )
-        decided = (
-            f"summed rewards decided {by_rewards} of {self.decided_by.total()} games of {name}"
-        )
-        if self._problem or (by_rewards and self.decided_by["env"]):
-            self.warn_once("mixed", f"{decided}, since {self._problem or 'outcome() gave None'}")
-        elif counts["not zero-sum"] and not counts["not shared"]:
+        if self.parted:
             self.warn_once(
-                "shared",
-                f"{decided}, and all teams got the same reward in each; if they share one reward, "
-                "they do not compete, and wins and ratings mean nothing: compare mean returns",
+                "parted",
+                f"the agents of {self.parted!r} shared a reward in random games of {name}, but no "
+                "longer do; name the teams with teams=, or keep each agent apart with teams=str",
             )
-        elif counts["not zero-sum"]:
+        if self._problem or (counts["rewards"] and counts["env"]):
+            games = f"{counts['rewards']} of {counts['rewards'] + counts['env']} games of {name}"
+            fate = (
+                f"{games} have no winner" if self.no_winner else f"summed rewards decided {games}"
+            )
+            self.warn_once("mixed", f"{fate}, since {self._problem or 'outcome() gave None'}")
+        elif self.no_winner and of_no_winner:
             self.warn_once(
-                "rewards",
-                f"{decided}; they are not zero-sum, so they can name the wrong winner, and teams "
-                "that share a reward do not compete at all. Give the env an outcome() method, or "
-                "pass outcome=",
+                "no winner",
+                f"{self.no_winner}. So there are returns, but no wins or ratings. To name winners, "
+                "give the env an outcome() method, or pass outcome=",
             )
 
     def warn_once(self, topic: str, message: str) -> None:

@@ -1,5 +1,4 @@
-from .episode import Episode as Episode
-from .league import League as League
+from .matches import Episode as Episode
 from .matches import Standings as Standings
 from .matches import tournament as tournament
 from .matchmaking import PFSP as PFSP

@@ -6,10 +6,10 @@ from typing import Any
 from marl.distributed.communicator import Communicator
 from marl.errors import MarlError
 from marl.evaluation.referee import Referee, game_key
+from marl.league.entrants import Entrant, Game
 from marl.league.learners import part_name
-from marl.league.lineups import LineupAssigner
-from marl.league.payoff import PayoffTable
-from marl.league.players import Game, Player
+from marl.league.lineups import LineupAssigner, Scorer
+from marl.league.payoff import Results
 from marl.league.scheduler import GameScheduler
 from marl.league.store_sync import StoreSync
 from marl.policies.policy import Policy
@@ -35,7 +35,8 @@ class LeagueAssigner(LineupAssigner):
         sync: StoreSync,
         scheduler: GameScheduler,
     ) -> None:
-        super().__init__(actors, sync.pool.layout, teams, sync.store.capacity, scheduler, referee)
+        layout, capacity = sync.pool.layout, sync.store.capacity
+        super().__init__(actors, layout, teams, capacity, scheduler, Scorer(referee))
         self._learner_group, self._scheduler = learner_group, scheduler
         self._sync, self._pool = sync, sync.pool
         self._void: set[int] = set()
@@ -47,7 +48,7 @@ class LeagueAssigner(LineupAssigner):
         if self._sync.follow():
             self._scheduler.refresh()
 
-    def fetch(self, player: Player) -> bool:
+    def fetch(self, player: Entrant) -> bool:
         self.follow_store()
         try:
             return self._pool.plays(player) and super().fetch(player)
@@ -62,10 +63,10 @@ class LeagueAssigner(LineupAssigner):
             return False
 
     def binding_for(
-        self, player: Player, team: str, learns: bool, births: Births
+        self, player: Entrant, team: str, learns: bool, births: Births, who: int
     ) -> PolicyBinding | None:
         if not player.live:
-            return super().binding_for(player, team, learns, births)
+            return super().binding_for(player, team, learns, births, who)
         name = part_name(self._learner_group, player.name, births.spaces)
         if name not in self._learner_group.bindings and not self._learner_group.full:
             self._learner_group.create(
@@ -104,11 +105,9 @@ class LeagueAssigner(LineupAssigner):
             self._void.remove(world)
             self.scorer.unrated["reset"] += bool(game.rivals)
 
-    def take_results(self, comm: Communicator) -> tuple[PayoffTable, dict[str, float]]:
+    def take_results(self, comm: Communicator) -> tuple[Results, dict[str, float]]:
         """Every rank's games since the last call, and metrics of them."""
-        results, unrated = self.scorer.take(comm)
-        self._pool.unrated += unrated
-        metrics: dict[str, float] = {"league/unrated": self._pool.unrated}
+        results, metrics = self.scorer.take(comm), dict[str, float]()
         if keys := [key for own in comm.gather(self._sample) for key in own][:_SAMPLE]:
             metrics["league/distinct_games"] = len(set(keys)) / len(keys)
         self._sample = []
@@ -123,8 +122,8 @@ class LeagueAssigner(LineupAssigner):
             "games": {world: _saved(game) for world, game in self.games.items()},
             "waiting": _saved(self.waiting) if self.waiting and waits else None,
             "unrated": sorted(self._void),
-            "results": self.scorer.results.to_json(),
-            "counts": {"unrated": dict(self.scorer.unrated), "sample": self._sample},
+            "scorer": self.scorer.save(),
+            "sample": self._sample,
             "draws": self._scheduler.save(),
         }
 
@@ -138,12 +137,21 @@ class LeagueAssigner(LineupAssigner):
             self.seat(world, game(*stored))
         self.waiting = saved["waiting"] and game(*saved["waiting"])
         self._void = set(saved["unrated"])
-        self.scorer.results = PayoffTable.from_json(saved["results"])
-        if counts := saved.get("counts"):
-            self.scorer.unrated.update(counts["unrated"])
-            self._sample = counts["sample"]
+        saved = upgraded_games(saved)
+        self.scorer.restore(saved["scorer"])
+        self._sample = saved["sample"]
         self._scheduler.restore(saved["draws"])
 
 
 def _saved(game: Game) -> tuple[str, dict[str, str]]:
     return game.home, {team: player.name for team, player in game.players.items()}
+
+
+def upgraded_games(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Formats 1 and 2 kept one table of results, whatever decided them."""
+    if "scorer" in saved:
+        return saved
+    counts = saved.get("counts") or {"unrated": {}, "sample": []}
+    tables = {"outcome": [saved["results"], []]}
+    scorer = {"tables": tables, "unrated": counts["unrated"], "by_sums": 0}
+    return {**saved, "scorer": scorer, "sample": counts["sample"]}

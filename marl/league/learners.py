@@ -1,18 +1,19 @@
-"""A league's learners at work: their networks, and when each is snapshotted or reset."""
+"""A league's learners, after AlphaStar: their roles, networks, snapshots and resets."""
 
 import itertools
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
+from marl.evaluation.layout import Layout
+from marl.league.entrants import Entrant, Part
+from marl.league.matchmaking import PFSP, CurrentMains, Field, Forgotten, Latest, Matchmaker, Mix
 from marl.league.payoff import PayoffTable
-from marl.league.players import Part, Player
-from marl.league.roles import LeagueLearner, live_players
 from marl.league.store_sync import StoreSync
 from marl.policies.policy import Policy
 from marl.policies.serialization import weights_of
@@ -21,6 +22,74 @@ from marl.settings.run import LeagueSettings
 from marl.training.learner_group import LearnerGroup
 from marl.training.metrics import policy_key
 from marl.worlds import Spaces
+
+MAIN_MATCHMAKING = Mix({Latest(): 0.35, PFSP(): 0.5, Forgotten(): 0.15})
+_EVIDENCE = 20
+"""Recent games that an exploiter needs behind a win rate before it counts."""
+_RESET_CHANCE = {"main": 0.0, "main_exploiter": 1.0, "league_exploiter": 0.25}
+
+
+@dataclass
+class LeagueLearner:
+    """How far a live player has come in its role."""
+
+    player: Entrant
+    snapshots: int = 0
+    rows: int = 0
+    """Its own decisions since its last snapshot."""
+    first_weights: dict[str, Any] = field(default_factory=dict)
+    """What an exploiter is reset to, by policy."""
+    last_games: list[PayoffTable] = field(default_factory=list)
+    """An exploiter's games, by update: the fewest of the latest that are evidence enough."""
+
+    @property
+    def name(self) -> str:
+        return self.player.name
+
+    def matchmaker(self, for_mains: Matchmaker) -> Matchmaker:
+        return {"main": for_mains, "main_exploiter": CurrentMains()}.get(self.player.role, PFSP())
+
+    def note_games(self, results: PayoffTable) -> None:
+        if own := [row for row in results.to_json() if self.name in row[:2]]:
+            self.last_games.append(PayoffTable.from_json(own))
+        counts = [sum(result.games for *_, result in table.pairs()) for table in self.last_games]
+        while sum(counts[1:]) >= _EVIDENCE:
+            del counts[0], self.last_games[0]
+
+    def has_succeeded(self, fields: list[Field], win_rate: float) -> bool:
+        """Whether an exploiter beats each current main, or else the pool as it meets it."""
+        for found in fields:
+            if self.player.role == "main_exploiter":
+                targets = found.live & found.main
+                rates, games = found.win_rate[targets], found.games[targets]
+            else:
+                games = found.games[~found.live].sum(keepdims=True)
+                rates = (found.win_rate * found.games)[~found.live].sum() / np.maximum(games, 1)
+            if not ((rates >= win_rate) & (games >= _EVIDENCE)).all():
+                return False
+        return True
+
+    def is_reset(self, rng: np.random.Generator) -> bool:
+        """Whether it starts again after a snapshot."""
+        return bool(rng.random() < _RESET_CHANCE[self.player.role])
+
+
+def live_entrants(layout: Layout, settings: LeagueSettings) -> list[Entrant]:
+    """The first main of a side has the side's name, and the others `<side>.<role>`."""
+    counts = {
+        "main": settings.mains,
+        "main_exploiter": settings.main_exploiters,
+        "league_exploiter": settings.league_exploiters,
+    }
+    found = []
+    for side in layout.sides:
+        for role, count in counts.items():
+            for line in (f"{role}{number if number > 1 else ''}" for number in range(1, count + 1)):
+                name = line if layout.symmetric else side if line == "main" else f"{side}.{line}"
+                found.append(
+                    Entrant(name, "live", sides=(side,), learner=name, role=role, line=line)
+                )
+    return found
 
 
 def part_name(learner_group: LearnerGroup, learner: str, spaces: Spaces) -> str:
@@ -42,7 +111,7 @@ class LeagueLearners:
         self._comm, self._settings, self._seed = comm, settings, seed
         self._learners = [
             LeagueLearner(self._pool.entrants.get(player.name, player))
-            for player in live_players(self._pool.layout, settings)
+            for player in live_entrants(self._pool.layout, settings)
         ]
 
     def __iter__(self) -> Iterator[LeagueLearner]:
@@ -93,6 +162,8 @@ class LeagueLearners:
             self._note_first_weights(learner)
             if not learner.player.main:
                 learner.note_games(results)
+            if self._pool.no_winner:
+                learner.last_games = []
         due = [new_period if each.player.main else self._exploiter_is_due(each) for each in self]
         if not all(learner.player.main for learner in self):
             # Ranks may see a user's change to the store at different times, but must agree.
@@ -106,7 +177,7 @@ class LeagueLearners:
         timed_out = learner.rows >= settings.exploiter_timeout
         return timed_out or learner.has_succeeded(fields, settings.exploiter_win_rate)
 
-    def snapshot(self, learner: LeagueLearner) -> Player:
+    def snapshot(self, learner: LeagueLearner) -> Entrant:
         """Put the learner in the pool as it is now."""
         pool = self._pool
         while (name := f"{learner.name}@{learner.snapshots}") in pool.entrants:
@@ -138,14 +209,12 @@ class LeagueLearners:
         return reset
 
     def win_rates(self) -> dict[str, float]:
-        """Each learner's recent win rate against all its opponents, as metrics."""
-        rates = {}
-        for learner in self:
-            # `recent_results` has spare room, which differs after a resume and changes rounding.
-            score, games = self._pool.recent_results_in_order(learner.name).sum(axis=1)
-            if games > 1e-3:
-                rates[policy_key(learner.name, "win_rate")] = float(score / games)
-        return rates
+        """The share of its recent games that each learner won, with a draw as half, as metrics."""
+        return {
+            policy_key(name, "win_rate"): float(score / games)
+            for name, (score, games) in sorted(self._pool.recent_games.items())
+            if games > 1e-3
+        }
 
     def _networks(self, learner: LeagueLearner) -> dict[str, Policy]:
         trained = self._learner_group.trained
@@ -173,4 +242,3 @@ class LeagueLearners:
             learner.snapshots, learner.rows = own["snapshots"], own["rows"]
             learner.first_weights = own["first_weights"]
             learner.last_games = [*map(PayoffTable.from_json, own.get("last_games", ()))]
-        self._sync.discard_later_snapshots()

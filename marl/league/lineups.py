@@ -1,21 +1,127 @@
-"""Games in progress: who plays each team, with no more snapshots in memory than allowed."""
+"""Games in progress and their results, with no more snapshots in memory than allowed."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from marl.data.batch import Array
+from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
-from marl.evaluation.referee import Referee
-from marl.league.layout import Layout
-from marl.league.players import Game, Part, Player
-from marl.league.scorer import Scorer
+from marl.evaluation.layout import Layout
+from marl.evaluation.referee import Referee, won_and_drawn
+from marl.evaluation.seating import Roster
+from marl.league.entrants import Entrant, Game, Part
+from marl.league.payoff import PayoffTable, Results
 from marl.policies.policy import Policy
 from marl.sampling.actor_table import ActorTable, PolicyBinding
-from marl.sampling.assigners import Births, PolicyAssigner
+from marl.sampling.assigners import Births, PolicyAssigner, family
 from marl.sampling.episodes import Episode
 from marl.sampling.naming import Teams
 from marl.worlds import Spaces
+
+_CAUSES = {
+    "absent": (
+        "one side's team was not in them. The teams are those of the first reset, so if ids "
+        "change between episodes, pass teams= to name each id's team"
+    ),
+    "neutral": "outcome() gave no score to one side's team",
+}
+"""Why games go unrated. Other causes have a warning of their own, or need none."""
+_MANY = 1000
+_BY_TEAM = Roster({})
+_BY_AGENT = -1
+"""In place of a binding's number, for an entrant that has several policies for one team."""
+
+
+class _Tables(NamedTuple):
+    pairs: PayoffTable
+    games: PayoffTable
+    """Each learner against "": a win is a game that it won."""
+
+
+class Scorer:
+    """Results that rest on summed rewards are held apart, since a later game may discredit them."""
+
+    def __init__(self, referee: Referee, *, whole_games: bool = False) -> None:
+        """`whole_games`: two entrants take each other's seats in turn, so a game is one result."""
+        self.referee, self._whole_games = referee, whole_games
+        self.unrated = Counter[str]()
+        """Games between different entrants that gave no result, by cause."""
+        self._clear()
+
+    def _clear(self) -> None:
+        self._tables = {way: _Tables(PayoffTable(), PayoffTable()) for way in ("outcome", "sums")}
+        self.unrated, self._by_sums = Counter(), 0
+
+    def record(self, game: Game, episode: Episode) -> None:
+        scores = {} if episode.broken else self.referee.scores(episode)
+        rivals = [(rival, scores[team]) for team, rival in game.rivals if team in scores]
+        if game.home not in scores or not rivals:
+            met = game.home in episode.returns and any(t in episode.returns for t, _ in game.rivals)
+            self.unrated["lost" if episode.broken else "neutral" if met else "absent"] += 1
+            if self.unrated["absent"] == _MANY:  # Its learner may never fill an update either.
+                self._warn_unrated(self.unrated)
+            return
+        by_sums = self.referee.way(episode) == "rewards"
+        tables, self._by_sums = (
+            self._tables["sums" if by_sums else "outcome"],
+            self._by_sums + by_sums,
+        )
+        home, own, top = game.players[game.home].name, scores[game.home], max(scores.values())
+        if self._whole_games:
+            rivals = [max(rivals, key=lambda pair: pair[1])]
+        for rival, score in rivals:
+            # Two losers did not draw. Each winner still meets every loser, so ratings stay fair.
+            if top in (own, score):
+                tables.pairs.record(home, rival, own - score)
+        for entrant in dict.fromkeys(game.players.values()):
+            if entrant.kind == "live":
+                teams = [team for team, other in game.players.items() if other is entrant]
+                won, drawn = won_and_drawn(scores, teams)
+                tables.games.record(entrant.name, "", 1 if won else 0 if drawn else -1)
+
+    def take(self, comm: Communicator) -> Results:
+        """Every rank's results since the last call, after any warnings."""
+        ranks = comm.gather((self.save(), self.referee.no_winner)) if comm.size > 1 else []
+        no_winner = next((why for _, why in ranks if why), self.referee.no_winner)
+        if ranks:
+            self._clear()
+        for saved, _ in ranks:
+            self.restore(saved)
+        (pairs, games), sums = self._tables["outcome"], self._tables["sums"]
+        rated_by = "outcome" if any(pairs.pairs()) else ""
+        if no_winner:
+            self.unrated["no winner"] += self._by_sums
+        elif self._by_sums:
+            pairs.merge(sums.pairs)
+            games.merge(sums.games)
+            rated_by = rated_by or "sums"
+        if comm.rank == 0:
+            self.referee.warn()
+            self._warn_unrated(self.unrated)
+        won = {name: games.result(name, "") for name in games.opponents("")}
+        results = Results(pairs, won, self.unrated.total(), rated_by, no_winner)
+        self._clear()
+        return results
+
+    def _warn_unrated(self, unrated: Counter[str]) -> None:
+        for cause in filter(unrated.get, _CAUSES):
+            words = f"{unrated[cause]} games went unrated, because {_CAUSES[cause]}"
+            self.referee.warn_once(cause, words)
+
+    def save(self) -> dict[str, Any]:
+        tables = {way: [table.to_json() for table in own] for way, own in self._tables.items()}
+        return {"tables": tables, "unrated": dict(self.unrated), "by_sums": self._by_sums}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Adds to what it has."""
+        for way, own in saved["tables"].items():
+            for table, rows in zip(self._tables[way], own, strict=True):
+                table.merge(PayoffTable.from_json(rows))
+        self.unrated.update(saved["unrated"])
+        self._by_sums += saved["by_sums"]
 
 
 class LineupAssigner(PolicyAssigner):
@@ -34,24 +140,24 @@ class LineupAssigner(PolicyAssigner):
         teams: Teams,
         capacity: int,
         draw: Callable[[], Game | None],
-        referee: Referee,
+        scorer: Scorer,
     ) -> None:
         super().__init__(actors)
-        teams.close(list(layout.teams), solo=layout.solo)
-        self.scorer = Scorer(referee)
+        layout.fix(teams)
+        self.scorer = scorer
         self.games: dict[int, Game] = {}
         """By world."""
         self.waiting: Game | None = None
-        self.in_play: dict[Player, int] = {}
+        self.in_play: dict[Entrant, int] = {}
         """The stored players of running games, and how many games each is in."""
         self._teams, self._capacity = teams, capacity
         self._draw = draw
-        self._numbers: dict[Spaces, dict[tuple[Player, str, bool], int]] = {}
+        self._numbers: dict[Spaces, dict[tuple[Entrant, str, bool], int]] = {}
         """Binding numbers: by spaces, then by player, team and whether it learns."""
-        self._bindings: dict[Player, dict[tuple[str, Spaces], PolicyBinding]] = {}
+        self._bindings: dict[Entrant, dict[tuple[str, Spaces], PolicyBinding]] = {}
         """The bindings made here: by player, then by part and spaces."""
-        self._loaded: dict[Player, dict[str, Policy]] = {}
-        self._pinned: dict[Player, list[str]] = {}
+        self._loaded: dict[Entrant, dict[str, Policy]] = {}
+        self._pinned: dict[Entrant, list[str]] = {}
 
     # Seating
 
@@ -95,9 +201,10 @@ class LineupAssigner(PolicyAssigner):
                 return False
             self.in_play[player] = self.in_play.get(player, 0) + 1
         self.games[world] = game
+        self.reads_ids |= game.reads_ids
         return True
 
-    def fetch(self, player: Player) -> bool:
+    def fetch(self, player: Entrant) -> bool:
         """Bring a stored player into memory, for as long as it is in play."""
         store = player.store
         assert store is not None
@@ -140,13 +247,13 @@ class LineupAssigner(PolicyAssigner):
         if game.rivals:
             self.scorer.record(game, episode_of(world))
 
-    def _leave(self, player: Player) -> None:
+    def _leave(self, player: Entrant) -> None:
         self.in_play[player] -= 1
         if not self.in_play[player]:
             del self.in_play[player]
             self._release(player)
 
-    def _release(self, player: Player) -> None:
+    def _release(self, player: Entrant) -> None:
         assert player.store is not None
         del self._loaded[player]
         for name in self._pinned.pop(player):
@@ -172,32 +279,44 @@ class LineupAssigner(PolicyAssigner):
             game, team = games[place // count], names[place % count]
             player = game.players.get(team) or _outsiders_player(game)
             key = player, team, game.trains(player)
-            if key not in known:
+            if key not in known and len(player.fitting(births.spaces)) > 1:
+                known[key] = _BY_AGENT
+            elif key not in known:
                 known[key] = self._bind(*key, births, places.index(place)).number
             numbers[place] = known[key]
-        return np.array([numbers[place] for place in places])
+        chosen = np.array([numbers[place] for place in places])
+        for birth in np.flatnonzero(chosen == _BY_AGENT).tolist():
+            game, team = games[places[birth] // count], names[places[birth] % count]
+            player = game.players.get(team) or _outsiders_player(game)
+            chosen[birth] = self._bind(player, team, False, births, birth).number
+        return chosen
 
     def _bind(
-        self, player: Player, team: str, learns: bool, births: Births, birth: int
+        self, player: Entrant, team: str, learns: bool, births: Births, birth: int
     ) -> PolicyBinding:
         self._bindings.setdefault(player, {})
-        if binding := self.binding_for(player, team, learns, births):
+        who = int(births.who[birth])
+        if binding := self.binding_for(player, team, learns, births, who):
             return binding
         reason = f"{player.name!r} has no policy for its spaces"
-        return self.stand_in(births.agents[births.who[birth]], births.spaces, reason)
+        return self.stand_in(births.agents[who], births.spaces, reason)
 
     def binding_for(
-        self, player: Player, team: str, learns: bool, births: Births
+        self, player: Entrant, team: str, learns: bool, births: Births, who: int
     ) -> PolicyBinding | None:
-        part = player.part_for(team, births.spaces)
-        return None if part is None else self._part_binding(player, part, births.spaces)
+        agent, rule = births.agents[who], _BY_TEAM if player.rule is None else player.rule
+        if len(parts := player.fitting(births.spaces)) > 1:
+            assigned = rule.assigned(agent, lambda: births.describe(who))
+            wanted = (family(name) for name in rule.wanted_names(agent, team, assigned) if name)
+            parts = [part for name in wanted for part in parts if part.team == name] or parts
+        return self._part_binding(player, parts[0], births.spaces) if parts else None
 
     def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
         playing = (player for game in self.games.values() for player in game.players.values())
         player, part = next((m, p) for m in playing for p in m.parts if p.name == name)
         return self._part_binding(player, part, spaces)
 
-    def _part_binding(self, player: Player, part: Part, spaces: Spaces) -> PolicyBinding:
+    def _part_binding(self, player: Entrant, part: Part, spaces: Spaces) -> PolicyBinding:
         bindings = self._bindings.setdefault(player, {})
         if (part.name, spaces) not in bindings:
             policy = self._loaded[player][part.name] if part.policy is None else part.policy
@@ -210,6 +329,6 @@ class LineupAssigner(PolicyAssigner):
         return policy
 
 
-def _outsiders_player(game: Game) -> Player:
+def _outsiders_player(game: Game) -> Entrant:
     """Agents of no known team go with the opponent."""
     return next(player for team, player in game.players.items() if team != game.home)

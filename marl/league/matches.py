@@ -2,30 +2,27 @@
 
 import itertools
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any, cast
 
 from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
-from marl.evaluation.referee import (
-    DEFAULT_MAX_TICKS,
-    Outcome,
-    Referee,
-    ResultWarning,
-    check_outcome,
-    game_key,
-)
+from marl.evaluation.arena import Arena
+from marl.evaluation.layout import Layout
+from marl.evaluation.players import as_roster, name_players
+from marl.evaluation.referee import Outcome, ResultWarning, check_outcome, game_key
+from marl.evaluation.seating import Roster
+from marl.league.entrants import Entrant, Game, stored_entrants
 from marl.league.equilibrium import equilibrium
-from marl.league.layout import Layout, find_layout
-from marl.league.lineups import LineupAssigner
-from marl.league.opponents import fixed_player
+from marl.league.lineups import LineupAssigner, Scorer
+from marl.league.opponents import fixed_entrant
 from marl.league.payoff import PayoffTable
-from marl.league.players import Game, Player, stored_players
 from marl.league.ratings import Rating, fit_ratings
 from marl.policies.store import PolicyStore, index_of
-from marl.sampling.actor_table import check_policies
 from marl.sampling.episodes import Episode, Episodes
 from marl.sampling.naming import Teams
 from marl.sampling.rollout_loop import RolloutLoop
@@ -33,8 +30,10 @@ from marl.sampling.threads import torch_threads
 from marl.settings.base import Count, convert, suggestion
 from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
-from marl.worlds import EnvSource, Worlds, open_worlds
-from marl.worlds.mask_choice import Mask
+from marl.worlds import EnvSource, Mask, Worlds, open_worlds
+from marl.worlds.trial import safe_workers
+
+__all__ = ["Episode", "Standings", "play", "repeated", "tournament"]
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,15 @@ class Standings:
     """Games that gave no result."""
     decided_by: dict[str, int]
     """Games by what named the winner: "function" (your `outcome`), "env" or "rewards"."""
+    returns: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By player, then by the team that it played: that team's mean return in a game."""
+    no_winner: str = ""
+    """Why no game has a winner, if none has. There are then no payoffs and no ratings."""
 
 
 def tournament(
     env: Any,
-    players: Mapping[str, Any],
+    players: Mapping[str, Any] | Sequence[Any],
     *,
     games: int = 20,
     seed: int = 0,
@@ -65,58 +68,80 @@ def tournament(
     teams: Naming | None = None,
     outcome: Outcome | None = None,
     num_envs: int = 16,
-    workers: int = 0,
+    workers: int | None = None,
     max_ticks: int | None = None,
-    inherit: bool = False,
+    inherit: bool | None = None,
 ) -> Standings:
     """Play every pair for at least `games` games, the same number in each seating.
 
-    A player is a policy, a bot, or a dict of policies such as `marl.load` gives. A PolicyStore
-    enters each of its snapshots as "<name>/<snapshot>", and `(store, [snapshots])` just those.
+    A player is a policy, a dict of them, a bot, a run or its path. A PolicyStore enters each of its
+    snapshots as "<name>/<snapshot>", and `(store, [snapshots])` just those. `teams` and `inherit`
+    default to those of the first run that has any.
     """
     games = convert("games", games, Count)
-    run = RunSettings(
-        num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks, inherit=inherit
-    )
     check_outcome(outcome)
-    entered = _entries(players)
-    capacity = min((m.store.capacity for m in entered if m.store is not None), default=2)
-    infos = any(map(_reads_infos, entered))
-    worlds = open_worlds(
-        EnvSource(env, env_args, mask), run.num_envs, workers=run.workers, infos=infos
+    source = EnvSource(env, env_args, mask)
+    entered, rosters = _entrants(players, source)
+    inherit = any(roster.inherit for roster in rosters) if inherit is None else inherit
+    if teams is None:
+        teams = next((roster.teams for roster in rosters if roster.teams is not None), None)
+    run = RunSettings(
+        num_envs=num_envs, workers=workers or 0, seed=seed, max_ticks=max_ticks, inherit=inherit
     )
+    run = replace(run, workers=safe_workers(source, run.num_envs, workers and run.workers))
+    arena = Arena(source=source, run=run, teams=teams, outcome=outcome)
+    infos = any(map(_reads_infos, entered)) or any(roster.needs_infos for roster in rosters)
+    worlds = open_worlds(source, run.num_envs, workers=run.workers, infos=infos)
     with closing(worlds), torch_threads(1):
-        episodes = Episodes(run.num_envs, 0, run.num_envs, run.seed)
-        layout, _ = find_layout(worlds, episodes, Teams(teams, worlds.teams), Communicator())
-        for player in entered:
-            if not any(_seatings(layout, player, m) for m in entered if m is not player):
-                raise SettingsError(
-                    f"{player.name!r} can play no game of {worlds.name} against the others: "
-                    "check that its spaces are those of a whole team, and that someone "
-                    "can play the other teams"
-                )
-        pairs = _pairs(entered, capacity)
-        referee = Referee(worlds.name, outcome, None if run.max_ticks else DEFAULT_MAX_TICKS)
-        matches = play(
-            worlds,
-            episodes,
-            layout,
-            (game for a, b in pairs for game in repeated(_seatings(layout, a, b), games)),
-            capacity=max(capacity, 2 * max(player.places for player in entered)),
-            teams=teams,
-            referee=referee,
-            max_ticks=run.max_ticks or DEFAULT_MAX_TICKS,
-            keep_lives=True,
-            inherit=run.inherit,
-        )
-    names = [player.name for player in entered]
-    payoff, unrated = matches.scorer.take(Communicator())
-    ratings = fit_ratings(_without_repeats(payoff, matches.played, games), names)
+        matches = _round_robin(arena, worlds, entered, games)
+        if matches.scorer.referee.parted:
+            matches = _round_robin(replace(arena, finds_partners=False), worlds, entered, games)
+    names, results = [player.name for player in entered], matches.scorer.take(Communicator())
+    payoff, no_winner = results.pairs, "" if results.rated_by else results.no_winner
+    ratings = (
+        {} if no_winner else fit_ratings(_without_repeats(payoff, matches.played, games), names)
+    )
     for name, rating in ratings.items():
         rating.games = sum(payoff.result(name, other).games for other in payoff.opponents(name))
-    distinct = sum(map(len, matches.played.values()))
-    shares = equilibrium(payoff, names)
-    return Standings(payoff, ratings, shares, distinct, unrated, dict(referee.decided_by))
+    return Standings(
+        payoff=payoff,
+        ratings=ratings,
+        equilibrium={} if no_winner else equilibrium(payoff, names),
+        distinct_games=sum(map(len, matches.played.values())),
+        unrated=results.unrated,
+        decided_by=matches.scorer.referee.decided_by,
+        returns={
+            n: {t: fmean(own) for t, own in sorted(matches.returns[n].items())} for n in names
+        },
+        no_winner=no_winner,
+    )
+
+
+def _round_robin(arena: Arena, worlds: Worlds, entered: list[Entrant], games: int) -> "_Matches":
+    episodes = Episodes(arena.run.num_envs, 0, arena.run.num_envs, arena.run.seed)
+    layout = arena.layout_in(worlds, episodes)
+    for player in entered:
+        if not any(_seatings(layout, player, other) for other in entered if other is not player):
+            raise SettingsError(
+                f"{player.name!r} can play no game of {worlds.name} against the others: "
+                "check that its spaces are those of a whole team, and that someone "
+                "can play the other teams"
+            )
+    capacity = min((each.store.capacity for each in entered if each.store is not None), default=2)
+    pairs = _pairs(entered, capacity)
+    swap = all(player.can_play(team, layout.teams) for player in entered for team in layout.teams)
+    return play(
+        worlds,
+        episodes,
+        layout,
+        (game for a, b in pairs for game in repeated(_seatings(layout, a, b), games)),
+        capacity=max(capacity, 2 * max(player.places for player in entered)),
+        teams=layout.naming,
+        scorer=Scorer(arena.referee(layout, sides_swap=swap), whole_games=True),
+        max_ticks=arena.max_ticks,
+        keep_lives=True,
+        inherit=arena.run.inherit,
+    )
 
 
 def _without_repeats(payoff: PayoffTable, played: dict[Game, set[int]], games: int) -> PayoffTable:
@@ -145,14 +170,17 @@ def _without_repeats(payoff: PayoffTable, played: dict[Game, set[int]], games: i
 
 
 class _Matches(LineupAssigner):
-    """Notes how many distinct games each line-up gave."""
-
     played: dict[Game, set[int]]
+    """The distinct games of each line-up."""
+    returns: dict[str, dict[str, list[float]]]
+    """By entrant and team."""
 
     def record(self, world: int, game: Game, episode_of: Callable[[int], Episode]) -> None:
         episode = episode_of(world)
         self.scorer.record(game, episode)
         self.played.setdefault(game, set()).add(game_key(episode))
+        for team in () if episode.broken else game.players.keys() & episode.returns.keys():
+            self.returns[game.players[team].name][team].append(episode.returns[team])
 
 
 def play(
@@ -163,7 +191,7 @@ def play(
     *,
     capacity: int,
     teams: Naming | None,
-    referee: Referee,
+    scorer: Scorer,
     max_ticks: int,
     keep_lives: bool,
     inherit: bool,
@@ -172,7 +200,7 @@ def play(
     naming = Teams(teams, worlds.teams)
 
     def make_assigner(loop: RolloutLoop) -> _Matches:
-        return _Matches(loop.actors, layout, naming, capacity, lambda: next(games, None), referee)
+        return _Matches(loop.actors, layout, naming, capacity, lambda: next(games, None), scorer)
 
     loop = RolloutLoop(
         worlds,
@@ -185,7 +213,7 @@ def play(
         keep_lives=keep_lives,
     )
     assigner = cast(_Matches, loop.assigner)
-    assigner.played = {}
+    assigner.played, assigner.returns = {}, defaultdict(lambda: defaultdict(list))
     with closing(assigner):
         while assigner.games or assigner.has_next_game():
             loop.tick()
@@ -197,7 +225,7 @@ def repeated(ways: list[Game], games: int) -> Iterable[Game]:
     return itertools.chain.from_iterable(itertools.repeat(ways, -(-games // max(len(ways), 1))))
 
 
-def _seatings(layout: Layout, a: Player, b: Player) -> list[Game]:
+def _seatings(layout: Layout, a: Entrant, b: Entrant) -> list[Game]:
     """Each way that they can play with one team to `a` and the rest to `b`, or the reverse."""
     lineups = [
         (home, {team: one if team == home else other for team in layout.teams})
@@ -211,7 +239,7 @@ def _seatings(layout: Layout, a: Player, b: Player) -> list[Game]:
     ]
 
 
-def _pairs(players: Sequence[Player], capacity: int) -> Iterator[tuple[Player, Player]]:
+def _pairs(players: Sequence[Entrant], capacity: int) -> Iterator[tuple[Entrant, Entrant]]:
     """A block stays in the cache while everyone later passes by it once."""
     block = max(capacity // max(1, *(player.places for player in players)) - 2, 1)
     for start in range(0, len(players), block):
@@ -220,34 +248,38 @@ def _pairs(players: Sequence[Player], capacity: int) -> Iterator[tuple[Player, P
                 yield players[held], players[later]
 
 
-def _entries(players: Mapping[str, Any]) -> list[Player]:
-    if not isinstance(players, Mapping) or not all(isinstance(name, str) for name in players):
-        raise SettingsError(f"players must be a dict from names to players, not {players!r}")
-    entered: dict[str, Player] = {}
-    for player in (player for entry in players.items() for player in _players_of(*entry)):
-        if entered.setdefault(player.name, player) is not player:
-            raise SettingsError(f"two players are both named {player.name!r}")
+def _entrants(players: Any, source: EnvSource) -> tuple[list[Entrant], list[Roster]]:
+    named = name_players(players)
+    if not all(isinstance(name, str) for name in named):
+        raise SettingsError(f"players must be a list, or a dict by name, not {players!r}")
+    entered, rosters = [], []
+    for name, player in named.items():
+        store, chosen = player if isinstance(player, tuple) and len(player) == 2 else (player, None)
+        if isinstance(store, PolicyStore):
+            entered += _snapshots(name, store, chosen)
+        else:
+            rosters.append(as_roster(player, source, name=name, argument=f"players[{name!r}]"))
+            entered.append(fixed_entrant(rosters[-1]))
+    for name, count in Counter(player.name for player in entered).items():
+        if count > 1:
+            raise SettingsError(f"two players are both named {name!r}")
     if len(entered) < 2:
         raise SettingsError(f"a tournament needs two players or more, but has {len(entered)}")
-    return list(entered.values())
+    return entered, rosters
 
 
-def _players_of(name: str, player: Any) -> list[Player]:
-    store, chosen = player if isinstance(player, tuple) and len(player) == 2 else (player, None)
-    if not isinstance(store, PolicyStore):
-        check_policies(player if isinstance(player, Mapping) else {name: player}, "players")
-        return [fixed_player(name, player)]
-    found = stored_players(index_of(store).entries())
+def _snapshots(name: str, store: PolicyStore, chosen: Any) -> list[Entrant]:
+    found = stored_entrants(index_of(store).entries())
     chosen = list(found if chosen is None else [chosen] if isinstance(chosen, str) else chosen)
     for key in chosen:
         if key not in found:
             hint = suggestion(key, found)
             raise SettingsError(f"the store at {store.path} has no snapshot {key!r}{hint}")
-    return [Player(f"{name}/{key}", "snapshot", found[key], store) for key in chosen]
+    return [Entrant(f"{name}/{key}", "snapshot", found[key], store) for key in chosen]
 
 
-def _reads_infos(player: Player) -> bool:
+def _reads_infos(player: Entrant) -> bool:
     if player.store is None:
-        return any(part.policy and part.policy.needs_infos for part in player.parts)
+        return False
     entries = index_of(player.store).entries()
     return any(entries[part.name].infos for part in player.parts)

@@ -1,104 +1,206 @@
 """The fixed opponents that a user brings to a league."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from marl.data.genealogy import prefix
 from marl.errors import SettingsError
-from marl.league.layout import SHARED_SIDE, Layout
-from marl.league.players import Part, Player
+from marl.evaluation.layout import SHARED_SIDE, Layout
+from marl.evaluation.players import as_roster, name_players
+from marl.evaluation.seating import Roster
+from marl.league.entrants import Entrant, Part
+from marl.league.pool import Pool
 from marl.league.store_sync import StoreSync
+from marl.league.stored_pool import needs_code
 from marl.policies.policy import Policy, runs_own_code
 from marl.policies.scripted import Random
 from marl.policies.store import PolicyStore
-from marl.sampling.actor_table import AnyPolicy, check_policies
 from marl.sampling.assigners import family
 from marl.settings.base import suggestion
 from marl.training.resume_changes import warn_if_passed_over
+from marl.worlds import EnvSource
 
-Opponents = Mapping[str, Mapping[str, Any]]
-"""{team: {name: a bot, a policy, or a dict of policies such as `marl.load` gives}}"""
-
-
-def check_opponents(opponents: Opponents) -> None:
-    if not isinstance(opponents, Mapping) or not all(
-        isinstance(team, Mapping) for team in opponents.values()
-    ):
-        raise SettingsError(f"opponents must be {{team: {{name: policy}}}}, not {opponents!r}")
-    players: dict[str, Any] = {}
-    for name, player in (entry for team in opponents.values() for entry in team.items()):
-        for policy in player.values() if isinstance(player, Mapping) else [player]:
-            check_policies({name: policy}, "opponents")
-        if isinstance(player, Mapping):
-            check_policies(player, f"opponents[{name!r}]")
-        earlier = players.setdefault(name, player)
-        both_random = isinstance(earlier, Random) and isinstance(player, Random)
-        if earlier != player and not both_random:
-            raise SettingsError(f"two different opponents are both named {name!r}")
+Opponents = Any
+"""A player in any form, a list of them, {name: player}, or {team: {name: player}}."""
 
 
-def fixed_player(name: str, player: AnyPolicy | Mapping[str, AnyPolicy]) -> Player:
-    named = player if isinstance(player, Mapping) else {name: player}
+def fixed_entrant(roster: Roster) -> Entrant:
+    roster = roster.without_fixed()
+    for name in roster.nested:
+        raise SettingsError(
+            f"the player {roster.name!r} has several policies with equal spaces under {name!r}; "
+            "give it one policy for each team or prefix"
+        )
     parts = [
         Part(key, policy.spaces.key if isinstance(policy, Policy) else None, family(key), policy)
-        for key, policy in named.items()
+        for key, policy in roster.items()
     ]
-    return Player(name, "fixed", parts)
+    # The first part that fits plays an agent that no part is named after.
+    parts.sort(key=lambda part: not getattr(part.policy, "plays_the_rest", False))
+    has_rule = len(parts) > 1 and (roster.assign is not None or not roster.by_team)
+    rule = Roster({}, roster.assign, name=roster.name, by_team=roster.by_team)
+    return Entrant(roster.name, "fixed", parts, rule=rule if has_rule else None)
 
 
-def opponents_read_infos(opponents: Opponents) -> bool:
-    players = (fixed_player(*entry) for team in opponents.values() for entry in team.items())
-    return any(p.policy and p.policy.needs_infos for player in players for p in player.parts)
+class FixedOpponents:
+    """They are found before the env's teams are known, and given their sides afterwards."""
+
+    def __init__(
+        self, given: Sequence[Opponents], saved: Mapping[str, Any], source: EnvSource, trust: bool
+    ) -> None:
+        """`saved` is a resumed league's state."""
+        self.rosters: dict[str, Roster] = {}
+        self._given: list[tuple[str | None, dict[str, Roster], bool]] = []
+        """Each has a dict's key, its players, and whether the key may be a player's name."""
+        self._source, self._trust = source, trust
+        self._references: dict[str, str] = dict(saved.get("opponents", {}))
+        self._rules: dict[str, Any] = dict(saved.get("opponent_rules", {}))
+        for opponents in given:
+            if isinstance(opponents, Mapping) and not isinstance(opponents, Roster):
+                # An agent that is its own team may be named by its int id.
+                self._given += [self._under(str(key), own) for key, own in opponents.items()]
+            elif opponents is not None:
+                self._given.append((None, self._find(name_players(opponents)), False))
+        names = {name for key, own, single in self._given for name in [*own, key if single else ""]}
+        self._found_again = self._find(
+            {name: text for name, text in self._references.items() if name not in names}
+        )
+        if lacking := [n for n in saved.get("bots", ()) if n not in names | {*self._references}]:
+            raise SettingsError(
+                "this league used functions or objects that cannot be stored; give them to "
+                f"resume() again: opponents= with the scripted {lacking}"
+            )
+
+    def _under(self, key: str, players: Any) -> tuple[str, dict[str, Roster], bool]:
+        several = isinstance(players, Mapping | list | tuple) and not isinstance(players, Roster)
+        return key, self._find(name_players(players)), not several
+
+    def _find(self, players: Mapping[Any, Any]) -> dict[str, Roster]:
+        for name in (name for name in players if not isinstance(name, str) or not name):
+            raise SettingsError(f"opponents must have text for names, not {name!r}")
+        return {
+            name: as_roster(
+                player, self._source, name=name, argument=f"opponents[{name!r}]", trust=self._trust
+            )
+            for name, player in players.items()
+        }
+
+    @property
+    def keys(self) -> set[str]:
+        """Any of these may be a team's name."""
+        return {key for key, _, _ in self._given if key}
+
+    @property
+    def needs_infos(self) -> bool:
+        found = [*(own for _, own, _ in self._given), self._found_again]
+        return any(roster.needs_infos for own in found for roster in own.values())
+
+    def entrants(self, pool: Pool) -> list[Entrant]:
+        """Each opponent, with its sides and the policies that these need."""
+        layout, sides = pool.layout, dict[str, dict[str, None]]()
+        wanted = [each for given in self._given for each in self._with_sides(*given, layout)]
+        wanted += [
+            (roster, pool.entrants[name].sides)
+            for name, roster in self._found_again.items()
+            if name in pool.entrants
+        ]
+        for roster, own in wanted:
+            if not _same(self.rosters.setdefault(roster.name, roster), roster):
+                raise SettingsError(f"two different opponents are both named {roster.name!r}")
+            sides.setdefault(roster.name, {}).update(dict.fromkeys(own))
+        return [_on_sides(self.rosters[name], [*own], layout) for name, own in sides.items()]
+
+    def _with_sides(
+        self, key: str | None, players: dict[str, Roster], single: bool, layout: Layout
+    ) -> list[tuple[Roster, Sequence[str]]]:
+        if key in layout.teams or (layout.symmetric and key == SHARED_SIDE):
+            return [(roster, [layout.side_of(key or "")]) for roster in players.values()]
+        if key is not None and single:
+            players = {key: dataclasses.replace(next(iter(players.values())), name=key)}
+        elif key is not None:
+            # It may be the name of one player, whose policies `marl.load` gave.
+            known = {SHARED_SIDE, *layout.teams, *(prefix(s.agent) for s in layout.starters)}
+            if (hint := suggestion(key, layout.teams)) or not {*map(family, players)} <= known:
+                hint = hint or f"; the teams are {list(layout.teams)}"
+                raise SettingsError(f"opponents names the team {key!r}, which the env lacks{hint}")
+            players = {key: as_roster(players, name=key)}
+        return [(roster, _sides_for(roster, layout)) for roster in players.values()]
+
+    def enter(self, entrants: Sequence[Entrant], sync: StoreSync) -> None:
+        """Networks go into the store, and load only to play. Code cannot, so it stays in memory."""
+        pool = sync.pool
+        for name, rule in self._rules.items():
+            if name in pool.entrants:
+                pool.entrants[name].rule = Roster({}, rule["assign"], by_team=rule["by_team"])
+        for entrant in entrants:
+            if (known := pool.entrants.get(entrant.name)) is None:
+                networks = [part.policy for part in entrant.parts]
+                if all(isinstance(p, Policy) and not runs_own_code(p) for p in networks):
+                    sync.write(entrant)
+                entrant.steps = pool.steps
+                pool.add(entrant)
+                continue
+            known.rule = entrant.rule
+            if known.store is None:
+                known.parts = entrant.parts
+            elif entrant.name not in self._found_again:
+                store = PolicyStore(sync.store.path)  # The league's own cache is for its games.
+                for kept, given in zip(known.parts, entrant.parts, strict=False):
+                    warn_if_passed_over("opponents=", kept.name, store[kept.name], given.policy)
+
+    def save(self, pool: Pool) -> dict[str, Any]:
+        """A resume needs `bots` again, and finds those that `opponents` has a reference for."""
+        fixed = {name: each for name, each in pool.entrants.items() if each.kind == "fixed"}
+        rules = {name: each.rule for name, each in fixed.items() if each.rule is not None}
+        plain = {name: rule for name, rule in rules.items() if not callable(rule.assign)}
+        bots = [n for n, each in fixed.items() if needs_code(each) or n in rules.keys() - plain]
+        references = {name: self.rosters[name].reference for name in bots if name in self.rosters}
+        return {
+            "bots": bots,
+            "opponents": {name: text for name, text in references.items() if text},
+            "opponent_rules": {
+                name: {"assign": rule.assign and dict(rule.assign), "by_team": rule.by_team}  # type: ignore[arg-type]
+                for name, rule in plain.items()
+            },
+        }
 
 
-def fixed_entrants(opponents: Opponents, layout: Layout) -> list[Player]:
-    """Each opponent, with the sides that it was given for and the policies that these need."""
-    # An agent that is its own team may be named by its int id.
-    opponents = {str(team): named for team, named in opponents.items()}
-    for team in opponents:
-        if team not in layout.teams and not (layout.symmetric and team == SHARED_SIDE):
-            hint = suggestion(team, layout.teams) or f"; the teams are {list(layout.teams)}"
-            raise SettingsError(f"opponents names the team {team!r}, which the env lacks{hint}")
-    players = {name: player for team in opponents.values() for name, player in team.items()}
-    entrants = []
-    for name, player in players.items():
-        sides = dict.fromkeys(layout.side_of(team) for team in opponents if name in opponents[team])
-        teams = [team for side in sides for team in layout.sides[side]]
-        parts = _parts_for(fixed_player(name, player), teams, layout)
-        entrants.append(Player(name, "fixed", parts, sides=tuple(sides)))
-    return entrants
+def _same(one: Roster, other: Roster) -> bool:
+    if one.reference is not None:
+        return one.reference == other.reference
+    return len(one) == len(other) and all(
+        a is b or type(a) is type(b) is Random or getattr(a, "act", 0) is getattr(b, "act", 1)
+        for a, b in zip(one.values(), other.values(), strict=True)
+    )
 
 
-def _parts_for(player: Player, teams: list[str], layout: Layout) -> list[Part]:
+def _sides_for(roster: Roster, layout: Layout) -> list[str]:
+    """Those that it can play. Where its policies are named after some of them, only these."""
+    able = [side for side in layout.sides if all(map(roster.fitting, layout.spaces_of(side)))]
+    names = {*map(family, roster.without_fixed())}
+    return [side for side in able if side in names] or able or [*layout.sides]
+
+
+def _on_sides(roster: Roster, sides: list[str], layout: Layout) -> Entrant:
     """Parts take the opponent's name, since another run's "main" is not this league's."""
-    used = set()
-    for team in teams:
+    entrant, used = fixed_entrant(roster), set()
+    prefixes = {prefix(starter.agent) for starter in layout.starters}
+    for team in (team for side in sides for team in layout.sides[side]):
         for spaces in layout.teams[team]:
-            if (part := player.part_for(team, spaces)) is None:
+            if not (fitting := {part.team for part in entrant.fitting(spaces)}):
                 raise SettingsError(
-                    f"the opponent {player.name!r} cannot play {team!r}, which has {spaces}"
+                    f"the opponent {entrant.name!r} cannot play {team!r}, which has {spaces}"
                 )
-            used.add(part.team)
-    return [
+            if entrant.rule is None and {team, SHARED_SIDE} & fitting:
+                fitting &= {team} if team in fitting else {SHARED_SIDE, *prefixes}
+            used |= fitting
+    entrant.sides = tuple(sides)
+    entrant.parts = [
         part._replace(
-            name=f"{player.name}/{part.name}" if place else player.name,
+            name=f"{entrant.name}/{part.name}" if place else entrant.name,
             policy=part.policy.frozen() if isinstance(part.policy, Policy) else part.policy,
         )
-        for place, part in enumerate(part for part in player.parts if part.team in used)
+        for place, part in enumerate(part for part in entrant.parts if part.team in used)
     ]
-
-
-def enter(player: Player, sync: StoreSync) -> None:
-    """Networks go into the store, and load only to play. Code cannot, so it stays in memory."""
-    pool = sync.pool
-    if (known := pool.entrants.get(player.name)) is not None:  # The run is being resumed.
-        if known.store is None:
-            known.parts = player.parts
-        else:
-            store = PolicyStore(sync.store.path)  # The league's own cache is for its games.
-            for kept, given in zip(known.parts, player.parts, strict=False):
-                warn_if_passed_over("opponents=", kept.name, store[kept.name], given.policy)
-        return
-    if all(isinstance(p.policy, Policy) and not runs_own_code(p.policy) for p in player.parts):
-        sync.write(player)
-    player.steps = pool.steps
-    pool.add(player)
+    return entrant

@@ -33,6 +33,19 @@ class Result(NamedTuple):
         return self.margin / games if games else 0.0
 
 
+class Results(NamedTuple):
+    """The games that ended since the last time of asking."""
+
+    pairs: "PayoffTable"
+    games: dict[str, Result]
+    """By learner: the games that it won, drew for first place, and lost."""
+    unrated: int
+    rated_by: str
+    """It is "outcome" if an outcome decided any of them, else "sums", or "" if none is rated."""
+    no_winner: str
+    """Why summed rewards name no winner, if they do not."""
+
+
 class PayoffTable:
     """Wins, draws, losses and margins of the pairs that have met."""
 

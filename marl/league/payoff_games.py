@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 
 from marl.distributed.communicator import Communicator
 from marl.evaluation.referee import Referee
+from marl.league.entrants import Entrant, Game
+from marl.league.lineups import Scorer
 from marl.league.matches import play, repeated
-from marl.league.players import Game, Player
 from marl.league.pool import Pool
 from marl.runs.run_config import RunConfig
 from marl.sampling.episodes import Episodes
@@ -26,6 +27,7 @@ class PayoffGames:
         run_config: RunConfig,
         comm: Communicator,
         open_worlds: Callable[[range], Worlds],
+        league_referee: Referee,
     ) -> None:
         assert run_config.league is not None
         self._pool, self._comm = pool, comm
@@ -34,12 +36,14 @@ class PayoffGames:
         self._worlds = open_worlds(self._share)
         default_cap = None if run_config.run.max_ticks else _MAX_TICKS
         self._referee = Referee(self._worlds.name, run_config.outcome, default_cap)
+        self._referee.sides_swap, self._league_referee = league_referee.sides_swap, league_referee
 
-    def measure(self, new: Player) -> None:
+    def measure(self, new: Entrant) -> None:
         """Its results replace those that its learner earned against the same rivals."""
         pool, run, share = self._pool, self._run_config.run, self._share
         # Seeds that no training episode has, and that a resumed run finds again.
         seed = run.seed + (len(pool.entrants) << 64) + (pool.steps << 128)
+        self._referee.sums = self._league_referee.sums
         assigner = play(
             self._worlds,
             Episodes(len(share), share.start, run.num_envs, seed),
@@ -47,32 +51,32 @@ class PayoffGames:
             self._games(new, self._rivals(new)),
             capacity=self._settings.capacity + new.places,
             teams=self._run_config.teams,
-            referee=self._referee,
+            scorer=Scorer(self._referee),
             max_ticks=run.max_ticks or _MAX_TICKS,
             keep_lives=self._run_config.outcome is not None,
             inherit=run.inherit,
         )
-        results, unrated = assigner.scorer.take(self._comm)
-        pool.unrated += unrated
-        for a, b, _ in results.pairs():
+        results = assigner.scorer.take(self._comm)
+        pool.take_verdict(results)
+        for a, b, _ in results.pairs.pairs():
             pool.payoff.forget(a, b)
-        pool.payoff.merge(results)
+        pool.payoff.merge(results.pairs)
 
-    def _rivals(self, new: Player) -> dict[str, list[Player]]:
+    def _rivals(self, new: Entrant) -> dict[str, list[Entrant]]:
         """By side: the equilibrium's players, then the newest others."""
         pool, chosen = self._pool, {}
         for side in pool.layout.rivals_of(new.sides[0]):
             names = [name for name in pool.side(side).frozen[::-1] if name != new.name]
             if len(names) > _RIVALS:
                 shares = pool.equilibrium()
-                names.sort(key=shares.__getitem__, reverse=True)
+                names.sort(key=lambda name: shares.get(name, 0.0), reverse=True)
             chosen[side] = names[:_RIVALS]
         return {
             side: [pool.entrants[name] for name in names if name in pool.entrants]
             for side, names in self._comm.gather(chosen)[0].items()
         }
 
-    def _games(self, new: Player, rivals: dict[str, list[Player]]) -> Iterator[Game]:
+    def _games(self, new: Entrant, rivals: dict[str, list[Entrant]]) -> Iterator[Game]:
         """With more than two sides, each of the others is played by its first rival."""
         if not all(rivals.values()):
             return

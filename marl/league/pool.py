@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from marl.data.batch import Array
+from marl.evaluation.layout import Layout
+from marl.league.entrants import Entrant
 from marl.league.equilibrium import equilibrium
-from marl.league.layout import Layout
 from marl.league.matchmaking import Field
-from marl.league.payoff import PayoffTable
-from marl.league.players import Player
+from marl.league.payoff import PayoffTable, Results
 from marl.league.ratings import Rating, fit_ratings
 
 _KINDS = ("live", "fixed", "snapshot")
@@ -23,7 +23,7 @@ class Side:
     """
 
     def __init__(self) -> None:
-        self.players: tuple[Player, ...] = ()
+        self.players: tuple[Entrant, ...] = ()
         self.names: tuple[str, ...] = ()
         self.snapshots: tuple[str, ...] = ()
         self.numbers = np.zeros(0, np.int64)
@@ -31,7 +31,7 @@ class Side:
         self.live = self.snapshot = self.main = self.stored = np.zeros(0, np.bool_)
         self._own: dict[str, Array] = {}
 
-    def extend(self, players: Sequence[Player], numbers: Mapping[str, int]) -> None:
+    def extend(self, players: Sequence[Entrant], numbers: Mapping[str, int]) -> None:
         def longer(column: Array, values: list[Any]) -> Array:
             return _read_only(np.append(column, np.array(values, column.dtype.type)))
 
@@ -66,10 +66,16 @@ def _read_only(array: Array) -> Array:
 class Pool:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.entrants: dict[str, Player] = {}
+        self.entrants: dict[str, Entrant] = {}
         self.payoff = PayoffTable()
         self.steps = self.games = self.unrated = 0
         """The league's totals, as of its last update."""
+        self.no_winner = ""
+        """Why its games have no winners, and so no ratings, if they have none."""
+        self.rated_by = ""
+        """What decided the games in `payoff`: "outcome" (if any), "sums" or "unknown"."""
+        self.recent_games: dict[str, Array] = {}
+        """By learner: the games that it won, with a draw as half, and those it played, fading."""
         self._recent: dict[str, Array] = {}
         """By learner: [(score, games), the number of an entrant], both fading."""
         self._numbers: dict[str, int] = {}
@@ -78,7 +84,7 @@ class Pool:
 
     # Joining and leaving
 
-    def add(self, entrant: Player) -> None:
+    def add(self, entrant: Entrant) -> None:
         name = entrant.name
         for opponent in self.payoff.opponents(name):  # Of a deleted snapshot with this name.
             self.payoff.forget(name, opponent)
@@ -89,7 +95,7 @@ class Pool:
         for side in self._sides.keys() & entrant.sides:
             self._sides[side].extend([entrant], self._numbers)
 
-    def add_snapshot(self, snapshot: Player) -> None:
+    def add_snapshot(self, snapshot: Entrant) -> None:
         """It takes over its learner's games, and how the other learners have been doing."""
         self.add(snapshot)
         self.payoff.rename(snapshot.learner, snapshot.name)
@@ -105,7 +111,7 @@ class Pool:
         self.entrants[name].sides = sides
         self._sides.clear()
 
-    def plays(self, player: Player) -> bool:
+    def plays(self, player: Entrant) -> bool:
         return self.entrants.get(player.name) is player and bool(player.sides)
 
     def side(self, side: str) -> Side:
@@ -129,17 +135,31 @@ class Pool:
         """A copy of a learner's recent results, with a column for each of `entrants` in order."""
         return self.recent_results(learner).take(list(self._numbers.values()), axis=1)
 
-    def take_results(self, results: PayoffTable, fade: float) -> None:
+    def take_results(self, results: Results, fade: float) -> None:
         """Add games to the table, and to the learners' recent results after fading those."""
-        for recent in self._recent.values():
-            recent *= fade
-        self._add_results(results)
+        self.take_verdict(results)
+        for recent in (*self._recent.values(), *self.recent_games.values()):
+            recent *= 0.0 if self.no_winner else fade
+        for learner, result in results.games.items():
+            recent = self.recent_games.setdefault(learner, np.zeros(2))
+            recent += result.win_rate * result.games, result.games
+        self._add_results(results.pairs)
+
+    def take_verdict(self, results: Results) -> None:
+        """If summed rewards turn out to name no winner, the games that they decided are dropped."""
+        self.unrated += results.unrated
+        if results.rated_by == "outcome" or not self.rated_by:
+            self.rated_by = results.rated_by
+        self.no_winner = "" if self.rated_by == "outcome" else results.no_winner
+        if self.no_winner and self.rated_by == "sums":
+            self.payoff, self.rated_by = PayoffTable(), ""
 
     def keep_only(self, learner: str, games: Sequence[PayoffTable]) -> None:
         """Forget a learner's games, and everyone's recent results in them, all but these."""
         for opponent in self.payoff.opponents(learner):
             self.payoff.forget(learner, opponent)
         self.recent_results(learner)[:] = 0
+        self.recent_games.pop(learner, None)
         for recent in map(self.recent_results, self._recent):
             recent[:, self._numbers[learner]] = 0
         for results in games:
@@ -167,7 +187,7 @@ class Pool:
             own=rivals.own(entrant.line),
             win_rate=(score + 0.5) / (games + 1),
             games=games,
-            payoff=self.payoff,
+            payoff=PayoffTable() if self.no_winner else self.payoff,
             allies=self.side(entrant.sides[0]).snapshots,
             symmetric=self.layout.symmetric,
         )
@@ -176,6 +196,8 @@ class Pool:
 
     def ratings(self) -> dict[str, Rating]:
         """Anchored at the oldest snapshot that has played. A player's parts share its rating."""
+        if self.no_winner:
+            return {}
         entrants = self.entrants
         names = sorted(entrants, key=lambda name: entrants[name].kind != "snapshot")
         anchor = next((name for name in names if self.payoff.opponents(name)), None)
@@ -193,7 +215,7 @@ class Pool:
 
     def equilibrium(self) -> dict[str, float]:
         layout, shares = self.layout, dict[str, float]()
-        for side in layout.sides:
+        for side in () if self.no_winner else layout.sides:
             own = self.side(side).frozen
             rivals = [name for rival in layout.rivals_of(side) for name in self.side(rival).frozen]
             rows, columns = (own, None) if layout.symmetric else (rivals, own)

@@ -2,26 +2,26 @@
 
 import dataclasses
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
 from marl.distributed.communicator import Communicator
 from marl.errors import MarlError, SettingsError
-from marl.evaluation.referee import Referee, check_outcome
+from marl.evaluation.layout import PARTNERS, Layout, check_rivals, starting_layout
+from marl.evaluation.referee import Referee, Sums, check_outcome
+from marl.evaluation.seating import Roster
 from marl.league.assigner import LeagueAssigner
-from marl.league.layout import Layout, find_layout
-from marl.league.learners import LeagueLearners
+from marl.league.learners import MAIN_MATCHMAKING, LeagueLearner, LeagueLearners
 from marl.league.matchmaking import Matchmaker, format_matchmaker, parse_matchmaker
-from marl.league.opponents import check_opponents, enter, fixed_entrants, opponents_read_infos
+from marl.league.opponents import FixedOpponents
 from marl.league.payoff_games import PayoffGames
 from marl.league.periodic_exploit import PeriodicExploit
 from marl.league.pool import Pool
-from marl.league.roles import MAIN_MATCHMAKING, LeagueLearner
 from marl.league.scheduler import GameScheduler
 from marl.league.store_sync import StoreSync, temporary_store
-from marl.league.stored_pool import needs_code, pool_from_tree, pool_to_tree
-from marl.policies.store import PolicyStore, index_of
+from marl.league.stored_pool import pool_from_tree, pool_to_tree
+from marl.policies.store import PolicyStore, allow_code_of, index_of
 from marl.runs.run_config import RunConfig
 from marl.sampling.actor_table import AnyPolicy
 from marl.sampling.assigners import PolicyAssigner, family
@@ -33,7 +33,7 @@ from marl.training.learner_group import LearnerGroup
 from marl.training.rank_sync import RankSync
 from marl.training.scheme import Scheme
 from marl.training.trainer import Trainer
-from marl.worlds import EnvSource, Spaces, Worlds, open_worlds
+from marl.worlds import EnvSource, Worlds, open_worlds
 
 _RESULTS_HALF_LIFE = 2
 """In periods of `snapshot_every`: how fast matchmaking forgets results."""
@@ -54,7 +54,10 @@ class SelfPlay(Scheme):
         if not isinstance(self._matchmaking, Matchmaker):
             raise SettingsError(f"matchmaking must be a Matchmaker or its name, not {chosen!r}")
         check_outcome(run_config.outcome)
-        check_opponents(launch.opponents)
+        state = launch.checkpoint.state if launch.checkpoint else {}
+        # A resume has the setting's opponents in its pool or its state, wherever their files were.
+        named = () if launch.checkpoint else getattr(self._settings, "opponents", ())
+        self._fixed = FixedOpponents([launch.opponents, named], state, source, launch.trust)
 
         folder = launch.pool or (launch.out and launch.out / "pool")
         self._store_is_private = folder is None
@@ -65,7 +68,7 @@ class SelfPlay(Scheme):
         launch.pool = self.store.path
         self.needs_infos = (
             self.needs_infos
-            or opponents_read_infos(launch.opponents)
+            or self._fixed.needs_infos
             or any(entry.infos for entry in index_of(self.store).entries().values())
         )
 
@@ -77,14 +80,23 @@ class SelfPlay(Scheme):
         worlds, episodes, teams = loop.worlds, loop.episodes, loop.teams
         self._episodes, self._comm = episodes, comm
         assert teams is not None
-        infos: Mapping[Spaces, Mapping[str, Any]] = {}
+        referee = self._referee = Referee(worlds.name, launch.run_config.outcome)
         if launch.checkpoint:
             pool = pool_from_tree(launch.checkpoint.state["pool"], self.store)
             self._check_sides(pool.layout, loop)
+            saved = launch.checkpoint.state["league"]
+            referee.partners = () if "teams" in launch.given_again else saved.get("partners", ())
+            if launch.run_config.outcome is None:
+                referee.sums = Sums(**saved.get("sums", {}))
         else:
-            keys = [key for net in each(launch.run_config.net) for key in net.info_keys]
-            layout, infos = find_layout(worlds, episodes, teams, comm, settings.symmetric, keys)
+            layout = self._find_layout(loop)
+            if len(layout.teams) > 2 and self.join_partners(loop, comm):
+                layout = self._find_layout(loop)
+                referee.partners = layout.joined
+            check_rivals(layout, teams, worlds.name)
             pool = Pool(layout)
+        referee.sides_swap = pool.layout.symmetric
+        loop.keep_lives |= bool(referee.partners)
         if (needed := pool.layout.places_per_game) > settings.capacity:
             raise SettingsError(
                 f"one game of this env can need {needed} snapshots; raise capacity to at least that"
@@ -93,8 +105,10 @@ class SelfPlay(Scheme):
         self.pool = pool
         self._sync = StoreSync(pool, self.store, comm, writes=writes, infos=self.needs_infos)
         self._learners = LeagueLearners(self._sync, learner_group, comm, settings, seed)
-        self._learners.make_networks(infos)
-        self._opponents = fixed_entrants(launch.opponents, pool.layout)
+        starters = reversed(pool.layout.starters)
+        self._learners.make_networks({starter.spaces: starter.info for starter in starters})
+        allow_code_of(self.store, learner_group.policies.values())
+        self._opponents = self._fixed.entrants(pool)
         self._check_names()
 
         matchmakers = {each.player: each.matchmaker(self._matchmaking) for each in self._learners}
@@ -103,7 +117,7 @@ class SelfPlay(Scheme):
         self._assigner = LeagueAssigner(
             loop.actors,
             teams,
-            Referee(worlds.name, launch.run_config.outcome),
+            referee,
             learner_group,
             self._sync,
             self._scheduler,
@@ -111,8 +125,32 @@ class SelfPlay(Scheme):
         self._cleanup.callback(self._assigner.close)
         self._payoff_games = None
         if settings.payoff_games:
-            self._payoff_games = PayoffGames(pool, launch.run_config, comm, self._open_more_worlds)
+            self._payoff_games = PayoffGames(
+                pool, launch.run_config, comm, self._open_more_worlds, referee
+            )
         return self._assigner
+
+    def _find_layout(self, loop: RolloutLoop) -> Layout:
+        assert loop.teams is not None
+        keys = [key for net in each(self.launch.run_config.net) for key in net.info_keys]
+        symmetric = self._settings.symmetric
+        return starting_layout(loop.worlds, loop.episodes, loop.teams, self._comm, symmetric, keys)
+
+    def may_join(self, teams: Mapping[str, str]) -> bool:
+        """Not if the user's arguments know these teams by their own names."""
+        config = self.launch.run_config
+        by_name = [own for own in (config.algo, config.net) if isinstance(own, Mapping)]
+        names = {*self.launch.policies, *self._fixed.keys, *(key for own in by_name for key in own)}
+        joined = {
+            name for team in teams.values() if PARTNERS in team for name in team.split(PARTNERS)
+        }
+        if named := sorted(names & joined):
+            warnings.warn(
+                f"some teams of {self.source.name} share a reward, but stay rivals because "
+                f"{named[0]!r} is named in the arguments; to join them, pass teams={dict(teams)}",
+                stacklevel=2,
+            )
+        return not named
 
     def _check_sides(self, layout: Layout, loop: RolloutLoop) -> None:
         """A resume keeps the run's learners and ratings, and with them its teams and sides."""
@@ -122,8 +160,7 @@ class SelfPlay(Scheme):
                 "leave it out, or start a new run"
             )
         if "teams" in self.launch.given_again:
-            assert loop.teams is not None
-            found, _ = find_layout(loop.worlds, loop.episodes, loop.teams, self._comm)
+            found = self._find_layout(loop)
             if not (found.solo and layout.solo) and not found.teams.keys() <= layout.teams.keys():
                 raise SettingsError(
                     f"teams= makes the teams {list(found.teams)}, but a resume keeps this league's "
@@ -131,29 +168,38 @@ class SelfPlay(Scheme):
                 )
 
     def _open_more_worlds(self, numbers: range) -> Worlds:
-        first = self.launch.run_config.run.num_envs + numbers.start
-        worlds = open_worlds(self.source, len(numbers), infos=self.needs_infos, first_world=first)
+        run = self.launch.run_config.run
+        # With a worker each, the run's worlds may be of an env whose copies must stay apart.
+        workers = len(numbers) if run.workers >= run.num_envs else 0
+        first, infos = run.num_envs + numbers.start, self.needs_infos
+        worlds = open_worlds(
+            self.source, len(numbers), workers=workers, infos=infos, first_world=first
+        )
         return self._cleanup.enter_context(closing(worlds))
 
     def _check_names(self) -> None:
         learners, entrants = {learner.name for learner in self._learners}, self.pool.entrants
+        stored = {*self.store} - {*self._sync.leftovers(self.launch.checkpoint is not None)}
         for name in (opponent.name for opponent in self._opponents):
             learner, at, number = name.rpartition("@")
             if name in learners or (at and learner in learners and number.isdecimal()):
                 raise SettingsError(
                     f"the opponent {name!r} is named like a learner or its snapshot; rename it"
                 )
-            if name in self.store and (name not in entrants or entrants[name].kind != "fixed"):
+            if name in stored and (name not in entrants or entrants[name].kind != "fixed"):
                 raise SettingsError(f"the pool already has {name!r}; rename that opponent")
 
     def before_sampling(self) -> None:
         launch, due = self.launch, self._learners.begin()
+        self._sync.begin(resumed=launch.checkpoint is not None)
         if launch.checkpoint:
             launch.same_worlds &= self._restore_league(launch.checkpoint.state["league"])
         self._sync.follow()
-        for opponent in self._opponents:
-            enter(opponent, self._sync)
+        self._fixed.enter(self._opponents, self._sync)
         self._take_snapshots(due)
+
+    def after_first_checkpoint(self) -> None:
+        self._sync.note_checkpoint()
 
     def close(self) -> None:
         self._cleanup.close()
@@ -161,12 +207,13 @@ class SelfPlay(Scheme):
     def built_in_hooks(self, rank_sync: RankSync) -> list[Hook]:
         return [PeriodicExploit(self, rank_sync)] if self._settings.exploit_every else []
 
-    def evaluated(self, policies: Mapping[str, AnyPolicy]) -> Mapping[str, AnyPolicy]:
+    def evaluated(self, policies: Mapping[str, AnyPolicy]) -> Roster:
         """The first main player of each side."""
-        return {name: policies[name] for name in policies if family(name) in self.pool.layout.sides}
+        sides = self.pool.layout.sides
+        return Roster({name: policies[name] for name in policies if family(name) in sides})
 
-    def policy_name(self, agent: Hashable, team: str) -> str:
-        return self.pool.layout.side_of(team)
+    def opponents(self) -> Mapping[str, Roster]:
+        return self._fixed.rosters
 
     def current_pool(self) -> Pool:
         """With whatever has been added to the store, or deleted from it."""
@@ -185,10 +232,11 @@ class SelfPlay(Scheme):
         pool.take_results(results, fade)
         self._sync.follow()
         win_rates = self._learners.win_rates()
-        self._take_snapshots(self._learners.advance(metrics, fresh, results))
+        self._take_snapshots(self._learners.advance(metrics, fresh, results.pairs))
         index_of(self.store).check_in_place()
         return win_rates | {
             **of_games,
+            "league/unrated": pool.unrated,
             "league/pool": len(self.store),
             "league/in_play": self._assigner.places_in_play,
             "league/games": pool.games,
@@ -222,15 +270,17 @@ class SelfPlay(Scheme):
         return dataclasses.replace(run_config, matchmaking=text or self._matchmaking)
 
     def state_dict(self) -> dict[str, Any]:
-        entrants = self.current_pool().entrants
+        self.current_pool()
         return {
             "pool": pool_to_tree(self.pool),
             "league": {
                 "careers": self._learners.save(),
                 "infos": self.needs_infos,
                 "in_play": [player.name for player in self._assigner.in_play],
+                "sums": dataclasses.asdict(self._referee.sums),
+                "partners": list(self._referee.partners),
             },
-            "bots": [name for name, entrant in entrants.items() if needs_code(entrant)],
+            **self._fixed.save(self.pool),
         }
 
     def _restore_league(self, saved: Mapping[str, Any]) -> bool:

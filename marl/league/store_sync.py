@@ -1,13 +1,15 @@
 """Keeps a league's pool and its store in step. Nothing here loads a policy."""
 
+import json
 import shutil
 import tempfile
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 
+from marl.data.archive import reading, write_atomically, writing
 from marl.distributed.communicator import Communicator
-from marl.league.players import Part, Player, stored_players
+from marl.league.entrants import OPPONENT_MARK, Entrant, Part, stored_entrants
 from marl.league.pool import Pool
 from marl.policies.policy import Policy
 from marl.policies.store import PolicyStore, add_marked, index_of
@@ -32,6 +34,7 @@ class StoreSync:
         self._comm, self._writes, self._infos = comm, writes, infos
         self._index, self._revision = index_of(store), -1
         self._index.hold()
+        self._start_file = store.path / ".before-league.json"
         self._needs = {side: pool.layout.spaces_of(side) for side in pool.layout.sides}
         self._seen: dict[str, Entry | None] = {}
         """The store as last seen. None for what a restored pool has and the store lacks."""
@@ -40,26 +43,49 @@ class StoreSync:
             for part in entrant.parts if entrant.store is not None else ():
                 self._seen[part.name] = entries.get(part.name)
 
-    def write(self, player: Player) -> None:
+    def write(self, player: Entrant) -> None:
         """Move its policies to the store. Each machine writes its own copy, and the rest wait."""
         self._comm.gather(None)
         for part in player.parts if self._writes else ():
             assert isinstance(part.policy, Policy)
-            add_marked(
-                self.store, part.name, part.policy, player.sides[0] if player.learner else ""
-            )
+            side = player.sides[0] if player.learner else OPPONENT_MARK
+            add_marked(self.store, part.name, part.policy, side)
         self._comm.gather(None)
         entries = self._index.entries()
         self._seen |= {part.name: entries[part.name] for part in player.parts}
         player.parts = [part._replace(policy=None) for part in player.parts]
         player.store = self.store
 
-    def discard_later_snapshots(self) -> None:
-        """On resuming, delete what the league took after its checkpoint. That is played again."""
-        for name, entry in list(self._index.entries().items()) if self._writes else ():
-            if entry.side and name not in self._seen:
-                del self.store[name]
+    def leftovers(self, resumed: bool) -> list[str]:
+        """What this league stored after its last checkpoint, or before its first, and then died.
+
+        A new league may be given another's pool, whose snapshots are marked just as its own are.
+        So until its first checkpoint, a file lists those that were there before.
+        """
+        marked = [name for name, entry in self._index.entries().items() if entry.side]
+        if resumed:
+            return [name for name in marked if name not in self._seen]
+        with reading(self._start_file):
+            before = (
+                json.loads(self._start_file.read_bytes()) if self._start_file.exists() else marked
+            )
+        return [name for name in marked if name not in before]
+
+    def begin(self, resumed: bool) -> None:
+        """Delete the leftovers, since that stretch is played again."""
+        for name in self.leftovers(resumed) if self._writes else ():
+            del self.store[name]
+        if self._writes and not resumed:
+            with writing(self.store.path):
+                self.store.path.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._start_file, json.dumps(list(self.store)).encode())
         self._comm.gather(None)
+
+    def note_checkpoint(self) -> None:
+        """From now on, a checkpoint tells which snapshots belong to the league."""
+        if self._writes:
+            with writing(self._start_file):
+                self._start_file.unlink(missing_ok=True)
 
     def follow(self) -> bool:
         """Take in snapshots that others added, and drop those deleted. False if none were."""
@@ -74,7 +100,7 @@ class StoreSync:
         for name, entrant in list(self.pool.entrants.items()) if gone else ():
             if any(part.name in gone for part in entrant.parts):
                 self.pool.remove(name)
-        self._add_externals(stored_players(new))
+        self._add_externals(stored_entrants(new))
         return True
 
     def _add_externals(self, players: Mapping[str, list[Part]]) -> None:
@@ -88,7 +114,7 @@ class StoreSync:
             if earlier:
                 parts = earlier.parts + parts
                 pool.remove(name)
-            pool.add(Player(name, "snapshot", parts, self.store, steps=pool.steps))
+            pool.add(Entrant(name, "snapshot", parts, self.store, steps=pool.steps))
             externals.append(name)
         self.assign_sides(externals)
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from marl.league.layout import Layout
+from marl.evaluation.layout import Layout
+from marl.league.entrants import Entrant, Part
 from marl.league.payoff import PayoffTable
-from marl.league.players import Part, Player
 from marl.league.pool import Pool
 from marl.policies.scripted import Random
 
@@ -25,6 +25,9 @@ def pool_to_tree(pool: Pool) -> dict[str, Any]:
         "steps": pool.steps,
         "games": pool.games,
         "unrated": pool.unrated,
+        "no_winner": pool.no_winner,
+        "rated_by": pool.rated_by,
+        "recent_games": pool.recent_games,
         "entrants": {
             "name": list(pool.entrants),
             "kind": [entrant.kind for entrant in entrants],
@@ -51,15 +54,21 @@ def pool_from_tree(tree: Mapping[str, Any], store: "PolicyStore | None" = None) 
 
     Parts that are the user's code come back with no policy, for the league to supply.
     """
-    pool = Pool(Layout.restore(tree["layout"]))
-    pool.steps, pool.games, pool.unrated = tree["steps"], tree["games"], tree.get("unrated", 0)
+    tree = upgraded_pool(tree)
+    layout = tree["layout"]
+    if store is None:  # A stranger's spaces may be of any size, and only playing needs them.
+        layout = layout | {"teams": {team: [] for team in layout["teams"]}}
+    pool = Pool(Layout.restore(layout))
+    pool.no_winner, pool.rated_by = tree["no_winner"], tree["rated_by"]
+    pool.recent_games = {name: np.array(own) for name, own in tree["recent_games"].items()}
+    pool.steps, pool.games, pool.unrated = tree["steps"], tree["games"], tree["unrated"]
     sides = list(pool.layout.sides)
     learners: dict[tuple[str, tuple[str, ...]], str] = {}
     for name, kind, line, steps, flags in _rows(tree["entrants"], "name kind line steps sides"):
         own = tuple(side for side, plays in zip(sides, flags, strict=True) if plays)
         # A learner joins before its snapshots, which have its line and its side.
         learner, role = line and learners.setdefault((line, own), name), line.rstrip(string.digits)
-        pool.add(Player(name, kind, sides=own, learner=learner, role=role, line=line, steps=steps))
+        pool.add(Entrant(name, kind, sides=own, learner=learner, role=role, line=line, steps=steps))
     players = list(pool.entrants.values())
     for row, name, spaces, team, source in _rows(tree["parts"], "entrant name spaces team source"):
         players[row].parts.append(
@@ -74,7 +83,13 @@ def pool_from_tree(tree: Mapping[str, Any], store: "PolicyStore | None" = None) 
     return pool
 
 
-def needs_code(player: Player) -> bool:
+def upgraded_pool(tree: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Formats 1 and 2 do not say what decided their games."""
+    recent = {name: own.sum(axis=1) for name, own in tree["form"].items()}
+    return {"unrated": 0, "no_winner": "", "rated_by": "unknown", "recent_games": recent, **tree}
+
+
+def needs_code(player: Entrant) -> bool:
     """Whether the user must give it again to resume."""
     return any(_source(part) == "code" for part in player.parts)
 

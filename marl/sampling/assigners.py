@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from marl.data.batch import Array
+from marl.data.genealogy import prefix
 from marl.errors import SettingsError
 from marl.policies.scripted import Random
 from marl.sampling.actor_table import ActorTable, AnyPolicy, PolicyBinding, fits
-from marl.sampling.births import Birth, with_birth
 from marl.sampling.episodes import Episode
-from marl.sampling.naming import check_naming, chosen_name, prefix
+from marl.sampling.naming import Birth, check_naming, chosen_name, with_birth
 from marl.settings.base import suggestion
 from marl.settings.per_policy import VARIANT_SUFFIX, Naming
 from marl.worlds.spaces import Spaces
@@ -36,6 +36,12 @@ class Births:
     infos: Array | None
     """By birth."""
     describe: Callable[[int], Birth]
+    """Takes an index into `agents`."""
+
+    def pick(self, chosen: Array) -> "Births":
+        columns = self.world[chosen], self.team[chosen], self.who[chosen]
+        infos = None if self.infos is None else self.infos[chosen]
+        return Births(self.spaces, *columns, self.agents, infos, self.describe)
 
 
 class PolicyAssigner(ABC):

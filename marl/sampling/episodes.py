@@ -52,13 +52,37 @@ class Episode:
     """By agent id. Empty where a native env names the teams."""
     _fingerprint: int = 0
     """Equal for episodes with the same first observations of lives, and the same actions."""
+    _lives_of: Mapping[str, int] = field(default_factory=dict)
+    """By team. This and the next are only for episodes with no `scores`."""
+    _like_sides: bool = True
+    """Whether the teams had as many agents, with the same spaces, for as many ticks."""
+    _spaces_of: dict[int, str] = field(default_factory=dict)
+    """By the number of each of `lives`, the key of its spaces."""
+
+    def _compare_sides(self, census: Mapping[str, Sequence[int]]) -> None:
+        """`census` has rows of `Episodes.census`. A side of one agent may leave early."""
+        self._lives_of = {team: lives for team, (lives, _, _) in census.items()}
+        sides = {(lives, spaces, lives > 1 and lived) for lives, spaces, lived in census.values()}
+        self._like_sides = len(sides) < 2
+
+    def _count_lives(self) -> None:
+        """Compare the sides afresh, after `lives` were given other teams."""
+        census = {team: np.zeros(3, np.int64) for team in self.returns}
+        for life in (life for life in self.lives if life["team"] in census):
+            spaces = _spaces_hash(self._spaces_of.get(life["life"], "0"))
+            census[life["team"]] += 1, spaces, life["died"] - life["born"]
+        self._compare_sides({team: row.tolist() for team, row in census.items()})
+
+
+def _spaces_hash(key: str) -> int:
+    return int(key[:8], 16)
 
 
 class Episodes:
     """Arrays by world. `first_world` and `total_worlds` place these worlds among all ranks'."""
 
     _SAVED = ("number", "ticks", "running", "returns", "present", "totals", "lives")
-    _OPTIONAL = ("fingerprints", "team_of")
+    _OPTIONAL = ("fingerprints", "team_of", "census")
 
     def __init__(self, count: int, first_world: int, total_worlds: int, seed: int) -> None:
         self.first_world, self.total_worlds, self.seed = first_world, total_worlds, seed
@@ -68,9 +92,12 @@ class Episodes:
         self.returns = np.zeros((count, 1))
         """[worlds, teams]"""
         self.present = np.zeros((count, 1), np.bool_)
+        self.census = np.zeros((count, 1, 3), np.int64)
+        """[worlds, teams]: lives begun, a sum of hashes of their spaces, and their ticks."""
         self.fingerprints = np.zeros(count, np.int64)
         self.team_of: dict[int, dict[str, str]] = {}
         self.lives: dict[int, list[LifeRecord]] = {}
+        self.spaces_of: dict[int, dict[int, str]] = {}
         self.totals = np.zeros(3)
         """Finished episodes, and their summed returns and ticks, since this was last cleared."""
         self._keys = np.random.default_rng(seed).integers(2**31, size=2).tolist()
@@ -82,7 +109,7 @@ class Episodes:
         self.number[worlds] += 1
         self.running[worlds] = True
         self.ticks[worlds] = self.returns[worlds] = self.present[worlds] = False
-        self.fingerprints[worlds] = 0
+        self.fingerprints[worlds] = self.census[worlds] = 0
         return self.seeds(worlds, self.number[worlds])
 
     def seeds(self, worlds: Array, numbers: Array | int) -> Array:
@@ -109,10 +136,18 @@ class Episodes:
         for world, agent, team in zip(worlds.tolist(), agents, teams, strict=True):
             self.team_of.setdefault(world, {})[str(agent)] = team
 
+    def count_births(self, worlds: Array, teams: Array, spaces_key: str) -> None:
+        np.add.at(self.census, (worlds, teams, 0), 1)
+        np.add.at(self.census, (worlds, teams, 1), _spaces_hash(spaces_key))
+
+    def count_ends(self, worlds: Array, teams: Array, born: Array) -> None:
+        np.add.at(self.census, (worlds, teams, 2), self.ticks[worlds] - born)
+
     def make_room(self, teams: int) -> None:
         if (extra := teams - self.returns.shape[1]) > 0:
             self.returns = np.pad(self.returns, ((0, 0), (0, extra)))
             self.present = np.pad(self.present, ((0, 0), (0, extra)))
+            self.census = np.pad(self.census, ((0, 0), (0, extra), (0, 0)))
 
     def finish(self, worlds: Array) -> None:
         self.running[worlds] = False
@@ -120,11 +155,12 @@ class Episodes:
         for world in worlds.tolist() if self.lives or self.team_of else ():
             self.lives.pop(world, None)
             self.team_of.pop(world, None)
+            self.spaces_of.pop(world, None)
 
     def describe(self, world: int, teams: Teams, tick: Tick, *, cut: bool) -> Episode:
         answer = tick.outcomes.get(world)
         rows = zip(teams.names, self.returns[world].tolist(), self.present[world], strict=True)
-        return Episode(
+        episode = Episode(
             world=self.first_world + world,
             number=int(self.number[world]),
             ticks=int(self.ticks[world]),
@@ -136,7 +172,12 @@ class Episodes:
             _problem=answer if isinstance(answer, str) else "",
             _team_of=self.team_of.get(world, {}),
             _fingerprint=int(self.fingerprints[world]),
+            _spaces_of=self.spaces_of.get(world, {}),
         )
+        if episode.scores is None:
+            census = zip(teams.names, self.census[world].tolist(), strict=False)
+            episode._compare_sides({team: row for team, row in census if team and row[0]})
+        return episode
 
     def save(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*self._SAVED, *self._OPTIONAL)}
@@ -144,6 +185,7 @@ class Episodes:
     def restore(self, saved: Mapping[str, Any]) -> None:
         for name in self._SAVED:
             setattr(self, name, saved[name])
+        self.census = np.zeros((*self.returns.shape, 3), np.int64)
         for name in saved.keys() & self._OPTIONAL:
             setattr(self, name, saved[name])
 

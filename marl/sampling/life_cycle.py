@@ -7,29 +7,14 @@ import numpy as np
 
 from marl.data.batch import Array, objects
 from marl.sampling.assigners import Births, PolicyAssigner
-from marl.sampling.births import Birth
 from marl.sampling.episodes import Episodes, LifeRecord
 from marl.sampling.life_log import LifeLog
-from marl.sampling.naming import Teams
+from marl.sampling.naming import Birth, Teams, identify
 from marl.sampling.team_log import Seated
 from marl.worlds.base import Worlds
 from marl_envs.ticks import BORN, TERMINATED, Group
 
 _MANY_ORPHANS = 50
-
-
-def identify(
-    worlds: Worlds, group: Group, entries: Array, ids: bool
-) -> tuple[Sequence[Hashable], Array]:
-    """Agent ids, and which of them each entry is. Without `ids`, only prefixes must be right."""
-    if group.ids is not None:
-        return [group.ids[entry] for entry in entries.tolist()], np.arange(len(entries))
-    assert group.team is not None and group.number is not None
-    prefixes, teams = worlds.prefixes[group.kind], group.team[entries]
-    if not ids:
-        return [f"{prefix}_0" for prefix in prefixes], teams
-    pairs = zip(teams.tolist(), group.number[entries].tolist(), strict=True)
-    return [f"{prefixes[team]}_{number}" for team, number in pairs], np.arange(len(entries))
 
 
 class LifeCycle:
@@ -95,6 +80,8 @@ class LifeCycle:
             lives.team[seats] = team
             self.episodes.make_room(len(teams.names))
             self.episodes.present[worlds, team] = True
+            if self.assigner.reads_results:
+                self.episodes.count_births(worlds, team, part.spaces.key)
             if self.assigner.reads_results and not teams.from_env:
                 self.episodes.note_teams(worlds, agents, [teams.names[t] for t in team.tolist()])
         for binding in self.actors.exploring:
@@ -189,6 +176,8 @@ class LifeCycle:
         lives, seats = self.lives, part.seats[ended]
         if self._keep_lives:
             self._note_lives(part, np.flatnonzero(ended & (part.flags & BORN == 0)))
+        if self.teams is not None and self.assigner.reads_results:
+            self.episodes.count_ends(part.group.world[ended], lives.team[seats], lives.born[seats])
         log = self.log if self.log and self.log.open else None
         if log or self.actors.following:
             worlds, terminated = part.group.world[ended], part.flags[ended] & TERMINATED != 0
@@ -230,3 +219,4 @@ class LifeCycle:
                 "died": int(episodes.ticks[world]),
             }
             episodes.lives.setdefault(world, []).append(record)
+            episodes.spaces_of.setdefault(world, {})[record["life"]] = part.spaces.key

@@ -19,6 +19,9 @@ from marl.sampling.episodes import Episodes
 from marl.sampling.life_cycle import LifeCycle
 from marl.sampling.naming import Teams
 from marl.sampling.team_log import Seated
+from marl.settings.per_policy import Naming
+from marl.settings.run import RunSettings
+from marl.worlds import EnvSource, States, open_worlds
 from marl.worlds.base import NO_WORLDS, Worlds
 from marl_envs.ticks import ACTS, BORN, ENDED, TERMINATED, TRUNCATED, Group, Orders, Tick
 
@@ -29,7 +32,7 @@ _DOUBT = 500
 
 
 @dataclass(slots=True)
-class Turn:
+class Movers:
     """The agents of one kind that must act in the next step."""
 
     kind: int
@@ -72,17 +75,20 @@ class RolloutLoop:
         self.actors = ActorTable(episodes.seed, self._count, rank, greedy=greedy)
         self.lives = self.actors.lives
         self.history = self.lives.history = History(worlds.source, self._count)
-        self.turns: list[Turn] = []
+        self.turns: list[Movers] = []
         self.steps = 0
         """The run's decisions before those now in the tables. Schedules read it."""
         self.env_seconds = 0.0
         self.world_ticks = self.env_steps = self.capped = 0
-        self._max_ticks, self._keep_ids = max_ticks, keep_ids or keep_lives
+        self._max_ticks = max_ticks
+        self.keep_lives = keep_lives
+        """Whether episodes list their lives. `make_assigner` may still set it."""
         self.on_infos: Callable[[PolicyBinding, Sequence[Any]], None] | None = None
         """Hears the infos that come with recorded decisions, and the last one of each life."""
         self.assigner = make_assigner(self)
+        self._keep_ids = keep_ids or self.keep_lives
         self.life_cycle = LifeCycle(
-            worlds, episodes, self.assigner, teams, inherit, self._keep_ids, keep_lives
+            worlds, episodes, self.assigner, teams, inherit, self._keep_ids, self.keep_lives
         )
 
     def close(self) -> None:
@@ -186,7 +192,7 @@ class RolloutLoop:
             if self.life_cycle.inherit:
                 self.life_cycle.count_population(bindings[~ended])
             if acts.any():
-                self.turns.append(Turn(group.kind, seen.pick(acts)))
+                self.turns.append(Movers(group.kind, seen.pick(acts)))
             if ended.any():
                 self.life_cycle.end(part, ended, tick.done)
         self.life_cycle.finish_tick(tick.done)
@@ -277,3 +283,56 @@ class RolloutLoop:
             labels["record"] = binding.team_log.numbers(worlds, lives.team[seen.seats])
         assert binding.rows is not None
         binding.rows.add(lives, seen.seats, flags[due], binding.actor.inputs(seen), labels)
+
+
+def open_loop(
+    source: EnvSource,
+    run: RunSettings,
+    make_assigner: Callable[[RolloutLoop], PolicyAssigner],
+    *,
+    rank: int = 0,
+    first_world: int = 0,
+    infos: bool = False,
+    states: States = False,
+    greedy: bool = False,
+    track_teams: bool = False,
+    teams: Naming | None = None,
+    keep_ids: bool = False,
+    keep_lives: bool = False,
+) -> RolloutLoop:
+    """A loop over this rank's share of the worlds and workers. The caller closes it.
+
+    `first_world` moves the worlds' numbers for `PerWorld`, where other worlds are open too.
+    """
+
+    def share(count: int) -> range:
+        return range(count * rank // run.ranks, count * (rank + 1) // run.ranks)
+
+    own = share(run.num_envs)
+    worlds = open_worlds(
+        source,
+        len(own),
+        workers=len(share(run.workers)),
+        infos=infos,
+        states=states,
+        first_world=first_world + own.start,
+        restarts=run.worker_restarts,
+        timeout=run.timeout,
+    )
+    try:
+        return RolloutLoop(
+            worlds,
+            Episodes(len(own), own.start, run.num_envs, run.seed),
+            make_assigner,
+            rank=rank,
+            greedy=greedy,
+            teams=Teams(teams, worlds.teams) if track_teams else None,
+            max_ticks=run.max_ticks,
+            inherit=run.inherit,
+            # Whoever reads infos, as a script does, may want to know whose they are.
+            keep_ids=keep_ids or infos,
+            keep_lives=keep_lives,
+        )
+    except BaseException:
+        worlds.close()
+        raise

@@ -7,7 +7,7 @@ import numpy as np
 
 from marl.data.observations import Observations
 from marl.sampling.actor_table import LifeCounts
-from marl.sampling.rollout_loop import RolloutLoop, Turn
+from marl.sampling.rollout_loop import Movers, RolloutLoop
 from marl.worlds.spaces import Spaces
 
 
@@ -78,7 +78,7 @@ def restore_loop(loop: RolloutLoop, saved: dict[str, Any]) -> None:
     if loop.teams:
         loop.teams.restore(saved["teams"])
     loop.turns = [
-        Turn(kind, Observations(loop.worlds.kinds[kind], loop.lives, *seen))
+        Movers(kind, Observations(loop.worlds.kinds[kind], loop.lives, *seen))
         for kind, *seen in saved["turns"]
     ]
     old_numbers = loop.lives.binding.copy()

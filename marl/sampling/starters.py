@@ -5,10 +5,10 @@ from contextlib import closing
 
 import numpy as np
 
+from marl.data.genealogy import prefix
 from marl.errors import SettingsError
 from marl.sampling.episodes import Episodes
-from marl.sampling.life_cycle import identify
-from marl.sampling.naming import chosen_name, prefix
+from marl.sampling.naming import chosen_name, identify
 from marl.settings.per_policy import Naming
 from marl.worlds import EnvSource, open_worlds
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from marl.errors import SettingsError
+from marl.evaluation.players import as_policies, name_players
 from marl.policies.policy import Policy
 from marl.runs.checkpoint_files import Checkpoint, read_checkpoint
 from marl.runs.checkpoints import restored_policies
 from marl.runs.run_config import RunConfig
 from marl.runs.run_folder import read_target
 from marl.runs.trust import admit
-from marl.sampling.actor_table import AnyPolicy, check_policies
+from marl.sampling.actor_table import AnyPolicy
 from marl.settings.base import hints, refuse_unknown
 from marl.settings.encoding import (
     completed_fields,
@@ -39,7 +40,8 @@ class Launch:
     run_config: RunConfig
     policies: Mapping[str, AnyPolicy]
     out: Path | None
-    opponents: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    opponents: Any = field(default_factory=dict)
+    """A league's, in any form."""
     pool: Path | None = None
     """A league's, which is outside `out` if there is none."""
     checkpoint: Checkpoint | None = None
@@ -95,18 +97,19 @@ def new_launch(
     named = frozenset({*given, *settings})
     policies, opponents = given.pop("policies", {}), given.pop("opponents", {})
     out = Path(given.pop("out")).absolute() if "out" in given else None
-    check_policies(policies)
     hooks = check_hooks(given.pop("hooks", ()))
     run, league_settings = split_settings(settings, league, tuple(arguments))
     given.setdefault("net", _default_nets(given.get("algo")))
+    eval_opponents = _eval_opponents(run)
     run_config = RunConfig(
         env=given.pop("env", None),
         **given,
         run=RunSettings(**run),
         league=LeagueSettings(**league_settings) if league else None,
     )
+    policies = _policies(policies, vars(run_config), trust=False)
     launch = Launch(run_config, policies, out, opponents, hooks=hooks, settings_given=named)
-    launch.eval_opponents = _eval_opponents(run)
+    launch.eval_opponents = eval_opponents
     return launch
 
 
@@ -123,8 +126,22 @@ def _default_nets(algo: object) -> Net | dict[str, Net]:
     return nets if any(net != Net() for net in nets.values()) else Net()
 
 
-def _eval_opponents(run: Mapping[str, Any]) -> Mapping[str, Any]:
-    return given if isinstance(given := run.get("eval_against"), Mapping) else {}
+def _policies(given: Any, fields: Mapping[str, Any], trust: bool) -> dict[str, AnyPolicy]:
+    """The env is needed only for the names of its bots."""
+    known = given and "env" in fields
+    source = EnvSource(fields["env"], fields.get("env_args")) if known else None
+    return as_policies(given, source, trust=trust)
+
+
+def _eval_opponents(run: dict[str, Any]) -> Mapping[str, Any]:
+    """The players that are objects, by name. Only their names are left in the settings."""
+    given = run.get("eval_against", ())
+    if not isinstance(given, Mapping):
+        listed = given if isinstance(given, list | tuple) else [given]
+        texts = [os.fspath(each) for each in listed if isinstance(each, str | os.PathLike)]
+        given = name_players([each for each in listed if not isinstance(each, str | os.PathLike)])
+        run |= {"eval_against": (*texts, *given)} if "eval_against" in run else {}
+    return dict(given)
 
 
 def resumed_launch(
@@ -146,8 +163,8 @@ def resumed_launch(
     stored_hooks = [] if "hooks" in given else checkpoint.state.get("hooks", [])
     stored_fields = completed_fields(checkpoint.run_config, given)
     fields = stored_fields | _changed_fields(checkpoint.run_config, stored_fields, given)
-    policies = given.get("policies") or {}
-    check_policies(policies)
+    policies = _policies(given.get("policies", {}), fields, trust)
+    eval_opponents = _eval_opponents(run)
     missing = [
         _lacking(name, stored)
         for name, stored in checkpoint.run_config.items()
@@ -159,9 +176,6 @@ def resumed_launch(
     scripted = [name for name, tree in checkpoint.policies.items() if tree == "scripted"]
     if lacking := [name for name in scripted if name not in policies]:
         missing.append(f"policies= with the scripted {lacking}")
-    bots = {name for team in (given.get("opponents") or {}).values() for name in team}
-    if lacking := [name for name in checkpoint.state.get("bots", ()) if name not in bots]:
-        missing.append(f"opponents= with the scripted {lacking}")
     if missing:
         raise SettingsError(
             f"{path} used functions or objects that cannot be stored; "
@@ -181,7 +195,7 @@ def resumed_launch(
     launch.hooks, launch.trust = check_hooks(given.get("hooks", hooks)), trust
     launch.target = run_config.run.steps if "steps" in run else read_target(path)
     launch.same_worlds = _same_worlds(checkpoint.run_config, before, run_config)
-    launch.eval_opponents = _eval_opponents(run)
+    launch.eval_opponents = eval_opponents
     launch.given_again = launch.settings_given = frozenset(given)
     launch.go_on_from(checkpoint)
     check_changes(before, run_config, launch.policies)

@@ -1,15 +1,22 @@
 """Who plays whom while a trainer samples. A league is another scheme in the same trainer."""
 
+import dataclasses
 import warnings
 from collections.abc import Hashable, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
+import numpy as np
+
+from marl.data.genealogy import prefix
 from marl.distributed.communicator import Communicator
+from marl.errors import SettingsError
+from marl.evaluation.partners import find_partners
+from marl.evaluation.seating import Roster, RosterAssigner
+from marl.policies.policy import Policy
 from marl.runs.run_config import RunConfig
 from marl.sampling.actor_table import AnyPolicy, PolicyBinding
-from marl.sampling.assigners import NamedAssigner, PolicyAssigner
-from marl.sampling.births import with_birth
-from marl.sampling.naming import chosen_name, prefix
+from marl.sampling.assigners import Births, PolicyAssigner, variant
+from marl.sampling.naming import with_birth
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.settings.per_policy import each
 from marl.training.hooks import Hook
@@ -39,62 +46,129 @@ class Scheme(Hook):
     def make_assigner(
         self, loop: RolloutLoop, learner_group: LearnerGroup, comm: Communicator
     ) -> PolicyAssigner:
+        if loop.teams is not None:  # An algorithm learns from its teams' rewards.
+            self.join_partners(loop, comm)
         return TrainingAssigner(loop, learner_group, self.launch.run_config)
+
+    def join_partners(self, loop: RolloutLoop, comm: Communicator) -> bool:
+        """Make one team of those that share a reward. A resume finds that in the run's `teams`."""
+        config, launch = self.launch.run_config, self.launch
+        if launch.checkpoint or config.teams is not None or config.outcome is not None:
+            return False
+        teams, after = None, 2 * config.run.num_envs
+        if not comm.rank:
+            teams = find_partners(self.source, config.run, rivals=self.is_league, first_world=after)
+        if (teams := comm.gather(teams)[0]) is None or not self.may_join(teams):
+            return False
+        assert loop.teams is not None
+        loop.teams.name_by(teams)
+        launch.run_config = dataclasses.replace(config, teams=teams)
+        return True
+
+    def may_join(self, teams: Mapping[str, str]) -> bool:
+        return True
 
     def before_sampling(self) -> None:
         """Called with the run folder open, before the first tick or the restoring of episodes."""
+        return
+
+    def after_first_checkpoint(self) -> None:
+        """Called once the run can be resumed, or has started without a folder."""
         return
 
     def built_in_hooks(self, rank_sync: RankSync) -> list[Hook]:
         """Those that its own settings ask for."""
         return []
 
-    def evaluated(self, policies: Mapping[str, AnyPolicy]) -> Mapping[str, AnyPolicy]:
-        """Those of the trainer's policies that stand for the run in an evaluation."""
-        return policies
+    def evaluated(self, policies: Mapping[str, AnyPolicy]) -> Roster:
+        """The player that stands for the run in an evaluation."""
+        fixed = {
+            name for name, p in policies.items() if not (isinstance(p, Policy) and p.trainable)
+        }
+        assign, nested = self.launch.run_config.assign, nested_players(policies)
+        return Roster(policies, assign, by_team=False, fixed=frozenset(fixed), nested=nested)
 
-    def policy_name(self, agent: Hashable, team: str) -> str:
-        """Which of them plays this agent."""
-        return chosen_name(self.launch.run_config.assign, agent, "assign") or prefix(agent)
+    def opponents(self) -> Mapping[str, Roster]:
+        """Its own fixed opponents, which `eval_against` may name."""
+        return {}
 
     def stored_config(self, run_config: RunConfig) -> RunConfig:
         return run_config
 
 
-class TrainingAssigner(NamedAssigner):
-    """Makes a trainable policy for each new name."""
+def nested_players(policies: Mapping[str, AnyPolicy]) -> dict[str, Roster]:
+    """A run that was given under one name has its policies here as "name/policy"."""
+    players: dict[str, dict[str, AnyPolicy]] = {}
+    for key, policy in policies.items():
+        name, _, own = key.rpartition("/")
+        if name and name not in policies and not (isinstance(policy, Policy) and policy.trainable):
+            players.setdefault(name, {})[own] = policy
+    return {name: Roster(own) for name, own in players.items()}
+
+
+class TrainingAssigner(RosterAssigner):
+    """Makes a trainable policy for each new name. With `name`, every agent has that name."""
 
     def __init__(
-        self, loop: RolloutLoop, learner_group: LearnerGroup, run_config: RunConfig
+        self,
+        loop: RolloutLoop,
+        learner_group: LearnerGroup,
+        run_config: RunConfig,
+        name: str | None = None,
     ) -> None:
-        super().__init__(loop.actors, learner_group.policies, run_config.assign)
-        self._learner_group, self._sole = learner_group, None
+        policies = learner_group.policies
+        roster = Roster(policies, run_config.assign, nested=nested_players(policies))
+        super().__init__(loop.actors, roster, loop.teams)
+        self.reads_ids = run_config.assign is not None
+        self._learner_group, self._name = learner_group, name
         self._kinds, self._most = loop.worlds.kinds, run_config.run.max_policies
-        self._said_so = False
+        self._has_warned = False
 
-    def stand_in(self, agent: Hashable, spaces: Spaces, reason: str) -> PolicyBinding:
-        """An agent beyond `max_policies` shares a policy that fits, and is trained with it."""
-        fitting = self._trained_with(spaces)
-        if fitting and not any(policy.plays_the_rest for policy in fitting.values()):
-            fitting[name := min(fitting)].plays_the_rest = True
-            if not self._said_so:
-                warnings.warn(
-                    f"agent {agent!r} and others like it share the policy {name!r}: {reason}. "
-                    "Raise max_policies, or say who shares a policy with `assign`, as in "
-                    "assign={'*': 'shared'}",
-                    stacklevel=2,
-                )
-            self._said_so = True
-        return super().stand_in(agent, spaces, reason)
+    def bind(self, name: str, spaces: Spaces) -> PolicyBinding:
+        trained = self._learner_group.bindings.get(name)
+        return trained or self.actors.add(name, self.roster[name], spaces)
 
-    def _trained_with(self, spaces: Spaces) -> dict[str, Any]:
-        bindings = self._learner_group.bindings
-        return {name: self.policies[name] for name in bindings if bindings[name].spaces == spaces}
-
-    def create(self, name: str, spaces: Spaces, info: Mapping[str, Any]) -> bool:
+    def binding_for(self, births: Births, who: int, team: str) -> PolicyBinding:
+        agent, spaces, roster = births.agents[who], births.spaces, self.roster
+        assigned = roster.assigned(agent, lambda: births.describe(who))
+        name = assigned or self._name or prefix(agent)
+        if binding := self._bindings.get((name, spaces)):
+            return binding
+        if found := roster.named(name, agent, team, spaces, None):
+            return self.binding_of(found, spaces)
+        if name in roster or name in roster.nested:
+            if assigned:
+                raise roster.cannot_play(assigned, agent, spaces)
+            name = variant(name, spaces)
         if not self._learner_group.full and not self._rest_is_reserved(spaces):
+            info = {} if births.infos is None else births.infos[np.argmax(births.who == who)]
             self._learner_group.create(name, spaces, info)
-        return name in self.policies
+            return self.binding_of(name, spaces)
+        reason = f"{name!r} would be more than max_policies={self._most} policies"
+        if assigned:
+            raise SettingsError(f"agent {agent!r} cannot play: {reason}")
+        return self._shared_policy(agent, spaces, reason)
+
+    def _shared_policy(self, agent: Hashable, spaces: Spaces, reason: str) -> PolicyBinding:
+        """An agent beyond `max_policies` shares a policy that fits, and is trained with it."""
+        for name in self.roster.fitting(spaces):
+            if getattr(self.roster[name], "plays_the_rest", False):
+                return self.binding_of(name, spaces)
+        if not (fitting := self._trained_with(spaces)):
+            return self.stand_in(agent, spaces, reason)
+        self._learner_group.trained[name := min(fitting)].plays_the_rest = True
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"agent {agent!r} and others like it share the policy {name!r}: {reason}. "
+                "Raise max_policies, or say who shares a policy with `assign`, as in "
+                "assign={'*': 'shared'}",
+                stacklevel=2,
+            )
+        return self.binding_of(name, spaces)
+
+    def _trained_with(self, spaces: Spaces) -> list[str]:
+        return [name for name, own in self._learner_group.bindings.items() if own.spaces == spaces]
 
     def _rest_is_reserved(self, spaces: Spaces) -> bool:
         """Whether the last places must go to spaces that would otherwise have no policy."""
@@ -102,9 +176,3 @@ class TrainingAssigner(NamedAssigner):
             return False
         served = {binding.spaces for binding in self.actors.bindings.values()}
         return len(self._learner_group.bindings) + len({*self._kinds} - served) >= self._most
-
-    def enlist(self, name: str, spaces: Spaces) -> PolicyBinding:
-        return self._learner_group.bindings.get(name) or super().enlist(name, spaces)
-
-    def why_missing(self, name: str) -> str:
-        return f"{name!r} would be more than max_policies={self._most} policies"

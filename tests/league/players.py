@@ -20,7 +20,7 @@ def bidder(bid, sight=SIGHT, net=NET):
 
 def set_bid(policy, bid):
     with torch.no_grad():
-        policy.actor.linears[-1].bias[:] = 60.0 * (torch.arange(BIDS.n) == bid)
+        policy.network.actor.linears[-1].bias[:] = 60.0 * (torch.arange(BIDS.n) == bid)
 
 
 def bot(bid):

@@ -41,7 +41,8 @@ def test_with_three_teams_the_learner_takes_each_in_turn():
 def test_three_unlike_teams_each_have_a_pool_and_payoff_games():
     policies = {"a": bidder(1), "b": bidder(2), "c": bidder(4, WIDE_SIGHT)}
     env_args = {"agents": ("a_0", "b_0", "c_0"), "wide": ("c_0",)}
-    with league(env_args=env_args, policies=policies, snapshot_every=64, payoff_games=2) as run:
+    options = {"snapshot_every": 64, "payoff_games": 2, "outcome": lambda episode: episode.returns}
+    with league(env_args=env_args, policies=policies, **options) as run:
         run.train(64)
     assert list(run.store) == ["a@0", "b@0", "c@0", "a@1", "b@1", "c@1"]
     assert not [(a, b) for a, b, _ in run.payoff.pairs() if a[0] == b[0]]
@@ -78,6 +79,7 @@ def test_a_team_of_mixed_spaces_is_one_player_with_a_network_for_each():
 )
 def test_real_envs(env, env_args, learners):
     options = {"num_envs": 2, "max_ticks": 10, "snapshot_every": 200, "matchmaking": Uniform()}
+    options |= {"outcome": lambda episode: episode.returns} if "mpe" in env else {}
     with marl.League(env, marl.A2C(batch_size=100), net=NET, env_args=env_args, **options) as run:
         run.train(10**6, lambda run, metrics: metrics["league/games"] < 12 or run.steps < 400)
     assert run.policies.keys() == learners
@@ -119,9 +121,8 @@ def test_every_algorithm_learns_to_outbid_random_play(algo, net):
         ({"outcome": "red"}, "outcome must be a function"),
         ({"capacity": 0}, "capacity must be"),
         ({"snapshot_evry": 5}, "did you mean 'snapshot_every'"),
-        ({"assign": str, "teams": str}, "give only teams"),
-        ({"opponents": {"bot": bot(1)}}, "opponents must be"),
-        ({"opponents": {"red": {"bot": lambda obs, info: 0}}}, "marl.Scripted"),
+        ({"opponents": {"bot": 3}}, "is not a policy"),
+        ({"opponents": {"red": {"bot": lambda obs: 0}}}, "takes a function"),
         ({"opponents": {"read": {"bot": bot(1)}}}, "did you mean 'red'"),
         ({"opponents": {"red": {"main": bot(1)}}}, "named like a learner"),
         ({"opponents": {"red": {"main@2": bot(1)}}}, "named like a learner"),

@@ -78,8 +78,8 @@ def test_memory_stays_within_capacity_without_thrashing(tmp_path, monkeypatch, l
     stocked(tmp_path, {f"s{number}": number % 8 for number in range(20)})
     alive, peaks, load = weakref.WeakSet(), [], store_module.policy_from_tree
 
-    def watched(*arguments):
-        alive.add(policy := load(*arguments))
+    def watched(*arguments, **options):
+        alive.add(policy := load(*arguments, **options))
         return policy
 
     def count_alive(_):

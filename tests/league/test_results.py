@@ -10,7 +10,7 @@ import marl
 import marl_envs
 from marl.league import tournament
 from tests.league.bids import Bids, LowestWins
-from tests.league.players import NET, Named, bidder, bot, league, still
+from tests.league.players import NET, Named, bot, league, still
 from tests.worlds.envs import Counter
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*1 distinct game")
@@ -151,7 +151,7 @@ def test_an_outcome_that_fails_before_the_end_is_reported():
 
 
 def test_a_default_cap_is_reported_and_payoff_games_outlast_it(monkeypatch):
-    monkeypatch.setattr("marl.league.matches.DEFAULT_MAX_TICKS", 3)
+    monkeypatch.setattr("marl.evaluation.arena.DEFAULT_MAX_TICKS", 3)
     players, long = {"low": bot(1), "high": bot(5)}, {"env_args": {"lengths": (4,)}}
     with pytest.warns(UserWarning, match="2 episodes were cut at 3 ticks; set max_ticks"):
         tournament(LowestWins, players, games=2, **long)
@@ -163,24 +163,6 @@ def test_a_default_cap_is_reported_and_payoff_games_outlast_it(monkeypatch):
     monkeypatch.setattr("marl.league.payoff_games._MAX_TICKS", 3)
     with pytest.warns(UserWarning, match="cut at 3 ticks"):
         league(LowestWins, 1, **long, **options).close()
-
-
-def test_summed_rewards_are_named_unless_they_are_zero_sum():
-    with pytest.warns(UserWarning, match="summed rewards decided 2 of 2 games.*wrong winner"):
-        assert marl.evaluate(Bids, LOW_AND_HIGH, episodes=2).decided_by == {"rewards": 2}
-    with pytest.warns(UserWarning, match="wrong winner") as said, league(bid=3) as run:
-        run.store.add("five", bidder(5))
-        run.train(256)
-    assert len(said) == 1
-
-    class ZeroSum(Bids):
-        def step(self, actions):
-            obs, _, *rest = super().step(actions)
-            lead = float(actions["red_0"] - actions["blue_0"])
-            return obs, {"red_0": lead, "blue_0": -lead}, *rest
-
-    with quiet():
-        assert marl.evaluate(ZeroSum, {"all": marl.Random()}).decided_by == {"rewards": 100}
 
 
 @pytest.mark.parametrize("agents", [("red_0", "blue_0"), ("red_0", "red_1", "blue_0")])

@@ -67,11 +67,11 @@ def test_resume_follows_what_was_done_to_the_store_meanwhile(tmp_path):
     assert resumed.payoff.result("main@50", "main@3").wins > 0
 
 
-def test_resume_takes_assign_again_as_the_constructor_did(tmp_path):
+def test_resume_takes_teams_again_as_the_constructor_did(tmp_path):
     sides = {"red_0": "left", "blue_0": "right"}.get
-    league(assign=sides, out=tmp_path).close()
+    league(teams=sides, out=tmp_path).close()
     opponents = {"left": {"bot": bot(1)}}
-    with marl.League.resume(tmp_path, assign=sides, opponents=opponents) as resumed:
+    with marl.League.resume(tmp_path, teams=sides, opponents=opponents) as resumed:
         assert "bot" in resumed.ratings()
 
 

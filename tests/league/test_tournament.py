@@ -41,7 +41,8 @@ def test_the_store_of_a_running_league_can_be_entered():
 
 def test_unlike_teams_meet_only_across_sides():
     players = {"r1": bidder(1, WIDE_SIGHT), "r5": bidder(5, WIDE_SIGHT), "b3": bidder(3)}
-    payoff = tournament(Bids, players, env_args={"wide": ("red_0",)}, games=4).payoff
+    options = {"env_args": {"wide": ("red_0",)}, "outcome": lambda episode: episode.returns}
+    payoff = tournament(Bids, players, games=4, **options).payoff
     assert sorted(payoff.to_json()) == [["b3", "r1", 4, 0, 0, 8], ["b3", "r5", 0, 0, 4, -8]]
 
 
@@ -49,7 +50,7 @@ def test_unlike_teams_meet_only_across_sides():
     ("players", "options", "message"),
     [
         ({"a": bot(1)}, {}, "two players or more"),
-        ([bot(1), bot(2)], {}, "players must be a dict"),
+        ({1: bot(1), 2: bot(2)}, {}, "players must be a list, or a dict"),
         ({"a": bot(1), "b": "runs/x"}, {}, "is not a policy"),
         ({"a": bot(1), "b": bot(2), "c": bidder(1, WIDE_SIGHT)}, {}, "'c' can play no game"),
         ({"a": bot(1), "b": bot(2)}, {"games": 0}, "games must be"),

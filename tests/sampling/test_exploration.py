@@ -37,7 +37,7 @@ def test_a_constant_explores_that_share_of_any_policys_decisions(kind):
     if kind != "script":
         net = marl.Net(recurrent="gru" if kind == "recurrent network" else None)
         policy = marl.Policy(Matching().kinds[0].observation_space, Noise().action, net)
-        policy.actor.linears[-1].bias.data[0] = 50
+        policy.network.actor.linears[-1].bias.data[0] = 50
     batch = sampled(marl.EpsilonGreedy(0.4), Matching, policy, [5000], num_envs=16)
     assert set(batch["epsilon"]) == {0.4}
     assert np.bincount(batch["action"]) / len(batch) == pytest.approx([0.7, *[0.1] * 3], abs=0.025)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import marl
-from marl.sampling.naming import chosen_name, prefix
+from marl.data.genealogy import prefix
+from marl.sampling.naming import chosen_name
 from marl.testing import Timeline
 from tests.policies.helpers import policy_for
 

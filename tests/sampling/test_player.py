@@ -96,7 +96,7 @@ def test_it_follows_a_policy_that_is_still_learning():
     policy = policy_for(Noise)
     player = marl.Player({"a": policy}, greedy=True)
     for action in (2, 1):
-        policy.actor.linears[-1].bias.data[action] = 100 / action
+        policy.network.actor.linears[-1].bias.data[action] = 100 / action
         assert player.act({"a": OBS}) == {"a": action}
 
 

@@ -21,13 +21,13 @@ def cycling(*actions):
     return marl.Scripted.per_life(lambda agent, rng: always(next(remaining)).act)
 
 
-def test_means_lives_and_wins_match_hand_worked_numbers():
+def test_means_and_lives_match_hand_worked_numbers():
     # Red's lives earn 3 and 5, and blue's one life 4 * 1.
     result = marl.evaluate(Arena, {"red": always(1), "blue": always(1)}, episodes=5, num_envs=2)
     assert result.episodes == 5
     assert result.mean_return == {"red": 4, "blue": 4}
-    assert result.win_rate == {"red": 1, "blue": 0}
-    assert result.draw_rate == {"red": 0, "blue": 0}
+    assert result.episode_return == {"red": 8, "blue": 4}
+    assert result.population == {"red": 8 / 5, "blue": 4 / 5}
     assert len(result.lives) == 15
     shared = {"world": 0, "episode": 0, "ended": "terminated", "parent": None, "born": 0}
     lives = [(0, "red_0", "red", 3), (2, "blue_0", "blue", 4), (1, "red_1", "red", 5)]
@@ -65,7 +65,6 @@ def test_lives_of_one_episode_are_not_taken_for_independent():
 def test_one_episode_gives_no_false_confidence():
     result = marl.evaluate(Arena, {"all": always(1)}, episodes=1)
     assert result.return_interval == {"all": (-math.inf, math.inf)}
-    assert result.win_rate == {"all": 0.5}
 
 
 def test_short_episodes_are_not_favoured():

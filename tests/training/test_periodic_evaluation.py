@@ -104,7 +104,7 @@ def test_a_class_of_opponent_that_needs_arguments_is_named():
 def test_an_opponent_that_cannot_play_is_refused_before_training(tmp_path):
     with small(env_args={"width": 3}, out=tmp_path / "wider"):
         pass
-    with pytest.raises(marl.SettingsError, match=r"assigned to the policy '\(opponent\) "):
+    with pytest.raises(marl.SettingsError, match="wider' cannot play the team 'blue'"):
         small(eval_every=10**6, eval_against=[str(tmp_path / "wider")], out=tmp_path / "new")
     assert not (tmp_path / "new").exists()
     with pytest.raises(marl.SettingsError, match=r"takes a function \(obs, info\)"):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple, Self
 
+from marl.evaluation import referee
+
 Interval = tuple[float, float]
 
 
@@ -38,14 +40,20 @@ class BestResponse:
     """Whether the whole game was searched."""
     method: str
     """How the response was found, in words."""
+    no_winner: str = ""
+    """Why summed rewards name no winner, if they do not. Wins and draws are then empty."""
 
     @classmethod
-    def of(cls, results: Mapping[str, TeamResult], *, exact: bool, method: str) -> Self:
+    def of(
+        cls, results: Mapping[str, TeamResult], *, exact: bool, method: str, no_winner: str = ""
+    ) -> Self:
         columns = {
             name: {team: getattr(result, name) for team, result in results.items()}
             for name in TeamResult._fields
         }
-        return cls(**columns, exact=exact, method=method)
+        if no_winner:
+            columns |= {name: {} for name in ("win_rate", "win_interval", "draw_rate")}
+        return cls(**columns, exact=exact, method=method, no_winner=no_winner)
 
     @property
     def exploitability(self) -> float:
@@ -55,6 +63,4 @@ class BestResponse:
 
 def won_and_drawn(scores: Mapping[str, float], team: str) -> tuple[bool, bool]:
     """Whether the team is first alone, and whether it shares first place."""
-    top = max(scores.values(), default=0.0)
-    leaders = [name for name, score in scores.items() if score == top]
-    return leaders == [team], team in leaders and len(leaders) > 1
+    return referee.won_and_drawn(scores, [team])

@@ -1,0 +1,227 @@
+"""An env with its teams and its referee, in which players meet without learning."""
+
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from marl.data.batch import Array
+from marl.distributed.communicator import Communicator
+from marl.evaluation.layout import Layout, check_rivals, starting_layout
+from marl.evaluation.partners import find_partners
+from marl.evaluation.referee import DEFAULT_MAX_TICKS, Outcome, Referee, leaders, won_and_drawn
+from marl.evaluation.seating import Roster, RosterAssigner, TeamAssigner
+from marl.sampling.actor_table import PolicyBinding
+from marl.sampling.assigners import Births, PolicyAssigner
+from marl.sampling.episodes import Episode, Episodes, LifeRecord
+from marl.sampling.naming import Teams
+from marl.sampling.rollout_loop import RolloutLoop, open_loop
+from marl.sampling.threads import torch_threads
+from marl.settings.per_policy import Naming
+from marl.settings.run import RunSettings
+from marl.worlds import EnvSource, Spaces, Worlds, open_worlds
+from marl.worlds.calls import dict_outcome
+
+_WORLDS_TO_LOOK_AT = 4
+
+MakeAssigner = Callable[[RolloutLoop], PolicyAssigner]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arena:
+    source: EnvSource
+    run: RunSettings
+    """Its `max_ticks` is the user's own, which may be None."""
+    teams: Naming | None = None
+    outcome: Outcome | None = None
+    finds_partners: bool = True
+    """Whether seats that share a reward are joined, if there are no `teams` and no `outcome`."""
+    first_world: int = 0
+    """Where the numbers of its worlds start, if others are open too."""
+    keep_alive: Callable[[], object] = bool
+    """Called at every tick, for the sake of any ranks that wait."""
+
+    @property
+    def max_ticks(self) -> int:
+        return self.run.max_ticks or DEFAULT_MAX_TICKS
+
+    @cached_property
+    def layout(self) -> Layout:
+        """It has at least two teams."""
+        count = min(self.run.num_envs, _WORLDS_TO_LOOK_AT)
+        options = {"workers": min(self.run.workers, count), "first_world": self.first_world}
+        with closing(open_worlds(self.source, count, **options)) as worlds:  # type: ignore[arg-type]
+            return self.layout_in(worlds, Episodes(count, 0, count, self.run.seed))
+
+    def layout_in(self, worlds: Worlds, episodes: Episodes) -> Layout:
+        teams = Teams(self.teams, worlds.teams)
+        layout = starting_layout(worlds, episodes, teams, Communicator())
+        # A user's outcome function knows the teams by the names that they have without this.
+        free = self.finds_partners and self.teams is None and self.outcome is None
+        after = self.first_world + len(episodes.number)
+        if free and len(layout.teams) > 2:
+            teams.name_by(find_partners(self.source, self.run, rivals=True, first_world=after))
+            if teams.naming is not None:
+                layout = starting_layout(worlds, episodes, teams, Communicator())
+        check_rivals(layout, teams, worlds.name)
+        return layout
+
+    @property
+    def team_naming(self) -> Naming | None:
+        """The `teams=` that gives the layout's teams."""
+        return self.layout.naming if self.teams is None else self.teams
+
+    def referee(self, layout: Layout | None = None, *, sides_swap: bool = False) -> Referee:
+        """Given the `layout`, it checks that the partners who were joined still share a reward."""
+        cap = None if self.run.max_ticks else DEFAULT_MAX_TICKS
+        partners = layout.joined if layout and self.teams is None else ()
+        return Referee(
+            self.source.name, self.outcome, cap, sides_swap=sides_swap, partners=partners
+        )
+
+    def assigner(
+        self,
+        loop: RolloutLoop,
+        own: Callable[[Teams | None], PolicyAssigner],
+        against: Roster,
+        team: str,
+        greedy: bool,
+    ) -> PolicyAssigner:
+        """The opponent's policies all count under its name in brackets."""
+        teams, label = self.layout.fix(loop.teams), f"({against.name})"
+        opponent = RosterAssigner(loop.actors, against, teams, greedy=greedy, label=label)
+        return TeamAssigner(teams.names.index(team), own(teams), opponent)
+
+    def open_loop(
+        self,
+        roster: Roster,
+        against: Roster | None = None,
+        team: str | None = None,
+        *,
+        greedy: bool = False,
+        greedy_opponent: bool | None = None,
+        episodes: int | None = None,
+    ) -> RolloutLoop:
+        """The player has every agent, or else one `team` against an opponent. The caller closes it.
+
+        With `episodes`, the loop's assigner is a Quota of that many.
+        """
+
+        def make_assigner(loop: RolloutLoop) -> PolicyAssigner:
+            def own(teams: Teams | None) -> PolicyAssigner:
+                return RosterAssigner(loop.actors, roster, teams, greedy=greedy)
+
+            if against is None or team is None:
+                assigner = own(loop.teams)
+            else:
+                theirs = greedy if greedy_opponent is None else greedy_opponent
+                assigner = self.assigner(loop, own, against, team, theirs)
+            return assigner if episodes is None else Quota(assigner, loop, episodes)
+
+        count = min(self.run.num_envs, episodes or self.run.num_envs)
+        return open_loop(
+            self.source,
+            replace(self.run, num_envs=count, max_ticks=self.max_ticks, ranks=1),
+            make_assigner,
+            first_world=self.first_world,
+            infos=roster.needs_infos or (against is not None and against.needs_infos),
+            track_teams=True,
+            teams=self.teams if against is None else self.team_naming,
+            keep_lives=True,
+        )
+
+    def play(self, loop: RolloutLoop) -> list[Episode]:
+        """Run a loop that was opened with `episodes` to its end, and close it."""
+        quota = loop.assigner
+        assert isinstance(quota, Quota)
+        with closing(loop), torch_threads(1):
+            while len(quota.finished) < quota.episodes:
+                loop.tick()
+                self.keep_alive()
+        return sorted(quota.finished, key=lambda episode: (episode.world, episode.number))
+
+    def judge(
+        self, env: Any, totals: Mapping[Hashable, float], *, ticks: int, cut: bool = False
+    ) -> dict[Hashable, Literal["won", "lost", "drew"]]:
+        """Each agent's result in a game that was played on an env object, if it has one."""
+        if len(totals) < 2:
+            return {}
+        team_of = {agent: self.layout.team_of(agent) for agent in totals}
+        answer = dict_outcome(env, cut=cut)
+        episode = Episode(
+            world=0,
+            number=0,
+            ticks=ticks,
+            returns=dict.fromkeys(team_of.values(), 0.0),
+            scores=None if isinstance(answer, str) else answer,
+            lives=[],
+            broken=False,
+            cut=cut,
+            _problem=answer if isinstance(answer, str) else "",
+            _team_of={str(agent): team for agent, team in team_of.items()},
+        )
+        for life, (agent, team) in enumerate(team_of.items()):
+            episode.returns[team] += totals[agent]
+            episode.lives.append(_whole_life(life, agent, team, totals[agent], episode))
+            spaces = Spaces(env.observation_space(agent), env.action_space(agent))
+            episode._spaces_of[life] = spaces.key
+        episode._count_lives()
+        scores = self.referee().judge([episode])[0] or {}
+        first = leaders(scores)
+        return {
+            agent: "lost" if team not in first else "won" if won else "drew"
+            for agent, team in team_of.items()
+            if team in scores
+            for won, _ in [won_and_drawn(scores, [team])]
+        }
+
+
+def _whole_life(life: int, agent: Hashable, team: str, total: float, game: Episode) -> LifeRecord:
+    return {
+        "world": 0,
+        "episode": 0,
+        "agent": agent,
+        "policy": None,
+        "team": team,
+        "return": total,
+        "length": game.ticks,
+        "ended": "truncated" if game.cut else "terminated",
+        "life": life,
+        "parent": None,
+        "born": 0,
+        "died": game.ticks,
+    }
+
+
+class Quota(PolicyAssigner):
+    """Each world plays its share of the episodes, since the first to end are the short ones."""
+
+    reads_results = True
+
+    def __init__(self, inner: PolicyAssigner, loop: RolloutLoop, episodes: int) -> None:
+        super().__init__(inner.actors)
+        self._inner, self.reads_ids, self.episodes = inner, inner.reads_ids, episodes
+        worlds = len(loop.episodes.number)
+        self._left = (np.arange(worlds) + episodes) // worlds
+        self.finished: list[Episode] = []
+
+    def bindings(self, births: Births) -> Array:
+        return self._inner.bindings(births)
+
+    def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
+        return self._inner.binding_of(name, spaces)
+
+    def admit(self, worlds: Array) -> Array:
+        worlds = worlds[self._left[worlds] > 0]
+        self._left[worlds] -= 1
+        return worlds
+
+    def finish(self, worlds: Array, episode_of: Callable[[int], Episode]) -> None:
+        for world in worlds.tolist():
+            if (episode := episode_of(world)).broken:  # It has no result, so another is played.
+                self._left[world] += 1
+            else:
+                self.finished.append(episode)

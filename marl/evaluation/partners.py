@@ -1,0 +1,187 @@
+"""Teams that always share a reward are one team. Random games show which do."""
+
+import contextlib
+import glob
+import hashlib
+import os
+import random
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from marl.data.batch import Array
+from marl.data.genealogy import prefix
+from marl.distributed.communicator import Communicator
+from marl.errors import MarlError
+from marl.evaluation.layout import PARTNERS, Layout, starting_layout
+from marl.evaluation.referee import Referee, shared_returns
+from marl.evaluation.seating import Roster, RosterAssigner
+from marl.policies.policy import seeded
+from marl.policies.scripted import Random
+from marl.sampling.episodes import Episode
+from marl.sampling.rollout_loop import RolloutLoop, open_loop
+from marl.settings.run import RunSettings
+from marl.worlds import EnvSource
+from marl.worlds.trial import pickled
+from marl_envs.registry import is_native
+
+_WORLDS, _GAMES, _TICKS, _DECISIONS = 4, 200, 10_000, 200_000
+"""The random games stop at whichever of the last three comes first."""
+_EVIDENCE = 4
+"""Games of each kind that partners must have shared."""
+_found: dict[object, dict[str, str] | None] = {}
+
+
+class SharedRewards:
+    """One game can show that two teams are not partners. Only many can suggest that they are."""
+
+    def __init__(self, teams: Iterable[str]) -> None:
+        self._teams = list(teams)
+        self.candidates = [self._teams]
+        """Groups of teams that no game has told apart."""
+        self.games: list[tuple[dict[str, float], int]] = []
+        """Each team's return per life, and the ticks."""
+
+    def split(self, results: Mapping[str, object]) -> None:
+        """Teams stay together only if they have equal results, and not None."""
+        groups = defaultdict(list)
+        for number, group in enumerate(self.candidates):
+            for team in (team for team in group if results.get(team) is not None):
+                groups[number, results[team]].append(team)
+        self.candidates = [group for group in groups.values() if len(group) > 1]
+
+    def add(self, episode: Episode, scores: Mapping[str, float]) -> None:
+        """`scores` are the env's own, which can part teams whose rewards are equal."""
+        returns = shared_returns(episode)
+        self.split({t: (min(own), scores.get(t)) for t, own in returns.items() if len(own) == 1})
+        self.games.append(({team: fmean(own) for team, own in returns.items()}, episode.ticks))
+
+    def partners(self) -> list[list[str]]:
+        return [group for group in self.candidates if self._is_evident(group)]
+
+    def _is_evident(self, group: list[str]) -> bool:
+        """Rivals get equal rewards too: in draws, as losers, or from a cost for each tick."""
+        own = [returns[group[0]] for returns, _ in self.games]
+        per_tick = [round(returns[group[0]] / max(ticks, 1), 5) for returns, ticks in self.games]
+        counts = [len(own) - max(Counter(each).values(), default=0) for each in (own, per_tick)]
+        if len(group) < len(self._teams):
+            games = [(returns[group[0]], returns.values()) for returns, _ in self.games]
+            counts += [sum(mine > min(every) for mine, every in games)]
+            counts += [sum(mine < max(every) for mine, every in games)]
+        return min(counts) >= _EVIDENCE
+
+
+def find_partners(
+    source: EnvSource, run: RunSettings, *, rivals: bool, first_world: int = 0
+) -> dict[str, str] | None:
+    """The `teams=` that joins partners, or None if there are none. It opens worlds of its own.
+
+    With `rivals`, at least two teams must remain.
+    """
+    count, sent = min(run.num_envs, _WORLDS), pickled(source)
+    # In a worker, the games leave no trace in what the env shares with the user's program.
+    apart = sent is not None and os.name == "posix" and not is_native(source.reference or "")
+    workers, cap = min(max(run.workers, int(apart)), count), run.max_ticks or _TICKS // _WORLDS
+    few = RunSettings(
+        num_envs=count, workers=workers, max_ticks=cap, inherit=run.inherit, timeout=run.timeout
+    )
+    key = hashlib.sha256(sent or b"").digest(), few, rivals
+    if sent is None or key not in _found:
+        # The run itself meets the env's faults, and reports them with a checkpoint.
+        with own_random_streams(0), warnings.catch_warnings(action="ignore"):
+            try:
+                _found[key] = _play(source, few, rivals, first_world)
+            except MarlError:
+                return None
+    return _found[key]
+
+
+def _play(source: EnvSource, run: RunSettings, rivals: bool, first: int) -> dict[str, str] | None:
+    loop = open_loop(
+        source, run, _RandomGames, first_world=first, track_teams=True, keep_lives=True
+    )
+    with contextlib.closing(loop):
+        assert isinstance(loop.assigner, _RandomGames)
+        layout = loop.assigner.layout
+        # Agents of one prefix are already one team for a learner that needs no rivals.
+        groups = loop.assigner.play(loop, whole_counts=not (rivals or layout.solo))
+        return _naming(layout, groups) if groups else None
+
+
+class _RandomGames(RosterAssigner):
+    reads_results = True
+
+    def __init__(self, loop: RolloutLoop) -> None:
+        super().__init__(loop.actors, Roster({"random": Random()}))
+        assert loop.teams is not None
+        self.layout = starting_layout(loop.worlds, loop.episodes, loop.teams, Communicator())
+        self._names = self.layout.fix(loop.teams).names
+        self._shared = SharedRewards(self.layout.teams)
+        self._referee = Referee(loop.worlds.name, None)
+
+    def play(self, loop: RolloutLoop, whole_counts: bool) -> list[list[str]]:
+        """`whole_counts`: whether a group of all the teams is wanted."""
+        shared, decisions, ticks, everyone = self._shared, 0, 0, [[*self.layout.teams]]
+        if len(self.layout.teams) < (2 if whole_counts else 3):
+            return []
+        while shared.candidates and len(shared.games) < _GAMES:
+            loop.tick()
+            acting, ticks = sum(len(movers.seen) for movers in loop.turns), ticks + 1
+            if (decisions := decisions + acting) > _DECISIONS or loop.env_steps > _TICKS:
+                break
+            if not whole_counts and shared.partners() == everyone and len(shared.games) > 32:
+                break
+            if ticks.bit_count() == 1:
+                self._compare_so_far(loop, acting)
+        return [group for group in shared.partners() if whole_counts or [group] != everyone]
+
+    def _compare_so_far(self, loop: RolloutLoop, acting: int) -> None:
+        """So that a long game need not be finished. In a game of turns, rewards may be pending."""
+        lives, alive = loop.lives, np.flatnonzero(loop.lives.binding >= 0)
+        founders = alive[(lives.born[alive] == 0) & (alive % lives.worlds == 0)]
+        totals: dict[str, set[float]] = defaultdict(set)
+        for team, total in zip(lives.team[founders], lives.total[founders].tolist(), strict=True):
+            totals[self._names[team]].add(round(total, 5))
+        if acting == len(alive) and totals.keys() >= self.layout.teams.keys():
+            self._shared.split({team: min(own) for team, own in totals.items() if len(own) == 1})
+
+    def finish(self, worlds: Array, episode_of: Callable[[int], Episode]) -> None:
+        for episode in map(episode_of, worlds.tolist()):
+            if not episode.broken:
+                self._shared.add(episode, self._referee.env_scores(episode))
+
+
+def _naming(layout: Layout, groups: list[list[str]]) -> dict[str, str]:
+    """Patterns by prefix where a prefix tells the team, so that later agents are covered too."""
+    joined = {team: PARTNERS.join(group) for group in groups for team in group}
+    by_prefix = defaultdict(set)
+    for starter in layout.starters:
+        by_prefix[prefix(starter.agent)].add(starter.team)
+    naming = {}
+    for agent, team, *_ in layout.starters:
+        stem = f"{prefix(agent)}_"
+        tells = by_prefix[prefix(agent)] == {team} and str(agent).startswith(stem)
+        naming[f"{glob.escape(stem)}*" if tells else glob.escape(str(agent))] = joined.get(
+            team, team
+        )
+    # The first match wins, and "red_*" would also match "red_king_0".
+    return dict(sorted(naming.items(), key=lambda pair: -pair[0].count("_")))
+
+
+@contextlib.contextmanager
+def own_random_streams(seed: int) -> Iterator[None]:
+    """Envs and bots may draw from the global streams, which training's envs may use too."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        with seeded(seed, gpu):
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
