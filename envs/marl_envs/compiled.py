@@ -22,6 +22,7 @@ import numba
 from numba.core import event
 from numba.core.bytecode import FunctionIdentity
 from numba.core.caching import CompileResultCacheImpl, NullCache
+from numba.core.codegen import RuntimeLinker
 from numba.core.serialize import dumps
 from numba.core.sigutils import normalize_signature
 from numba.extending import register_jitable
@@ -154,9 +155,14 @@ class _Cache(NullCache):
         file, source = self._files.pop(sig)
         if _has_stale_callee(source) or not self._store.check_cachable(cres):
             return
+        payload = dumps(self._store.reduce(cres))
+        # A recursion through two functions, or with two signatures, is linked only by a process
+        # that compiles it. One that loaded this code would abort.
+        if RuntimeLinker.PREFIX.encode() in payload:
+            return
         partial_file = file.with_suffix(f".{uuid.uuid4().hex[:8]}.tmp")
         try:
-            partial_file.write_bytes(dumps(self._store.reduce(cres)))
+            partial_file.write_bytes(payload)
             partial_file.replace(file)
         except OSError as error:
             with suppress(OSError):

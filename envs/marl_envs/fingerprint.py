@@ -80,13 +80,13 @@ class Fingerprint:
             return _parts_of_dispatcher(value)
         if isinstance(value, partial):
             return value.func, value.args, value.keywords
-        if isinstance(value, FunctionType) and not _is_library_code(value):
+        if isinstance(value, FunctionType) and not is_library_code(value):
             return value.__code__, value.__defaults__, value.__kwdefaults__, self._reads(value)
         if hasattr(value, "class_type"):  # a jitclass
             raise Opaque(repr(value))
         if hasattr(value, "_defn"):  # an intrinsic
             return value._defn, value._ctor_kwargs
-        if _is_library_code(value):
+        if is_library_code(value):
             return _home(value), getattr(value, "__qualname__", value.__name__)
         if isinstance(value, type):
             own = {k: v for k, v in vars(value).items() if not k.startswith(("__", "_abc_"))}
@@ -119,8 +119,8 @@ class Fingerprint:
         if hasattr(function, "_defn"):
             return []
         templates = getattr(self._context._lookup_global(function), "templates", ())
-        if _is_library_code(function):
-            templates = filter(_is_extension, templates)
+        if is_library_code(function):
+            templates = filter(is_extension, templates)
         return [_parts_of_template(template) for template in templates]
 
 
@@ -132,10 +132,10 @@ def _extensions(functions: int, attributes: int) -> list[tuple[str, bool, Any]]:
     """
     found = [
         (template._attr, False, template)
-        for template in filter(_is_extension, _TEMPLATES.attributes[:attributes])
+        for template in filter(is_extension, _TEMPLATES.attributes[:attributes])
     ]
-    for template in filter(_is_extension, _TEMPLATES.functions[:functions]):
-        if _is_library_code(key := template.key):
+    for template in filter(is_extension, _TEMPLATES.functions[:functions]):
+        if is_library_code(key := template.key):
             found.append((key.__name__, _home(key) in ("_operator", "builtins"), template))
     return sorted(found, key=lambda extension: extension[0])
 
@@ -155,7 +155,7 @@ def _home(value: Any) -> str:
     return getattr(value, "__module__", None) or type(value).__module__
 
 
-def _is_library_code(value: Any) -> bool:
+def is_library_code(value: Any) -> bool:
     """False for an instance of a library's class that wraps a user's code, such as a cfunc."""
     if not _in_library(home := _home(value)):
         return False
@@ -163,9 +163,10 @@ def _is_library_code(value: Any) -> bool:
     return named is value or isinstance(value, FunctionType | BuiltinFunctionType | type)
 
 
-def _is_extension(template: Any) -> bool:
+def is_extension(template: Any) -> bool:
+    """Whether one of numba's typing templates stands for a user's overload."""
     function = getattr(template, "_overload_func", None)
-    return isinstance(function, FunctionType) and not _is_library_code(function)
+    return isinstance(function, FunctionType) and not is_library_code(function)
 
 
 def _parts_of_template(template: Any) -> Any:
@@ -183,7 +184,8 @@ def _parts_of_dispatcher(function: Any) -> Any:
     compiled = {*function.stats.cache_misses, *function.stats.cache_hits}
     written = sorted(str(signature) for signature in compiled if not isinstance(signature, tuple))
     only = None if function._can_compile else list(map(str, function.nopython_signatures))
-    options = sorted(function.targetoptions.items()), function._compiler.pipeline_class
+    pipeline = function._compiler.pipeline_class
+    options = sorted(function.targetoptions.items()), getattr(pipeline, "digest", pipeline)
     return function.py_func, options, function.locals, written, only
 
 

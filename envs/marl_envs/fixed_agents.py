@@ -6,8 +6,8 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from marl_envs.inputs import Arrays, InputChecks, copy_arrays, overwrite_arrays
 from marl_envs.native import Indices, Kind, NativeEnv
-from marl_envs.saving import copy_arrays, overwrite_arrays
 from marl_envs.ticks import ACTS, BORN, OBSERVED, Group, Tick
 
 STARTING: Final = BORN | ACTS | OBSERVED
@@ -68,6 +68,8 @@ class FixedAgentsEnv(NativeEnv):
                 )
             )
             agents, values = agents + count, values + size
+        slots = [range(members.agents.start, members.agents.stop) for members in self._members]
+        self._checks = InputChecks(num_worlds, self.kinds, slots)
         self._outputs = Outputs(
             obs=np.zeros((num_worlds, values), np.float32),
             reward=np.zeros((num_worlds, agents)),
@@ -77,6 +79,7 @@ class FixedAgentsEnv(NativeEnv):
 
     def observe(self, worlds: Indices) -> Tick:
         obs, reward, flags, over = self._outputs
+        worlds = self._checks.worlds(worlds)
         everyone = len(worlds) == len(over)
         if not everyone:
             obs, reward, flags, over = obs[worlds], reward[worlds], flags[worlds], over[worlds]
@@ -97,10 +100,13 @@ class FixedAgentsEnv(NativeEnv):
                     obs=obs[:, members.values].ravel().reshape(entries, size),
                 )
             )
-        return Tick(groups=groups, done=np.asarray(worlds)[over])
+        return Tick(groups=groups, done=worlds[over])
 
     def save(self) -> dict[str, NDArray[Any]]:
         return copy_arrays(self._state._asdict() | self._outputs._asdict())
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
-        overwrite_arrays(self._state._asdict() | self._outputs._asdict(), saved)
+        overwrite_arrays(self._state._asdict() | self._outputs._asdict(), saved, self._check_state)
+
+    def _check_state(self, state: Arrays) -> None:
+        """Raises a ValueError if a value that the kernels use as an index is out of range."""

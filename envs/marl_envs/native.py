@@ -36,6 +36,8 @@ class NativeEnv(ABC):
     turn_based: ClassVar[bool] = False
     """Whether exactly one agent acts per tick, which makes the PettingZoo face an AECEnv."""
 
+    metadata: Mapping[str, Any] = {}
+    """What the game declares, as a PettingZoo env would: `perfect_information`, `return_bounds`."""
     kinds: Sequence[Kind]
     teams: Sequence[str] = ()
     """Team names. Left empty, each kind is a team."""

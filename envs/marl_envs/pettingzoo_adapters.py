@@ -51,6 +51,7 @@ class _Face:
             "render_modes": modes,
             "render_fps": _FRAMES_PER_SECOND,
             "is_parallelizable": not native.turn_based,
+            **native.metadata,
         }
         self.agents: list[str] = []
         # Optional in PettingZoo too: an env with births has no list of possible agents.

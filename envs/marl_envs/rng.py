@@ -16,7 +16,7 @@ def new_streams(num_worlds: int) -> Streams:
     return np.zeros(num_worlds, np.uint64)
 
 
-@kernel
+@kernel(boundscheck=True)
 def uniform(streams: Streams, world: int) -> float:
     """The world's next number in [0, 1)."""
     streams[world] += np.uint64(0x9E3779B97F4A7C15)

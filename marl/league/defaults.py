@@ -2,23 +2,21 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Collection
 from typing import NamedTuple
 
 from marl.algorithms.actor_critic.settings import PPO
 from marl.algorithms.base import Algorithm
 from marl.algorithms.klent.learner import KLENT
-from marl.errors import MarlError
 from marl.league.game_kind import GameKind, find_game_kind
 from marl.runs.run_config import RunConfig
-from marl.search.simulator import Stakes
-from marl.search.simulators import simulator_for_source
+from marl.search.verdict import Verdict, examine
 from marl.settings.base import hints
 from marl.settings.net import Net
 from marl.settings.run import RunSettings
 from marl.settings.schedule import Linear
 from marl.worlds import EnvSource
+from marl.worlds.declarations import HOW_TO_DECLARE
 
 _SMALL_TEAM = 8
 """In a larger team, one member's choice is lost in the noise of the team's reward."""
@@ -54,7 +52,7 @@ def with_default_method(
         run_config, algo=method.algo, net=net, run=run, matchmaking=matchmaking
     )
     games = "" if matchmaking == run_config.matchmaking else f" Matchmaking is {matchmaking}."
-    return chosen, f"Chose {method.reason}.{games} Give --algo to choose yourself."
+    return chosen, f"Chose {method.reason}.{games} Give `algo` to choose yourself."
 
 
 def default_worlds(kind: GameKind) -> int:
@@ -73,34 +71,27 @@ def _league_method(kind: GameKind, source: EnvSource, run: RunSettings) -> Metho
         return Method(_team_ppo(), "PPO with the team critic, as this game has small teams")
     if not (kind.turn_based and kind.discrete and kind.moves):
         return Method(PPO(), "PPO, as this is no short game of turns, and has no small teams")
-    if stakes := _stakes_if_nothing_is_hidden(source, run):
+    verdict = examine(source, in_worker=run.worker_restarts > 0, timeout=run.timeout)
+    if verdict.searchable:
         algo: Algorithm = KLENT(
-            opening_moves=round(_OPENING_SHARE * kind.moves), gamma=_discount(stakes, kind.moves)
+            opening_moves=round(_OPENING_SHARE * kind.moves), gamma=_discount(verdict, kind.moves)
         )
         reason = "KLENT with random openings, as this is a game of turns with nothing hidden"
         return Method(algo, reason, _MOSTLY_SELF_PLAY)
     # Fixed horizons, since a league does not know how long it will be trained for.
     algo = PPO.regularised(25_000_000, lr=Linear(2e-3, 3e-4, 20_000_000))
     reason = "regularised PPO, as this is a game of turns that may have chance or hidden cards"
+    if not verdict.declared:
+        reason += f". {HOW_TO_DECLARE}"
     return Method(algo, reason, _MOSTLY_SELF_PLAY)
 
 
-def _discount(stakes: Stakes, moves: float) -> float:
+def _discount(verdict: Verdict, moves: float) -> float:
     """A player that wins by the shortest way meets fewer positions in which it could go wrong.
 
     Only where a win is worth what a loss costs does a discount leave the results in their order.
     """
-    won_or_lost = math.isfinite(stakes.best) and stakes.worst == -stakes.best
-    return round(math.exp(-2 / moves), 3) if won_or_lost else 1.0
-
-
-def _stakes_if_nothing_is_hidden(source: EnvSource, run: RunSettings) -> Stakes | None:
-    """As a search would judge it. That plays in this process, so not if the env may crash it."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return None if run.worker_restarts else simulator_for_source(source).stakes
-    except MarlError:
-        return None
+    return round(math.exp(-2 / moves), 3) if verdict.won_or_lost else 1.0
 
 
 def _team_ppo() -> PPO:

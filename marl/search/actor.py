@@ -13,8 +13,7 @@ from marl.policies.policy import Policy
 from marl.sampling.threads import torch_threads
 from marl.search import tree
 from marl.search.evaluators import CompiledEvaluator, Evaluator
-from marl.search.simulator import Simulator
-from marl.search.simulators import simulator_for_env, simulator_for_source
+from marl.search.simulators import Simulator, simulator_for_env, simulator_for_source
 from marl.search.turns import has_ended
 from marl.settings.base import Bounds, convert
 
@@ -22,7 +21,7 @@ Simulations = Annotated[int, Bounds(1, 2**20)]
 
 
 class Search(Actor):
-    """Plays turn-based games without chance or hidden information, by Gumbel tree search.
+    """Plays turn-based games that declare perfect information, by Gumbel tree search.
 
     `policy` judges every player's positions, with its value or its Q-values. Give the search
     wherever a policy is taken, or call `act` in your own loop.
@@ -98,7 +97,7 @@ class Search(Actor):
                 f"the policy of the Search has {self.policy.spaces}, but the env {simulator.spaces}"
             )
         kind = CompiledEvaluator if CompiledEvaluator.takes(self.policy) else Evaluator
-        evaluate = kind(self.policy, simulator.stakes.spread, self._prior_weight)
+        evaluate = kind(self.policy, simulator.payoffs.spread, self._prior_weight)
         return tree.search(simulator, roots, evaluate, self.simulations, self._value_scale, noise)
 
 

@@ -10,8 +10,9 @@ from marl.policies.patterns import PatternEncoder
 from marl.policies.policy import Policy
 from marl.policies.stack import packed
 from marl.policies.standard_network import StandardNetwork
-from marl.search.simulator import Positions
+from marl.search.turns import Positions
 from marl.worlds.codecs import field
+from marl_envs.boards.rules import LARGEST_SCORE
 
 _Q_SHARPNESS = 10.0
 """Q-values become logits at this many per range of results."""
@@ -34,7 +35,7 @@ class Evaluator:
             values = np.where(positions.mask, logits, logits.min()).max(axis=1)
         if values is None:
             raise SettingsError("Search needs a value or Q-values, and this network gives neither")
-        if not np.isfinite(logits.sum() + values.sum()):
+        if not np.abs(logits).max() + np.abs(values).max() <= LARGEST_SCORE:
             raise SettingsError("the policy of the Search gives NaN or infinity")
         scaled = np.multiply(logits, self._logit_scale, order="C")
         return scaled, self._centre + self._spread * values

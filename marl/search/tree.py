@@ -5,8 +5,9 @@ in proportion to an improved policy, `softmax(logits + sigma(q))`. Three things 
 
 - A value has one entry per player, and each node maximises its own mover's. So players may move
   twice, and there may be more than two.
-- A node whose result is certain is *solved* and never visited again. Every simulation therefore
-  adds one node, and a proven result is not averaged with guesses.
+- A node is *solved* if all its moves are, or if a solved move reaches the game's declared bound. It
+  is never visited again, so every simulation adds one node, and a proven result is not averaged
+  with estimates.
 - `sigma` measures q against the game's range of results, not the node's. Where all moves are
   equally good, the node's own range would magnify the network's noise.
 """
@@ -17,7 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from marl.data.batch import Array
-from marl.search.simulator import Positions, Simulator
+from marl.errors import SettingsError
+from marl.search.simulators import Simulator
+from marl.search.turns import Positions
 from marl_envs.compiled import kernel
 
 Evaluate = Callable[[Positions], tuple[Array, Array]]
@@ -38,8 +41,10 @@ _EDGE = np.dtype(
     [("move", np.int32), ("child", np.int32), ("logit", np.float32), ("prior", np.float32)]
 )
 """A legal move. `child` is 0 until the move has been tried."""
-_REWARD, _ESTIMATE, _VALUE = range(3)
-"""A node's reward on arrival, and its later return: by the network, and by the search."""
+_REWARD, _EARNED, _ESTIMATE, _VALUE = range(4)
+"""A node's last reward, its rewards since the root, and its later return by network and search."""
+_LOWEST, _HIGHEST = range(2)
+"""The bounds of a player's return from the root on."""
 
 
 class Found(NamedTuple):
@@ -88,15 +93,19 @@ def _grow(
     value_scale: float,
     noise: Array,
 ) -> Found:
-    (count, width), size, stakes = noise.shape, simulations + 1, simulator.stakes
+    (count, width), size, payoffs = noise.shape, simulations + 1, simulator.payoffs
     nodes, edges = np.empty((count, size), _NODE), np.empty((count, size, width), _EDGE)
-    values = np.empty((count, size, 3, len(stakes.slope)), np.float32)
+    values = np.empty((count, size, 4, len(payoffs.slope)), np.float32)
     tree: Any = (nodes, edges, values)
-    scale = value_scale / stakes.spread
+    scale = value_scale / payoffs.spread
     candidates, scores = np.zeros((count, width), np.bool_), np.zeros(width)
     trees, parents, moves = np.arange(count), np.full(count, -1), np.zeros(count, np.int64)
-    limits: Any = (stakes.slope, stakes.offset, stakes.worst, stakes.best)
     positions = simulator.begin(roots, size)
+    if not (positions.mask.shape == noise.shape and positions.mask.any(axis=1).all()):
+        raise SettingsError("a search must start from a position that has a legal move")
+    lowest, highest = payoffs.bounds
+    bounds, span = _bounds_from_roots(payoffs.bounds, positions.reward), highest - lowest
+    game: Any = (payoffs.slope, payoffs.offset, bounds, span)
     for node in range(size):
         if node:
             count = _descend(  # type: ignore[call-arg]
@@ -107,12 +116,21 @@ def _grow(
             positions = simulator.expand(trees[:count], parents[:count], moves[:count], node)
         logits, estimates = evaluate(positions)
         leaves: Any = (positions.mover, positions.reward, positions.mask, logits, estimates)
-        _attach(*tree, trees[:count], parents, node, *leaves, *limits)  # type: ignore[call-arg]
+        _attach(*tree, trees[:count], parents, node, *leaves, *game)  # type: ignore[call-arg]
+    rounding = 1e-4 * max(-lowest, highest)
+    if (bounds[:, _HIGHEST] - bounds[:, _LOWEST] < span - rounding).any():
+        raise SettingsError(f"the game paid a return outside its return_bounds {payoffs.bounds}")
     found = Found(moves, *np.zeros((4, *noise.shape), np.float32))
     _conclude(  # type: ignore[call-arg]
-        *tree, noise, candidates, scale, stakes.slope, stakes.worst, scores, *found
+        *tree, noise, candidates, scale, payoffs.slope, bounds, scores, *found
     )
     return found
+
+
+def _bounds_from_roots(declared: tuple[float, float], paid: Array) -> Array:
+    """[roots, 2, players]. Infinite where it is not known what the game has paid so far."""
+    bounds = np.array(declared)[:, None] - paid[:, None]
+    return np.where(np.isnan(bounds), [[-np.inf], [np.inf]], bounds).astype(np.float32)
 
 
 # The kernels allocate nothing. Without reference counts (`_nrt`), they run twice as fast.
@@ -246,7 +264,7 @@ def _descend(
 
 
 @kernel(_nrt=False, error_model="numpy")
-def _back_up(nodes: Any, edges: Any, values: Any, node: int, best: float) -> None:
+def _back_up(nodes: Any, edges: Any, values: Any, node: int, bounds: Any) -> None:
     """A node's value is the mean over its open lines, unless a solved move is better."""
     mover, players = nodes[node].mover, values.shape[2]
     for player in range(players):
@@ -266,6 +284,7 @@ def _back_up(nodes: Any, edges: Any, values: Any, node: int, best: float) -> Non
                 q = values[child, _REWARD, player] + values[child, _VALUE, player]
                 values[node, _VALUE, player] += nodes[child].visits * q
     nodes[node].visits += 1
+    best = bounds[_HIGHEST, mover] - values[node, _EARNED, mover]
     nodes[node].solved = not any_open or proven_q >= best
     certain = nodes[node].solved or proven_q > values[node, _VALUE, mover] / visits
     for player in range(players):
@@ -291,8 +310,8 @@ def _attach(
     estimates: Any,
     slope: Any,
     offset: Any,
-    worst: float,
-    best: float,
+    all_bounds: Any,
+    span: float,
 ) -> None:
     """Write a new node into each of these trees, and update the nodes above it."""
     for row in range(len(trees)):
@@ -310,14 +329,23 @@ def _attach(
         new = nodes[node]
         new.parent, new.mover, new.edges = parents[row], mover, count
         new.visits, new.solved = 1, mover < 0
-        estimate = min(max(estimates[row], worst), best)
+        above, bounds = parents[row], all_bounds[tree]
+        for player in range(values.shape[2]):
+            earned = values[above, _EARNED, player] + rewards[row, player] if node else 0.0
+            values[node, _REWARD, player] = rewards[row, player]
+            values[node, _EARNED, player] = earned
+            if mover < 0:
+                # No two returns are more than `span` apart, whatever was paid before the root.
+                bounds[_LOWEST, player] = max(bounds[_LOWEST, player], earned - span)
+                bounds[_HIGHEST, player] = min(bounds[_HIGHEST, player], earned + span)
+        earned = values[node, _EARNED, mover]
+        estimate = max(estimates[row], bounds[_LOWEST, mover] - earned)
+        estimate = min(estimate, bounds[_HIGHEST, mover] - earned)
         for player in range(values.shape[2]):
             later = offset[mover, player] + slope[mover, player] * estimate if mover >= 0 else 0.0
-            values[node, _REWARD, player] = rewards[row, player]
             values[node, _ESTIMATE, player] = values[node, _VALUE, player] = later
-        above = parents[row]
         while above >= 0:
-            _back_up(nodes, edges, values, above, best)
+            _back_up(nodes, edges, values, above, bounds)
             above = np.int64(nodes[above].parent)
 
 
@@ -330,7 +358,7 @@ def _conclude(
     candidates: Any,
     scale: float,
     slope: Any,
-    worst: float,
+    bounds: Any,
     scores: Any,
     moves: Any,
     policy: Any,
@@ -341,7 +369,7 @@ def _conclude(
     for tree in range(len(all_nodes)):
         nodes, edges, values = all_nodes[tree], all_edges[tree], all_values[tree]
         sigma, count = scale * _completed(nodes, edges, values, np.int64(0), scores), nodes[0].edges
-        secured = values[0, _VALUE, nodes[0].mover]
+        secured, worst = values[0, _VALUE, nodes[0].mover], bounds[tree, _LOWEST, nodes[0].mover]
         top, top_noisy = -np.inf, -np.inf
         for index in range(count):
             edge, q = edges[0, index], scores[index]

@@ -1,10 +1,13 @@
 """The board-game kit, and its games against PettingZoo's, OpenSpiel's and plain recursion."""
 
 import copy
+import random
 import runpy
+import types
 from functools import cache
 from pathlib import Path
 
+import numba
 import numpy as np
 import pettingzoo
 import pytest
@@ -12,6 +15,7 @@ from pettingzoo.test import api_test
 
 from marl_envs import Orders, as_pettingzoo, make_native
 from marl_envs.boards import BoardGame, minimax
+from marl_envs.compiled import helper
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "dots_and_boxes.py"
 
@@ -231,6 +235,27 @@ def returns_moves(board, player, mask):
     return [0, 1]
 
 
+def random_pile(board):
+    board[0] = np.random.randint(5, 8)
+
+
+@numba.njit
+def slips(draw=0.5):
+    return random.random() < draw
+
+
+def random_slip(board, player, move):
+    board[0] -= 1 + slips()
+    return 0
+
+
+halved = numba.vectorize(lambda pile: pile // 2)
+
+
+def start_by_vectorized(board):
+    board[0] = halved(14)
+
+
 def nan_score(board, player, scores):
     scores[0] = np.nan
     return board[0] < 7
@@ -246,9 +271,66 @@ def nan_score(board, player, scores):
         ({"moves": 1}, r"legal\(\) of sticks.*out of bounds.*mask \(1,\)"),
         ({"legal": returns_moves}, r"`legal` of sticks cannot be compiled.*returns nothing"),
         ({"board": (2, 0)}, "Each size of board"),
+        ({"return_bounds": (1, -1)}, r"must be \(lowest, highest\)"),
+        ({"start": random_pile}, "`start` of sticks draws random numbers"),
+        ({"play": random_slip}, "`play` of sticks draws random numbers"),
+        ({"start": start_by_vectorized}, "`start` of sticks calls.*@numba.njit"),
     ],
 )
 def test_a_faulty_game_is_told_what_is_wrong(changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         game = sticks(**changes)
         game.after(game.after(game.initial(), 0), 0)
+
+
+@helper
+def put(board, cell):
+    board[cell] = 9
+
+
+@numba.njit("void(int32[::1], int64)", inline="always")
+def put_with_a_signature(board, cell):
+    put(board, cell)
+
+
+@numba.njit(boundscheck=False)
+def put_flat(board, cell):
+    board.flat[cell] = 9
+
+
+@numba.njit
+def count_down(depth):
+    return 0 if depth == 0 else 1 + count_down(depth - 1)
+
+
+OTHER_FILE = types.ModuleType("other_file")
+OTHER_FILE.put = put_with_a_signature
+
+
+def play_with_mistakes(board, player, move):
+    if move == 0:
+        board[0] = count_down(3000) - 2999
+    elif move == 1:
+        OTHER_FILE.put(board, 2)
+    elif move == 2:
+        put_flat(board, 2)
+    elif move == 3:
+        board[np.array([0, 2])] = 9
+    else:
+        board[0] = count_down(-1)
+    return 0
+
+
+def any_move(board, player, mask):
+    mask[:] = True
+
+
+def test_a_helpers_mistake_is_an_error_and_leaves_other_worlds_alone():
+    game, first = sticks(play=play_with_mistakes, legal=any_move, moves=5), np.zeros(1, np.int64)
+    game.allocate(2)
+    for move, message in enumerate([*["out of bounds"] * 3, "recursion in count_down"], start=1):
+        game.reset(np.arange(2), np.arange(2))
+        with pytest.raises(ValueError, match=rf"play\(\) of sticks failed.*{message}"):
+            game.step(first, [Orders(kind=0, world=first, slot=first, action=first + move)])
+        assert game.states[1].tolist() == [7, 0]
+    assert game.after(game.initial(), 0).tolist() == [[1, 0]]

@@ -182,6 +182,13 @@ def test_a_callee_compiled_before_its_global_changed_is_not_stored(tmp_path, mon
     assert cached_caller(numba.njit(lambda x: x * speed)) == (200, False)
 
 
+def test_a_recursion_that_another_process_could_not_link_is_not_stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    even = numba.njit(lambda x: True if x == 0 else odd(x - 1))
+    odd = numba.njit(lambda x: False if x == 0 else even(x - 1))
+    assert cached_caller(even) == cached_caller(even) == (True, False)
+
+
 def test_the_digest_follows_overloaded_methods():
     def calls_a_method(x):
         return x.marl_test_method()

@@ -11,10 +11,13 @@ class Sticks(AECEnv):
     The mover loses by force exactly when the sticks are a multiple of 3.
     """
 
-    metadata = {"name": "sticks"}  # noqa: RUF012
+    def __init__(self, sticks=4, prize=1.0, slip=0.0, blind=False, declares=True):
+        """With the chance `slip`, one more stick goes. The `blind` see only the move count.
 
-    def __init__(self, sticks=4, prize=1.0, slip=0.0, blind=False):
-        """With the chance `slip`, one more stick goes. The `blind` see only the move count."""
+        It claims perfect information either way, so that tests can refute the claim.
+        """
+        claims = {"perfect_information": True, "return_bounds": (-prize, prize)}
+        self.metadata = {"name": "sticks", **(claims if declares else {})}
         self.possible_agents = ["player_0", "player_1"]
         self.sticks, self.prize, self.slip, self.blind = sticks, prize, slip, blind
         self.pile, self.takes = Box(0, 1, (sticks + 1,), np.float32), Discrete(2)

@@ -26,6 +26,16 @@ def test_the_method_follows_the_kind_of_game(capfd):
     assert printed(capfd, "churn/rps-v0") == printed(capfd, "churn/rps-v0", "--algo", "ppo")
 
 
+def test_the_method_rests_on_the_declaration_however_the_run_is_carried_out(capfd):
+    def method(*words):
+        config = printed(capfd, STICKS, *words)
+        return config["algo"], config[config["algo"]]["gamma"]
+
+    assert method("--env-arg", "declares=false")[0] == "ppo"
+    for game in ([], ["--env-arg", "blind=true"]):
+        assert method(*game) == method(*game, "--worker-restarts", "1")
+
+
 def test_only_a_game_that_is_won_or_lost_is_discounted(capfd):
     # A random game of tic-tac-toe lasts 7.6 moves.
     assert printed(capfd, "fast/tictactoe-v3")["klent"]["gamma"] == pytest.approx(0.77, abs=0.03)

@@ -6,14 +6,17 @@ import numpy as np
 import pettingzoo
 import pytest
 import torch
+from pettingzoo.classic.tictactoe import tictactoe
+from pettingzoo.utils import BaseWrapper, OrderEnforcingWrapper
 
 import marl
 from marl.search.evaluators import CompiledEvaluator, Evaluator
-from marl.search.simulators import simulator_for_env
+from marl.search.simulators import hides_nothing, simulator_for_env
+from marl.worlds.declarations import read_declaration
 from marl_envs import as_pettingzoo, make_native
 from marl_envs.boards import minimax
 from tests.envs.test_boards import dots, random_states, sticks
-from tests.search.games import Coins, lead_after
+from tests.search.games import Bluff, Coins, Tree, lead_after
 
 
 def untrained(env, net=None, **options):
@@ -157,21 +160,101 @@ def test_a_search_wins_a_tournament_against_its_own_policy():
     assert ratings["search"] > ratings["alone"] + 250
 
 
+def declared(env, **metadata):
+    env.metadata = env.metadata | {"perfect_information": True} | metadata
+    return env
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
         (lambda: Coins(dice=True), "dice or hidden cards"),
-        (lambda: pettingzoo.make("aec", "churn/kuhn-v0"), "dice or hidden cards"),
-        (lambda: pettingzoo.make("aec", "classic/rps-v2"), "does not see the move"),
+        (Bluff, "dice or hidden cards"),
+        (lambda: declared(pettingzoo.make("aec", "classic/rps-v2")), "does not see the move"),
+        (lambda: pettingzoo.make("aec", "churn/kuhn-v0"), '{"perfect_information": True}'),
+        (lambda: Tree([(1, [])], perfect_information=False), "does not declare"),
         (lambda: pettingzoo.make("parallel", "churn/rps-v0"), "turn-based"),
     ],
 )
 def test_a_game_that_a_copy_could_cheat_at_is_refused(make, reason):
     env = started(make())
+    assert not hides_nothing(env)
     with pytest.raises(marl.SettingsError, match=reason):
         marl.Search(untrained(env)).act(env)
     with pytest.raises(marl.SettingsError, match=reason):
         marl.evaluate(make, {"s": marl.Search(untrained(env))}, {"*": "s"}, episodes=1)
+
+
+def test_a_known_game_is_declared_through_wrappers_but_its_bounds_only_through_plain_ones():
+    class Variant(tictactoe.raw_env):
+        pass
+
+    class Shaped(BaseWrapper):
+        pass
+
+    for name in ("classic/tictactoe-v3", "classic/connect_four-v3", "fast/connect_four-v3"):
+        env = pettingzoo.make("aec", name)
+        assert read_declaration(OrderEnforcingWrapper(env)) == (True, (-1, 1), True)
+        assert read_declaration(OrderEnforcingWrapper(Shaped(env))) == (True, None, False)
+        assert read_declaration(declared(Shaped(env), return_bounds=[0, 5]))[:2] == (True, (0, 5))
+        assert not read_declaration(declared(Shaped(env), perfect_information=False))[0]
+    for name in ("classic/chess-v6", "classic/go-v6"):
+        assert read_declaration(pettingzoo.make("aec", name)).perfect_information
+    assert read_declaration(Variant()) == (False, None, False)
+    for wrong in ({"perfect_information": "no"}, {"return_bounds": 1}, {"return_bounds": (1, 0)}):
+        with pytest.raises(marl.SettingsError, match="must be"):
+            read_declaration(Tree([], **wrong))
+
+
+def rare_prize(depth):
+    """The first player may win 1 at once, or win 3 by choosing its last move every time."""
+    onward = (0, [(0, rare_prize(depth - 1))]) if depth else (3, [])
+    return [(1, []), (-1, []), (-1, []), onward]
+
+
+@pytest.mark.parametrize("metadata", [{}, {"return_bounds": (-3, 3)}])
+def test_the_best_result_of_random_games_is_no_bound(metadata):
+    env = started(Tree(rare_prize(5), **metadata))
+    assert simulator_for_env(env).payoffs.spread == 2  # They never won the prize.
+    assert marl.Search(untrained(env), 40).act(env) == 3
+
+
+def test_a_bound_counts_what_the_game_has_paid_already():
+    # After a fee of 1, the highest return of 1 takes a reward of 2.
+    tree = [(-1, [(0, [(1, []), (0, [(0, [(2, [])])])])])]
+    env = started(Tree(tree, return_bounds=(-1, 1)), [0, 0])
+    search = marl.Search(untrained(env), 8)
+    assert search.act(env) == 1
+    arguments = {"tree": tree, "return_bounds": (-1, 1)}
+    result = marl.evaluate(Tree, {"s": search}, {"*": "s"}, env_args=arguments, episodes=1)
+    assert [life["return"] for life in result.lives if life["agent"] == "ann"] == [1]
+
+
+def test_a_declared_bound_ends_the_search_early_and_a_false_one_is_refused(monkeypatch):
+    def positions_tried(tree, **metadata):
+        env, moves = started(Tree(tree, **metadata)), []
+        search = marl.Search(untrained(env), 200)
+        search.act(env)
+        with monkeypatch.context() as patch:
+            patch.setattr(Tree, "observe", lambda *_: moves.append(1) or np.zeros(12, np.float32))
+            assert search.act(env) == 0
+        return len(moves)
+
+    tree = [(1, []), (-1, []), (0, [(0, [(0, [(0, [])] * 4)] * 4)] * 4)]
+    assert positions_tried(tree, return_bounds=(-1, 1)) < 5 < positions_tried(tree)
+    with pytest.raises(marl.SettingsError, match="return_bounds"):
+        positions_tried([(2, [])], return_bounds=(-1, 1))
+
+
+def test_what_would_lead_the_search_outside_its_tree_is_refused():
+    game = dots()
+    full = game.initial()
+    full[0, :-1] = 1
+    with pytest.raises(marl.SettingsError, match="has a legal move"):
+        searched(game, full, 4)
+    env = started(Tree([(np.nan, [])]))
+    with pytest.raises(marl.EnvError, match="finite"):
+        marl.Search(untrained(env), 4).act(env)
 
 
 def test_an_env_that_cannot_be_copied_is_still_played_in_a_run():

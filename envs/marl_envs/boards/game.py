@@ -10,15 +10,41 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike, NDArray
 
 from marl_envs.boards import rules
-from marl_envs.boards.face import BoardFace
+from marl_envs.boards.checked import recursion_start
 from marl_envs.boards.rules import NOBODY, USAGE, Rules, States
+from marl_envs.inputs import InputChecks, check_range, copy_arrays, overwrite_arrays
 from marl_envs.native import Indices, Kind, NativeEnv
-from marl_envs.saving import copy_arrays, overwrite_arrays
-from marl_envs.settings import whole
+from marl_envs.one_world import Report
+from marl_envs.pettingzoo_adapters import AECFace
+from marl_envs.settings import finite, whole
 from marl_envs.ticks import ACTS, BORN, OBSERVED, TERMINATED, Group, Orders, Tick
 
 Shape = int | tuple[int, ...]
 _MOST = 2**16
+
+
+class BoardFace(AECFace):
+    """A board game as an AECEnv that behaves as PettingZoo's classic games do.
+
+    Anyone may observe at any time. The mask is in the observation of the selected agent.
+    """
+
+    native: "BoardGame"
+
+    def observe(self, agent: str) -> dict[str, Any]:
+        self._require_started("observe")
+        game = self.native
+        if agent not in game.possible_agents:
+            raise KeyError(f"{agent!r} is no agent of {game.name}: {game.possible_agents}")
+        view = game.observations(game.states, game.possible_agents.index(agent))["observation"]
+        mask = game._legal(game.states, finished_too=True) & (agent == self.agent_selection)
+        return {"observation": view[0].copy(), "action_mask": mask[0].astype("int8")}
+
+    def _take(self, report: Report) -> None:
+        report.infos = {agent: {} for agent in report.infos}
+        super()._take(report)
+        if not report.acting:
+            self.agent_selection = self.native.possible_agents[-1 - self.native.states[0, -1]]
 
 
 class BoardGame(NativeEnv):
@@ -36,10 +62,12 @@ class BoardGame(NativeEnv):
 
     `observation` is a shape, for flags of 0 and 1, or a Box. `text(board, player)` is plain Python
     that draws the board. The agents are `player_<n>`, where n counts from `first_id`.
+    `return_bounds` are the lowest and the highest score, with which a search proves wins sooner.
     """
 
     render_modes = ("ansi",)
     turn_based = True
+    pays_at_end = True
     aec_face = BoardFace
 
     def __init__(
@@ -57,6 +85,7 @@ class BoardGame(NativeEnv):
         text: Callable[[States, int], str] | None = None,
         players: int = 2,
         first_id: int = 0,
+        return_bounds: tuple[float, float] | None = None,
     ) -> None:
         self.name = name  # type: ignore[misc]
         self.players = whole("players", players, 1, 64)
@@ -65,6 +94,9 @@ class BoardGame(NativeEnv):
         self._first_id = whole("first_id", first_id, 0, _MOST)
         self._functions = dict(zip(USAGE, (start, legal, play, result, observe), strict=True))
         self._text = text
+        self.metadata = {"perfect_information": True}
+        if return_bounds is not None:
+            self.metadata["return_bounds"] = _bounds(return_bounds)
         if not isinstance(observation, spaces.Box):
             observation = spaces.Box(0, 1, _shape("observation", observation), np.int8)
         self._view = observation
@@ -107,6 +139,7 @@ class BoardGame(NativeEnv):
         try:
             loop(compiled, states if row is None else states[row], *args)
         except Exception as error:
+            recursion_start.value = 0
             role, state = list(USAGE)[self._trace[0]], states[self._trace[1]]
             sizes = (
                 f". The shapes are: board {self._shape}, mask ({self.moves},), scores "
@@ -176,6 +209,7 @@ class BoardGame(NativeEnv):
                 f"States of {self.name} have the shape (count, {self._start.shape[1]}), "
                 f"not {states.shape}"
             )
+        check_range("The last cell of a state", states[:, -1], -self.players, self.players)
         return states
 
     def _legal(self, states: States, *, finished_too: bool) -> NDArray[np.bool_]:
@@ -199,20 +233,23 @@ class BoardGame(NativeEnv):
         """The state of each world. Copy a row to clone that world."""
         self._masks = np.tile(self._start_mask, (num_worlds, 1))
         self._scores = np.zeros((num_worlds, self.players))
+        self._checks = InputChecks(num_worlds, self.kinds, [range(self.players)])
         self._born = np.zeros(num_worlds, np.uint8)
         self._seats = np.tile(np.arange(self.players), num_worlds)
 
     def reset(self, worlds: Indices, seeds: Indices) -> None:
+        worlds = self._checks.worlds(worlds)
         self.states[worlds], self._masks[worlds] = self._start, self._start_mask
         self._scores[worlds], self._born[worlds] = 0, BORN
 
     def step(self, worlds: Indices, orders: Sequence[Orders]) -> None:
-        self._born[worlds] = 0
+        self._born[self._checks.step(worlds, orders)] = 0
         for order in orders:
             rows, moves = (np.asarray(part, np.int64) for part in (order.world, order.action))
             self._run(rules.play_rows, self.states, rows, moves, self._masks, self._scores)
 
     def observe(self, worlds: Indices) -> Tick:
+        worlds = self._checks.worlds(worlds)
         world, seat = worlds.repeat(self.players), self._seats[: len(worlds) * self.players]
         mover = self.states[:, -1].take(world)
         acts, over = mover == seat, mover < 0
@@ -241,7 +278,7 @@ class BoardGame(NativeEnv):
         return copy_arrays(self._arrays())
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
-        overwrite_arrays(self._arrays(), saved)
+        overwrite_arrays(self._arrays(), saved, lambda new: self._checked(new["states"]))
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         return {
@@ -250,6 +287,14 @@ class BoardGame(NativeEnv):
             "scores": self._scores,
             "births": self._born,
         }
+
+
+def _bounds(bounds: Any) -> tuple[float, float]:
+    if np.shape(bounds) == (2,):
+        lowest, highest = (finite("Each of return_bounds", bound) for bound in bounds)
+        if lowest <= highest:
+            return lowest, highest
+    raise ValueError(f"return_bounds must be (lowest, highest), not {bounds!r}")
 
 
 def _shape(name: str, shape: Shape) -> tuple[int, ...]:

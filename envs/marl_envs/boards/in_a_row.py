@@ -60,6 +60,7 @@ def tictactoe() -> BoardGame:
         observe=observe_sides,
         text=_draw_squares,
         first_id=1,
+        return_bounds=(-1, 1),
     )
 
 
@@ -97,4 +98,5 @@ def connect_four() -> BoardGame:
         result=_four,
         observe=observe_sides,
         text=_draw_columns,
+        return_bounds=(-1, 1),
     )

@@ -110,4 +110,5 @@ def othello(size: int = 6) -> BoardGame:
         result=_result,
         observe=observe_sides,
         text=_text,
+        return_bounds=(-1, 1),
     )

@@ -18,6 +18,7 @@ from numba.core.errors import NumbaError
 from numba.experimental import structref
 from numpy.typing import NDArray
 
+from marl_envs.boards.checked import CHECKS, ForbiddenCall
 from marl_envs.compiled import kernel
 
 States = NDArray[np.int32]
@@ -33,6 +34,8 @@ USAGE: Final = {
 _START, _LEGAL, _PLAY, _RESULT, _OBSERVE = range(5)
 NOBODY: Final = -1
 """In place of a player: observe nothing."""
+LARGEST_SCORE: Final = 1e30
+"""A search sums scores as float32, and an overflow would send it down moves that do not exist."""
 
 
 @structref.register
@@ -75,9 +78,10 @@ def _bundle(
 
 
 @lru_cache(maxsize=256)
-def _with_bounds_checks(function: Any) -> Any:
-    # Without the checks, a wrong shape would overwrite the neighbouring world.
-    return kernel(getattr(function, "py_func", function), boundscheck=True)
+def _compiled(function: Any, signature: Any) -> Any:
+    compiled: Any = kernel(getattr(function, "py_func", function), **CHECKS)
+    compiled.compile(signature)
+    return compiled
 
 
 def compile_functions(
@@ -95,8 +99,9 @@ def compile_functions(
     compiled = []
     for role, signature in signatures.items():
         try:
-            function = _with_bounds_checks(functions[role])
-            function.compile(signature)
+            function = _compiled(functions[role], signature)
+        except ForbiddenCall as reason:
+            raise TypeError(f"The function `{role}` of {name} {reason}") from None
         except (NumbaError, TypeError) as error:
             raise TypeError(
                 f"The function `{role}` of {name} cannot be compiled. {USAGE[role]}. The board "
@@ -134,8 +139,8 @@ def _settle(rules: Rules, state: States, player: int, mask: Any, scores: Any) ->
     if rules.result(board, player, scores):
         state[-1] = -1 - player
         for score in scores:
-            if not np.isfinite(score):
-                raise ValueError("it gave a score that is NaN or infinite")
+            if not abs(score) <= LARGEST_SCORE:
+                raise ValueError("it gave a score that is NaN or infinite, or beyond 1e30")
         return
     scores[:] = 0
     rules.trace[0] = _LEGAL
@@ -165,7 +170,7 @@ def play_one(rules: Rules, state: States, move: Any, mask: Any, scores: Any) -> 
     _settle(rules, state, player, mask, scores)
 
 
-@kernel
+@kernel(boundscheck=True)
 def play_rows(rules: Rules, states: States, rows: Any, moves: Any, masks: Any, scores: Any) -> None:
     """Make a move in each of these rows. A move that its mask forbids loses the game."""
     for index, row in enumerate(rows):

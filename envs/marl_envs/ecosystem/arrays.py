@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from marl_envs.grids import MAX_SIGHT
+from marl_envs.inputs import check_range
 from marl_envs.rng import Streams, new_streams
+from marl_envs.ticks import ACTS, TERMINATED
 
 Ints = NDArray[np.int32]
 
@@ -91,3 +93,40 @@ def new_habitats(laws: Laws, num_worlds: int) -> Habitats:
         grazed=np.zeros((num_worlds, laws.size**2, 2), np.int64),
         grazed_ends=np.zeros((num_worlds, 2), np.int64),
     )
+
+
+def never_reset(habitats: Habitats) -> NDArray[np.bool_]:
+    """By world. Such a world has no wall yet."""
+    return np.equal(habitats.grid[:, 0], 0)
+
+
+def check_habitats(laws: Laws, habitats: Habitats) -> None:
+    """Raises a ValueError for arrays that would lead the kernels outside them."""
+    slots, cells = habitats.roster.shape[1], habitats.grid.shape[1]
+    check_range("A tick", habitats.tick, 0, 2**31 - 1)
+    check_range("A count of animals", habitats.totals[..., [LIVING, LISTED]], 0, slots + 1)
+    check_range("An animal's cell", habitats.animals[..., CELL], 0, cells)
+    check_range("An animal's species", habitats.animals[..., KIND], 0, 2)
+    check_range("A grazed cell", habitats.grazed[..., 0], 0, cells)
+    unused = never_reset(habitats) & ~habitats.totals.any(axis=(1, 2))
+    for world in np.flatnonzero(~unused).tolist():
+        roster, totals = habitats.roster[world], habitats.totals[world]
+        if (np.sort(roster) != np.arange(slots)).any():
+            raise ValueError("The roster does not hold each slot once")
+        listed = roster[: totals[:, LISTED].sum()]
+        flags, kind, cell = habitats.animals[world, listed][:, [FLAGS, KIND, CELL]].T
+        alive = flags & TERMINATED == 0
+        counts = [np.bincount(kind[chosen], minlength=2) for chosen in (alive, slice(None))]
+        if (counts != totals[:, [LIVING, LISTED]].T).any():
+            raise ValueError("The totals do not count the animals")
+        grid = np.full(cells, WALL)
+        grid[laws.inside] = 0
+        if grid[cell].any():
+            raise ValueError("An animal is in the wall")
+        grid[cell[alive]] = 1 << kind[alive]
+        if (
+            (habitats.grid[world] & BLOCKED != grid).any()
+            or (habitats.occupant[world, cell[alive]] != listed[alive]).any()
+            or (not habitats.over[world] and (alive != (flags & ACTS > 0)).any())
+        ):
+            raise ValueError("The grid does not show the living animals")

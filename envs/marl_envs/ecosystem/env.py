@@ -19,16 +19,19 @@ from marl_envs.ecosystem.arrays import (
     LIVING,
     PLANT,
     TICKS_LIVED,
+    Habitats,
     Laws,
+    check_habitats,
     inner_cells,
+    never_reset,
     new_habitats,
     stride,
 )
 from marl_envs.ecosystem.life import IN_SIGHT, advance
 from marl_envs.ecosystem.senses import look
 from marl_envs.grids import AROUND, Entries, unit_box
+from marl_envs.inputs import InputChecks, copy_arrays, overwrite_arrays
 from marl_envs.native import Indices, Kind, NativeEnv
-from marl_envs.saving import copy_arrays, overwrite_arrays
 from marl_envs.settings import MAX_CYCLES, fraction, whole
 from marl_envs.ticks import BORN, Group, Orders, Tick
 
@@ -110,9 +113,11 @@ class Ecosystem(NativeEnv):
 
     def allocate(self, num_worlds: int) -> None:
         self._habitats = new_habitats(self._laws, num_worlds)
+        slots = range(self._habitats.roster.shape[1])
+        self._checks = InputChecks(num_worlds, self.kinds, [slots, slots])
 
     def reset(self, worlds: Indices, seeds: Indices) -> None:
-        habitats, worlds = self._habitats, np.array(worlds, np.int64)
+        habitats, (worlds, seeds) = self._habitats, self._checks.reset(worlds, seeds)
         habitats.streams[worlds] = seeds
         habitats.tick[worlds] = -1
         habitats.roster[worlds] = np.arange(habitats.roster.shape[1])
@@ -121,12 +126,14 @@ class Ecosystem(NativeEnv):
         advance(self._laws, habitats, worlds)
 
     def step(self, worlds: Indices, orders: Sequence[Orders]) -> None:
+        habitats = self._habitats
+        worlds = self._checks.step(worlds, orders, habitats.over | never_reset(habitats))
         for order in orders:
-            self._habitats.animals[order.world, order.slot, ACTION] = order.action
-        advance(self._laws, self._habitats, np.array(worlds, np.int64))
+            habitats.animals[order.world, order.slot, ACTION] = order.action
+        advance(self._laws, habitats, worlds)
 
     def observe(self, worlds: Indices) -> Tick:
-        habitats, worlds = self._habitats, np.array(worlds, np.int64)
+        habitats, worlds = self._habitats, self._checks.worlds(worlds)
         groups = []
         for kind, count in enumerate(habitats.totals[worlds, :, LISTED].sum(axis=0).tolist()):
             entries, parents = Entries.blank(count, self.kinds[kind]), np.empty(count, np.int64)
@@ -161,4 +168,5 @@ class Ecosystem(NativeEnv):
         return copy_arrays(self._habitats._asdict())
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
-        overwrite_arrays(self._habitats._asdict(), saved)
+        live = self._habitats._asdict()
+        overwrite_arrays(live, saved, lambda new: check_habitats(self._laws, Habitats(**new)))

@@ -76,13 +76,14 @@ class Foraging(FixedAgentsEnv):
         self._state = new_fields(self._rules, num_worlds)
 
     def reset(self, worlds: Indices, seeds: Indices) -> None:
-        chosen, seeds = np.array(worlds, np.int64), np.array(seeds, np.int64)
+        chosen, seeds = self._checks.reset(worlds, seeds)
         start(self._rules, self._state, self._outputs, chosen, seeds)
 
     def step(self, worlds: Indices, orders: Sequence[Orders]) -> None:
+        worlds = self._checks.step(worlds, orders)
         for order in orders:
             self._state.action[order.world, order.slot] = order.action
-        advance(self._rules, self._state, self._outputs, np.array(worlds, np.int64))
+        advance(self._rules, self._state, self._outputs, worlds)
 
     def render(self, world: int) -> NDArray[np.uint8]:
         from marl_envs.foraging.picture import draw  # keeps pillow out of training runs

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from marl_envs.inputs import Arrays, InputChecks, check_range, overwrite_arrays
 from marl_envs.native import Indices, Kind, NativeEnv
 from marl_envs.ticks import Group, Tick
 
@@ -47,7 +48,8 @@ class Game(NativeEnv):
     render_modes = ("ansi",)
     teams = SEATS
 
-    def __init__(self, obs_size: int, actions: int, state_size: int) -> None:
+    def __init__(self, obs_size: int, actions: int, state_size: int, positions: range) -> None:
+        self._positions = positions
         observation_space = spaces.Box(0, 1, (obs_size,), np.float32)
         self.kinds = (Kind("player", observation_space, spaces.Discrete(actions)),)
         self.state_space = spaces.Box(0, 1, (state_size,), np.float32)
@@ -58,18 +60,17 @@ class Game(NativeEnv):
 
     def allocate(self, num_worlds: int) -> None:
         self._position = np.zeros(num_worlds, np.int64)
+        self._checks = InputChecks(num_worlds, self.kinds, [range(len(SEATS))])
         self._seats = np.tile(np.arange(2), num_worlds)
 
     def save(self) -> dict[str, NDArray[Any]]:
         return {"position": self._position.copy()}
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
-        if saved["position"].shape != self._position.shape:
-            raise ValueError(
-                f"The saved state has {saved['position'].size} worlds, "
-                f"but {len(self._position)} are allocated"
-            )
-        self._position[:] = saved["position"]
+        def check(new: Arrays) -> None:
+            check_range("A position", new["position"], self._positions.start, self._positions.stop)
+
+        overwrite_arrays({"position": self._position}, saved, check)
 
     def _tick(
         self,

@@ -82,14 +82,14 @@ class Hand:
         most = 1 + rules.max_raises * sum(rules.bets)
         return (*view, self.stakes[seat] / most, self.stakes[1 - seat] / most)
 
-    def text(self) -> str:
+    def text(self, viewer: int | None = None) -> str:
+        """With both cards, or with only that of the seat `viewer`."""
         lines = []
         for seat, name in enumerate(SEATS):
             waiting = "to move" if seat == self.turn else ""
             status = f"{self.payoffs()[seat]:+d}" if self.over else waiting
-            lines.append(
-                f"{name}  [{RANKS[self.cards[seat]]}]  in {self.stakes[seat]:<2}  {status}"
-            )
+            card = RANKS[self.cards[seat]] if viewer in (None, seat) else "?"
+            lines.append(f"{name}  [{card}]  in {self.stakes[seat]:<2}  {status}")
         for number, moves in enumerate(self.rounds):
             card = f"[{RANKS[self.cards[2]]}]" if number else ""
             lines.append(f"round {number + 1}   {card:3}  {', '.join(moves)}")

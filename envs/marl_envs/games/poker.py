@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from marl_envs.compiled import kernel
-from marl_envs.games.base import Decisions, Game, SequenceForm
+from marl_envs.games.base import SEATS, Decisions, Game, SequenceForm
 from marl_envs.games.hands import Hand, Rules
 from marl_envs.native import Indices
+from marl_envs.pettingzoo_adapters import AECFace
 from marl_envs.rng import Streams, below
 from marl_envs.ticks import ACTS, BORN, OBSERVED, TERMINATED, Orders, Tick
 
@@ -83,25 +84,41 @@ def _draw(streams: Streams, bound: int) -> Indices:
     return drawn
 
 
+class _PokerFace(AECFace):
+    """With the words that `marl play` shows to a person."""
+
+    native: "_Poker"
+
+    def action_name(self, agent: str, action: int) -> str:
+        return self.native.hand(0).moves()[action] or "illegal"
+
+    def observation_text(self, agent: str) -> str:
+        return self.native.hand(0).text(viewer=SEATS.index(agent))
+
+
 class _Poker(Game):
     turn_based = True
+    aec_face = _PokerFace
 
     def __init__(self, rules: Rules) -> None:
         self._tree = tree = _tree_of(rules)
         size = tree.obs.shape[-1]
-        super().__init__(obs_size=size, actions=tree.child.shape[1], state_size=2 * size)
+        super().__init__(
+            size, tree.child.shape[1], state_size=2 * size, positions=range(len(tree.hands))
+        )
 
     def reset(self, worlds: Indices, seeds: Indices) -> None:
-        starts = self._tree.starts
+        starts, (worlds, seeds) = self._tree.starts, self._checks.reset(worlds, seeds)
         self._position[worlds] = starts[_draw(np.array(seeds, np.uint64), len(starts))]
 
     def step(self, worlds: Indices, orders: Sequence[Orders]) -> None:
+        self._checks.step(worlds, orders)
         for order in orders:
             position = self._position[order.world]
             self._position[order.world] = self._tree.child[position, order.action]
 
     def observe(self, worlds: Indices) -> Tick:
-        tree, position = self._tree, self._position[worlds]
+        tree, position = self._tree, self._position[self._checks.worlds(worlds)]
         return self._tick(
             worlds,
             over=tree.over.take(position),
@@ -119,7 +136,10 @@ class _Poker(Game):
         return np.array(self._tree.obs[self._position[world]]).ravel()
 
     def render(self, world: int) -> str:
-        return self._tree.hands[int(self._position[world])].text()
+        return self.hand(world).text()
+
+    def hand(self, world: int) -> Hand:
+        return self._tree.hands[int(self._position[world])]
 
     def _sequence_form(self) -> SequenceForm:
         return self._tree.form

@@ -27,7 +27,8 @@ class RockPaperScissors(Game):
     def __init__(self, payoff: ArrayLike = ((0, -1, 1), (1, 0, -1), (-1, 1, 0))) -> None:
         self._payoff = matrix = _checked_matrix(payoff)
         actions = max(matrix.shape)
-        super().__init__(obs_size=2, actions=actions, state_size=2 * actions)
+        positions = range(_UNPLAYED, matrix.size)
+        super().__init__(obs_size=2, actions=actions, state_size=2 * actions, positions=positions)
         self._legal = np.arange(actions) < np.array(matrix.shape)[:, None]
         # A shared policy cannot tell equal seats apart, so it has only one mixture to learn.
         symmetric = np.array_equal(matrix, -matrix.T)
@@ -36,9 +37,10 @@ class RockPaperScissors(Game):
         self._rewards = np.outer(np.append(matrix, 0.0), (1, -1)) + 0.0
 
     def reset(self, worlds: Indices, seeds: Indices) -> None:
-        self._position[worlds] = _UNPLAYED
+        self._position[self._checks.worlds(worlds)] = _UNPLAYED
 
     def step(self, worlds: Indices, orders: Sequence[Orders]) -> None:
+        self._checks.step(worlds, orders)
         rows, columns = self._payoff.shape
         for order in orders:
             first, second = order.action.astype(np.int64).reshape(-1, 2).T
@@ -47,7 +49,7 @@ class RockPaperScissors(Game):
             self._position[order.world[::2]] = cell
 
     def observe(self, worlds: Indices) -> Tick:
-        position, per_world = self._position[worlds], (len(worlds), 1, 1)
+        position, per_world = self._position[self._checks.worlds(worlds)], (len(worlds), 1, 1)
         over = position != _UNPLAYED
         flags, reward = _FLAGS.take(over, axis=0), self._rewards.take(position, axis=0)
         mask = None if self._legal.all() else np.tile(self._legal, per_world)

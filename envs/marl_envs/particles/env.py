@@ -8,6 +8,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from marl_envs.fixed_agents import FixedAgentsEnv
+from marl_envs.inputs import Arrays, check_range
 from marl_envs.native import Indices, Kind
 from marl_envs.particles import arrays
 from marl_envs.particles.arrays import MOVES, SPEAKS, THRUST, Rules, Sight, new_worlds
@@ -107,14 +108,20 @@ class _Particles(FixedAgentsEnv):
         self._state = new_worlds(self._rules, num_worlds)
 
     def reset(self, worlds: Indices, seeds: Indices) -> None:
-        chosen, seeds = np.array(worlds, np.int64), np.array(seeds, np.int64)
+        chosen, seeds = self._checks.reset(worlds, seeds)
         start(self._rules, self._state, self._outputs, chosen, seeds)
 
     def step(self, worlds: Indices, orders: Sequence[Orders]) -> None:
+        worlds = self._checks.step(worlds, orders)
         for order in orders:
             values = slice(order.action.shape[1]) if self._rules.continuous else 0
             self._state.action[order.world, order.slot, values] = order.action
-        advance(self._rules, self._state, self._outputs, np.array(worlds, np.int64))
+        advance(self._rules, self._state, self._outputs, worlds)
+
+    def _check_state(self, state: Arrays) -> None:
+        check_range(
+            "A goal", state["goal"], 0, max(len(self._rules.bodies) - self._rules.agents, 1)
+        )
 
     def state(self, world: int) -> NDArray[np.float32]:
         """The agents' observations, end to end."""

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from marl_envs.grids import AROUND, MAX_SIGHT
+from marl_envs.inputs import check_range
 from marl_envs.rng import Streams, new_streams
 from marl_envs.skirmish.rules import OBJECTIVES_SEEN, UNARMED
+from marl_envs.ticks import ACTS
 
 Ints = NDArray[np.int32]
 
@@ -129,3 +131,20 @@ def new_battles(field: Field, num_worlds: int) -> Battles:
         presence=np.zeros((num_worlds, len(field.centre), 2), np.int32),
         census=np.zeros((num_worlds, 2, UNARMED + 1), np.int32),
     )
+
+
+def check_battles(field: Field, battles: Battles) -> None:
+    """Raises a ValueError for arrays that would lead the kernels outside them."""
+    units = battles.units
+    check_range("A tick", battles.tick, 0, 2**31 - 1)
+    check_range("A unit's cell", units[..., CELL], 0, len(field.ground))
+    check_range("A unit's class", units[..., CLASS], 0, UNARMED + 1)
+    check_range("A unit's gift", units[..., GIFT], 0, UNARMED)
+    standing, acting = units[..., HEALTH] > 0, units[..., FLAGS] & ACTS > 0
+    if (field.ground[units[..., CELL]] == WALL)[units[..., FLAGS] != 0].any():
+        raise ValueError("A unit is in the wall")
+    grid = np.tile(field.ground, (len(units), 1))
+    worlds, slots = standing.nonzero()
+    grid[worlds, units[worlds, slots, CELL]] = slots
+    if (grid != battles.grid).any() or (standing != acting)[~battles.over].any():
+        raise ValueError("The grid does not show the living units")

@@ -8,8 +8,8 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from marl_envs.grids import Entries, unit_box
+from marl_envs.inputs import InputChecks, copy_arrays, overwrite_arrays
 from marl_envs.native import Indices, Kind, NativeEnv
-from marl_envs.saving import copy_arrays, overwrite_arrays
 from marl_envs.settings import MAX_CYCLES, whole
 from marl_envs.skirmish import rules
 from marl_envs.skirmish.arrays import (
@@ -21,6 +21,8 @@ from marl_envs.skirmish.arrays import (
     GIFT,
     HEALTH,
     POINTS,
+    Battles,
+    check_battles,
     lay_out,
     new_battles,
 )
@@ -62,11 +64,12 @@ class Skirmish(NativeEnv):
 
     def allocate(self, num_worlds: int) -> None:
         self._battles = new_battles(self._field, num_worlds)
+        self._checks = InputChecks(num_worlds, self.kinds, [range(2 * self._field.units)])
 
     def reset(self, worlds: Indices, seeds: Indices) -> None:
-        battles, worlds = self._battles, np.array(worlds, np.int64)
+        battles, (worlds, seeds) = self._battles, self._checks.reset(worlds, seeds)
         battles.streams[2 * worlds] = seeds
-        battles.streams[2 * worlds + 1] = np.asarray(seeds, np.int64) ^ MIRROR_BIT
+        battles.streams[2 * worlds + 1] = seeds ^ MIRROR_BIT
         battles.tick[worlds] = -1
         battles.grid[worlds] = self._field.ground
         battles.units[worlds] = 0
@@ -74,12 +77,13 @@ class Skirmish(NativeEnv):
         advance(self._field, battles, worlds)
 
     def step(self, worlds: Indices, orders: Sequence[Orders]) -> None:
+        worlds = self._checks.step(worlds, orders, self._battles.over)
         for order in orders:
             self._battles.units[order.world, order.slot, ACTION] = order.action
-        advance(self._field, self._battles, np.array(worlds, np.int64))
+        advance(self._field, self._battles, worlds)
 
     def observe(self, worlds: Indices) -> Tick:
-        battles, worlds = self._battles, np.array(worlds, np.int64)
+        battles, worlds = self._battles, self._checks.worlds(worlds)
         count = int(np.count_nonzero(battles.units[worlds, :, FLAGS]))
         entries = Entries.blank(count, self.kinds[0])
         look(self._field, battles, worlds, entries)
@@ -122,4 +126,5 @@ class Skirmish(NativeEnv):
         return copy_arrays(self._battles._asdict())
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
-        overwrite_arrays(self._battles._asdict(), saved)
+        live = self._battles._asdict()
+        overwrite_arrays(live, saved, lambda new: check_battles(self._field, Battles(**new)))

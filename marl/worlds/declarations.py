@@ -1,0 +1,89 @@
+"""What a game declares about itself. Random play can refute these facts, and cannot prove them."""
+
+from collections.abc import Mapping
+from itertools import takewhile
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from pettingzoo.utils import wrappers
+
+from marl.errors import SettingsError
+from marl.worlds.styles import layers, unwrapped
+from marl_envs import NativeEnv
+
+HOW_TO_DECLARE = (
+    "If it has no chance and hides nothing from any player, add this to its class: "
+    'metadata = {"perfect_information": True}'
+)
+_CLASSIC_BOARD_GAMES = {
+    f"pettingzoo.classic.{game}.{game}.raw_env"
+    for game in ("tictactoe", "connect_four", "chess", "go")
+}
+"""Only these very classes: a subclass may add dice, or hide the board."""
+_CLASSIC_METADATA = {"perfect_information": True, "return_bounds": (-1, 1)}
+_KEEP_REWARDS = (
+    wrappers.AssertOutOfBoundsWrapper,
+    wrappers.BaseWrapper,
+    wrappers.CaptureStdoutWrapper,
+    wrappers.OrderEnforcingWrapper,
+    wrappers.TerminateIllegalWrapper,
+)
+
+
+class Declaration(NamedTuple):
+    perfect_information: bool
+    """Whether the game has no chance and hides nothing."""
+    return_bounds: tuple[float, float] | None
+    """The lowest and the highest return of any player in a whole game."""
+    pays_at_end: bool
+    """Whether the last move of a game is known to be the only one that is rewarded."""
+
+
+def read_declaration(env: Any) -> Declaration:
+    """The env's `metadata`, or what is known of PettingZoo's board games, through any wrappers.
+
+    What is said of rewards does not pass through a wrapper that may change them.
+    """
+    # An env that is no wrapper makes a game of its own out of any env that it holds.
+    game = unwrapped(env)
+    wrapping = list(takewhile(lambda layer: layer is not game, layers(env)))
+    perfect, bounds, pays_at_end, inner = False, None, False, {}
+    for layer in (game, *reversed(wrapping)):
+        said = _metadata(layer)
+        if layer is game:
+            pays_at_end = _is_classic(layer) or getattr(_native(layer), "pays_at_end", False)
+        elif type(layer) not in _KEEP_REWARDS:
+            bounds, pays_at_end = None, False
+        perfect = said.get("perfect_information", perfect)
+        # A wrapper shows the metadata of its env, so only another value is its own word.
+        if said.get("return_bounds") is not inner.get("return_bounds"):
+            bounds = said.get("return_bounds", bounds)
+        inner |= said
+    if not isinstance(perfect, bool | np.bool_):
+        raise SettingsError(
+            f'metadata["perfect_information"] must be True or False, not {perfect!r}'
+        )
+    return Declaration(bool(perfect), None if bounds is None else _pair(bounds), pays_at_end)
+
+
+def _is_classic(env: Any) -> bool:
+    return f"{type(env).__module__}.{type(env).__qualname__}" in _CLASSIC_BOARD_GAMES
+
+
+def _native(env: Any) -> NativeEnv | None:
+    native = getattr(env, "native", env)
+    return native if isinstance(native, NativeEnv) else None
+
+
+def _metadata(env: Any) -> dict[str, Any]:
+    metadata = getattr(env, "metadata", None)
+    own = dict(metadata) if isinstance(metadata, Mapping) else {}
+    return _CLASSIC_METADATA | own if _is_classic(env) else own
+
+
+def _pair(bounds: Any) -> tuple[float, float]:
+    match bounds.tolist() if isinstance(bounds, np.ndarray) else bounds:
+        case [Real() as lowest, Real() as highest] if float(lowest) <= float(highest):
+            return float(lowest), float(highest)
+    raise SettingsError(f'metadata["return_bounds"] must be (lowest, highest), not {bounds!r}')
