@@ -12,7 +12,7 @@ from marl.league.pool import Pool
 from marl.league.ratings import Rating
 from marl.report.exhibits import Exhibits
 from marl.report.logs import Curve, Log, thinned
-from marl.report.markup import Markup, note, table, tag
+from marl.report.markup import Markup, caveat, note, table, tag
 
 _LEADERS = 10
 _MAP_SIDE = 24
@@ -20,6 +20,10 @@ _MAP_SIDE = 24
 _UNMEASURED = (
     "These ratings compare the league only with its own past. To see what a best response earns "
     "against it, run `marl exploit`, or train with --exploit-every."
+)
+_OLDER_RATINGS = (
+    "An earlier release rated these games. Without an outcome it went by summed rewards, which "
+    "name a winner only in constant-sum games or between like sides."
 )
 _RESPONSE_CHARTS = {
     "Return of a best response": {
@@ -32,6 +36,12 @@ _RESPONSE_CHARTS = {
 
 def standings(pool: Pool, log: Log, x: str, exhibits: Exhibits, scope: str = "") -> list[Markup]:
     ratings, responses = pool.ratings(), _best_responses(log, x, exhibits, scope)
+    if pool.no_winner:
+        parts = [caveat(f"There are no ratings or win rates, since {pool.no_winner}.")]
+        if returns := exhibits.lines(log.curves.get("return", {})):
+            chart = exhibits.chart("Learners' return per life, against the pool", returns, x, scope)
+            parts.append(tag("div", chart, class_="pair"))
+        return [*parts, *(responses if "exploit/return" in log.last else [])]
     rated = [name for name in pool.entrants if ratings[name].games]
     if not rated:
         return [
@@ -47,7 +57,8 @@ def standings(pool: Pool, log: Log, x: str, exhibits: Exhibits, scope: str = "")
     if curves := _rating_curves(pool, ratings):
         title = "Elo of snapshots, with 95% intervals"
         parts.insert(0, exhibits.chart(title, exhibits.lines(curves), "decisions", scope))
-    return [tag("div", *parts, class_="pair"), *responses, *_heat_map(pool)]
+    origin = [note(_OLDER_RATINGS)] if pool.rated_by == "unknown" else []
+    return [tag("div", *parts, class_="pair"), *origin, *responses, *_heat_map(pool)]
 
 
 def _best_responses(log: Log, x: str, exhibits: Exhibits, scope: str) -> list[Markup]:

@@ -38,16 +38,6 @@ class BestCheckpoint:
         checkpoint = Checkpoint(steps, config, stored_policies(policies), state)
         write_checkpoint(run, checkpoint, keep=1, best=True)
 
-    def offer(self, score: list[float], steps: int, policies: Mapping[str, AnyPolicy]) -> None:
-        run, config = self._folder.checkpoint_home(), encode_run_config(self._stored_config())
-        with contextlib.suppress(StorageError):  # There is none yet, or it is damaged.
-            kept = read_checkpoint(run, with_state=True, best=True)
-            # After a resume with other conditions, the old score cannot be compared.
-            if _conditions(kept.run_config) == _conditions(config) and kept.state["score"] >= score:
-                return
-        checkpoint = Checkpoint(steps, config, stored_policies(policies), {"score": score})
-        write_checkpoint(run, checkpoint, keep=1, best=True)
-
 
 def _score(results: MetricLine, metric: str, *, weighted: bool) -> list[float]:
     """The metric, then the return to break a tie. Earlier releases weighed policies equally."""

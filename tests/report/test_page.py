@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import marl
+from marl.evaluation.layout import Layout
 from marl.league import Uniform
-from marl.league.layout import Layout
-from marl.league.players import Player
+from marl.league.entrants import Entrant
 from marl.league.pool import Pool
 from marl.report import write_report
 from marl.report.comparison import over_seeds
@@ -102,12 +102,12 @@ def test_a_long_log_is_thinned_and_its_damage_skipped(tmp_path):
 def test_a_pool_of_thousands_makes_a_small_section():
     pool = Pool(Layout({"red": [], "blue": []}, solo=False, symmetric=True))
     main = {"sides": ("main",), "learner": "main", "role": "main", "line": "main"}
-    pool.add(Player("main", "live", **main))
+    pool.add(Entrant("main", "live", **main))
     for number in range(2000):
         pool.steps = number
         if number:
             pool.payoff.record("main", f"main@{number // 2}", 1.0)
-        pool.add_snapshot(Player(f"main@{number}", "snapshot", steps=number, **main))
+        pool.add_snapshot(Entrant(f"main@{number}", "snapshot", steps=number, **main))
     text = "".join(standings(pool, Log(), "decisions", Exhibits()))
     assert len(text) < 100_000
     cells = re.findall(r'title="main@(\d+) [^"]*against main@(\d+)[^"]*">(\d+)<', text)
@@ -115,6 +115,16 @@ def test_a_pool_of_thousands_makes_a_small_section():
     assert all(
         rate == ("100" if int(a) > int(b) else "0" if a != b else "50") for a, b, rate in cells
     )
+
+
+def test_a_league_that_names_no_winner_shows_returns_and_no_ratings(blank_charts):
+    pool = Pool(Layout({"red": [], "blue": []}, solo=False, symmetric=True))
+    pool.payoff.record("a", "b", 1.0)
+    pool.no_winner = "its <sides> differ"
+    log = Log(curves={"return": {"main": Curve(np.arange(2.0), np.ones(2))}})
+    page = Page("".join(standings(pool, log, "decisions", Exhibits())))
+    assert page.texts.keys() == {"p", "figcaption", "li"} and page.texts["li"] == ["main"]
+    assert page.texts["p"] == ["There are no ratings or win rates, since its <sides> differ."]
 
 
 def test_bad_input_is_named_and_nothing_is_overwritten(tmp_path):

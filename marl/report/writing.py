@@ -1,1 +1,0 @@
-from marl.report.page import report_on as report_on
