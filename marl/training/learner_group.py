@@ -244,6 +244,7 @@ class LearnerGroup:
         """Before the first update. A mistyped name would otherwise be ignored without a word."""
         net, league, assign = self._run_config.net, self._run_config.league, self._run_config.assign
         known = {"*", *self.policies, *map(family, self.policies)}
+        known |= {name.rpartition("/")[0] for name in self.policies}  # A run given under one name.
         bindings = self._actors.bindings.values()
         played = {
             binding.name for binding in bindings if binding.rows is None or binding.rows.length
@@ -256,7 +257,9 @@ class LearnerGroup:
             "net": [
                 name for name, n in nets if name not in known and not (league and has_own_code(n))
             ],
-            "policies": [name for name in self.policies if name not in played and not league],
+            "policies": [
+                name for name in self.policies if not (name in played or league or "/" in name)
+            ],
         }
         for argument, names in unused.items():
             if names:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from marl.algorithms.common.losses import advantages, n_step_returns, next_values
+from marl.algorithms.common.losses import advantages
 
 
 def targets(rewards, values, terminated, gamma=0.9, lam=0.0):
@@ -46,24 +46,3 @@ def test_advantages_are_discounted_sums_of_errors_within_a_life(lam):
                 for t in range(len(records))
             ]
             assert found[records] == pytest.approx(sums)
-
-
-@pytest.mark.parametrize("steps", [1, 3, 20])
-def test_n_step_returns_stop_at_the_end_of_a_life(steps):
-    for seed in range(10):
-        lives, reward, _, following, terminated = interleaved_lives(np.random.default_rng(seed))
-        for records in lives:
-            rows = records[:-1]
-            total, last, discount = n_step_returns(rows, reward, following, terminated, 0.9, steps)
-            for t in range(len(rows)):
-                used = rows[t : t + steps]
-                assert total[t] == pytest.approx(reward[used] @ 0.9 ** np.arange(len(used)))
-                assert last[t] == records[t + len(used)]
-                assert discount[t] == pytest.approx(0.9 ** len(used) * ~terminated[used[-1]])
-
-
-def test_the_next_action_is_legal_and_the_choosers():
-    q, other, mask = np.array([[9.0, 1, 2]]), np.array([[9.0, 5, 4]]), np.array([[0, 1, 1]], bool)
-    assert next_values(q, q, None) == 9
-    assert next_values(q, q, mask) == 2
-    assert next_values(other, q, mask) == 1

@@ -6,7 +6,7 @@ import torch
 from gymnasium.spaces import Discrete
 
 import marl
-from marl.algorithms.common.fused_q import can_fuse
+from marl.algorithms.dqn.loss import next_values, td_loss
 from marl.data.batch import Batch
 from marl.kernels.gate import set_fused
 from marl.settings.encoding import decode, encode
@@ -46,8 +46,17 @@ def replayed(learner, places):
 
 def constant_q(space, values):
     policy = marl.Policy(space, Discrete(len(values)), head="q")
-    policy.actor.linears[-1].bias.data[:] = torch.tensor(values)
+    policy.network.actor.linears[-1].bias.data[:] = torch.tensor(values)
     return policy
+
+
+def test_the_loss_and_the_next_value_on_hand_worked_numbers():
+    q, target, weight = torch.tensor([[1.0, 5.0], [3.0, 4.0], [1.0, 3.0]])
+    assert td_loss(q, target, weight).tolist() == [2, 1.5]
+    q, other, mask = np.array([[9.0, 1, 2]]), np.array([[9.0, 5, 4]]), np.array([[0, 1, 1]], bool)
+    assert next_values(q, q, None) == 9
+    assert next_values(q, q, mask) == 2
+    assert next_values(other, q, mask) == 1
 
 
 @pytest.mark.parametrize("double", [False, True])
@@ -72,10 +81,14 @@ def plain_q(policy, observations, state=None):
     found = []
     for obs in observations:
         features = torch.tensor(obs)[None]
-        if policy.memory:
-            features, state = policy.memory(features, state, None)
-        q = plain_mlp(policy.actor, features)[0]
-        found.append(q - q.mean() + plain_mlp(policy.critic, features)[0] if policy.critic else q)
+        if policy.network.memory:
+            features, state = policy.network.memory(features, state, None)
+        q = plain_mlp(policy.network.actor, features)[0]
+        found.append(
+            q - q.mean() + plain_mlp(policy.network.critic, features)[0]
+            if policy.network.critic
+            else q
+        )
     return found
 
 
@@ -177,14 +190,13 @@ def test_the_loss_weighs_rows_against_their_priorities_and_renews_them():
 
 
 @pytest.mark.parametrize("head", ["q", "dueling_q"])
-def test_compiled_calls_and_microbatches_give_torchs_gradient(head):
+def test_compiled_layers_and_microbatches_give_torchs_gradient(head):
     policy, found = policy_for(masked_noise, head), []
     (batch,) = collect(masked_noise, policy, 70, **EXPLORING)
     for fused, microbatch in ((True, None), (False, None), (False, 9)):
         set_fused(policy, fused)
         settings = {"minibatch_size": 70, "replay_ratio": 2, "warmup": 0, "lr": 0.0}
         learner = learner_for(policy, marl.DQN(**settings, microbatch_size=microbatch))
-        assert can_fuse(learner.algo, learner.policy, 1) == fused
         update(learner, batch)
         found.append(flat(learner.step.gradients))
     assert_same_gradient(found[0], found[1])

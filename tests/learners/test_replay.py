@@ -9,14 +9,17 @@ from gymnasium import spaces
 import marl
 from marl.algorithms.common import ring
 from marl.algorithms.common.priorities import Priorities
-from marl.algorithms.common.replay import Replay
+from marl.algorithms.common.replay import Replay, n_step_returns
+from marl.algorithms.dqn.loss import td_loss
+from marl.algorithms.sac.loss import actor_loss, critic_loss, temperature_loss
 from marl.data import archive
 from marl.data.archive import read_archive, write_archive
 from marl.data.batch import with_columns
 from marl.runs.checkpoint_files import read_checkpoint
 from marl.testing import Timeline
+from tests.data.test_returns import interleaved_lives
 from tests.policies.helpers import Noise, collect, lives_of
-from tests.training.runs import SMALL
+from tests.training.runs import SMALL, weights
 
 CHURN = Timeline(
     "a dies at 3, a returns at 5, b waits from 2 to 7, c is born at 2, c is truncated at 6, "
@@ -72,6 +75,53 @@ def test_draws_follow_priorities(capacity):
     drawn = priorities.draw(20_000, np.random.default_rng(0))
     assert set(drawn) == {0, 2, 3, 4}
     assert np.bincount(drawn) / len(drawn) == pytest.approx([0.1, 0, 0.3, 0.1, 0.5], abs=0.01)
+
+
+@pytest.mark.parametrize("steps", [1, 3, 20])
+def test_n_step_returns_stop_at_the_end_of_a_life(steps):
+    for seed in range(10):
+        lives, reward, _, following, terminated = interleaved_lives(np.random.default_rng(seed))
+        columns = {"reward": reward, "next": following, "terminated": terminated}
+        for records in lives:
+            rows = records[:-1]
+            total, last, discount = n_step_returns(rows, columns, 0.9, steps)
+            for t in range(len(rows)):
+                used = rows[t : t + steps]
+                assert total[t] == pytest.approx(reward[used] @ 0.9 ** np.arange(len(used)))
+                assert last[t] == records[t + len(used)]
+                assert discount[t] == pytest.approx(0.9 ** len(used) * ~terminated[used[-1]])
+
+
+def trained_weights(kind):
+    """After a few steps, with nothing set that could choose another way to take them."""
+    action = spaces.Box(-1, 1, (2,)) if issubclass(kind, marl.SAC) else spaces.Discrete(3)
+    with marl.Trainer(
+        lambda: Noise(action=action), kind(batch_size=128, warmup=0), num_envs=2
+    ) as trainer:
+        trainer.train(256)
+        return weights(trainer.policies)
+
+
+def other_loss(values, *_):
+    return values.reshape(-1, values.shape[-1]).sum(dim=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "losses"),
+    [
+        (marl.DQN, [td_loss]),
+        (marl.VDN, [td_loss]),
+        (marl.QMIX, [td_loss]),
+        (marl.SAC, [critic_loss, actor_loss, temperature_loss]),
+    ],
+)
+def test_editing_a_loss_changes_a_default_run_and_subclassing_does_not(kind, losses, monkeypatch):
+    expected = trained_weights(kind)
+    assert trained_weights(type("Mine", (kind,), {})) == expected
+    for loss in losses:
+        with monkeypatch.context() as patch:
+            patch.setattr(loss, "__code__", other_loss.__code__)
+            assert trained_weights(kind) != expected
 
 
 class Pictures(Noise):

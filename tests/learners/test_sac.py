@@ -7,8 +7,7 @@ from gymnasium import spaces
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import marl
-from marl.algorithms.common import losses
-from marl.algorithms.sac.fused import FusedSoftLoss
+from marl.algorithms.sac import loss as losses
 from marl.algorithms.sac.learner import SACLearner
 from marl.algorithms.sac.policy import SquashedPolicy, squashed_sample
 from marl_envs.native import Kind
@@ -18,6 +17,7 @@ from tests.policies.helpers import Noise, assert_close, plain_mlp, shaken, weigh
 
 ACTIONS = spaces.Box(np.float32([-1, 10]), np.float32([3, 11]))
 QUICK = {"batch_size": 32, "minibatch_size": 32, "warmup": 0, "replay_ratio": 2}
+EVERY_ROW = slice(None), slice(None)
 TINY = marl.Net(hidden=(16, 8))
 
 
@@ -85,7 +85,9 @@ def test_the_density_is_that_of_a_squashed_gaussian():
 
 def test_the_losses_on_hand_worked_numbers():
     q, log_density = torch.tensor([[1.0, 5.0], [2.0, 3.0]]), torch.tensor([-2.0, 4.0])
-    assert losses.soft_value(q, log_density, torch.tensor(0.5)).tolist() == [2, 1]
+    assert losses.soft_value(q, log_density, 0.5).tolist() == [2, 1]
+    assert losses.actor_loss(q, log_density, 0.5).tolist() == [-2, -1]
+    assert losses.critic_loss(q, torch.tensor([0.0, 1.0])).tolist() == [2.5, 10]
     assert losses.temperature_loss(torch.tensor(3.0), log_density, -1).tolist() == [9, -9]
 
 
@@ -101,8 +103,9 @@ def test_targets_equal_a_plain_reference_through_deaths_truncation_and_cuts(monk
     columns, policy = learner.replay.table.columns, learner.policy
     starts = np.flatnonzero(columns["next"] >= 0)
     noises = copy.deepcopy(learner.rng).standard_normal((len(starts), 2, 2), np.float32)
-    learner.loss(starts)
     centre, spread = learner.critic.value_normaliser.units()
+    learner._temperature_unit = learner.reward_units.units()[1] / spread
+    learner.loss(learner.replayed(starts), EVERY_ROW)
     temperature = learner.log_temperature.exp().item() * np.std([r.reward for r in rows.values()])
 
     expected, endings = [], set()
@@ -120,22 +123,33 @@ def test_targets_equal_a_plain_reference_through_deaths_truncation_and_cuts(monk
         expected.append(target)
         endings.add((path[-1].terminated, path[-1].truncated, len(path) < 3))
     assert {(True, False, True), (False, True, True), (False, False, True)} <= endings
-    assert_close(centre + spread * learner._found[-1][0], np.array(expected), 1e-4)
+    assert_close(centre + spread * learner._found[-1][1], np.array(expected), 1e-4)
 
 
 @pytest.mark.parametrize("net", [TINY, marl.Net(activation="tanh", frames=2, previous_action=True)])
-def test_the_compiled_gradient_is_torchs(net):
+def test_each_loss_trains_only_its_own_weights(net):
     learner = trained_learner(marl.SAC(**QUICK), net)
-    starts, rng = learner._draw(5)[0], copy.deepcopy(learner.rng)
-    parameters = list(learner.trained.parameters())
-    expected = torch.autograd.grad(learner.loss(starts).sum(), parameters)
-    learner.rng = rng
-    compiled = FusedSoftLoss(learner.trained, learner.target_critic, *learner._terms(starts))
-    *_, found = compiled.gradient(np.arange(len(starts)), learner.step.buffer)
-    assert_close(found, learner._found[-1], 1e-4)
-    assert_same_gradient(torch.from_numpy(learner.step.buffer), flat(expected))
-    for own, torchs in zip(learner.step.gradients, expected, strict=True):
-        assert (own - torchs).norm() <= 1e-3 * torchs.norm()
+    drawn = learner.replayed(np.flatnonzero(learner.replay.table.columns["next"] >= 0))
+    summed = learner.loss(drawn, EVERY_ROW).sum()
+    policy, heads, log_temperature = learner.policy, learner.critic.heads, learner.log_temperature
+    outputs, temperature = policy(drawn.batch), log_temperature.exp().item()
+
+    def q(action):
+        inputs = torch.cat([outputs.features, action], dim=1)
+        return [plain_mlp(head, inputs)[:, 0] for head in heads]
+
+    action, log_density = squashed_sample(outputs.logits, drawn.noise[1])
+    own_losses = {
+        heads: sum(0.5 * (each - learner._found[-1][1]) ** 2 for each in q(drawn.action)),
+        policy: temperature * learner._temperature_unit * log_density - torch.minimum(*q(action)),
+        learner.trained[2]: -log_temperature * (log_density.detach() - 2),
+    }
+    for module, own in own_losses.items():
+        found, expected = (
+            flat(torch.autograd.grad(total, list(module.parameters()), retain_graph=True))
+            for total in (summed, own.sum())
+        )
+        assert_same_gradient(found, expected)
 
 
 def test_a_frozen_layer_stays_and_the_others_learn_as_in_torch():

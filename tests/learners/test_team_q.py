@@ -10,9 +10,7 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo.utils import BaseParallelWrapper
 
 import marl
-from marl.algorithms.common.fused_q import can_fuse_team
-from marl.algorithms.common.losses import additive_mix, monotonic_mix
-from marl.algorithms.qmix.mixers import Mixer, MonotonicMixer
+from marl.algorithms.qmix.mixers import Mixer, MonotonicMixer, additive_mix, monotonic_mix
 from marl.kernels.gate import set_fused
 from marl.testing import Timeline
 from tests.learners.helpers import assert_same_gradient, flat
@@ -75,8 +73,8 @@ def plain_features(policy, seen):
     state = torch.zeros(1, policy.state_size)
     for obs in seen:
         features = torch.tensor(obs)[None]
-        if policy.memory:
-            features, state = policy.memory(features, state, None)
+        if policy.network.memory:
+            features, state = policy.network.memory(features, state, None)
     return features
 
 
@@ -238,7 +236,7 @@ def test_a_mixer_is_monotonic_ignores_order_and_keeps_its_values_in_new_units(ki
     ("kind", "dueling", "normalise"),
     [(marl.VDN, True, "never"), (marl.QMIX, False, "always"), (marl.QMIX, True, "never")],
 )
-def test_compiled_calls_and_microbatches_give_torchs_gradient(kind, dueling, normalise):
+def test_compiled_layers_and_microbatches_give_torchs_gradient(kind, dueling, normalise):
     found = []
     for fused, microbatch in ((True, None), (False, None), (False, 9)):
         settings = {"batch_size": 60, "minibatch_size": 70, "warmup": 10**6, "dueling": dueling}
@@ -246,7 +244,6 @@ def test_compiled_calls_and_microbatches_give_torchs_gradient(kind, dueling, nor
         env = functools.partial(Logged, Timeline(STORY), [])
         with sampled(env, algo, 60, algo.head, {"normalise": normalise}) as learner:
             set_fused(shaken(learner.online, 1, 0.1), fused)
-            assert can_fuse_team(algo, learner.online, 1) == fused
             learner._learn(2, 0.0, {})
             found.append(flat(learner.step.gradients))
     assert_same_gradient(found[0], found[1])

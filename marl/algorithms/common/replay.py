@@ -1,7 +1,7 @@
 """The sampler's rows and tails in a ring of fixed size, with their links."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,16 @@ from marl.algorithms.common.priorities import Priorities
 from marl.algorithms.common.ring import restored_columns, saved_columns, write_rows
 from marl.data.batch import Array, Batch, Table, table_of
 from marl.data.lives import grown
+from marl.kernels import check_indices
 from marl.policies.policy import Policy
+from marl_envs.compiled import kernel
 
 _ERROR_RANGE = (1e-3, 10.0)
 """For priorities, in units of the targets' spread: no row is starved, and none takes over."""
 ROWS_AT_ONCE = 1024
-"""In one torch pass for targets, which needs no gradient."""
+"""The most rows in one forward pass for targets, which bounds its memory."""
 LONGEST_ROUND = 32
-"""Steps whose rows are drawn together. It bounds memory, and how stale priorities can be."""
+"""The most gradient steps whose rows are drawn together. It bounds how stale priorities can be."""
 
 
 class Replay:
@@ -40,7 +42,7 @@ class Replay:
 
     def forget_open_rows(self) -> None:
         self._open = np.zeros((2, 0), np.int64)
-        """Of each tail that awaits its row: the life, and the count of records before it."""
+        """For each tail whose row is still open: its life, and how many records came before it."""
 
     def add(self, batch: Batch) -> None:
         table, rows = table_of(batch)
@@ -143,7 +145,7 @@ class Replay:
 
 
 class ReplayPace:
-    """How many gradient steps the rows collected so far have paid for."""
+    """Counts the gradient steps that are due, so that `replay_ratio` holds over any batches."""
 
     def __init__(self) -> None:
         self.rows_seen, self.steps_due = 0, 0.0
@@ -173,5 +175,57 @@ def explored(batch: Batch, actions: int) -> Array:
 
 
 def resampled(values: Array, weights: Array, rng: np.random.Generator) -> Array:
-    """Each value as often as its importance weight says, so that priorities leave no trace."""
+    """Repeat each value by its importance weight, so that priorities do not bias statistics."""
     return values.repeat((weights + rng.random(len(weights))).astype(np.int64))
+
+
+def n_step_returns(
+    rows: Array,
+    columns: Mapping[str, Array],
+    gamma: float,
+    steps: int,
+    stop_at_exploration: bool = False,
+) -> tuple[Array, Array, Array]:
+    """The sum of gamma^k r_k over up to `steps` decisions (Sutton and Barto 2018, eq. 7.1).
+
+    It follows the column "next" until the records end. With `stop_at_exploration` it stops before
+    a later record that is "explored", since what follows a random action says nothing of the
+    greedy policy (Watkins 1989). A record whose "decides" is false adds its reward, but is not
+    counted. Returns three arrays [rows]: that sum, the record to bootstrap from, and the discount
+    on its value, which is 0 after a termination.
+    """
+    check_indices("rows", rows, (len(rows),), len(columns["next"]))
+    none = np.zeros(0, np.bool_)
+    links = columns["reward"], columns["next"], columns["terminated"]
+    flags = (
+        columns.get("explored", none) if stop_at_exploration else none,
+        columns.get("decides", none),
+    )
+    return _n_step_walk(rows.astype(np.int64), *links, gamma, steps, *flags)
+
+
+@kernel
+def _n_step_walk(
+    starts: Array,
+    reward: Array,
+    following: Array,
+    terminated: Array,
+    gamma: float,
+    steps: int,
+    explored: Array,
+    decides: Array,
+) -> tuple[Array, Array, Array]:
+    """An empty `explored` means that no record is, and an empty `decides` that all do."""
+    total, last, discount = np.zeros(len(starts)), starts.copy(), np.ones(len(starts))
+    for i in range(len(starts)):
+        at, taken = starts[i], 0
+        while following[at] >= 0:
+            if len(decides) == 0 or decides[at]:
+                if taken == steps or (taken > 0 and len(explored) > 0 and explored[at]):
+                    break
+                taken += 1
+            total[i] += discount[i] * reward[at]
+            discount[i] *= 0.0 if terminated[at] else gamma
+            at = following[at]
+        last[i] = at
+    return total, last, discount

@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl.algorithms.common.fused_q import FusedQ, can_fuse
 from marl.algorithms.common.learner import Learner, LearnerContext
-from marl.algorithms.common.losses import n_step_returns, next_values, squared_error
-from marl.algorithms.common.minibatches import microbatches
 from marl.algorithms.common.replay import (
     ROWS_AT_ONCE,
     Replay,
     ReplayPace,
     explored,
+    n_step_returns,
     resampled,
     rounds,
 )
-from marl.algorithms.common.windows import unroll
+from marl.algorithms.common.step import microbatches
+from marl.algorithms.common.windows import minibatches, unroll
+from marl.algorithms.dqn.loss import next_values, td_loss
 from marl.algorithms.dqn.settings import DQN
 from marl.data.batch import Array, Batch, with_columns
 from marl.policies.inputs import mask_of
@@ -59,43 +59,35 @@ class DQNLearner(Learner[DQN]):
         return {"learning_rate": lr, "grad_norm": self.step.norm} if steps else {}
 
     def _learn(self, steps: int, lr: float) -> None:
-        """Gradient steps that share a target network, so their targets are found in one pass."""
+        """Take gradient steps that share a target network, so their targets are found at once."""
         algo, policy, replay = self.algo, self.policy, self.replay
         wanted = steps * len(self.comm.share(algo.minibatch_size))
         correction = value_at(algo.importance_exponent, self.steps)
         starts, lengths, importance = replay.draw(wanted, self._window, correction, self.rng)
-        window, first_row = np.repeat(np.arange(len(starts)), lengths), np.r_[0, lengths.cumsum()]
-        targets, weight = self.targets(starts, lengths), importance[window]
+        window = np.repeat(np.arange(len(starts)), lengths)
+        targets, weights = self.targets(starts, lengths), importance[window]
         centre, spread = policy.value_normaliser.units()
-        target, q = ((targets - centre) / spread).astype(np.float32), np.zeros(len(targets))
+        target = tensor(((targets - centre) / spread).astype(np.float32), policy.device)
+        weight, found = tensor(weights, policy.device), [target[:0]]
 
-        def loss(windows: Array) -> Tensor:
-            rows = slice(first_row[windows[0]], first_row[windows[-1] + 1])
+        def loss(part: tuple[slice, slice]) -> Tensor:
+            windows, rows = part
             batch, outputs = self.replayed(starts[windows])
-            taken = outputs.logits.gather(1, tensor(batch["action"], policy.device)[:, None])[:, 0]
-            q[rows] = taken.detach().cpu().numpy()
-            td_loss = squared_error(taken, tensor(target[rows], policy.device))
-            weighted = td_loss * tensor(weight[rows], policy.device)
-            return self.with_auxiliary_losses(weighted, batch, outputs)
+            q = outputs.logits.gather(1, tensor(batch["action"][:, None], policy.device)).squeeze(1)
+            found.append(q.detach())
+            return self.with_auxiliary_losses(
+                td_loss(q, target[rows], weight[rows]), batch, outputs
+            )
 
-        drawn = Batch(replay.table, starts)
-        fused = FusedQ(policy, drawn) if can_fuse(algo, policy, len(drawn)) else None
-        for windows in np.array_split(np.arange(len(starts)), steps):
-            if fused:
-                actions = drawn[windows]["action"]
-                q[windows] = taken = fused.values(windows)[np.arange(len(windows)), actions]
-                pulls = weight[windows] * (error := taken - target[windows])
-                fused.gradient(windows, actions, pulls, self.step.buffer)
-                self.step.finish(0.5 * float(pulls @ error), len(windows), lr)
-            else:
-                parts = microbatches(lengths[windows], algo.microbatch_size)
-                self.step((windows[part] for part in parts), loss, lr)
+        for parts in minibatches(lengths, steps, algo.microbatch_size):
+            self.step(parts, loss, lr)
 
-        replay.renew_priorities(starts, window, q - target, algo.priority_exponent)
-        policy.observe_targets(resampled(targets, weight, self.rng), self.comm.all_reduce_sum)
-        values, weights = torch.from_numpy(q), torch.from_numpy(weight)
-        td_loss = squared_error(values, torch.from_numpy(target))
-        self.log(td_loss=weights * td_loss, q_values=weights * (centre + spread * values))
+        q = torch.cat(found)
+        replay.renew_priorities(starts, window, (q - target).cpu().numpy(), algo.priority_exponent)
+        policy.observe_targets(resampled(targets, weights, self.rng), self.comm.all_reduce_sum)
+        self.log(
+            td_loss=td_loss(q, target, weight), q_values=weight * (centre + spread * q.double())
+        )
 
     def remember(self, batch: Batch) -> None:
         actions = self.policy.spaces.action.mask_width
@@ -116,29 +108,25 @@ class DQNLearner(Learner[DQN]):
         """For each row of these windows: its n-step return, then the best value that follows."""
         algo, table, found = self.algo, self.replay.table, [np.zeros(0)]
         centre, spread = self.target.value_normaliser.units()
-        fuses = can_fuse(algo, self.policy, len(starts))
-        at_once = None if fuses else algo.microbatch_size or ROWS_AT_ONCE
-        for part in microbatches(lengths, at_once):
+        for part in microbatches(lengths, algo.microbatch_size or ROWS_AT_ONCE):
             path = self.replay.forward(starts[part], self._window + algo.n_step)
             window, step = np.nonzero(path[:, 1 : self._window + 1] >= 0)
             earned, last, discount = self._n_step_returns(path[window, step])
             ahead, values = Batch(table, last), []
             for network in (self.policy, self.target) if algo.double else (self.target,):
-                if fuses:
-                    values.append(FusedQ(network, ahead).values(np.arange(len(ahead))))
-                elif network.state_size:
+                if network.state_size:
                     place = np.cumsum(path >= 0).reshape(path.shape)[window, step] - 1
                     later = place + ahead["t"] - table.columns["t"][path[window, step]]
                     unrolled = unroll(network, self.replay, path, algo.burn_in)
                     values.append(unrolled.logits[later].cpu().numpy())
-                else:
-                    values.append(network(ahead).logits.cpu().numpy())
+                else:  # The online network only picks the action, so a dueling value is not needed.
+                    values.append(network(ahead, value=network is self.target).logits.cpu().numpy())
             best = next_values(values[0], values[-1], mask_of(ahead)).astype(np.float64)
             found.append(earned + discount * (centre + spread * best))
         return np.concatenate(found)
 
     def _start_values(self) -> None:
-        """At the constant that fits the ring best, in the units of the targets that this gives."""
+        """Start every value at the constant that fits the replay best, and set their units."""
         columns, total = self.replay.table.columns, self.comm.all_reduce_sum
         rows, units = np.flatnonzero(columns["next"] >= 0), self.policy.value_normaliser
         units.guess(columns["reward"][rows], columns["terminated"][rows], self.algo.gamma, total)
@@ -147,10 +135,7 @@ class DQNLearner(Learner[DQN]):
 
     def _n_step_returns(self, rows: Array) -> tuple[Array, Array, Array]:
         algo, columns = self.algo, self.replay.table.columns
-        links = columns["reward"], columns["next"], columns["terminated"]
-        if algo.stop_at_exploration and "explored" in columns:
-            return n_step_returns(rows, *links, algo.gamma, algo.n_step, columns["explored"])
-        return n_step_returns(rows, *links, algo.gamma, algo.n_step)
+        return n_step_returns(rows, columns, algo.gamma, algo.n_step, algo.stop_at_exploration)
 
     def state_dict(self) -> dict[str, Any]:
         return {

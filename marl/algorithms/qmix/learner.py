@@ -10,14 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl.algorithms.common.fused_q import FusedTeamQ, can_fuse_team
+from marl.algorithms.base import Algorithm
 from marl.algorithms.common.learner import Learner, LearnerContext
-from marl.algorithms.common.losses import greedy_actions, n_step_returns, squared_error
-from marl.algorithms.common.minibatches import microbatches
-from marl.algorithms.common.replay import ROWS_AT_ONCE, ReplayPace, resampled, rounds
+from marl.algorithms.common.replay import (
+    ROWS_AT_ONCE,
+    ReplayPace,
+    n_step_returns,
+    resampled,
+    rounds,
+)
+from marl.algorithms.common.step import microbatches
+from marl.algorithms.dqn.loss import greedy_actions, td_loss
 from marl.algorithms.qmix.mixers import Mixer, MonotonicMixer
-from marl.algorithms.qmix.settings import QMIX, VDN, TeamQLearning  # noqa: F401
-from marl.algorithms.qmix.team_q import Drawn, TeamNetworks, TeamQ
+from marl.algorithms.qmix.settings import QMIX, TeamQLearning
+from marl.algorithms.qmix.team_q import Drawn, TeamBatch, TeamNetworks, TeamQ
 from marl.algorithms.qmix.team_replay import TeamReplay
 from marl.data.batch import Array, Batch
 from marl.policies.inputs import mask_of
@@ -25,7 +31,6 @@ from marl.policies.policy import Policy, seeded
 from marl.policies.serialization import set_weights, weights_of
 from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
-from marl.settings.own_code import is_built_in
 from marl.settings.schedule import value_at
 
 
@@ -74,44 +79,37 @@ class TeamQLearner(Learner[TeamQLearning]):
         return {"learning_rate": lr, "grad_norm": self.step.norm} if steps else {}
 
     def _learn(self, steps: int, lr: float, rollouts: Mapping[str, Rollout]) -> None:
-        """Gradient steps that share a target network, so their targets are found in one pass."""
+        """Take gradient steps that share target networks, so their targets are found at once."""
         algo, replay, device = self.algo, self.replay, self.policy.device
         wanted = steps * len(self.comm.share(algo.minibatch_size))
         correction = value_at(algo.importance_exponent, self.steps)
         starts, _, importance = replay.records.draw(wanted, self._window, correction, self.rng)
         drawn = self.windows(starts)
-        targets, weight = self.targets(drawn), importance[drawn.window]
-        centre, spread = self._observe_targets(resampled(targets, weight, self.rng))
-        target, q = ((targets - centre) / spread).astype(np.float32), np.zeros(len(targets))
+        targets, weights = self.targets(drawn), importance[drawn.window]
+        centre, spread = self._observe_targets(resampled(targets, weights, self.rng))
+        target = tensor(((targets - centre) / spread).astype(np.float32), device)
+        weight, found = tensor(weights, device), [target[:0]]
+        gathered, own_losses = TeamBatch.of(replay, drawn, self.online), self._has_auxiliary_losses
 
         def loss(part: slice) -> Tensor:
-            team_q = TeamQ(self.online, replay, drawn[part])
-            value = team_q.forward({i: rows.batch["action"] for i, rows in team_q.members.items()})
-            q[part] = value.detach().cpu().numpy()
-            td_loss = squared_error(value, tensor(target[part], device))
-            return td_loss * tensor(weight[part], device) + self._auxiliary_loss(rollouts)
+            q = TeamQ(self.online, gathered[part]).values()
+            found.append(q.detach())
+            per_record = td_loss(q, target[part], weight[part])
+            return per_record + self._auxiliary_loss(rollouts) if own_losses else per_record
 
         heads = replay.head_counts(drawn.records)
-        fuses = can_fuse_team(algo, self.online, heads.sum())
-        fused = FusedTeamQ(self.online, replay, drawn) if fuses else None
-        actions = {i: rows.batch["action"] for i, rows in fused.members.items()} if fused else {}
         bounds = np.linspace(0, len(targets), steps + 1).astype(int).tolist()
         for start, stop in itertools.pairwise(bounds):
-            if fused:
-                part = slice(start, stop)
-                q[part] = fused.values(actions, part)
-                pulls = weight[part] * (error := q[part] - target[part])
-                fused.gradient(actions, pulls, self.step.buffer)
-                self.step.finish(0.5 * float(pulls @ error), stop - start, lr)
-            else:
-                parts = microbatches(heads[start:stop], algo.microbatch_size)
-                spans = (range(start, stop)[part] for part in parts)
-                self.step((slice(span.start, span.stop) for span in spans), loss, lr)
+            parts = microbatches(heads[start:stop], algo.microbatch_size)
+            spans = (range(start, stop)[part] for part in parts)
+            self.step((slice(span.start, span.stop) for span in spans), loss, lr)
 
-        replay.records.renew_priorities(starts, drawn.window, q - target, algo.priority_exponent)
-        values, weights = torch.from_numpy(q), torch.from_numpy(weight)
-        td_loss = squared_error(values, torch.from_numpy(target))
-        self.log(td_loss=weights * td_loss, q_values=weights * (centre + spread * values))
+        q = torch.cat(found)
+        errors = (q - target).cpu().numpy()
+        replay.records.renew_priorities(starts, drawn.window, errors, algo.priority_exponent)
+        self.log(
+            td_loss=td_loss(q, target, weight), q_values=weight * (centre + spread * q.double())
+        )
 
     def windows(self, starts: Array) -> Drawn:
         """The records from each start on in which somebody decides. Without memory, just one."""
@@ -134,20 +132,17 @@ class TeamQLearner(Learner[TeamQLearning]):
         algo, columns = self.algo, self.replay.columns
         if not len(drawn.records):
             return np.zeros(0)
-        links = columns["reward"], columns["next"], columns["terminated"]
-        explored = columns["explored"] if algo.stop_at_exploration else np.zeros(0, np.bool_)
         earned, last, discount = n_step_returns(
-            drawn.records, *links, algo.gamma, algo.n_step, explored, columns["decides"]
+            drawn.records, columns, algo.gamma, algo.n_step, algo.stop_at_exploration
         )
-        ahead, heads = dataclasses.replace(drawn, records=last), self.replay.head_counts(last)
-        fuses, best = can_fuse_team(algo, self.online, heads.sum()), np.zeros(len(last))
-        run: type[FusedTeamQ | TeamQ] = FusedTeamQ if fuses else TeamQ
-        for part in microbatches(heads, None if fuses else algo.microbatch_size or ROWS_AT_ONCE):
-            q_target = run(self.target, self.replay, ahead[part])
-            q_online = run(self.online, self.replay, ahead[part]) if algo.double else q_target
+        ahead = TeamBatch.of(self.replay, dataclasses.replace(drawn, records=last), self.online)
+        heads, best = self.replay.head_counts(last), np.zeros(len(last))
+        for part in microbatches(heads, algo.microbatch_size or ROWS_AT_ONCE):
+            q_target = TeamQ(self.target, ahead[part])
+            q_online = TeamQ(self.online, ahead[part]) if algo.double else q_target
             actions = {}
             for index, utilities in q_online.utilities().items():
-                rows = q_online.members[index].batch
+                rows = q_online.batch.members[index].batch
                 greedy = greedy_actions(utilities, mask_of(rows))
                 actions[index] = np.where(rows["decides"], greedy, rows["action"])
             best[part] = self.target.in_rewards(q_target.values(actions))
@@ -159,14 +154,17 @@ class TeamQLearner(Learner[TeamQLearning]):
     def _auxiliary_loss(self, rollouts: Mapping[str, Rollout]) -> Tensor | float:
         """A mean over fresh rows, which have the rewards and successors that members' rows lack."""
         total: Tensor | float = 0.0
-        if is_built_in(self.algo) and self.algo.extra_loss is None:
-            return total
         for name, policy in self.policies.items():
             fresh = rollouts[name].batch.shuffled(self.rng)
             if len(batch := fresh[: self.algo.microbatch_size or self.algo.minibatch_size]):
                 none = torch.zeros(len(batch), device=policy.device)
                 total += self.with_auxiliary_losses(none, batch, policy(batch), policy).mean()
         return total
+
+    @property
+    def _has_auxiliary_losses(self) -> bool:
+        overridden = type(self.algo).auxiliary_losses is not Algorithm.auxiliary_losses
+        return overridden or self.algo.extra_loss is not None
 
     @property
     def _recurrent(self) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from marl.algorithms.common.losses import additive_mix, monotonic_mix
 from marl.policies.mlp import MLP
 from marl.policies.normaliser import InputNormaliser, PopArt
 from marl.policies.policy import Policy, seeded_build
@@ -14,6 +14,36 @@ from marl.policies.set_encoders import pool
 
 MIXING_WIDTH = 32
 _HIDDEN = 64
+
+
+def additive_mix(utilities: Tensor, owner: Tensor, teams: int) -> Tensor:
+    """Q_tot [teams] = the sum of Q_i over the team's members (Sunehag et al. 2018, section 3).
+
+    `utilities` and `owner`, the index of each member's team, are [members].
+    """
+    return utilities.new_zeros(teams).index_add(0, owner, utilities)
+
+
+def monotonic_mix(
+    utilities: Tensor, owner: Tensor, weights: Tensor, bias: Tensor, output: Tensor
+) -> Tensor:
+    """Q_tot [teams] = |output| . elu(mean of Q_i |weights_i| + bias) / sqrt(width).
+
+    No rise in a Q_i can lower it (Rashid et al. 2018, section 4). The paper sums over a fixed team;
+    a mean keeps one scale at any size. `weights` is [members, width], and `bias` and `output` are
+    [teams, width].
+    """
+    heads = additive_mix(utilities.new_ones(len(owner)), owner, len(bias))
+    hidden = bias.index_add(0, owner, (utilities / heads[owner])[:, None] * weights.abs())
+    mixed: Tensor = (functional.elu(hidden) * output.abs()).sum(dim=1) / bias.shape[1] ** 0.5
+    return mixed
+
+
+def joined(parts: list[Tensor], width: int, device: torch.device) -> Tensor:
+    """The policies' [members, width] end to end. Most teams have one, which needs no copy."""
+    return (
+        parts[0] if len(parts) == 1 else torch.cat([torch.zeros(0, width, device=device), *parts])
+    )
 
 
 class Mixer(nn.Module):
@@ -71,11 +101,14 @@ class MonotonicMixer(Mixer):
     ) -> Tensor:
         # Detached, so that an encoder or a memory learns only what its own utility needs.
         parts = [self.embeddings[index](own.detach()) for index, own in features.items()]
-        embedded = torch.cat([state.new_zeros(0, MIXING_WIDTH), *parts])
-        context = torch.cat([pool(embedded, owner, len(state)), self.state_normaliser(state)], 1)
+        embedded = joined(parts, MIXING_WIDTH, state.device)
+        pooled = pool(embedded, owner, len(state), self.hypernetwork.fused)
+        context = torch.cat([pooled, self.state_normaliser(state)], dim=1)
         shared, bias, output, last = self.hypernetwork(context).split(MIXING_WIDTH, dim=1)
-        mixed = monotonic_mix(utilities, owner, embedded + shared[owner], bias, output)
-        values: Tensor = mixed + last[:, 0] + self.offset
+        mixed = monotonic_mix(
+            utilities, owner, embedded + shared.index_select(0, owner), bias, output
+        )
+        values: Tensor = mixed + last.squeeze(1) + self.offset
         return values
 
     @torch.no_grad()

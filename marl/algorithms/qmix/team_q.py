@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Self, cast
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from marl.algorithms.qmix.mixers import Mixer
+from marl.algorithms.qmix.mixers import Mixer, joined
 from marl.algorithms.qmix.team_replay import MemberRows, TeamReplay
 from marl.data.batch import Array, Batch, table_of
 from marl.kernels.gate import set_fused
@@ -18,7 +17,7 @@ from marl.policies.tensors import tensor
 
 
 class TeamNetworks(nn.Module):
-    """All that one gradient step trains."""
+    """The policies and their mixer, which one gradient step trains together."""
 
     def __init__(self, mixer: Mixer) -> None:
         super().__init__()
@@ -33,13 +32,13 @@ class TeamNetworks(nn.Module):
         self.mixer.add_policy(policy, seed)
         set_fused(self.mixer.to(policy.device), policy.fused)
 
-    def in_rewards(self, values: Array) -> Array:
-        """Normalised values in the reward's units."""
+    def in_rewards(self, values: Tensor) -> Array:
+        """Convert normalised values to the reward's units."""
         centre, spread = self.mixer.value_normaliser.units()
-        return centre + spread * values.astype(np.float64)
+        return centre + spread * values.cpu().numpy().astype(np.float64)
 
     def empty_twin(self) -> "TeamNetworks":
-        """With a copy of the mixer, before any policy is added."""
+        """Networks with a copy of the mixer. Call it before any policy is added."""
         return TeamNetworks(copy.deepcopy(self.mixer))
 
 
@@ -49,52 +48,75 @@ class Drawn:
 
     records: Array
     window: Array
-    """The index of each one's window."""
+    """The index of each record's window."""
     paths: Array
     """[windows, ticks]: the records that a memory is unrolled along, or -1."""
 
+
+@dataclass(frozen=True)
+class TeamBatch:
+    """Drawn records with their members and states, gathered once for many passes."""
+
+    replay: TeamReplay
+    drawn: Drawn
+    members: dict[int, MemberRows]
+    """By the policy's index."""
+    state: Array
+
+    @classmethod
+    def of(cls, replay: TeamReplay, drawn: Drawn, networks: TeamNetworks) -> Self:
+        state = replay.states(drawn.records, networks.mixer.state_width)
+        return cls(replay, drawn, replay.members(drawn.records), state)
+
     def __getitem__(self, part: slice) -> Self:
-        return type(self)(self.records[part], self.window[part], self.paths)
+        start, stop, _ = part.indices(len(self.state))
+        members = {}
+        for index, rows in self.members.items():
+            first, end = rows.owner.searchsorted((start, stop))
+            if end > first:
+                members[index] = MemberRows(rows.batch[first:end], rows.owner[first:end] - start)
+        drawn = Drawn(self.drawn.records[part], self.drawn.window[part], self.drawn.paths)
+        return type(self)(self.replay, drawn, members, self.state[part])
 
 
 class TeamQ:
-    """One pass in torch. Every mapping is by the policy's index."""
+    """One forward pass of the policies, ready to mix the utilities of any joint actions."""
 
-    def __init__(self, networks: TeamNetworks, replay: TeamReplay, drawn: Drawn) -> None:
-        self.members, self._mixer = replay.members(drawn.records), networks.mixer
-        self._device = networks.mixer.offset.device
-        self._state = replay.states(drawn.records, networks.mixer.state_width)
+    def __init__(self, networks: TeamNetworks, batch: TeamBatch) -> None:
+        self.batch, self._mixer, policies = batch, networks.mixer, networks.policies
         self._q, self._features = dict[int, Tensor](), dict[int, Tensor]()
-        policies = networks.policies
-        around = _surroundings(replay, drawn) if any(p.state_size for p in policies) else {}
-        for index, rows in self.members.items():
+        recurrent = any(policy.state_size for policy in policies)
+        around = _surroundings(batch.replay, batch.drawn) if recurrent else {}
+        for index, rows in batch.members.items():
             if policies[index].state_size:
-                own = MemberRows(rows.batch, drawn.window[rows.owner])
-                batch, lengths, place = _sequences(own, around.get(index, own))
-                outputs = policies[index](batch, lengths)
+                own = MemberRows(rows.batch, batch.drawn.window[rows.owner])
+                sequences, lengths, place = _sequences(own, around.get(index, own))
+                outputs = policies[index](sequences, lengths)
+                self._q[index], self._features[index] = (
+                    outputs.logits[place],
+                    outputs.features[place],
+                )
             else:
-                outputs, place = policies[index](rows.batch), slice(None)
-            self._q[index], self._features[index] = outputs.logits[place], outputs.features[place]
+                outputs = policies[index](rows.batch)
+                self._q[index], self._features[index] = outputs.logits, outputs.features
 
     def utilities(self) -> dict[int, Array]:
-        """[members, actions]."""
+        """[members, actions], by the policy's index."""
         return {index: q.detach().cpu().numpy() for index, q in self._q.items()}
 
-    def forward(self, actions: Mapping[int, Array]) -> Tensor:
-        """The team's normalised value [records] of these actions."""
-        device = self._device
-        taken = [q.gather(1, tensor(actions[i], device)[:, None])[:, 0] for i, q in self._q.items()]
-        owner = np.concatenate([np.zeros(0, np.int64), *(m.owner for m in self.members.values())])
+    def values(self, actions: Mapping[int, Array] | None = None) -> Tensor:
+        """The team's normalised values [records] of these actions, by default the stored ones."""
+        members, device = self.batch.members, self._mixer.offset.device
+        actions = actions or {index: rows.batch["action"] for index, rows in members.items()}
+        taken = [q.gather(1, tensor(actions[i][:, None], device)) for i, q in self._q.items()]
+        owner = np.concatenate([np.zeros(0, np.int64), *(rows.owner for rows in members.values())])
         values: Tensor = self._mixer(
-            torch.cat([torch.zeros(0, device=device), *taken]),
+            joined(taken, 1, device).squeeze(1),
             tensor(owner, device),
             self._features,
-            tensor(self._state, device),
+            tensor(self.batch.state, device),
         )
         return values
-
-    def values(self, actions: Mapping[int, Array]) -> Array:
-        return self.forward(actions).cpu().numpy()
 
 
 def _surroundings(replay: TeamReplay, drawn: Drawn) -> dict[int, MemberRows]:
@@ -109,11 +131,14 @@ def _surroundings(replay: TeamReplay, drawn: Drawn) -> dict[int, MemberRows]:
     }
 
 
-def _sequences(wanted: MemberRows, around: MemberRows) -> tuple[Batch, Array, Array | slice]:
-    """Each decision once per window, in runs along its life; their lengths; where `wanted` are."""
+def _sequences(wanted: MemberRows, around: MemberRows) -> tuple[Batch, Array, Array]:
+    """The sequences to unroll: each decision once per window, in order along its life.
+
+    Returns their rows, their lengths, and the place of each `wanted` row among them.
+    """
     table, rows = table_of(wanted.batch)
-    joined = Batch(table, np.r_[rows, table_of(around.batch)[1]])
-    keys = np.stack([joined["t"], joined["life"], np.r_[wanted.owner, around.owner]])
+    both = Batch(table, np.r_[rows, table_of(around.batch)[1]])
+    keys = np.stack([both["t"], both["life"], np.r_[wanted.owner, around.owner]])
     order = np.lexsort(keys)
     later, other_life, other_window = np.diff(keys[:, order])
     is_other = (other_life != 0) | (other_window != 0)
@@ -121,4 +146,4 @@ def _sequences(wanted: MemberRows, around: MemberRows) -> tuple[Batch, Array, Ar
     place = np.empty_like(order)
     place[order] = np.cumsum(is_new) - 1
     lengths = np.diff(np.flatnonzero(begins[is_new]), append=is_new.sum())
-    return joined[order[is_new]], lengths, place[: len(rows)]
+    return both[order[is_new]], lengths, place[: len(rows)]

@@ -1,22 +1,21 @@
 """Soft actor-critic (Haarnoja et al. 2018a), with a tuned temperature (Haarnoja et al. 2018b)."""
 
 import copy
+import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.common import losses
 from marl.algorithms.common.central_critic import Critic
 from marl.algorithms.common.learner import Learner, LearnerContext
-from marl.algorithms.common.minibatches import microbatches
-from marl.algorithms.common.replay import LONGEST_ROUND, Replay, ReplayPace
-from marl.algorithms.common.windows import rows_of, unroll
-from marl.algorithms.sac.fused import FusedSoftLoss, SoftTerms, can_fuse
-from marl.algorithms.sac.policy import SquashedPolicy, squashed_sample
+from marl.algorithms.common.replay import LONGEST_ROUND, Replay, ReplayPace, n_step_returns
+from marl.algorithms.common.windows import minibatches, unroll
+from marl.algorithms.sac.loss import actor_loss, critic_loss, soft_value, temperature_loss
+from marl.algorithms.sac.policy import SoftNetwork, SquashedPolicy, squashed_sample
 from marl.algorithms.sac.settings import SAC
 from marl.data.batch import Array, Batch
 from marl.errors import SettingsError
@@ -25,8 +24,24 @@ from marl.policies.normaliser import PopArt
 from marl.policies.serialization import set_weights, weights_of
 from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
-from marl.settings.own_code import is_built_in
 from marl.settings.schedule import value_at
+
+
+class Replayed(NamedTuple):
+    """Drawn windows, and what the loss needs of each of their rows. Values are normalised."""
+
+    paths: Array
+    """[windows, length + n_step]: their places in the replay, then -1."""
+    batch: Batch
+    ahead: Batch
+    """The row that each target bootstraps from."""
+    action: Tensor
+    """On a scale of -1 to 1."""
+    earned: Tensor
+    """A target is this plus `discount` times the value ahead."""
+    discount: Tensor
+    noise: Tensor
+    """[2, rows, means]: for the action ahead, then for the row's own."""
 
 
 class SACLearner(Learner[SAC]):
@@ -51,8 +66,10 @@ class SACLearner(Learner[SAC]):
         """The policy's mean entropy in the last update. At first, that of uniform actions."""
         self._window = algo.sequence_length if policy.state_size else 1
         self._history_kept = 0
-        self._found: list[Array] = []
-        """Normalised targets, and log-densities of the policy's actions, in this update."""
+        self._found: list[tuple[Tensor, Tensor, Tensor]] = []
+        """For each microbatch of this update: Q-values, targets and log-densities."""
+        self._temperature_unit = 1.0
+        """Turns the temperature from the rewards' spread into the values' units."""
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         algo, batch, total = self.algo, rollout.batch, self.comm.all_reduce_sum
@@ -66,24 +83,16 @@ class SACLearner(Learner[SAC]):
         if not self.critic.value_normaliser.count:
             self._start_values()
         self._share_statistics()
-        self._found = [np.zeros((2, 0))]
-        lr, own_code = value_at(algo.lr, self.steps), algo.extra_loss or not is_built_in(algo)
-        if (
-            not own_code
-            and is_built_in(self)
-            and can_fuse(self.policy, self.critic, algo.microbatch_size)
-        ):
-            for start in range(0, steps, LONGEST_ROUND):
-                self._compiled_steps(min(steps - start, LONGEST_ROUND), lr)
-        else:
-            for _ in range(steps):
-                starts, lengths = self._draw(1)
-                parts = [starts[part] for part in microbatches(lengths, algo.microbatch_size)]
-                self.step(parts, self.loss, lr)
-                self._move_targets()
-
-        targets, log_density = np.concatenate(self._found, axis=1)
         centre, spread = self.critic.value_normaliser.units()
+        self._temperature_unit = self.reward_units.units()[1] / spread
+        none = torch.zeros(0, device=self.policy.device)
+        self._found, lr = [(none.view(2, 0), none, none)], value_at(algo.lr, self.steps)
+        for start in range(0, steps, self._steps_per_draw):
+            self._learn(min(steps - start, self._steps_per_draw), lr)
+
+        q, target, density = (torch.cat(part, dim=-1) for part in zip(*self._found, strict=True))
+        self.log(td_loss=critic_loss(q, target) / 2, q_values=centre + spread * q.double())
+        targets, log_density = torch.stack([target, density]).double().cpu().numpy()
         self._observe_targets(centre + spread * targets)
         summed, count = total(np.array([log_density.sum(), len(log_density)]))
         self.entropy = float(-summed / max(count, 1))
@@ -94,109 +103,96 @@ class SACLearner(Learner[SAC]):
             "grad_norm": self.step.norm,
         }
 
-    def loss(self, starts: Array) -> Tensor:
-        """Of each row in the windows from these starts: the critic's, actor's and temperature's."""
-        critic, device = self.critic, self.policy.device
-        batch, ahead, outputs, next_outputs, terms = self._replayed(starts)
-        noise = tensor(terms.noise, device)
-        temperature = self.log_temperature.detach().exp() * terms.temperature_unit
-        with torch.no_grad():
-            next_action, next_log_density = squashed_sample(next_outputs.logits, noise[:, 0])
-            next_inputs = self.target_critic.inputs(next_outputs.features, ahead)
-            next_q = self.target_critic(next_inputs, next_action)
-            onward = losses.soft_value(next_q, next_log_density + self.entropy, temperature)
-            target = tensor(terms.earned, device) + tensor(terms.discount, device) * onward
-        inputs = critic.inputs(outputs.features, batch)
-        q = critic(inputs, tensor(terms.action, device))
-        td_loss = losses.squared_error(q, target).sum(dim=0)
+    @property
+    def _steps_per_draw(self) -> int:
+        """A step on flat rows is so quick that a draw of its own would slow it noticeably."""
+        network = self.policy.network
+        flat = isinstance(network, SoftNetwork) and not (network.memory or network.encoder.parts)
+        return LONGEST_ROUND if flat and not self.critic.team else 1
 
-        action, log_density = squashed_sample(outputs.logits, noise[:, 1])
-        # The actor's loss must not train the critic.
-        critic.heads.requires_grad_(False)
-        policy_loss = -losses.soft_value(critic(inputs.detach(), action), log_density, temperature)
-        critic.heads.requires_grad_(True)
-        tuning = losses.temperature_loss(self.log_temperature, log_density, terms.target_entropy)
-
-        centre, spread = critic.value_normaliser.units()
-        self.log(td_loss=td_loss / 2, q_values=centre + spread * q.double())
-        self._found.append(torch.stack([target, log_density.detach()]).cpu().numpy())
-        return self.with_auxiliary_losses(td_loss + policy_loss + tuning, batch, outputs)
-
-    def _replayed(self, starts: Array) -> tuple[Batch, Batch, Outputs, Outputs, SoftTerms]:
-        """The windows' rows, those that they bootstrap from, and the outputs for both.
-
-        The second outputs have the policy's logits and the target policy's features.
-        """
-        algo, policy, target = self.algo, self.policy, self.target_policy
-        path = self.replay.forward(starts, self._window + algo.n_step)
-        window, step = np.nonzero(path[:, 1 : self._window + 1] >= 0)
-        batch, ahead, terms = self._terms(path[window, step])
-        if policy.state_size:
-            place = np.cumsum(path >= 0).reshape(path.shape)[window, step] - 1
-            later = place + ahead["t"] - batch["t"]
-            unrolled = unroll(policy, self.replay, path, algo.burn_in)
-            outputs, logits = rows_of(unrolled, place), unrolled.logits[later].detach()
-            with torch.no_grad():
-                features = unroll(target, self.replay, path, algo.burn_in).features[later]
-        else:
-            outputs = policy(batch)
-            with torch.no_grad():
-                features, logits = target(ahead).features, policy(ahead).logits
-        return batch, ahead, outputs, Outputs(features, logits), terms
-
-    def _terms(self, rows: Array) -> tuple[Batch, Batch, SoftTerms]:
-        earned, last, discount = self._n_step_returns(rows)
-        batch, reals = Batch(self.replay.table, rows), self.policy.spaces.action.reals
-        centre, spread = self.critic.value_normaliser.units()
-        terms = SoftTerms(
-            action=self.policy.to_unit(batch["action"]),
-            earned=((earned + (discount - 1) * centre) / spread).astype(np.float32),
-            discount=discount.astype(np.float32),
-            noise=self.rng.standard_normal((len(rows), 2, reals), np.float32),
-            temperature_unit=self.reward_units.units()[1] / spread,
-            entropy=self.entropy,
-            target_entropy=self.algo.target_entropy * reals,
-        )
-        return batch, Batch(self.replay.table, last), terms
-
-    def _compiled_steps(self, steps: int, lr: float) -> None:
-        starts, _ = self._draw(steps)
-        compiled = None
-        if len(starts):
-            compiled = FusedSoftLoss(self.trained, self.target_critic, *self._terms(starts))
-        centre, spread = self.critic.value_normaliser.units()
-        for rows in np.array_split(np.arange(len(starts)), steps):
-            error = 0.0
-            if compiled and len(rows):
-                error, q, found = compiled.gradient(rows, self.step.buffer)
-                self._found.append(found)
-                self._means.add_sum("td_loss", error / 2, len(rows))
-                self._means.add_sum("q_values", centre * len(rows) + spread * q, len(rows))
-            else:
-                self.step.buffer[:] = 0
-            self.step.finish(error, len(rows), lr)
-            self._move_targets()
-
-    def _draw(self, steps: int) -> tuple[Array, Array]:
-        """Where this rank's windows for these steps start, and their lengths."""
+    def _learn(self, steps: int, lr: float) -> None:
         wanted = steps * len(self.comm.share(self.algo.minibatch_size))
         starts, lengths, _ = self.replay.draw(wanted, self._window, 0.0, self.rng)
-        return starts, lengths
+        drawn = self.replayed(starts) if len(starts) else None  # A rank with no rows steps too.
+        loss = functools.partial(self.loss, drawn)
+        for parts in minibatches(lengths, steps, self.algo.microbatch_size):
+            self.step(parts, loss, lr)
+            torch._foreach_lerp_(self._lagging, self._leading, self.algo.target_rate)
 
-    def _n_step_returns(self, rows: Array) -> tuple[Array, Array, Array]:
-        links = (self.replay.table.columns[name] for name in ("reward", "next", "terminated"))
-        reward, following, terminated = links
-        return losses.n_step_returns(
-            rows, reward, following, terminated, self.algo.gamma, self.algo.n_step
+    def replayed(self, starts: Array) -> Replayed:
+        algo, table, reals = self.algo, self.replay.table, self.policy.spaces.action.reals
+        paths = self.replay.forward(starts, self._window + algo.n_step)
+        rows = paths[:, : self._window][paths[:, 1 : self._window + 1] >= 0]
+        earned, last, discount = n_step_returns(rows, table.columns, algo.gamma, algo.n_step)
+        batch, (centre, spread) = Batch(table, rows), self.critic.value_normaliser.units()
+        arrays = (
+            self.policy.to_unit(batch["action"]),
+            ((earned + (discount - 1) * centre) / spread).astype(np.float32),
+            discount.astype(np.float32),
+            self.rng.standard_normal((len(rows), 2, reals), np.float32).swapaxes(0, 1),
         )
+        tensors = (tensor(array, self.policy.device) for array in arrays)
+        return Replayed(paths, batch, Batch(table, last), *tensors)
+
+    def loss(self, drawn: Replayed, part: tuple[slice, slice]) -> Tensor:
+        """The critic's, the actor's and the temperature's loss, summed for each row of a part."""
+        (windows, rows), critic, target_critic = part, self.critic, self.target_critic
+        batch, ahead, (next_noise, noise) = (
+            drawn.batch[rows],
+            drawn.ahead[rows],
+            drawn.noise[:, rows],
+        )
+        outputs, next_outputs = self._outputs(drawn.paths[windows], batch, ahead)
+        temperature = math.exp(self.log_temperature.item()) * self._temperature_unit
+        with torch.no_grad():
+            next_action, next_log_density = squashed_sample(next_outputs.logits, next_noise)
+            next_q = target_critic(target_critic.inputs(next_outputs.features, ahead), next_action)
+            onward = soft_value(next_q, next_log_density + self.entropy, temperature)
+            target = drawn.earned[rows].addcmul(drawn.discount[rows], onward)
+
+        inputs = critic.inputs(outputs.features, batch)
+        q = critic(inputs, drawn.action[rows])
+        action, log_density = squashed_sample(outputs.logits, noise)
+        own_q = critic(inputs.detach(), action, frozen=True)  # The actor must not train the critic.
+        loss = (
+            critic_loss(q, target)
+            + actor_loss(own_q, log_density, temperature)
+            + temperature_loss(
+                self.log_temperature, log_density, self.algo.target_entropy * action.shape[1]
+            )
+        )
+        self._found.append((q.detach(), target, log_density.detach()))
+        return self.with_auxiliary_losses(loss, batch, outputs)
+
+    def _outputs(self, paths: Array, batch: Batch, ahead: Batch) -> tuple[Outputs, Outputs]:
+        """The rows' outputs; and ahead, the target policy's features with the policy's logits."""
+        policy, target, burn_in = self.policy, self.target_policy, self.algo.burn_in
+        if not policy.state_size:
+            outputs = policy(batch)
+            with torch.no_grad():
+                next_outputs = policy(ahead)
+                if outputs.features.requires_grad:  # Otherwise the target policy's are the same.
+                    next_outputs = Outputs(target(ahead).features, next_outputs.logits)
+            return outputs, next_outputs
+        is_row = paths[:, 1 : self._window + 1] >= 0
+        place = np.cumsum(paths >= 0).reshape(paths.shape)[:, : self._window][is_row] - 1
+        later, unrolled = (
+            place + ahead["t"] - batch["t"],
+            unroll(policy, self.replay, paths, burn_in),
+        )
+        with torch.no_grad():
+            features = unroll(target, self.replay, paths, burn_in).features[later]
+        extras = {name: values[place] for name, values in unrolled.extras.items()}
+        outputs = Outputs(unrolled.features[place], unrolled.logits[place], extras=extras)
+        return outputs, Outputs(features, unrolled.logits[later].detach())
 
     def _start_values(self) -> None:
-        """At the constant that fits the ring best, in the units of the targets that this gives."""
+        """Start every value at the constant that fits the replay best, and set their units."""
         columns, units = self.replay.table.columns, self.critic.value_normaliser
         rows, total = np.flatnonzero(columns["next"] >= 0), self.comm.all_reduce_sum
         units.guess(columns["reward"][rows], columns["terminated"][rows], self.algo.gamma, total)
         self.target_critic.value_normaliser.load_state_dict(units.state_dict())
-        earned, _, discount = self._n_step_returns(rows)
+        earned, _, discount = n_step_returns(rows, columns, self.algo.gamma, self.algo.n_step)
         self._observe_targets(earned + discount * units.units()[0])
 
     def _observe_targets(self, targets: Array) -> None:
@@ -209,16 +205,13 @@ class SACLearner(Learner[SAC]):
         return twin.requires_grad_(False)
 
     def _share_statistics(self) -> None:
-        """The targets standardise their inputs as their sources do. Only weights lag."""
+        """Give the target networks the current input statistics. Only their weights lag."""
         self._lagging, self._leading = [], []
         for target, own in ((self.target_policy, self.policy), (self.target_critic, self.critic)):
             for lagging, leading in zip(target.buffers(), own.buffers(), strict=True):
                 lagging.copy_(leading)
             self._lagging += [weight.detach() for weight in target.parameters()]
             self._leading += [weight.detach() for weight in own.parameters()]
-
-    def _move_targets(self) -> None:
-        torch._foreach_lerp_(self._lagging, self._leading, self.algo.target_rate)
 
     def remember(self, rollout: Rollout) -> None:
         self.replay.add(rollout.batch)

@@ -14,7 +14,6 @@ from torch.nn import functional
 from marl.data.batch import Array
 from marl.data.observations import Observations
 from marl.errors import SettingsError
-from marl.kernels.soft import HIGHEST_LOG_STD, LOG_STD_SHIFT, LOWEST_LOG_STD
 from marl.policies.distribution import Distribution
 from marl.policies.inputs import Columns
 from marl.policies.network import Network, NetworkSpec, Outputs
@@ -25,6 +24,9 @@ from marl.policies.tensors import tensor
 from marl.settings.net import NetLike
 
 _WIDEST = 1e6
+_LOWEST_LOG_STD, _HIGHEST_LOG_STD = -5.0, 2.0
+_LOG_STD_SHIFT = math.log(-_LOWEST_LOG_STD / _HIGHEST_LOG_STD)
+"""With it, an output of 0 is a deviation of 1, so a new policy's actions are about uniform."""
 
 
 def squashed_sample(logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,11 +35,14 @@ def squashed_sample(logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     `logits` is [rows, means + deviations], and `noise` and a are [rows, means].
     """
     mean, raw = logits.chunk(2, dim=1)
-    log_std = LOWEST_LOG_STD + (HIGHEST_LOG_STD - LOWEST_LOG_STD) * (raw + LOG_STD_SHIFT).sigmoid()
-    drawn = mean + log_std.exp() * noise
-    # log(1 - tanh^2), in a form that stays finite where tanh rounds to 1.
-    log_slope = 2 * (math.log(2) - drawn - functional.softplus(-2 * drawn))
-    log_density = -0.5 * (noise.square() + math.log(math.tau)) - log_std - log_slope
+    share = (raw + _LOG_STD_SHIFT).sigmoid()
+    log_std = torch.full_like(noise, _LOWEST_LOG_STD).add(
+        share, alpha=_HIGHEST_LOG_STD - _LOWEST_LOG_STD
+    )
+    drawn = mean.addcmul(log_std.exp(), noise)
+    # -log(1 - tanh(x)^2) = 2 log(1 + exp(2x)) - 2x - log 4, which is finite where tanh rounds to 1.
+    log_density = -0.5 * noise.square() - math.log(4 * math.sqrt(math.tau)) - log_std
+    log_density = log_density.add(functional.softplus(drawn, beta=2), alpha=4).sub(drawn, alpha=2)
     return drawn.tanh(), log_density.sum(dim=1)
 
 
@@ -59,8 +64,7 @@ class SoftNetwork(StandardNetwork):
         value: bool = True,
     ) -> Outputs:
         features, state = self.features(inputs, state, lengths)
-        held = features.detach()
-        return Outputs(features, self.actor(held, self.actor.sparse_form(held)), None, state)
+        return Outputs(features, self.actor(features.detach()), None, state)
 
 
 class SquashedPolicy(Policy):

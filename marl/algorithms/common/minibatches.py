@@ -1,3 +1,0 @@
-"""Moved to `step.py`."""
-
-from marl.algorithms.common.step import microbatches as microbatches
