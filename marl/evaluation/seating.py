@@ -103,7 +103,7 @@ class Roster(Mapping[str, AnyPolicy]):
             if name := self.named(assigned, agent, team, spaces, birth):
                 return name
             raise self.cannot_play(assigned, agent, spaces)
-        fitting = self.fitting(spaces)
+        fitting = sorted(self.fitting(spaces), key=self.fixed.__contains__)
         rest = [name for name in fitting if getattr(self[name], "plays_the_rest", False)]
         # In a Trainer's run an agent beyond max_policies had no policy of its own name.
         wanted = self.wanted_names(agent, team, assigned)[: 2 if rest and not self.by_team else 5]

@@ -89,3 +89,31 @@ def test_resume_deletes_the_leagues_later_snapshots_and_no_others(tmp_path):
         resumed.train(64)
     assert list(resumed.store) == ["main@0", "main@1", "main@2", "main@3"]
     assert resumed.store["main@2"].probabilities([1.0, 1.0]).argmax() == 5
+
+
+@pytest.mark.parametrize("inherited", [False, True])
+def test_a_start_that_died_before_its_first_checkpoint_leaves_no_trace(tmp_path, inherited):
+    class Dies(marl.Hook):
+        def start(self, trainer):
+            shutil.copytree(tmp_path / "first", tmp_path / "again")  # The disk as a kill leaves it.
+
+    def start(name, **options):
+        with league(
+            out=tmp_path / name, opponents={"old": bidder(5)}, num_envs=1, **options
+        ) as run:
+            return list(run.store), list(run.ratings())
+
+    for name in ("first", "clean") if inherited else ():
+        with league(num_envs=1) as other:
+            shutil.copytree(other.store.path, tmp_path / name / "pool")
+    clean = start("clean")
+    start("first", hooks=[Dies()])
+    assert start("again") == clean and len(clean[0]) == 2 + inherited
+
+
+@pytest.mark.filterwarnings("ignore:the running episodes")
+def test_an_opponent_that_a_killed_resume_stored_can_be_given_again(tmp_path):
+    league(out=tmp_path / "run", num_envs=1).close()
+    for _ in range(2):  # Neither resume saves.
+        with marl.League.resume(tmp_path / "run", opponents={"old": bidder(5)}) as run:
+            assert list(run.store) == ["main@0", "old"]

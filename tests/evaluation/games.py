@@ -1,0 +1,70 @@
+"""Games of one tick that pay by a rule. Workers import them without torch."""
+
+import numpy as np
+
+from tests.league.bids import Bids
+
+FOUR = tuple(f"player_{seat}" for seat in range(4))
+
+
+class Paid(Bids):
+    """`pay` turns the bids, in the order of the seats, into their rewards."""
+
+    def step(self, actions):
+        obs, _, *rest = super().step(actions)
+        paid = self.pay([int(actions[agent]) for agent in self.first])
+        return obs, dict(zip(self.first, map(float, paid), strict=True)), *rest
+
+
+class Pairs(Paid):
+    """Seats 0 and 2 win together if their bids add up to more than those of 1 and 3."""
+
+    def __init__(self, **options):
+        super().__init__(FOUR, **options)
+
+    def pay(self, bids):
+        lead = np.sign(bids[0] + bids[2] - bids[1] - bids[3])
+        return [lead, -lead, lead, -lead]
+
+
+class Defectors(Pairs):
+    """As Pairs, until seat 0 has bid 7 for eight ticks. Then it wins alone."""
+
+    def __init__(self):
+        super().__init__(lengths=(8,))
+
+    def pay(self, bids):
+        if self.left:
+            return [0] * 4
+        return [3, -1, -1, -1] if set(self.bids["player_0"]) == {7} else super().pay(bids)
+
+
+class HighestTakesOne(Paid):
+    def __init__(self, agents=FOUR[:3], **options):
+        super().__init__(agents, **options)
+
+    def pay(self, bids):
+        return np.arange(len(bids)) == np.argmax(bids)
+
+
+class Together(Paid):
+    def __init__(self, agents=("speaker_0", "listener_0"), **options):
+        super().__init__(agents, **options)
+
+    def pay(self, bids):
+        return [sum(bids)] * len(bids)
+
+
+def seven(obs, info):
+    return 7
+
+
+class Rising:
+    """Bids 0, 1, 2 and so on."""
+
+    def __init__(self):
+        self.bid = -1
+
+    def act(self, obs, info):
+        self.bid += 1
+        return self.bid
