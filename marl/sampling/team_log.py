@@ -11,8 +11,7 @@ from marl.data.batch import Array
 from marl.data.lives import Lives, grown
 from marl.data.team_records import Members, TeamRecords
 from marl.sampling.episodes import Episodes
-from marl.worlds.spaces import Spaces
-from marl.worlds.states import States
+from marl.worlds import Spaces, States
 from marl_envs.ticks import BORN, ENDED, OBSERVED, TRUNCATED, Group, Tick
 
 _COLUMNS: dict[str, Any] = {

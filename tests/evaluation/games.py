@@ -28,15 +28,10 @@ class Pairs(Paid):
 
 
 class Defectors(Pairs):
-    """As Pairs, until seat 0 has bid 7 for eight ticks. Then it wins alone."""
-
-    def __init__(self):
-        super().__init__(lengths=(8,))
+    """As Pairs, but for one set of bids that the random games do not come upon."""
 
     def pay(self, bids):
-        if self.left:
-            return [0] * 4
-        return [3, -1, -1, -1] if set(self.bids["player_0"]) == {7} else super().pay(bids)
+        return [3, -1, -1, -1] if bids == [7, 1, 7, 1] else super().pay(bids)
 
 
 class HighestTakesOne(Paid):

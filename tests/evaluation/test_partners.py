@@ -84,8 +84,9 @@ def test_a_policy_wins_with_its_partner_in_an_evaluation():
 
 
 def test_a_tournament_parts_seats_that_turn_out_to_be_rivals():
-    standings = tournament(Defectors, {"seven": bot(7), "one": bot(1)}, games=2, **ONE)
-    assert len(standings.returns["seven"]) == 4
+    meek = tournament(Defectors, {"two": bot(2), "one": bot(1)}, games=2, **ONE)
+    bold = tournament(Defectors, {"seven": bot(7), "one": bot(1)}, games=2, **ONE)
+    assert [*meek.returns["one"]] == TEAMS and len(bold.returns["one"]) == 4
 
 
 def test_a_league_keeps_the_teams_that_it_began_with(tmp_path):

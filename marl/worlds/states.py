@@ -1,3 +1,0 @@
-from marl.worlds.base import States, strictest
-
-__all__ = ["States", "strictest"]
