@@ -30,9 +30,10 @@ from .policies.scripted import Random as Random
 from .policies.scripted import Scripted as Scripted
 from .policies.store import PolicyStore as PolicyStore
 from .runs.checkpoints import load as load
-from .sampling.births import Birth as Birth
-from .sampling.player import Player as Player
-from .sampling.sampler import Sampler as Sampler
+from .runs.run import Run as Run
+from .sampling.naming import Birth as Birth
+from .evaluation.player import Player as Player
+from .evaluation.sampler import Sampler as Sampler
 from .search.actor import Search as Search
 from .settings.exploration import EpsilonGreedy as EpsilonGreedy
 from .settings.net import Net as Net

@@ -22,7 +22,7 @@ from marl.settings.run import Few, RunSettings, Some, WorldCount
 
 @dataclass(frozen=True)
 class Resume(Settings):
-    """Carry on from a run's newest whole checkpoint. This imports the code that the run names."""
+    """Carry on from a run's newest whole checkpoint."""
 
     run: str
     """The run's folder."""
@@ -47,11 +47,21 @@ class Resume(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Play(Settings):
-    """What the commands that play stored policies share."""
+class Open(Settings):
+    """What the commands that open a stored player share."""
 
     checkpoint: Literal["newest", "best"] = "newest"
-    """Play the newest policies, or those that did best in evaluation during training."""
+    """Take the newest policies, or those that did best in evaluation during training."""
+    net: str | None = None
+    """Your own network or encoder again, as file.py:Name, if it has moved or has no path."""
+    trust: bool = False
+    """Import and call the code that a run from elsewhere names. Your own runs need no flag."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Play(Open):
+    """What the commands that play share."""
+
     seed: Whole = 0
     """Seeds the worlds and the policies' choices."""
     env: str | None = None
@@ -60,8 +70,8 @@ class Play(Settings):
     """Add to the run's env settings, or override one."""
     mask: str | None = None
     """Where the action masks are, in place of what the run has stored."""
-    net: str | None = None
-    """Your own network or encoder again, as file.py:Name, if it has moved or has no path."""
+    outcome: str | None = None
+    """The function that scores a game, as file.py:name, in place of the run's."""
     max_ticks: Count | None = None
     """Truncate episodes after this many ticks. By default the run's limit, or else 1,000."""
 
@@ -72,38 +82,35 @@ class Measure(Play):
 
     num_envs: WorldCount = 16
     """Worlds to play in at once."""
-    workers: Few = 0
-    """Processes that step envs. They never change results."""
+    workers: Few | None = None
+    """Processes that step envs. By default none, unless the env's copies share state."""
     json: bool = False
     """Print only JSON."""
 
 
 @dataclass(frozen=True)
 class Eval(Measure):
-    """Play a run's newest policies, without learning. This imports the code that the run names."""
+    """Play a run's newest policies, without learning."""
 
     run: str
-    """The run's folder."""
+    """A run's folder, RUN/best or RUN/pool/NAME. With --env, also a bot as file.py:name."""
     _: KW_ONLY
     episodes: Count = 100
     """Episodes to play. With --against, for each team."""
     greedy: bool = False
     """Always take the likeliest action."""
-    against: Literal["random"] | None = None
-    """Play each team in turn, while all other teams play randomly."""
+    against: str | None = None
+    """Play each team in turn against random, a bot of the env's, file.py:name or a run."""
     plot: str | None = None
     """Draw the first episode's populations and family tree in this .svg, .pdf or .png file."""
 
 
 @dataclass(frozen=True)
 class Tournament(Measure):
-    """Play runs, their snapshots, random play and the env's bots against each other.
-
-    This imports the code that a run names.
-    """
+    """Play runs, their snapshots, random play and the env's bots against each other."""
 
     runs: tuple[str, ...]
-    """The runs' folders. The games are on the first one's env."""
+    """Runs, snapshots and bots as file.py:name. The games are on the first run's env."""
     _: KW_ONLY
     games: Count = 20
     """Games for each pair, shared equally among the seatings."""
@@ -117,13 +124,10 @@ class Tournament(Measure):
 
 @dataclass(frozen=True)
 class Exploit(Play):
-    """Find a best response to a run's newest policies for each team, and print what it earns.
-
-    This imports the code that a run names.
-    """
+    """Find a best response to a run's newest policies for each team, and print what it earns."""
 
     run: str
-    """The run's folder."""
+    """A run's folder, RUN/best or RUN/pool/NAME. With --env, also a bot as file.py:name."""
     _: KW_ONLY
     steps: Count = 500_000
     """Decisions that the response trains for, in each team."""
@@ -135,26 +139,25 @@ class Exploit(Play):
     """Search a small deterministic game whole, in place of training."""
     num_envs: WorldCount | None = None
     """Worlds to play in at once. By default 16, or more of a compiled game."""
-    workers: Few = 0
-    """Processes that step envs. They never change results."""
+    workers: Few | None = None
+    """Processes that step envs. By default none, unless the env's copies share state."""
     json: bool = False
     """Print only JSON."""
 
 
 @dataclass(frozen=True)
 class Render(Play):
-    """Write a GIF of a run's newest policies at play, or show them in a window.
-
-    This imports the code that a run names.
-    """
+    """Write a GIF of a run's newest policies at play, or show them in a window."""
 
     run: str
-    """The run's folder."""
+    """A run's folder, RUN/best or RUN/pool/NAME. With --env, also a bot as file.py:name."""
     _: KW_ONLY
     out: str | None = None
     """The GIF to write. By default play.gif in the run's folder."""
     episodes: Some = 1
     """Episodes to show."""
+    against: str | None = None
+    """Leave the other teams to random, a bot of the env's, file.py:name or a run."""
     fps: Annotated[float, Bounds(0.1, 50)] | None = None
     """Ticks per second. By default 10 for pictures, and 1 for text."""
     size: Annotated[int, Bounds(16, 4096)] | None = None
@@ -173,13 +176,10 @@ class Render(Play):
 
 @dataclass(frozen=True)
 class PersonPlays(Play):
-    """Play a turn-based game against a run's newest policies, typing your moves.
-
-    This imports the code that a run names.
-    """
+    """Play a turn-based game against a run's newest policies, typing your moves."""
 
     run: str
-    """The run's folder."""
+    """A run's folder, RUN/best or RUN/pool/NAME. With --env, also a bot as file.py:name."""
     _: KW_ONLY
     as_: str | None = None
     """The agent that you play. By default the one that moves first."""
@@ -190,11 +190,8 @@ class PersonPlays(Play):
 
 
 @dataclass(frozen=True)
-class Export(Settings):
-    """Write a policy as an ONNX file, once onnxruntime has played it as marl does.
-
-    This imports the code that a run names.
-    """
+class Export(Open):
+    """Write a policy as an ONNX file, once onnxruntime has played it as marl does."""
 
     run: str
     """The run's folder, or a snapshot as RUN/pool/NAME."""
@@ -203,10 +200,6 @@ class Export(Settings):
     """The file to write. By default policy.onnx in the run's folder."""
     policy: str | None = None
     """Which policy, if the run has several."""
-    checkpoint: Literal["newest", "best"] = "newest"
-    """Take the newest policy, or the one that did best in evaluation during training."""
-    net: str | None = None
-    """Your own network or encoder again, as file.py:Name, if it has moved or has no path."""
 
 
 @dataclass(frozen=True)

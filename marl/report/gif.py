@@ -4,9 +4,10 @@ import contextlib
 import io
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -15,15 +16,11 @@ from rich.text import Text
 
 from marl.data.archive import write_atomically, writing
 from marl.errors import EnvError, SettingsError
-from marl.evaluation.referee import DEFAULT_MAX_TICKS
-from marl.sampling.actor_table import AnyPolicy, need_infos
-from marl.sampling.assembly import open_loop
-from marl.sampling.assigners import NamedAssigner
+from marl.evaluation.arena import Arena
+from marl.evaluation.seating import Roster
 from marl.sampling.threads import torch_threads
-from marl.settings.per_policy import Naming
-from marl.settings.run import RunSettings
-from marl.worlds import EnvSource, env_style
-from marl.worlds.styles import close_env
+from marl.settings.base import Bounds, convert
+from marl.worlds import EnvSource, close_env, env_style
 
 _SIDES = 240, 720
 _MAX_PIXELS = 2**30
@@ -43,38 +40,30 @@ class Frame(NamedTuple):
 
 
 def play_frames(
-    source: EnvSource,
-    policies: Mapping[str, AnyPolicy],
-    assign: Naming | None = None,
+    arena: Arena,
+    roster: Roster,
+    against: Roster | None = None,
+    team: str | None = None,
     *,
     episodes: int = 1,
-    seed: int = 0,
     greedy: bool = False,
-    max_ticks: int | None = None,
-    inherit: bool = False,
 ) -> Iterator[Frame]:
     """One frame after each reset and each tick."""
-    cap = max_ticks or DEFAULT_MAX_TICKS
-    loop = open_loop(
-        _rendering(source),
-        RunSettings(num_envs=1, seed=seed, max_ticks=cap, inherit=inherit),
-        lambda loop: NamedAssigner(loop.actors, dict(policies), assign),
-        infos=need_infos(policies, assign),
-        greedy=greedy,
-    )
-    with contextlib.closing(loop):
+    drawing = replace(arena, source=_rendering(arena.source))
+    with contextlib.closing(drawing.open_loop(roster, against, team, greedy=greedy)) as loop:
         while episodes:
             with torch_threads(1):
                 loop.tick()
             if (picture := loop.worlds.render(0)) is None:
                 raise SettingsError(
-                    f"{source.name} draws nothing: its render() must return an RGB array or a text"
+                    f"{arena.source.name} draws nothing: its render() must return an RGB array or "
+                    "a text"
                 )
             last = not loop.episodes.running[0]
             episodes -= last
             yield Frame(picture, last)
-    if loop.capped and max_ticks is None:
-        warnings.warn(f"episodes were cut at {cap} ticks; set max_ticks", stacklevel=2)
+    if loop.capped and arena.run.max_ticks is None:
+        warnings.warn(f"episodes were cut at {arena.max_ticks} ticks; set max_ticks", stacklevel=2)
 
 
 def _rendering(source: EnvSource) -> EnvSource:
@@ -100,8 +89,10 @@ def _rendering(source: EnvSource) -> EnvSource:
 
 def write_gif(
     frames: Iterable[Frame], out: Path, *, fps: float | None = None, size: int | None = None
-) -> int:
-    """`size` is the longer side in pixels. Returns the number of frames."""
+) -> None:
+    """`size` is the longer side in pixels."""
+    fps = convert("fps", fps, Annotated[float, Bounds(0.1, 50)] | None)
+    size = convert("size", size, Annotated[int, Bounds(16, 4096)] | None)
     images: list[Image.Image] = []
     milliseconds, pixels = [], 0
     for frame in frames:
@@ -122,7 +113,6 @@ def write_gif(
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(out, data.getvalue())
-    return len(images)
 
 
 def _image(picture: np.ndarray[Any, Any] | str) -> Image.Image:

@@ -1,7 +1,7 @@
 """Whether the code that a stored run names may run: it is the user's own, or they trust it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from marl.errors import TrustError
@@ -34,39 +34,45 @@ def signatures(checkpoint: "Checkpoint") -> list[str]:
     return [sign(_signed_settings(checkpoint.run_config)), *in_state]
 
 
-def admit(checkpoint: "Checkpoint", path: object, trust: bool, given: Mapping[str, Any]) -> None:
+def admit(
+    checkpoint: "Checkpoint",
+    path: object,
+    trust: bool,
+    given: Mapping[str, Any],
+    only: Collection[str] | None = None,
+) -> None:
     """Import the code that a run names, or raise a TrustError that lists it.
 
     `given` are the caller's own arguments by name. What they replace needs no trust, and is taken
-    out of the checkpoint. Of the state, only what has been read counts.
+    out of the checkpoint. Of the state only what has been read counts, and of the settings `only`.
     """
-    config, refused = checkpoint.run_config, []
-    config.setdefault("mask", None)  # Format 1 had none.
+    from marl.policies.serialization import is_own, subclass_code  # A report imports no torch.
+
+    config, refused = checkpoint.run_config, list[str]()
+    is_own_run = trust or is_signed(_signed_settings(config), checkpoint.signatures)
+    if only is None:
+        config.setdefault("mask", None)  # Format 1 had none.
+    else:
+        config = {name: config[name] for name in only if name in config}
+    refused += [] if is_own_run else _foreign_settings(config, given)
     state = {key: checkpoint.state.get(key) for key in _CODE_IN_STATE}
     state["hooks"] = None if "hooks" in given else state["hooks"]
-    if not (trust or is_signed(_signed_settings(config), checkpoint.signatures)):
-        refused += _foreign_settings(config, given)
     for key, stored in state.items():
         if stored and not (trust or is_signed([key, stored], checkpoint.signatures)):
             refused += [f"{key}: {code}" for code in _code_named(key, stored)]
-    admit_networks(checkpoint.policies, path, trust, given.get("net"), refused)
-    import_own_code([config, state])
-
-
-def admit_networks(
-    trees: dict[str, Any], path: object, trust: bool, net: Any, refused: list[str]
-) -> None:
-    """As `admit`, for stored networks alone. `refused` is what else of that run needs trust."""
-    from marl.policies.serialization import is_own, subclass_code  # A report imports no torch.
-
-    networks = {name: tree for name, tree in trees.items() if isinstance(tree, dict)}
-    for name, tree in networks.items():
-        if not (trust or is_own(tree)):
-            named = subclass_code(tree) + _unreplaced(tree, "net", for_policy(net, name))
-            refused = refused + [f"policy {name}: {code}" for code in named]
+    networks = []
+    for name, tree in checkpoint.policies.items():
+        if not isinstance(tree, dict):
+            continue
+        if trust or is_own(tree):
+            networks.append(tree)
+        else:
+            net = for_policy(given.get("net"), name)
+            named = subclass_code(tree) + _unreplaced(tree, "net", net)
+            refused += [f"policy {name}: {code}" for code in named]
     if refused:
         raise TrustError.listing(path, refused)
-    import_own_code([tree for tree in networks.values() if trust or is_own(tree)])
+    import_own_code([config, state, networks])
 
 
 def _signed_settings(config: Mapping[str, Any]) -> list[Any]:
@@ -81,7 +87,7 @@ def _code_named(name: str, stored: Any) -> list[str]:
 def _foreign_settings(config: dict[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
     from marl.worlds.source import is_registered
 
-    env = without_code(config.get("env"))
+    env = without_code(config.get("env", UNSTORED))
     is_known = isinstance(env, str) and _ID.fullmatch(env) and is_registered(env)
     if not (is_known or "env" in given or env == UNSTORED):
         yield f"env: {env}"

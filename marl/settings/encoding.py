@@ -234,17 +234,6 @@ def _decode_field(name: str, stored: Any, given: Any) -> Any:
     return decode(stored, None if was_code and not callable(part) else part)
 
 
-def decode_fields(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored run's settings, less those that cannot be had back and were not given again.
-
-    A given value replaces a field of plain values, and only completes one that holds more.
-    """
-    fields = completed_fields(stored, given)
-    return fields | {
-        name: given[name] for name in fields if name in given and is_plain(stored[name])
-    }
-
-
 def is_plain(stored: Any) -> bool:
     return is_whole(stored) and not any("code" in node for node in _nodes(stored))
 

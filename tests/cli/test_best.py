@@ -11,8 +11,8 @@ def test_eval_and_export_take_the_best_checkpoint(cli):
     # Greedy play is soon perfect, and that checkpoint stays the best as the weights move on.
     flags = "--eval-every 64 --eval-greedy --steps 256 --out run"
     assert cli(f"train BIDS {SMALL} {flags}").status == 0
-    assert cli("eval run --checkpoint best --episodes 2").status == 0
-    assert "give run instead, and choose the checkpoint best" in cli("eval run/best").err
+    shown = cli("eval run --checkpoint best --episodes 2")
+    assert shown.status == 0 and cli("eval run/best --episodes 2").out == shown.out
     status, _, err = cli("export run")
     assert status == 2 and "['red', 'blue']; name one with --policy" in err
 

@@ -38,7 +38,9 @@ def test_against_random_each_team_wins_half_and_draws_the_rest(cli, trained):
 
 def test_against_random_with_a_team_of_mixed_spaces(cli, trained):
     found = cli(f"eval {trained['mixed']} --against random --greedy --episodes 8 --json").json
-    assert found["teams"]["a"]["win_rate"]["a"] == 1 and len(found["mean_return"]) == 3
+    assert list(found["mean_return"].values()) == [1] * 3
+    # Two agents outbid one whatever they do, so the sums say nothing of who played better.
+    assert found["no_winner"] and not found["win_rate"]
 
 
 def test_a_run_that_used_functions_says_so(cli):
@@ -64,7 +66,9 @@ def test_a_tournament_of_runs_and_snapshots(cli, trained):
     assert games["wins"] + games["draws"] + games["losses"] == 40
     assert games["losses"] < games["wins"] == found["payoff"]["random"]["plain"]["losses"]
     assert sum(found["equilibrium"].values()) == pytest.approx(1)
-    assert "Equilibrium" in cli(f"tournament {trained['mixed']} --games 2").out
+    assert "Equilibrium" in cli(f"tournament {trained['league']} --games 2").out
+    unlike = cli(f"tournament {trained['mixed']} --games 2").out
+    assert "No winner is named" in unlike and "Elo" not in unlike
 
 
 @pytest.mark.parametrize(
@@ -111,7 +115,7 @@ def test_check_exits_by_what_it_finds(cli):
 
 def test_envs_lists_ours_first_and_filters(cli):
     assert cli("envs").out.startswith("churn/")
-    assert cli("envs KUHN --json").json == {"churn/kuhn-v0": "native"}
+    assert cli("envs KUHN-V --json").json == {"churn/kuhn-v0": "native"}
 
 
 def test_eval_of_an_asymmetric_league_lets_a_late_team_play_randomly(cli):
@@ -123,14 +127,14 @@ def test_eval_of_an_asymmetric_league_lets_a_late_team_play_randomly(cli):
 
 
 def test_eval_and_tournament_say_what_their_results_rest_on(cli, trained):
-    line = f"eval {trained['mixed']} --greedy --episodes 6"
+    line = f"eval {trained['league']} --greedy --episodes 6"
     found, shown = cli(f"{line} --json").json, cli(line)
     assert (found["distinct_games"], found["decided_by"]) == (1, {"rewards": 6})
     assert any("only 1 distinct game" in note for note in found["notes"])
     assert "Distinct games: 1. Decided by summed rewards in 6." in shown.out
     assert "only 1 distinct game" in shown.err
     found = cli(f"tournament {trained['league']} --games 6 --json").json
-    assert found["decided_by"] == {"rewards": 6} and "wrong winner" in found["notes"][0]
+    assert found["decided_by"] == {"rewards": 6} and not found["no_winner"]
 
 
 def test_a_net_that_no_stored_network_takes_is_not_ignored_in_silence(cli, trained):
@@ -138,3 +142,17 @@ def test_a_net_that_no_stored_network_takes_is_not_ignored_in_silence(cli, train
     assert cli(f"train BIDS {SMALL} {net} --steps 1 --out own").status == 0
     assert "--net is unused" not in cli(f"eval own --episodes 2 {net}").err
     assert "--net is unused" in cli(f"eval {trained['plain']} --episodes 2 {net}").err
+
+
+def test_every_command_takes_a_bot(cli, trained):
+    Path("bots.py").write_text("def low(obs, info):\n    return 0\n")
+    found = cli(f"eval {trained['league']} --against bots.py:low --greedy --episodes 2 --json").json
+    assert found["win_rate"] == {"main": 1}
+    found = cli(f"tournament bots.py:low {trained['league']} --no-random --games 4 --json").json
+    assert found["returns"]["low"] == {"red": 0, "blue": 0} and "league" in found["returns"]
+    assert cli(f"render {trained['league']} --against bots.py:low --out a.gif").status == 0
+    assert cli("eval bots.py:low --env BIDS --episodes 2 --json").json["mean_return"] == {"low": 0}
+    found = cli("exploit bots.py:low --env BIDS --steps 1 --episodes 2 --json").json
+    assert list(found["mean_return"]) == ["red", "blue"]
+    assert "--env" in cli("eval bots.py:low").err
+    assert "given twice" in cli(f"tournament {trained['league']} {trained['league']}").err

@@ -1,8 +1,9 @@
 """marl play."""
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, cast
 
 import numpy as np
@@ -10,36 +11,31 @@ from gymnasium.spaces import Discrete
 from numpy.typing import NDArray
 
 from marl.cli.commands import PersonPlays
-from marl.cli.stored_run import StoredRun
+from marl.cli.run.playing import open_player
 from marl.errors import SettingsError
+from marl.evaluation.player import Player
 from marl.policies.patterns import is_board
 from marl.policies.policy import Policy
-from marl.report.markup import printable
-from marl.sampling.assigners import family, sole_name
-from marl.sampling.player import Player
+from marl.runs.run import Playable
 from marl.search.actor import Search
-from marl.search.simulators import simulator_for_env
+from marl.search.simulators import hides_nothing
 from marl.search.turns import has_ended
 from marl.settings.base import suggestion
-from marl.terminal import number
+from marl.terminal import number, printable
 from marl.worlds import EnvSource, Spaces, env_style
 from marl.worlds.masks import LooseMaskReader
 from marl_envs import NativeEnv, as_pettingzoo
-from marl_envs.boards import BoardGame
 
 _QUIT = ("q", "quit", "exit")
+_NUMBER = re.compile(r"[+-]?\d{1,9}")
+_VERDICTS = {"won": "You win", "lost": "You lose", "drew": "A draw", None: "The game is over"}
 
 
 def run(options: PersonPlays) -> int:
-    stored = StoredRun(options.run, options)
-    source = stored.source
-    env = _turn_based(source)
-    try:
+    opponent = open_player(options.run, options)
+    with closing(_turn_based(opponent.source)) as env:
         env.reset(seed=options.seed)
-        game = _Game(env, source, stored, options)
-        game.play()
-    finally:
-        env.close()
+        _Game(env, opponent, options).play()
     return 0
 
 
@@ -58,43 +54,29 @@ def _turn_based(source: EnvSource) -> Any:
 
 
 class _Game:
-    def __init__(
-        self, env: Any, source: EnvSource, stored: StoredRun, options: PersonPlays
-    ) -> None:
-        self._env, self._stored, self._simulations = env, stored, options.simulations
-        self._mask = cast(Any, source.mask)
+    def __init__(self, env: Any, opponent: Playable, options: PersonPlays) -> None:
+        self._env, self._arena = env, opponent.arena(options.seed)
+        self._roster, self._simulations = opponent.roster, options.simulations
+        self._mask = cast(Any, opponent.source.mask)
         self._masks = LooseMaskReader(self._mask, env)
         self._person = _chosen_agent(env, options.as_)
         if not isinstance(space := env.action_space(self._person), Discrete):
             raise SettingsError(f"marl play needs Discrete actions, not {space}")
         self._player = Player(
-            stored.policies,
-            stored.assign,
-            greedy=options.greedy,
-            seed=options.seed,
-            env=env,
-            mask=self._mask,
+            self._roster, greedy=options.greedy, seed=options.seed, env=env, mask=self._mask
         )
-        self._shows_text = "ansi" in env.metadata.get("render_modes", ()) and self._all_is_public()
+        # Otherwise the env's own text, and the others' moves, might give away what is hidden.
+        self._all_is_public = hides_nothing(env, self._mask)
         self._searches: dict[Hashable, Search] = {}
-
-    def _all_is_public(self) -> bool:
-        """If not, the env's own text might show the other players' cards."""
-        if isinstance(getattr(self._env, "native", None), BoardGame):
-            return True
-        try:
-            simulator_for_env(self._env, self._mask)
-        except SettingsError:
-            return False
-        return True
 
     def play(self) -> None:
         env, totals = self._env, dict.fromkeys(self._env.agents, 0.0)
         if self._simulations:  # So that a game that cannot be searched is refused at once.
             for agent in [agent for agent in env.agents if agent != self._person][:1]:
                 self._search(agent).act(env, mask=self._mask)
-        print(f"You are {printable(self._person)}. Type the number of a move, or q to stop.")
-        last_view, ticks = None, 0
+        what = "a move" if self._method("action_name") else "the number of a move"
+        print(f"You are {printable(self._person)}. Type {what}, or q to stop.")
+        last_view, ticks, withheld = None, 0, []
         while env.agents:
             agent = env.agent_selection
             obs, reward, _, _, info = env.last()
@@ -103,9 +85,9 @@ class _Game:
                 self._player.act({}, ended=[agent])
                 env.step(None)
                 continue
-            if (ticks := ticks + 1) > (self._stored.max_ticks or ticks):
-                print(f"The game was stopped after {ticks - 1:,} moves, its limit.")
-                return
+            if ticks == self._arena.run.max_ticks:
+                print(f"The game was stopped after {ticks:,} moves, its limit.")
+                break
             if agent == self._person:
                 print(f"\n{self._view(obs)}")
                 if (move := self._ask(obs, info)) is None:
@@ -113,12 +95,19 @@ class _Game:
                     return
             else:
                 move = self._reply(agent, obs, info, reward)
-                print(f"{printable(agent)} plays {move}.")
+                told = f"{printable(agent)} plays {self._move_name(agent, move)}."
+                print(told if self._all_is_public else f"{printable(agent)} moves.")
+                withheld += [] if self._all_is_public else [told]
             env.step(move)
+            ticks += 1
             for paid, amount in env.rewards.items():
                 totals[paid] = totals.get(paid, 0.0) + float(amount)
         print(f"\n{last_view}" if last_view else "")
-        print(_verdict(totals, self._person))
+        if withheld:
+            print("The others' moves were:", *withheld)
+        results = self._arena.judge(env, totals, ticks=ticks, cut=bool(env.agents))
+        scores = ", ".join(f"{printable(agent)} {number(total)}" for agent, total in totals.items())
+        print(f"{_VERDICTS[results.get(self._person)]}. Scores: {scores}.")
 
     def _reply(self, agent: Hashable, obs: Any, info: Any, reward: float) -> Any:
         if self._simulations:
@@ -127,19 +116,32 @@ class _Game:
 
     def _search(self, agent: Hashable) -> Search:
         if agent not in self._searches:
-            policies = self._stored.policies
-            name = sole_name(policies) or self._stored.policy_of(agent)
-            own = [
-                p for key, p in policies.items() if family(key) == name and isinstance(p, Policy)
-            ]
-            if not own:
-                raise SettingsError(f"the run has no network for {agent!r} to search with")
-            self._searches[agent] = Search(own[0], self._simulations)
+            team = self._arena.layout.team_of(agent)
+            name = self._roster.policy_name(agent, team, self._spaces(agent))
+            if not isinstance(policy := self._roster.get(name or ""), Policy):
+                raise SettingsError(f"there is no network for {agent!r} to search with")
+            self._searches[agent] = Search(policy, self._simulations)
         return self._searches[agent]
 
+    def _spaces(self, agent: Hashable) -> Spaces:
+        return Spaces(self._env.observation_space(agent), self._env.action_space(agent))
+
+    def _method(self, name: str) -> Any:
+        """Not every wrapper passes on the methods that an env adds."""
+        inner = getattr(self._env, "unwrapped", None)
+        return getattr(self._env, name, None) or getattr(inner, name, None)
+
+    def _move_name(self, agent: Hashable, move: Any) -> str:
+        action_name = self._method("action_name")
+        return printable(action_name(agent, move) if action_name else move).strip()
+
     def _view(self, obs: Any) -> str:
-        env = self._env
-        if self._shows_text and isinstance(text := env.render(), str):
+        env, text = self._env, None
+        if observation_text := self._method("observation_text"):
+            text = observation_text(self._person)
+        elif self._all_is_public and "ansi" in env.metadata.get("render_modes", ()):
+            text = env.render()
+        if isinstance(text, str):
             return "\n".join(map(printable, text.splitlines()))
         space = env.observation_space(self._person)
         if isinstance(obs, Mapping) and "observation" in obs:
@@ -150,23 +152,38 @@ class _Game:
 
     def _ask(self, obs: Any, info: Any) -> int | None:
         """A legal move, or None if the person leaves."""
-        env, person = self._env, self._person
-        codec = Spaces(env.observation_space(person), env.action_space(person)).action
+        person, codec = self._person, self._spaces(self._person).action
         (mask,) = codec.pack_masks([self._masks.mask(codec, person, obs, {person: info})])
-        legal = codec.to_env(np.flatnonzero(mask))
+        names = {move: self._move_name(person, move) for move in codec.to_env(np.flatnonzero(mask))}
+        uses = Counter(names.values())
+        moves = {
+            name if name and uses[name] == 1 else f"{name}#{move}": move
+            for move, name in names.items()
+        }
+        listed = (", " if self._method("action_name") else " ").join(moves)
         while True:
             try:
-                typed = input(f"Legal moves: {' '.join(map(str, legal))}\nYour move: ").strip()
+                typed = input(f"Legal moves: {listed}\nYour move: ").strip()
             except EOFError:
                 print()
                 return None
             except UnicodeDecodeError:
                 typed = "?"
-            if typed.lower() in _QUIT:
-                return None
-            if re.fullmatch(r"[+-]?\d{1,9}", typed) and int(typed) in legal:
-                return int(typed)
+            if (move := _typed_move(typed, moves)) is not None or typed.lower() in _QUIT:
+                return move
             print(f"{typed[:40]!r} is not a legal move. Try again, or type q to stop.")
+
+
+def _typed_move(typed: str, moves: Mapping[str, int]) -> int | None:
+    """By its name, in any case that leaves no doubt, or else by its number."""
+    alike = [name for name in moves if name.casefold() == typed.casefold()]
+    if typed in moves or len(alike) == 1:
+        return moves[typed if typed in moves else alike[0]]
+    # Where names are other numbers than the moves' own, a wrong name must not pass for a move.
+    renumbered = any(_NUMBER.fullmatch(name) and int(name) != move for name, move in moves.items())
+    if _NUMBER.fullmatch(typed) and int(typed) in moves.values() and not renumbered:
+        return int(typed)
+    return None
 
 
 def _two_planes(board: NDArray[np.int64], moves: int) -> str:
@@ -186,12 +203,3 @@ def _chosen_agent(env: Any, name: str | None) -> Hashable:
         hint = suggestion(name, agents)
         raise SettingsError(f"--as must be one of {', '.join(agents)}, not {name!r}{hint}")
     return agents[str(env.agent_selection) if name is None else name]
-
-
-def _verdict(totals: Mapping[Hashable, float], person: Hashable) -> str:
-    scores = ", ".join(f"{printable(agent)} {number(total)}" for agent, total in totals.items())
-    rival = max((total for agent, total in totals.items() if agent != person), default=None)
-    if rival is None:
-        return f"The game is over. Scores: {scores}."
-    lead = totals[person] - rival
-    return f"{'You win' if lead > 0 else 'You lose' if lead < 0 else 'A draw'}. Scores: {scores}."

@@ -2,36 +2,25 @@
 
 import time
 from collections.abc import Iterable
-from pathlib import Path
+from typing import Any
 
 from marl.cli.commands import Render
 from marl.cli.output import show
-from marl.cli.stored_run import StoredRun
+from marl.cli.run.playing import open_player
 from marl.errors import SettingsError
-from marl.report.gif import Frame, play_frames, write_gif
+from marl.report.gif import Frame
 from marl_envs.window import Window
 
 
 def run(options: Render) -> int:
-    out = Path(options.out or Path(options.run, "play.gif")).expanduser()
-    if out.suffix.lower() != ".gif":
-        raise SettingsError(f"--out must name a .gif file, not {options.out!r}")
-    stored = StoredRun(options.run, options)
-    frames = play_frames(
-        stored.source,
-        stored.policies,
-        stored.assign,
-        episodes=options.episodes,
-        seed=options.seed,
-        greedy=options.greedy,
-        max_ticks=stored.max_ticks,
-        inherit=stored.inherit,
-    )
+    player = open_player(options.run, options)
+    play: dict[str, Any] = {
+        name: getattr(options, name) for name in ("episodes", "against", "seed", "greedy")
+    }
     if options.window:
-        _watch(frames, stored.env, options.fps)
+        _watch(player.frames(**play), player.source.name, options.fps)
     else:
-        count = write_gif(frames, out, fps=options.fps, size=options.size)
-        show(f"Wrote {count:,} frames to {out}")
+        show(f"Wrote {player.render(options.out, fps=options.fps, size=options.size, **play)}")
     return 0
 
 

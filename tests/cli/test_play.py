@@ -1,0 +1,131 @@
+"""marl play."""
+
+import io
+
+import pytest
+from gymnasium.spaces import Discrete
+from pettingzoo import AECEnv
+
+import marl
+
+HERE = __file__
+
+
+class Round(AECEnv):
+    """Everyone moves once, and is then paid a fixed amount."""
+
+    def __init__(self, pay, public=False, render_mode=None):
+        self.possible_agents, self.pay, self.moves = list(pay), pay, []
+        self.metadata = {"render_modes": ["ansi"]} | (
+            {"perfect_information": True} if public else {}
+        )
+
+    def observation_space(self, agent):
+        return Discrete(3**5)
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def observe(self, agent):
+        return sum((move + 1) * 3**place for place, move in enumerate(self.moves))
+
+    def render(self):
+        return "the whole table"
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.moves = list(self.possible_agents), []
+        self.agent_selection, self.infos = self.agents[0], {agent: {} for agent in self.agents}
+        self.rewards, self._cumulative_rewards = (dict.fromkeys(self.agents, 0.0) for _ in "ab")
+        self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in "ab")
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            return self._was_dead_step(action)
+        self.moves.append(int(action))
+        self.agent_selection = self.agents[len(self.moves) % len(self.agents)]
+        if len(self.moves) == len(self.agents):
+            self.rewards, self.terminations = dict(self.pay), dict.fromkeys(self.agents, True)
+            self._accumulate_rewards()
+
+
+class RedWins(Round):
+    def outcome(self):
+        return {"red": 1, "blue": 0}
+
+
+class Named(Round):
+    def __init__(self, pay, names, render_mode=None):
+        super().__init__(pay)
+        self.names = names
+
+    def action_name(self, agent, action):
+        return self.names[action]
+
+    def observation_text(self, agent):
+        return f"{agent} has seen {self.moves}"
+
+
+def blue_wins(episode):
+    return {"red": 0, "blue": 1}
+
+
+def second(obs, info):
+    return 1
+
+
+DUEL = {"red_0": 1, "blue_0": -1}
+
+
+@pytest.fixture
+def play(cli, monkeypatch):
+    def typing(typed, line):
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        result = cli(f"play {line}")
+        assert result.status == 0, result.err
+        return result.out
+
+    return typing
+
+
+@pytest.mark.parametrize(
+    ("env", "pay", "outcome", "verdict"),
+    [
+        (Round, {"red_0": 1, "blue_0": -1, "red_1": 1, "blue_1": -1}, None, "You win"),
+        (Round, {"red_0": -1, "blue_0": -1, "red_1": 3, "blue_1": -1}, None, "You win"),
+        (RedWins, {"red_0": 1, "blue_0": 2}, None, "You win"),
+        (RedWins, DUEL, blue_wins, "You lose"),
+        (Round, {"red_0": 0, "blue_0": 0}, None, "A draw"),
+    ],
+)
+def test_the_winner_is_named_by_team_and_by_outcome(play, env, pay, outcome, verdict):
+    marl.League(
+        env, marl.PPO(), env_args={"pay": pay}, outcome=outcome, num_envs=1, out="run"
+    ).close()
+    assert play("0\n", "run").splitlines()[-1].startswith(f"{verdict}. Scores: red_0 ")
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_the_table_and_the_others_moves_are_shown_only_if_declared_public(play, public):
+    env = f"--env {HERE}:Round --env-arg 'pay={{red_0=1,blue_0=-1}}' --as blue_0"
+    shown = play("0\n", f"{HERE}:second {env} --env-arg public={str(public).lower()}")
+    before_the_move = shown.partition("Your move")[0]
+    assert ("the whole table" in shown) == ("red_0 plays 1" in before_the_move) == public
+    assert "red_0 plays 1" in shown and "You lose" in shown
+
+
+@pytest.mark.parametrize(
+    ("names", "typed", "listed"),
+    [
+        (["fold", "Raise 2"], "call\nraise 2\n", "fold, Raise 2"),
+        (["fold", "q"], "2\nq\n", "fold, q"),
+        (["fold", "call"], "x\n1\n", "fold, call"),
+        (["1", "2"], "0\n2\n", "1, 2"),
+        (["pass", "pass"], "pass\npass#1\n", "pass#0, pass#1"),
+    ],
+)
+def test_moves_go_by_the_envs_names_and_the_person_gets_their_own_view(play, names, typed, listed):
+    marl.Trainer(Named, env_args={"pay": DUEL, "names": names}, num_envs=1, out="run").close()
+    shown = play(typed, "run")
+    assert f"Legal moves: {listed}\n" in shown and shown.count("is not a legal move") == 1
+    assert "red_0 has seen []" in shown and "red_0 has seen [1, " in shown
+    assert "blue_0 has seen" not in shown
