@@ -31,6 +31,7 @@ from .policies.scripted import Scripted as Scripted
 from .policies.store import PolicyStore as PolicyStore
 from .runs.checkpoints import load as load
 from .runs.run import Run as Run
+from .runs.sweep import sweep as sweep
 from .sampling.naming import Birth as Birth
 from .evaluation.player import Player as Player
 from .evaluation.sampler import Sampler as Sampler

@@ -76,15 +76,24 @@ def _dispatch(argv: list[str]) -> int:
         hint = hint or f"; the commands are {', '.join(_COMMANDS)}"
         raise SettingsError(f"unknown command {command!r}{hint}")
 
-    from marl.cli.flags import Finished
+    from marl.cli.flags import HelpShown
 
     try:
-        request = importlib.import_module("marl.cli.commands").read(command, arguments)
-    except Finished as finished:
-        return finished.status
-    module = {"league": "train"}.get(command, command)
-    status: int = importlib.import_module(f"marl.cli.run.{module}").run(request)
+        status = _run(command, arguments)
+    except HelpShown:
+        status = 0
     sys.stdout.flush()
+    return status
+
+
+def _run(command: str, argv: list[str]) -> int:
+    status: int
+    # The flags of the commands that train depend on the algorithm, so they parse for themselves.
+    if module := {"train": "train", "league": "train", "sweep": "sweep"}.get(command):
+        status = importlib.import_module(f"marl.cli.{module}").main(command, argv)
+    else:
+        options = importlib.import_module("marl.cli.commands").read(command, argv)
+        status = importlib.import_module(f"marl.cli.run.{command}").run(options)
     return status
 
 

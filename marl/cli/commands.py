@@ -5,18 +5,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
-from marl.cli.flags import flags_of, parse, spelled
-from marl.cli.plan import (
-    LeagueOptions,
-    Plan,
-    TrainOptions,
-    chosen_algorithm,
-    make_plan,
-    training_flags,
-)
-from marl.cli.sweep.grid import Grid, SweepOptions, read_grid
+from marl.cli.flags import flags_of, parse
 from marl.errors import SettingsError
-from marl.settings.base import Bounds, Count, Settings, Whole
+from marl.settings.base import Bounds, Count, Settings, Whole, spelled
 from marl.settings.run import Few, RunSettings, Some, WorldCount
 
 
@@ -252,9 +243,6 @@ class Envs(Settings):
 
 
 OPTIONS: dict[str, type[Settings]] = {
-    "train": TrainOptions,
-    "league": LeagueOptions,
-    "sweep": SweepOptions,
     "resume": Resume,
     "eval": Eval,
     "tournament": Tournament,
@@ -268,17 +256,10 @@ OPTIONS: dict[str, type[Settings]] = {
 }
 
 
-def read(command: str, argv: Sequence[str]) -> Settings | Plan | Grid:
+def read(command: str, argv: Sequence[str]) -> Settings:
     """The checked request that the command's `run` takes."""
     kind = OPTIONS[command]
     about = inspect.getdoc(kind) or ""
-    if issubclass(kind, TrainOptions):
-        league = kind is LeagueOptions
-        _refuse_league_flags(argv if not league else ())
-        algo = chosen_algorithm(argv)
-        return make_plan(parse(command, about, training_flags(league, algo), argv), league, algo)
-    if kind is SweepOptions:
-        return read_grid(argv, read)
     flags = flags_of(kind)
     given = parse(command, about, {"": flags}, argv)
     for name, flag in flags.items():
@@ -286,10 +267,3 @@ def read(command: str, argv: Sequence[str]) -> Settings | Plan | Grid:
             wanted = "an env" if name == "env" else "a run's folder"
             raise SettingsError(f"marl {command} needs {wanted}; see marl {command} --help")
     return kind(**given)
-
-
-def _refuse_league_flags(argv: Sequence[str]) -> None:
-    typed = {word.partition("=")[0].replace("_", "-") for word in argv}
-    for flag in map(spelled, ["matchmaking", *training_flags(league=True)["league"]]):
-        if flag in typed:
-            raise SettingsError(f"{flag} is a flag of `marl league`, not of `marl train`")

@@ -1,6 +1,5 @@
 """A run's resolved settings as TOML, in the form that `--config` takes."""
 
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,9 @@ from typing import Any
 import tomli_w
 
 from marl.algorithms import name_of, table_of
-from marl.data.archive import FORMAT_VERSION, check_version, write_atomically
+from marl.data.archive import FORMAT_VERSION, check_version, refuse_link, write_atomically
+from marl.errors import SettingsError
+from marl.runs.config_reading import read_toml
 from marl.runs.run_config import RunConfig
 from marl.settings.base import Settings, field_values, hints
 from marl.settings.exploration import Ladder
@@ -30,7 +31,7 @@ def config_text(run_config: RunConfig) -> str:
     else:
         table["algo"] = _Unfit()
     table["net"] = _Unfit() if isinstance(run_config.net, Mapping) else run_config.net
-    for name in ("matchmaking", "outcome", "env_args", "assign", "teams", "league"):
+    for name in ("matchmaking", "outcome", "opponents", "env_args", "assign", "teams", "league"):
         table[name] = getattr(run_config, name)
     mask = run_config.mask
     table["mask"] = (callable(mask) and path_of(mask)) or mask
@@ -77,9 +78,10 @@ def _plain(value: Any, where: str, unstored: list[str]) -> Any:
 
 def check_config_version(path: Path) -> None:
     """Checkpoints hold their own copy of the settings, so a damaged config harms nothing."""
+    refuse_link(path)
     try:
-        version = tomllib.loads(path.read_text("utf-8-sig")).get("version")
-    except (OSError, ValueError):
+        version = read_toml(path).get("version")
+    except SettingsError:
         return
     if isinstance(version, int):
         check_version(version, path)

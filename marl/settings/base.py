@@ -128,6 +128,21 @@ def suggestion(word: object, known: Iterable[str], cutoff: float = 0.5) -> str:
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
+def spelled(name: str) -> str:
+    """A setting's flag."""
+    return "--" + name.removesuffix("_").replace("_", "-")
+
+
+def alternatives(hint: Any) -> list[Any]:
+    """The types that an annotation allows."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return alternatives(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return [choice for option in arguments for choice in alternatives(option)]
+    return [hint]
+
+
 def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
     names = list(known)
     for name in given:

@@ -12,7 +12,7 @@ from marl.evaluation.players import as_policies, name_players
 from marl.policies.policy import Policy
 from marl.runs.checkpoint_files import Checkpoint, read_checkpoint
 from marl.runs.checkpoints import restored_policies
-from marl.runs.run_config import RunConfig
+from marl.runs.run_config import RunConfig, new_run_config
 from marl.runs.run_folder import read_target
 from marl.runs.trust import admit
 from marl.sampling.actor_table import AnyPolicy
@@ -24,7 +24,7 @@ from marl.settings.encoding import (
     unstored_parts,
     why_undecodable,
 )
-from marl.settings.net import Net, as_nets, has_own_code
+from marl.settings.net import as_nets, has_own_code
 from marl.settings.per_policy import for_policy
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.training.hooks import Hook, check_hooks, rebuilt_hook
@@ -94,36 +94,23 @@ def new_launch(
 ) -> Launch:
     given = {name: value for name, value in arguments.items() if value is not None}
     settings = _without_open_workers(settings)
-    named = frozenset({*given, *settings})
-    policies, opponents = given.pop("policies", {}), given.pop("opponents", {})
-    out = Path(given.pop("out")).absolute() if "out" in given else None
-    hooks = check_hooks(given.pop("hooks", ()))
-    run, league_settings = split_settings(settings, league, tuple(arguments))
-    given.setdefault("net", _default_nets(given.get("algo")))
+    run, _ = split_settings(settings, league, tuple(arguments))
     eval_opponents = _eval_opponents(run)
-    run_config = RunConfig(
-        env=given.pop("env", None),
-        **given,
-        run=RunSettings(**run),
-        league=LeagueSettings(**league_settings) if league else None,
+    run_config = new_run_config(given | settings | run, league)
+    return Launch(
+        run_config,
+        _policies(given.get("policies", {}), vars(run_config), trust=False),
+        Path(given["out"]).absolute() if "out" in given else None,
+        given.get("opponents", {}),
+        settings_given=frozenset({*given, *settings}),
+        hooks=check_hooks(given.get("hooks", ())),
+        eval_opponents=eval_opponents,
     )
-    policies = _policies(policies, vars(run_config), trust=False)
-    launch = Launch(run_config, policies, out, opponents, hooks=hooks, settings_given=named)
-    launch.eval_opponents = eval_opponents
-    return launch
 
 
 def _without_open_workers(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`workers=None` leaves the number open, as leaving it out does."""
     return {name: value for name, value in settings.items() if (name, value) != ("workers", None)}
-
-
-def _default_nets(algo: object) -> Net | dict[str, Net]:
-    """RunConfig refuses what is no algorithm."""
-    if not isinstance(algo, Mapping):
-        return getattr(algo, "default_net", Net())
-    nets = {name: getattr(own, "default_net", Net()) for name, own in algo.items()}
-    return nets if any(net != Net() for net in nets.values()) else Net()
 
 
 def _policies(given: Any, fields: Mapping[str, Any], trust: bool) -> dict[str, AnyPolicy]:
@@ -147,10 +134,8 @@ def _eval_opponents(run: dict[str, Any]) -> Mapping[str, Any]:
 def resumed_launch(
     path: str | os.PathLike[str], given: Mapping[str, Any], league: bool, trust: bool
 ) -> Launch:
-    objects, given = (
-        _OBJECTS + (_LEAGUE_OBJECTS if league else ("assign",)),
-        _without_open_workers(given),
-    )
+    objects = _OBJECTS + (_LEAGUE_OBJECTS if league else ("assign",))
+    given = _without_open_workers(given)
     run, league_settings = split_settings(given, league, objects)
     checkpoint = read_checkpoint(path, with_state=True)
     if (checkpoint.run_config["league"] is not None) != league:

@@ -23,6 +23,7 @@ from marl.runs.checkpoint_files import Checkpoint, write_checkpoint
 from marl.runs.checkpoints import stored_policies
 from marl.runs.config_file import write_config
 from marl.runs.metrics_log import MetricsLog
+from marl.runs.plan import make_plan
 from marl.runs.run_config import RunConfig, encode_run_config
 from marl.runs.run_folder import RunFolder, check_unused
 from marl.sampling import saving
@@ -58,6 +59,9 @@ from marl.training.warm_start import WarmStart
 from marl.training.workers import with_workers
 from marl.worlds import EnvSource, Mask, strictest
 
+_QUIET_SECONDS = 2.0
+"""Of each later call of `train`, so that a loop of short calls does not fill the screen."""
+
 
 class Trainer:
     """Trains a policy for each name that `assign` gives and `policies` lacks.
@@ -87,6 +91,19 @@ class Trainer:
         arguments = {"env": env, "env_args": env_args, "algo": algo, "net": net, "out": out}
         arguments |= {"policies": policies, "assign": assign, "teams": teams, "hooks": hooks}
         self._start(lambda: new_launch(arguments | {"mask": mask}, settings))
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
+        """A new run with the settings of a TOML file, such as another run's config.toml.
+
+        `changes` override the file. They are the constructor's keywords, or single settings of the
+        algorithm and the net, such as `lr` and `hidden`.
+        """
+        plan = make_plan({**changes, "config": path}, cls._scheme_class.is_league)
+        config, arguments = plan.run_config, plan.arguments
+        if not changes.keys() & {"env", "env_args", "mask"}:  # So that workers may be chosen.
+            arguments["env"] = EnvSource(config.env, config.env_args, config.mask)
+        return cls(**arguments)
 
     @classmethod
     def resume(cls, path: str | os.PathLike[str], *, trust: bool = False, **objects: Any) -> Self:
@@ -347,8 +364,7 @@ class Trainer:
     def _showing(self, wanted: bool | None) -> AbstractContextManager[Callable[[Metrics], None]]:
         if not self._may_show or not (is_watched() if wanted is None else wanted):
             return contextlib.nullcontext(lambda _: None)
-        # A loop of short calls must not fill the screen with a panel for each.
-        delay = 2.0 if self._has_shown and wanted is None else 0.0
+        delay = _QUIET_SECONDS if self._has_shown and wanted is None else 0.0
         if not self._has_shown:
             for line in filter(
                 None, (self._heading(), self._chosen_method, twin_hint(self._source))

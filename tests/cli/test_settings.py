@@ -1,6 +1,5 @@
 """From flags and files to settings. Nothing here trains."""
 
-import codecs
 import io
 import re
 import subprocess
@@ -12,16 +11,21 @@ import pytest
 import marl
 from marl import limits
 from marl.cli import main
-from marl.cli.commands import OPTIONS, read
-from marl.cli.flags import flags_of, spelled
-from marl.cli.plan import training_flags
+from marl.cli.commands import OPTIONS
+from marl.cli.flags import flags_of
+from marl.cli.sweep import SweepOptions
+from marl.cli.train import LeagueOptions, read_plan, training_flags
 from marl.runs.config_file import write_config
 from marl.runs.run_config import RunConfig
-from marl.settings.base import hints
+from marl.settings.base import hints, spelled
 from marl.settings.run import LeagueSettings, RunSettings
 
 DOCS = (Path(__file__).parents[2] / "docs" / "settings.md").read_text("utf-8")
 CLEAN = 'env = "my envs/café.py:Env"\nsteps = "2M"\n\n[ppo]\nlr = 3e-4\n\n[env_args]\nname = "é"\n'
+
+
+def read(command, argv):
+    return read_plan(command, argv)[0]
 
 
 def test_flags_give_the_objects_that_python_would():
@@ -112,14 +116,10 @@ def test_what_was_not_stored_must_be_given_again(cli):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode(),
-        CLEAN.replace("\n", "\r").encode(),
-        CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
-        codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
         CLEAN.replace('"2M"', "2e6").encode(),
         CLEAN.replace('"2M"', "2_000_000").encode(),
     ],
-    ids=["bom", "crlf", "cr", "utf-16", "utf-16-bare", "utf-16-be", "exponent", "underscores"],
+    ids=["bom", "crlf", "exponent", "underscores"],
 )
 def test_files_as_people_save_them(cli, data):
     Path("my été.toml").write_bytes(data)
@@ -131,14 +131,10 @@ def test_files_as_people_save_them(cli, data):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("steps = 2M\n", 'steps = "2M"'),
-        ("seed = 1\nsteps = 2M", 'steps = "2M"'),
-        ("steps = 1,000\n", "1_000_000"),
-        ("fused = False\n", "lower case"),
-        ("seed = 1\nseed = 2\n", "set twice"),
+        ("seed = 1\nsteps = 2M\n", "not valid TOML: Expected newline or end of document"),
+        ("seed = 1\nseed = 2\n", "line 2"),
+        (CLEAN.encode("utf-16").decode(errors="surrogateescape"), "save the file as UTF-8"),
         ("lr = 1\n[ppo]\nlr = 2\n", "both at the top level and in [ppo]"),
-        ('out = "C:\\Users"\n', "single quotes"),
-        ('out = "runs\\new"\n', "single quotes"),
         ('seed = 1\nout = "caf\udce9"\n', "line 2 is not UTF-8"),
         ("stpes = 1\n", "did you mean 'steps'"),
         ("[net]\nhiden = [1]\n", "did you mean 'hidden'"),
@@ -153,7 +149,7 @@ def test_files_as_people_save_them(cli, data):
 def test_a_bad_file_is_told_its_cause(cli, text, cause):
     Path("c.toml").write_bytes(text.encode(errors="surrogateescape"))
     result = cli("train x --config c.toml --print-config")
-    assert (result.status, result.out) == (2, "") and cause in result.err
+    assert (result.status, result.out) == (2, "") and cause in result.err and "c.toml" in result.err
 
 
 @pytest.mark.parametrize(
@@ -163,11 +159,14 @@ def test_a_bad_file_is_told_its_cause(cli, text, cause):
         ("train x --num-env 2", "did you mean '--num-envs'"),
         ("eval x --episode 2", "did you mean '--episodes'"),
         ("train x --capacity 2", "marl league"),
+        ("league x --assign a=b", "give --teams"),
+        ("train x y", "does not take 'y'"),
         ("train x --algo dqn --clip 0.1", "--clip is a setting of ppo, but the algorithm is dqn"),
         ("train x --epsilon 0.1", "--algo dqn"),
         ("train x --algo a2c --preset regularised", "is for ppo"),
         ("train x --algo td3", "'ppo' or 'a2c' or 'dqn'"),
         ("train x --gamma 1.5", "at most 1"),
+        ("train x --out 'runs\new'", "single quotes"),
         ("train x --steps -1", "at least 0"),
         ("train x --steps", "--steps"),
         ("train x --env-arg size", "KEY=VALUE"),
@@ -216,7 +215,7 @@ def test_the_manual_lists_each_setting_with_its_default():
 
 
 def test_the_manual_has_each_command_and_limit():
-    for command, kind in OPTIONS.items():
+    for command, kind in (OPTIONS | {"league": LeagueOptions, "sweep": SweepOptions}).items():
         assert f"marl {command}" in DOCS
         for flag in flags_of(kind).values():
             assert flag.positional or spelled(flag.name) in DOCS or f"--no-{flag.name}" in DOCS

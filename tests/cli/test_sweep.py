@@ -1,23 +1,57 @@
 import csv
+import json
 import os
+import pickle
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
 import marl
-from marl.cli import main
-from marl.cli.commands import read
-from marl.cli.sweep.folder import open_sweep
+from marl.cli.sweep import read_arguments
+from marl.runs.plan import make_plan
+from marl.runs.sweep import process
+from marl.runs.sweep.folder import open_sweep
+from marl.runs.sweep.grid import Grid
 from marl.training.periodic_evaluation import PeriodicEvaluation
 from tests.cli.conftest import words
+from tests.training.envs import Arena
 
 NATIVE = "--num-envs 2 --batch-size 64 --hidden 8 --steps 256"
+TINY = {"num_envs": 2, "batch_size": 16, "hidden": [8], "steps": 16}
 
 
 def grid(line):
-    return read("sweep", words(f"{line} --out sweep"))
+    given = read_arguments(words(f"{line} --out sweep"))
+    del given["out"]
+    own = [given.pop("env"), given.pop("seeds", [0]), given.pop("vary"), given.pop("league", False)]
+    return Grid(*own, given)
+
+
+def configs(made):
+    return [make_plan(*pickle.loads(made.job(trial))).run_config for trial in made.trials]
+
+
+def train_here(folder, made, trial):
+    resumes = bool(folder.prepare(trial))
+    process.train(made.job(trial), folder.path / trial.name, resumes, threading.Event())
+
+
+@pytest.fixture
+def in_process(cli, monkeypatch):
+    """Trains a sweep's runs in the test's process, which has torch imported already."""
+
+    class Finished:
+        def __init__(self, folder, trial, job):
+            self.trial, resumes = trial, bool(folder.prepare(trial))
+            process.train(job, folder.path / trial.name, resumes, threading.Event())
+
+        has_ended, warnings, error, close = lambda _: True, list, lambda _: None, lambda _: None
+
+    monkeypatch.setattr("marl.runs.sweep.RunProcess", Finished)
+    monkeypatch.setattr("marl.runs.sweep._POLL_SECONDS", 0)
 
 
 def results():
@@ -26,13 +60,13 @@ def results():
 
 
 def test_each_combination_gets_the_settings_that_its_flags_would_give():
-    trials = grid(
+    made = grid(
         "a b --seeds 3,4 --vary lr=1e-3,'linear(1e-2,0,2M)' --vary hidden=[8],[8,4] --steps 2k "
         """--vary fused=true,false --vary 'env-arg.size=[1,2],"3,4"' --env-arg other=1"""
-    ).trials
-    assert len({trial.name.lower() for trial in trials}) == len(trials) == 2**6
-    assert [trial.seed for trial in trials] == [3] * 32 + [4] * 32
-    first, last = (read(t.argv[0], t.argv[1:]).run_config for t in (trials[0], trials[-1]))
+    )
+    assert len({trial.name.lower() for trial in made.trials}) == len(made.trials) == 2**6
+    assert [trial.seed for trial in made.trials] == [3] * 32 + [4] * 32
+    first, *_, last = configs(made)
     assert (first.env, first.algo.lr, first.net.hidden, first.run.fused) == ("a", 1e-3, (8,), True)
     assert (last.env, last.net.hidden, last.run.fused, last.run.seed) == ("b", (8, 4), False, 4)
     assert last.algo.lr == marl.Linear(1e-2, 0, 2_000_000) and last.run.steps == 2000
@@ -46,24 +80,24 @@ def test_an_algorithm_of_your_own_takes_its_own_flags(tmp_path):
         "class Mine(marl.PPO):\n"
         "    zest: float = 1.0\n"
     )
-    trials = grid(f"a --vary algo={tmp_path}/mine.py:Mine --vary zest=2,3 --seeds 0").trials
-    assert [read("train", trial.argv[1:]).run_config.algo.zest for trial in trials] == [2, 3]
+    made = grid(f"a --vary algo={tmp_path}/mine.py:Mine --vary zest=2,3")
+    assert [config.algo.zest for config in configs(made)] == [2, 3]
 
 
 def test_leagues_and_odd_values_stay_inside_the_folder():
-    line = "--league --vary env=../x.py:A,../x.py:a --vary \"matchmaking=pfsp,'latest:1,pfsp:1'\""
-    trials = grid(f"{line} --seeds 0").trials
-    assert read("league", trials[1].argv[1:]).run_config.matchmaking == "latest:1,pfsp:1"
-    assert len({trial.name.lower() for trial in trials}) == 4
-    assert all(len(Path(t.name).parts) == 3 and ".." not in Path(t.name).parts for t in trials)
+    made = grid(
+        "--league --vary env=../x.py:A,../x.py:a --vary \"matchmaking=pfsp,'latest:1,pfsp:1'\""
+    )
+    assert configs(made)[1].matchmaking == "latest:1,pfsp:1"
+    assert len({trial.name.lower() for trial in made.trials}) == 4
+    assert all(len(Path(t.name).parts) == 3 and ".." not in Path(t.name).parts for t in made.trials)
 
 
-def test_a_league_that_chose_its_method_is_not_taken_for_one_with_the_defaults(cli):
-    line = "fast/tictactoe-v3 --league --seeds 0 --steps 1"
-    with open_sweep(Path("sweep"), trials := grid(line).trials) as folder:
-        assert main(folder.command(trials[0])) == 0
+def test_a_league_that_chose_its_method_is_not_taken_for_one_with_the_defaults(cli, in_process):
+    line = "sweep churn/rps-v0 --league --seeds 0 --steps 1 --out sweep"
+    assert cli(line).status == 0
     for flag in ("--algo ppo", "--num-envs 16"):
-        status, _, err = cli(f"sweep {line} {flag} --out sweep")
+        status, _, err = cli(f"{line} {flag}")
         assert status == 2 and "= (chosen for the game), but this command gives" in err
 
 
@@ -78,6 +112,7 @@ def test_a_league_that_chose_its_method_is_not_taken_for_one_with_the_defaults(c
         ("--vary seed=1,2", "give --seeds"),
         ("--seed 1", "give --seeds"),
         ("--seeds 1 1", "different seeds"),
+        ("--capacity 2", "only a league takes capacity"),
         ("--vary algo=ppo,dqn --clip 0.1", "with env=a algo=dqn: --clip is a setting of ppo"),
     ],
 )
@@ -88,12 +123,11 @@ def test_a_mistake_is_named_before_anything_is_trained(cli, line, words):
 
 def test_a_sweep_finishes_what_is_missing_and_goes_on_after_a_failure(cli):
     line = f"--vary env=@nothing,churn/rps-v0 --seeds 0 {NATIVE}"
-    trials = grid(line).trials
-    # A run that was stopped halfway, and the same run unbroken.
-    with open_sweep(Path("sweep"), trials) as folder:
-        assert main([*folder.command(trials[1]), "--steps=128"]) == 0
-    half = Path("sweep", trials[1].name)
-    (half / "target.json").write_text('{"version": 1, "steps": 256}')
+    with open_sweep(Path("sweep"), made := grid(line)):
+        half = Path("sweep", made.trials[1].name)
+        arguments = make_plan(*pickle.loads(made.job(made.trials[1]))).arguments
+        with marl.Trainer(**arguments, out=half) as trainer:
+            trainer.train(callback=lambda *_: False)
     before = (half / "metrics.jsonl").read_bytes()
 
     status, out, err = cli(f"sweep {line} --out sweep --jobs 1")
@@ -105,30 +139,87 @@ def test_a_sweep_finishes_what_is_missing_and_goes_on_after_a_failure(cli):
     assert (half / "metrics.jsonl").read_bytes().startswith(before)
 
     status, out, _ = cli(f"sweep churn/rps-v0 --seeds 0 {NATIVE} --out sweep")
-    assert status == 0 and "0 to train" in out and results()[-1] == finished
-    status, _, err = cli(f"sweep {line} --lr 0.5 --out sweep")
-    assert status == 2 and "was trained with ppo.lr" in err
+    assert status == 0 and "0 to train" in out and results() == [finished]
+
+
+def test_python_sweeps_a_lambda_in_processes_of_their_own(tmp_path, capfd):
+    lives = {"solo": 2}
+    arguments = {"seeds": [7], "vary": {"lr": [1e-3]}, "out": tmp_path, **TINY}
+    (row,) = marl.sweep(lambda: Arena(lives), **arguments)
+    assert (row["lr"], row["seed"], row["status"], row["error"]) == (1e-3, 7, "finished", None)
+    assert row["episode_length"] == 2 and capfd.readouterr().out == ""
+    assert marl.sweep(lambda: Arena(lives), **arguments) == [row]
+    lives["solo"] = 3
+    with pytest.raises(marl.SettingsError, match="does not list env=lambda-"):
+        marl.sweep(lambda: Arena(lives), **arguments)
+
+
+def test_a_table_never_mixes_two_experiments(in_process):
+    Path("c.toml").write_text("gamma = 0.5")
+    first = {"seeds": [0], "vary": {"lr": [0.1]}, "config": "c.toml", "out": "sweep", **TINY}
+    first |= {"env_args": {"lives": {"red_0": 3}}, "assign": {"r*": "r", "*": "rest"}}
+    first |= {"extra_loss": lambda policy, batch, outputs: 0 * outputs.value}
+    marl.sweep(Arena, **first)
+    table = Path("sweep/results.csv").read_bytes()
+    for more in ({"seeds": [1]}, {"vary": {"lr": [0.2]}}):
+        for other, cause in [
+            ({"steps": 32}, "steps = 16"),
+            ({"config": None}, "ppo.gamma = 0.5"),
+            ({"env_args": {}}, "env_args.lives.red_0 = 3"),
+            ({"assign": {"*": "rest", "r*": "r"}}, r"assign.\(order\)"),
+            ({"extra_loss": lambda policy, batch, outputs: 1 * outputs.value}, r"\(object\)"),
+            ({"vary": {"epochs": [1]}}, "this sweep varies env, epochs"),
+        ]:
+            with pytest.raises(marl.SettingsError, match=cause):
+                marl.sweep(Arena, **first | more | other)
+    with pytest.raises(marl.SettingsError, match="would repeat"):
+        marl.sweep(Arena, **first | {"vary": {"lr": ["1e-1"]}})
+    Path("c.toml").write_text("gamma = 0.6")
+    with pytest.raises(marl.SettingsError, match=r"ppo\.gamma = 0\.5"):
+        marl.sweep(Arena, **first | {"seeds": [1]})
+    assert Path("sweep/results.csv").read_bytes() == table
+
+    Path("c.toml").write_text("gamma = 0.5")
+    rows = marl.sweep(Arena, **first | {"seeds": [1], "vary": {"lr": [0.2]}})
+    assert [(row["lr"], row["seed"]) for row in rows] == [(0.1, 0), (0.2, 1)]
+
+
+def test_an_edit_to_the_config_during_a_sweep_reaches_no_run(cli):
+    Path("c.toml").write_text("gamma = 0.5")
+    made = grid("a --config c.toml")
+    Path("c.toml").write_text("gamma = 0.6")
+    assert configs(made)[0].algo.gamma == 0.5
+
+
+def test_a_sweep_whose_record_has_command_lines_goes_on(cli, in_process):
+    line = "sweep churn/rps-v0 --num-envs 2 --batch-size 16 --steps 16 --out sweep --seeds 0"
+    assert cli(f"{line} --vary lr=0.1").status == 0
+    record = json.loads(Path("sweep/sweep.json").read_text())
+    record["runs"][0] |= {"argv": ["train", "churn/rps-v0"]}
+    del record["runs"][0]["values"]
+    Path("sweep/sweep.json").write_text(json.dumps(record))
+    assert cli(f"{line} --vary lr=0.2").status == 0 and len(results()) == 2
 
 
 def test_a_run_that_fails_in_its_last_evaluation_is_tried_again(cli, monkeypatch):
     def fail(*arguments):
         raise marl.EnvError("in the evaluation")
 
-    line = f"churn/rps-v0 --seeds 0 {NATIVE} --eval-every 1M --eval-episodes 1 --checkpoint-every 0"
-    (trial,) = grid(line).trials
-    with open_sweep(Path("sweep"), [trial]) as folder:
-        with monkeypatch.context() as broken:
+    made = grid(f"churn/rps-v0 {NATIVE} --eval-every 1M --eval-episodes 1 --checkpoint-every 0")
+    (trial,) = made.trials
+    with open_sweep(Path("sweep"), made) as folder:
+        with monkeypatch.context() as broken, pytest.raises(marl.EnvError):
             broken.setattr(PeriodicEvaluation, "_evaluate", fail)
-            assert main(folder.command(trial)) == 1
+            train_here(folder, made, trial)
         assert folder.saved_steps(trial) >= trial.steps and not folder.is_finished(trial)
-        command = folder.command(trial)
-        assert command[0] == "resume" and main(command) == 0
+        assert 0 < folder.prepare(trial) < trial.steps
+        train_here(folder, made, trial)
         assert folder.is_finished(trial)
 
 
 def test_varying_mains_says_that_the_chosen_matchmaking_may_vary_too():
     with pytest.warns(UserWarning, match="give --matchmaking to vary mains alone"):
-        grid("a --league --seeds 0 --vary mains=1,2")
+        grid("a --league --vary mains=1,2")
 
 
 def test_a_folder_with_other_files_or_another_sweep_at_work_is_refused(cli):
@@ -136,22 +227,24 @@ def test_a_folder_with_other_files_or_another_sweep_at_work_is_refused(cli):
     Path("mine/results.csv").write_text("mine")
     assert "holds no sweep" in cli("sweep a --out mine").err
     assert os.listdir("mine") == ["results.csv"]
-    with open_sweep(Path("sweep"), []):
+    with open_sweep(Path("sweep"), grid("a")):
         assert "in use" in cli("sweep a --out sweep").err
 
 
-def test_a_run_ends_when_its_sweep_is_killed(tmp_path):
-    (tmp_path / "stuck.py").write_text("import time\nprint(flush=True)\ntime.sleep(600)")
-    lifeline, held = os.pipe()
-    command = [sys.executable, "-m", "marl.cli.sweep.child", str(lifeline), "train", "stuck.py:Env"]
-    with subprocess.Popen(
-        command, cwd=tmp_path, pass_fds=[lifeline], stdout=subprocess.PIPE
-    ) as run:
+def test_a_run_ends_when_its_sweep_is_killed():
+    program = (
+        "import time; from marl.runs.sweep import process; "
+        "process.train = lambda *job: (print(flush=True), job[-1].wait(), print(flush=True), "
+        "time.sleep(600)); process.main()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as run:
         try:
-            run.stdout.readline()
+            for order in (pickle.dumps((b"", None, False)), b"\n"):  # The job, then "stop".
+                run.stdin.write(order)
+                assert run.stdout.readline() == b"\n"
             assert run.poll() is None
-            os.close(held)
+            run.stdin.close()
             assert run.wait(60) == 1
         finally:
             run.kill()
-            os.close(lifeline)

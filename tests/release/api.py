@@ -14,7 +14,7 @@ from marl.algorithms import PATHS
 from marl.algorithms.common.step import GradientStep
 from marl.cli.commands import OPTIONS
 from marl.cli.flags import flags_of, spelled
-from marl.cli.plan import training_flags
+from marl.cli.train import training_flags
 from marl.data.batch import Transition
 from marl.data.observations import Observations
 from marl.distributed.communicator import Communicator

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from marl.cli.commands import Resume
 from marl.cli.output import show
-from marl.cli.session import drive
+from marl.cli.train import drive
 from marl.distributed.ranks import first_on_machine
 from marl.league.league import League
 from marl.runs.checkpoint_files import read_checkpoint

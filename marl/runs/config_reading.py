@@ -1,23 +1,24 @@
-"""A config file's settings, under the names of their flags."""
+"""Reading a config file into flat settings, under the names of their flags."""
 
 import contextlib
+import os
+import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from marl.algorithms import PATHS, find_algorithm, table_of
-from marl.cli.flags import alternatives
-from marl.cli.toml_file import read_toml
 from marl.errors import SettingsError
-from marl.settings.base import Count, Settings, convert, hints, refuse_unknown
+from marl.limits import MAX_CONFIG_BYTES
+from marl.settings.base import Count, Settings, alternatives, convert, hints, refuse_unknown
 from marl.settings.encoding import with_earlier_behaviour
 from marl.settings.exploration import EpsilonGreedy
 from marl.settings.net import Net
 from marl.settings.run import LeagueSettings
 
 EXPLORATION = {key: key if key == "epsilon" else f"epsilon_{key}" for key in hints(EpsilonGreedy)}
-"""The flag for each field of EpsilonGreedy."""
+"""The flat name of each field of EpsilonGreedy."""
 MAPPINGS = ("env_args", "assign", "teams")
 _TABLES: dict[str, type[Settings]] = {"net": Net, "league": LeagueSettings}
 
@@ -30,29 +31,64 @@ class Config:
     unstored: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class ConfigFile:
+    """A file's content as it was when it was read."""
+
+    path: Path
+    table: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str] | Self) -> Self:
+        if isinstance(path, cls):
+            return path
+        file = Path(convert("config", path, str | os.PathLike)).expanduser()
+        with _naming(file):
+            return cls(file, _with_underscores(read_toml(file)))
+
+    @property
+    def algo(self) -> str | None:
+        """The algorithm that it names, or else the one whose table it has."""
+        if "algo" in self.table and not isinstance(self.table["algo"], dict):
+            return str(self.table["algo"])
+        titles = [title for title in self.table if title in PATHS]
+        return titles[0] if len(titles) == 1 else None
+
+    def settings(self, names: Collection[str], algo: str) -> Config:
+        """`names` are the settings that may stand at the top level."""
+        with _naming(self.path):
+            return _gather(dict(self.table), names, self.path, algo)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) <= MAX_CONFIG_BYTES:
+            return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"cannot read it: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SettingsError(f"line {line} is not UTF-8 text; save the file as UTF-8") from None
+    except RecursionError:
+        raise SettingsError("its lists or tables are nested too deeply") from None
+    except ValueError as error:
+        raise SettingsError(f"not valid TOML: {error}") from None
+    raise SettingsError(f"a config file can have at most {MAX_CONFIG_BYTES:,} bytes")
+
+
 def explores(kind: type[Settings]) -> bool:
     """A user's field of this name may be something else, such as the weight of a bonus."""
     return EpsilonGreedy in alternatives(hints(kind).get("exploration"))
 
 
-def algorithm_in(path: Path) -> str | None:
-    """The algorithm that a file names, or else the one whose table it has."""
-    with _naming_the_file(path):
-        table = _with_underscores(read_toml(path))
-        titles = [title for title in table if title in PATHS]
-        if "algo" in table and not isinstance(table["algo"], dict):
-            return str(table["algo"])
-        return titles[0] if len(titles) == 1 else None
-
-
-def read_config(path: Path, names: Collection[str], algo: str) -> Config:
-    """`names` are the settings that may stand at the top level."""
-    with _naming_the_file(path):
-        return _gather(_with_underscores(read_toml(path)), names, path, algo)
+def flat_names(kind: type[Settings]) -> list[str]:
+    return [*hints(kind), *(EXPLORATION.values() if explores(kind) else ())]
 
 
 @contextlib.contextmanager
-def _naming_the_file(path: Path) -> Iterator[None]:
+def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except SettingsError as error:
@@ -103,9 +139,8 @@ def _check_version(version: int, path: Path) -> None:
 def _section(
     title: str, kind: type[Settings], table: Mapping[str, Any], names: Collection[str]
 ) -> dict[str, Any]:
-    section, known = _with_underscores(table), [*hints(kind)]
+    section, known = _with_underscores(table), flat_names(kind)
     if explores(kind):
-        known += EXPLORATION.values()
         inner = section.pop("exploration", {})
         if not isinstance(inner, dict):
             raise SettingsError(

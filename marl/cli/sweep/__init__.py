@@ -1,1 +1,0 @@
-"""marl sweep: a grid of `marl train` or `marl league` command lines, and their results."""

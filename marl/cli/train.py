@@ -1,0 +1,309 @@
+"""marl train and marl league: their flags, and what they print."""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import itertools
+import re
+import shlex
+import sys
+import typing
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from marl.algorithms import PATHS, find_algorithm, table_of
+from marl.algorithms.base import Algorithm
+from marl.cli.flags import Flag, Parser, env_args, flags_of, pairs, parse
+from marl.errors import MarlError, SettingsError
+from marl.runs.config_reading import EXPLORATION, ConfigFile, explores
+from marl.runs.plan import (
+    COMMON_ALGORITHMS,
+    LEAGUE_ONLY,
+    Plan,
+    Preset,
+    default_exploration,
+    make_plan,
+    takes_code,
+)
+from marl.settings.base import Settings, hints, spelled
+from marl.settings.exploration import EpsilonGreedy
+from marl.settings.net import Net
+from marl.settings.run import LeagueSettings, RunSettings
+
+# Numpy and torch are imported within functions, so that --help and refusals are quick.
+if TYPE_CHECKING:
+    from marl.league.league import League
+    from marl.training.trainer import Trainer
+
+_TOP_RATINGS = 10
+LEAGUE_REFUSALS = {
+    flag: f"{flag} is a flag of `marl league`, not of `marl train`"
+    for flag in map(spelled, LEAGUE_ONLY)
+}
+
+
+@dataclass(frozen=True)
+class TrainOptions(Settings):
+    """Train policies on an env. Numbers may be written as 2M, 1e6 or 1_000_000."""
+
+    env: str = ""
+    """A registry id, a module, "package.module:name" or "path/file.py:name"."""
+    _: KW_ONLY
+    algo: str = "ppo"
+    """The learning algorithm: a built-in one, or your own as file.py:Name. With --help, its
+    settings are listed too."""
+    net: str | None = None
+    """Your own marl.Network class, encoder or marl.Net, as file.py:Name."""
+    preset: Preset | None = None
+    """PPO for self-play that converges, as in poker. Its schedules span --steps."""
+    out: str | None = None
+    """The run's folder. By default a new one under runs/."""
+    config: str | None = None
+    """A file of settings, such as a run's config.toml. Flags override it."""
+    print_config: bool = False
+    """Print the resolved settings as TOML, and stop."""
+    env_arg: tuple[str, ...] = ()
+    """A setting of the env. VALUE is a TOML value, or else a string."""
+    mask: str | None = None
+    """Where the action masks are, if under no usual name: a key, or a function as file.py:name."""
+    assign: tuple[str, ...] = ()
+    """Give agents whose id matches a glob pattern to a policy. By default red_3 goes to red."""
+    teams: tuple[str, ...] = ()
+    """Put agents whose id matches a glob pattern in a team. By default red_3 is in red."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeagueOptions(TrainOptions):
+    """Train by self-play against a pool of snapshots. Numbers may be written as 2M or 1e6."""
+
+    algo: str = "ppo"
+    """The learning algorithm: a built-in one, or your own as file.py:Name. With --help, its
+    settings are listed too. Without it or any of its settings, one is chosen for the game."""
+    matchmaking: str | None = None
+    """Whom the mains play: latest, uniform, recent(N), pfsp, pfsp-variance, equilibrium,
+    forgotten or mains, or a mix. By default "latest:0.35,pfsp:0.5,forgotten:0.15", unless a chosen
+    algorithm brings its own."""
+    opponents: tuple[str, ...] = ()
+    """Fixed players to train against too: random, the env's bots, file.py:name, runs or
+    snapshots."""
+
+
+# Flags
+
+
+def training_flags(league: bool, *algos: str) -> dict[str, dict[str, Flag]]:
+    """By the heading that --help lists them under. `algos` add their own flags."""
+    run = flags_of(RunSettings)
+    run["workers"] = dataclasses.replace(run["workers"], default="chosen by timing the env")
+    options = flags_of(LeagueOptions if league else TrainOptions)
+    names = f"a built-in one ({', '.join(PATHS)})"
+    help_text = options["algo"].help.replace("a built-in one", names)
+    options["algo"] = dataclasses.replace(options["algo"], help=help_text)
+    if league:
+        del options["assign"]
+    groups = {"": options, "run": run} | ({"league": flags_of(LeagueSettings)} if league else {})
+    net = flags_of(Net, find_algorithm(algos[0] if algos else "ppo").default_net)
+    taken = {*hints(LeagueOptions), *run, *hints(LeagueSettings), *net}
+    for algo in algos:
+        if clashes := [name for name in hints(find_algorithm(algo)) if name in taken]:
+            raise SettingsError(
+                f"{algo} has a field {clashes[0]}, but {spelled(clashes[0])} is a flag already; "
+                "rename the field"
+            )
+    return groups | {"algorithm": _algorithm_flags(algos), "net": net}
+
+
+def _algorithm_flags(chosen: Sequence[str]) -> dict[str, Flag]:
+    """Those of the chosen and the common algorithms. A flag that several have is listed once."""
+    listed = [*(algo for algo in chosen if algo.lower() not in COMMON_ALGORITHMS)]
+    listed += COMMON_ALGORITHMS
+    owners: dict[str, dict[str, Flag]] = {}
+    for algo in listed:
+        for name, flag in _own_flags(find_algorithm(algo)).items():
+            owners.setdefault(name, {})[table_of(algo)] = flag
+    merged = {}
+    for name, flags in owners.items():
+        first = next(iter(flags.values()))
+        only = "" if len(flags) == len(listed) else f"[{', '.join(flags)}] "
+        default = first.default
+        if any(flag.default != default for flag in flags.values()):
+            default = ", ".join(f"{algo} {f.default}" for algo, f in flags.items() if f.default)
+        merged[name] = Flag(name, first.hint, default, only + first.help)
+    return merged
+
+
+def _own_flags(kind: type[Algorithm]) -> dict[str, Flag]:
+    flags = flags_of(kind)
+    for name, hint in hints(kind).items():
+        if takes_code(hint) and name not in flags and name not in hints(Algorithm):
+            flags[name] = Flag(name, str, "", "A function or a class, as file.py:Name.")
+    if explores(kind):
+        exploring = flags_of(EpsilonGreedy, default_exploration(kind))
+        flags |= {EXPLORATION[key]: flag for key, flag in exploring.items()}
+    return flags
+
+
+def deciding_parser() -> Parser:
+    """For the flags that are read first, since they decide which others there are."""
+    parser = Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--algo")
+    parser.add_argument("--config")
+    return parser
+
+
+def flat_setting(flag: Flag, typed: Any) -> tuple[str, Any]:
+    """A flag's words as the name and the value that `make_plan` takes."""
+    if flag.name == "env_arg":
+        return "env_args", env_args(typed)
+    if flag.name in ("assign", "teams"):
+        return flag.name, pairs(flag.name, typed)
+    if not flag.item:
+        return flag.name, typed
+    words = [word for item in typed for word in item.strip("[]").split(",") if word]
+    takes_mapping = any(typing.get_origin(choice) is dict for choice in flag.choices)
+    if takes_mapping and words and all("=" in word for word in words):
+        return flag.name, dict(word.split("=", 1) for word in words)
+    return flag.name, words
+
+
+def read_plan(command: str, argv: Sequence[str]) -> tuple[Plan, bool]:
+    """The checked plan, and whether it is only to be printed."""
+    league, first = command == "league", deciding_parser().parse_known_args(argv)[0]
+    file = None if first.config is None else ConfigFile.read(first.config)
+    groups = training_flags(league, first.algo or (file and file.algo) or "ppo")
+    about = inspect.getdoc(LeagueOptions if league else TrainOptions) or ""
+    refusals = {"--assign": "a league has no --assign; give --teams"} | LEAGUE_REFUSALS
+    typed = parse(command, about, groups, argv, refusals)
+    flags = {name: flag for group in groups.values() for name, flag in group.items()}
+    given = dict(flat_setting(flags[name], value) for name, value in typed.items())
+    print_only = given.pop("print_config", False)
+    plan = make_plan(given | {"config": file}, league)
+    if plan.run_config.matchmaking is not None:
+        from marl.league.matchmaking import parse_matchmaker
+
+        parse_matchmaker(plan.run_config.matchmaking)
+    return plan, print_only
+
+
+# Training
+
+
+def main(command: str, argv: Sequence[str]) -> int:
+    plan, print_only = read_plan(command, argv)
+    if print_only:
+        _print_config(plan)
+        return 0
+
+    from marl.runs.run_folder import check_unused
+    from marl.worlds import EnvSource
+
+    # A used folder and a mistyped env are refused before the wait for torch.
+    config, out = plan.run_config, plan.arguments.get("out")
+    if out is not None:
+        check_unused(out)
+    source = EnvSource(config.env, config.env_args, config.mask)
+
+    import marl
+    from marl.distributed.ranks import torchrun_size
+
+    if torchrun_size() > 1 and out is None:
+        raise SettingsError("under torchrun, give --out, so that the ranks agree on a folder")
+    kind = marl.League if config.league else marl.Trainer
+    with (
+        contextlib.nullcontext(out) if out else _fresh_folder(source.name) as folder,
+        kind(**plan.arguments | {"env": source, "out": folder}) as trainer,
+    ):
+        return drive(trainer, folder)
+
+
+def drive(trainer: "Trainer", folder: Path, steps: int | None = None) -> int:
+    """Train for `steps` more decisions, or up to the trainer's target, and say how it went."""
+    from marl.cli.output import show
+    from marl.distributed.ranks import first_on_machine
+    from marl.league.league import League
+
+    if not first_on_machine():
+        trainer.train(steps)
+        return 0
+    quoted = shlex.quote(str(folder))
+    try:
+        trainer.train(steps, progress=True)
+    except (KeyboardInterrupt, SystemExit) as stop:
+        print(
+            f"Stopped at {trainer.steps:,} of {trainer.target:,} decisions. "
+            f"To carry on from the last checkpoint:\n  marl resume {quoted}",
+            file=sys.stderr,
+        )
+        return exit_status(stop)
+    if isinstance(trainer, League):
+        _summarise(trainer)
+    show(f"Saved {trainer.steps:,} decisions in {folder}. Next: marl eval {quoted}")
+    return 0
+
+
+def exit_status(stop: KeyboardInterrupt | SystemExit) -> int:
+    """Never 0, since the work was cut short."""
+    if isinstance(stop, KeyboardInterrupt):
+        return 130
+    return stop.code if isinstance(stop.code, int) and stop.code else 1
+
+
+def _summarise(league: "League") -> None:
+    from marl.cli.output import ratings_table, show
+
+    rated = [(name, rating) for name, rating in league.ratings().items() if rating.games]
+    if rated:
+        show("", ratings_table(dict(sorted(rated, key=lambda pair: -pair[1])[:_TOP_RATINGS])), "")
+    store, stats = league.store, league.store.stats
+    show(
+        f"Pool: {len(store):,} snapshots, at most {store.capacity:,} in memory. "
+        f"Store: {stats.loads:,} loads, {stats.hits:,} hits, {stats.writes:,} writes."
+    )
+
+
+def _print_config(plan: Plan) -> None:
+    from marl.cli.output import stdout_kept_clean
+    from marl.runs.config_file import config_text
+
+    config, given = plan.run_config, plan.arguments
+    if plan.chooses_method:
+        from marl.league.defaults import with_default_method
+
+        try:
+            with stdout_kept_clean():
+                config, _ = with_default_method(config, given, has_opponents=bool(config.opponents))
+        except MarlError as error:
+            warnings.warn(f"this shows PPO, as no method can be chosen: {error}", stacklevel=1)
+    text = config_text(config)
+    if "workers" not in given:  # Given back, the file must leave that choice open too.
+        text = re.sub(r"(?m)^workers = 0\n", "", text, count=1)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # As TOML is, in any locale.
+    print(text, end="")
+
+
+@contextlib.contextmanager
+def _fresh_folder(env: str) -> Iterator[Path]:
+    """Made at once, so that runs started together differ, and removed if it stays empty."""
+    from marl.data.archive import writing
+
+    stem = re.sub(r"[^\w-]+", "-", re.split(r"[/\\]", env)[-1]).strip("-")[-60:] or "run"
+    parent = Path("runs")
+    had_parent = parent.exists()
+    with writing(parent):
+        parent.mkdir(exist_ok=True)
+        for count in itertools.count(1):
+            with contextlib.suppress(FileExistsError):
+                (folder := parent / f"{stem}-{count}").mkdir()
+                break
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+            if not had_parent:
+                parent.rmdir()

@@ -1,0 +1,184 @@
+"""A sweep's folder: who may write to it, which runs it has, and their results."""
+
+import contextlib
+import dataclasses
+import json
+import re
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from marl.data.archive import (
+    FORMAT_VERSION,
+    check_version,
+    refuse_link,
+    remove_drafts,
+    write_atomically,
+    writing,
+)
+from marl.errors import SettingsError, StorageError
+from marl.report.groups import BESIDE_THE_RESULT
+from marl.report.markup import write_csv
+from marl.report.runs import final_results, last_evaluation_failed
+from marl.runs.checkpoint_files import drop_checkpoints, read_checkpoint
+from marl.runs.sweep.grid import Grid, Trial, words
+
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d{1,2})?")
+_REMEDY = "give the same settings to finish or extend the sweep, or choose another folder"
+
+
+class SweepFolder:
+    """sweep.json records each run's settings, so that two experiments never share a table."""
+
+    def __init__(self, path: Path, grid: Grid) -> None:
+        self.path, self._record = path, path / "sweep.json"
+        earlier = {t.name: t for t in self._recorded() if self.saved_steps(t)}
+        for trial in earlier.values():
+            self._check_same(trial, grid)
+        by_settings = {str(_compared(trial.settings)): trial for trial in earlier.values()}
+        for trial in grid.trials:
+            if trial.name not in earlier and self.saved_steps(trial):
+                raise StorageError(f"{path / trial.name} is not a run of this sweep; move it away")
+            if (same := by_settings.get(str(_compared(trial.settings)), trial)).name != trial.name:
+                raise SettingsError(
+                    f"{words(trial.varied)} would repeat {path / same.name}; write the value as "
+                    f"it was written then: {words(same.varied)}"
+                )
+        self.trials = earlier | {trial.name: trial for trial in grid.trials}
+        """This sweep's, and those of earlier ones that have a checkpoint."""
+        runs = [dataclasses.asdict(trial) for trial in self.trials.values()]
+        write_atomically(
+            self._record, json.dumps({"version": FORMAT_VERSION, "runs": runs}).encode()
+        )
+
+    def _recorded(self) -> list[Trial]:
+        refuse_link(self._record)
+        if not self._record.exists():
+            return []
+        try:
+            record = json.loads(self._record.read_bytes())
+            check_version(record["version"], self._record)
+            names = [field.name for field in dataclasses.fields(Trial)]
+            return [
+                Trial(**{key: run[key] for key in names if key in run}) for run in record["runs"]
+            ]
+        except (ValueError, KeyError, TypeError) as error:
+            raise StorageError(
+                f"{self._record} is damaged ({error}); choose another folder"
+            ) from None
+
+    def _check_same(self, earlier: Trial, grid: Grid) -> None:
+        """Every trained run must be what this sweep would train for its values and seed."""
+        trained = f"{self.path / earlier.name} was trained with"
+        try:
+            old, new = _compared(earlier.settings), _compared(grid.settings_for(earlier))
+        except SettingsError as error:
+            varied = words(earlier.varied) or "nothing varied"
+            raise SettingsError(f"{trained} {varied}, but {error}; {_REMEDY}") from None
+        for key in sorted(old.keys() | new.keys(), key=lambda key: (key != "algo", key)):
+            if old.get(key) != new.get(key):
+                raise SettingsError(
+                    f"{trained} {key} = {old.get(key, '(unset)')}, but this command gives "
+                    f"{new.get(key, '(unset)')}; {_REMEDY}"
+                )
+
+    def saved_steps(self, trial: Trial) -> int:
+        """0 if there is no checkpoint. With damaged ones it is 1, and resuming tells the cause."""
+        run = self.path / trial.name
+        if not any(run.glob("checkpoints/[!.]*")):
+            return 0
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return read_checkpoint(run).steps
+        except StorageError:
+            return 1
+
+    def prepare(self, trial: Trial) -> int:
+        """Make a run ready to be finished. Returns the steps that it goes on from."""
+        run = self.path / trial.name
+        if self._lacks_last_evaluation(trial):  # Only the update that leads to it can repeat it.
+            with _locked(run / "lock", run):
+                drop_checkpoints(run, trial.steps)
+        steps = self.saved_steps(trial)
+        # Nothing is lost by starting again, which is exact on every env, as resuming is not.
+        if not steps and run.exists():
+            with _locked(run / "lock", run):
+                pass  # Windows cannot delete the lock while it is held.
+            with writing(run):
+                shutil.rmtree(run)
+        return steps
+
+    def is_finished(self, trial: Trial) -> bool:
+        started = any((self.path / trial.name).glob("checkpoints/[!.]*"))
+        reached = started and self.saved_steps(trial) >= trial.steps
+        return reached and not self._lacks_last_evaluation(trial)
+
+    def _lacks_last_evaluation(self, trial: Trial) -> bool:
+        every = int(trial.settings.get("eval_every", 0))
+        if not every or self.saved_steps(trial) < trial.steps:
+            return False
+        return last_evaluation_failed(self.path / trial.name, every, trial.steps)
+
+    def write_results(self, errors: Mapping[str, str]) -> list[dict[str, Any]]:
+        """Write results.csv and return its rows. No column depends on the clock."""
+        trials = sorted(self.trials.values(), key=lambda t: (t.name.rpartition("/")[0], t.seed))
+        results = [self._results(trial) for trial in trials]
+        found = sorted({key for result in results for key in result})
+        measured = list(dict.fromkeys(["steps", "metric", "final", "best", *found]))
+        rows = []
+        for trial, result in zip(trials, results, strict=True):
+            row: dict[str, Any] = {"run": trial.name, "env": trial.env}
+            for key in [key for key in trial.varied if key != "env"]:
+                # The column "steps" is what a run did, and a varied one what it was asked to do.
+                row[f"{key} (setting)" if key in measured else key] = _cell(trial.varied[key])
+            status = "finished" if self.is_finished(trial) else "unfinished"
+            row |= {"seed": trial.seed, "status": "failed" if trial.name in errors else status}
+            row |= {key: result.get(key) for key in measured}
+            rows.append(row | {"error": errors.get(trial.name)})
+        write_csv(self.path / "results.csv", [*rows[0]], [[*row.values()] for row in rows])
+        return rows
+
+    def _results(self, trial: Trial) -> Mapping[str, Any]:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return final_results(self.path / trial.name)
+        except StorageError:
+            return {}
+
+
+@contextlib.contextmanager
+def open_sweep(path: Path, grid: Grid) -> Iterator[SweepFolder]:
+    with writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+    ours = (path / "sweep.json").exists()
+    if not ours and any(entry.name[0] != "." for entry in path.iterdir()):
+        raise StorageError(f"{path} is not empty and holds no sweep; choose another folder")
+    with _locked(path / ".lock", path):
+        remove_drafts(path)
+        yield SweepFolder(path, grid)
+
+
+@contextlib.contextmanager
+def _locked(lock: Path, folder: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        with writing(lock):
+            try:
+                stack.enter_context(FileLock(lock, timeout=2))
+            except Timeout:
+                raise StorageError(f"{folder} is in use by another process") from None
+        yield
+
+
+def _compared(settings: Mapping[str, str]) -> dict[str, str]:
+    ignored = {*BESIDE_THE_RESULT, "version", "unstored"}
+    return {key: settings[key] for key in sorted(settings) if key not in ignored}
+
+
+def _cell(label: str) -> str | float:
+    if not _NUMBER.fullmatch(label):
+        return label
+    return int(label) if label.lstrip("-").isdigit() else float(label)
