@@ -258,6 +258,8 @@ def _summarise(league: "League") -> None:
     rated = [(name, rating) for name, rating in league.ratings().items() if rating.games]
     if rated:
         show("", ratings_table(dict(sorted(rated, key=lambda pair: -pair[1])[:_TOP_RATINGS])), "")
+    elif league.no_winner:
+        show("", league.no_winner, "")
     store, stats = league.store, league.store.stats
     show(
         f"Pool: {len(store):,} snapshots, at most {store.capacity:,} in memory. "

@@ -29,6 +29,9 @@ class League(Trainer):
     snapshot_every. `policies` gives learners networks to start from. A line-up decides who
     plays an agent, so there is `teams` but no `assign`.
 
+    `opponents` are fixed players in any form: one, a list, `{name: player}` or
+    `{team: {name: player}}`.
+
     With no `algo` and no `policies`, it looks at the game and chooses the algorithm, and with it
     `net`, `matchmaking` and `num_envs` unless they are given.
     """
@@ -74,6 +77,11 @@ class League(Trainer):
     def payoff(self) -> PayoffTable:
         """Every rated game. A learner's games move to its next snapshot when that is taken."""
         return self._scheme.pool.payoff
+
+    @property
+    def no_winner(self) -> str:
+        """Why its games have no winners, and so no ratings or win rates. Empty if they have."""
+        return self._scheme.pool.no_winner
 
     def ratings(self) -> dict[str, Rating]:
         """Elo ratings, with intervals, of every snapshot, fixed opponent and learner."""

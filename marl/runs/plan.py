@@ -83,7 +83,10 @@ def make_plan(given: Mapping[str, Any], league: bool) -> Plan:
         arguments["net"] = _net(values, kind.default_net)
     if "out" in arguments:
         arguments["out"] = _folder(arguments["out"])
-    run_config = new_run_config(arguments, league)
+    against = arguments.get("eval_against", ())  # The trainer names the players that are objects.
+    listed = against if isinstance(against, list | tuple | Mapping) else [against]
+    texts = [os.fspath(each) for each in listed if isinstance(each, str | os.PathLike)]
+    run_config = new_run_config(arguments | {"eval_against": texts}, league)
     if not run_config.env:
         raise SettingsError("name an env, here or in the config file; `marl envs` lists the ids")
     return Plan(arguments, run_config)

@@ -52,7 +52,7 @@ class Verdict:
     tick_seconds: float = 0.0
     decisions_per_tick: float = 0.0
     cut_short: bool = False
-    """Whether the env crashed or hung before it could be judged."""
+    """Whether the env crashed or hung before it was judged. `sharing` then needs a hang."""
 
 
 class _Step(NamedTuple):
@@ -131,18 +131,18 @@ class Comparison:
         """As the sampler does it: all are made, then all are reset, then each steps in its turn."""
         copies = [self._steps(world, _GlobalGenerators(self._seed + world)) for world in worlds]
         taken: list[list[_Step]] = [[] for _ in worlds]
+        verdict = self._verdict
         try:
             for place in range(length):
-                verdict = self._verdict
-                # After the first step, a crash is more likely the env's own than the other copy's.
-                if len(worlds) > 1 and place <= 2:
+                if len(worlds) > 1:
+                    # After the first step, a crash is more likely the env's own doing.
                     stuck = Sharing(_STUCK, True, self._seed, max(place - 1, 0))
-                    verdict = replace(verdict, sharing=stuck, cut_short=False)
+                    verdict = replace(self._verdict, sharing=stuck, cut_short=place > 2)
                 for copy, steps in zip(copies, taken, strict=True):
                     self._before_step(verdict, self._slowest)
                     steps.extend(islice(copy, 1))
         finally:
-            self._before_step(self._verdict, self._slowest)
+            self._before_step(verdict, self._slowest)
             for copy in copies:
                 copy.close()
         return taken
@@ -194,20 +194,11 @@ def is_one_object(source: EnvSource) -> bool:
 def _random_orders(worlds: Worlds, tick: Tick, rng: np.random.Generator) -> list[Orders]:
     orders = []
     for group in tick.groups:
-        acting, codec = np.flatnonzero(group.flags & ACTS), worlds.kinds[group.kind].action
-        if not len(acting):
-            continue
-        scores = rng.random((len(acting), codec.mask_width))
-        if group.mask is not None:
-            scores += group.mask[acting]
-        actions = np.zeros(len(acting), codec.dtype)
-        columns = actions.reshape(len(acting), -1)
-        for place, (start, size) in enumerate(zip(codec.starts, codec.sizes, strict=True)):
-            columns[:, place] = scores[:, start : start + size].argmax(axis=1)
-        if codec.reals:
-            columns[:, len(codec.sizes) :] = codec.random_reals(len(acting), rng)
-        who = {"world": group.world[acting], "slot": group.slot[acting]}
-        orders.append(Orders(kind=group.kind, **who, action=actions))
+        if len(acting := np.flatnonzero(group.flags & ACTS)):
+            masks = None if group.mask is None else group.mask[acting]
+            actions = worlds.kinds[group.kind].action.random(len(acting), masks, rng)
+            who = {"world": group.world[acting], "slot": group.slot[acting]}
+            orders.append(Orders(kind=group.kind, **who, action=actions))
     return orders
 
 

@@ -120,13 +120,17 @@ def try_env(
     with tempfile.TemporaryDirectory() as folder:
         reply = Path(folder, "verdict")
         for start in starts:
-            start(_Request(ticks, seed, seconds, min(timeout, _START_SECONDS), reply))
+            status = start(_Request(ticks, seed, seconds, min(timeout, _START_SECONDS), reply))
             if reply.exists() and (verdict := pickle.loads(reply.read_bytes())).played:
                 break
+    if verdict.cut_short and verdict.sharing:
+        hung = os.name != "posix" or status == -signal.SIGALRM
+        return replace(verdict, cut_short=False) if hung else replace(verdict, sharing=None)
     return verdict if sent or verdict.played else replace(verdict, cut_short=True)
 
 
-def _in_new_interpreter(source: bytes, request: _Request) -> None:
+def _in_new_interpreter(source: bytes, request: _Request) -> int:
+    """Returns the exit status."""
     with subprocess.Popen(
         [sys.executable, "-c", _PROGRAM, *map(str, sys.path)],
         stdin=subprocess.PIPE,
@@ -138,9 +142,10 @@ def _in_new_interpreter(source: bytes, request: _Request) -> None:
         finally:
             child.kill()
             _end_group(child.pid)
+    return child.returncode
 
 
-def _in_fork(source: EnvSource, request: _Request) -> None:
+def _in_fork(source: EnvSource, request: _Request) -> int:
     with warnings.catch_warnings(action="ignore"):  # Of threads, which the watchdog covers.
         pid = os.fork()
     if not pid:
@@ -157,8 +162,9 @@ def _in_fork(source: EnvSource, request: _Request) -> None:
         finally:
             os._exit(1)  # Never return into the parent's program.
     try:
-        with suppress(ChildProcessError):  # The program ignores SIGCHLD.
-            os.waitpid(pid, 0)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    except ChildProcessError:  # The program ignores SIGCHLD, so the system has reaped it.
+        return 0
     except BaseException:
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)

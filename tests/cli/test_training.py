@@ -60,6 +60,24 @@ def test_a_league_resumes_and_ends_with_ratings_and_traffic(cli):
     assert len(ratings) == 4 and ratings == sorted(ratings, reverse=True)
 
 
+def test_a_leagues_opponents_are_kept_in_its_config_and_found_by_a_resume(cli):
+    Path("bots.py").write_text("def miser(obs, info):\n    return 0\n")
+    assert cli(f"league BIDS {SMALL} --steps 64 --opponents bots.py:miser --out run").status == 0
+    resumed = cli("resume run --steps 256")
+    assert resumed.status == 0 and re.search(r"(?m)^miser +-?\d", resumed.out)
+    assert cli("league --config run/config.toml --print-config").toml["opponents"] == [
+        "bots.py:miser"
+    ]
+
+
+def test_a_league_without_winners_shows_returns(cli, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    unlike = """--env-arg 'agents=["a_0","a_1","b_0"]' --env-arg 'wide=["b_0"]'"""
+    out = cli(f"league BIDS {SMALL} --steps 256 {unlike} --out run").out
+    assert "return" in out and "outcome" in out
+    assert not re.search(r"win rate *\n|Elo +95|\d% *\n.*\n.*episode return", out)
+
+
 def test_an_env_error_shows_only_the_envs_traceback(cli):
     result = cli(f"train BIDS {SMALL} --env-arg mischief=raise")
     assert result.status == 1 and "ZeroDivisionError: planted" in result.err

@@ -126,6 +126,27 @@ def test_copies_that_block_or_crash_each_other_get_a_verdict(second_copy, monkey
     assert [fault.kind for fault in check_env(Licensed, ticks=5).faults] == ["shared-state"]
 
 
+def test_copies_that_block_each_other_late_in_an_episode_get_a_verdict(monkeypatch):
+    monkeypatch.setattr(trial, "_BLOCKED_SECONDS", 0.5)
+    solver = threading.Lock()
+
+    class Solving(Junction):
+        def step(self, actions):
+            if self.tick == 2:
+                solver.acquire()
+            return super().step(actions)
+
+        def reset(self, seed=None, options=None):
+            if getattr(self, "tick", 0) > 2:
+                solver.release()
+            return super().reset(seed)
+
+        close = reset
+
+    with pytest.raises(marl.EnvError, match="blocks or crashes beside another"):
+        chosen(Solving)
+
+
 def test_a_factory_that_returns_one_object_is_refused_for_that():
     env = Junction()
     with pytest.raises(marl.SettingsError, match="same object"):
