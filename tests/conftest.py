@@ -48,3 +48,11 @@ def blank_charts(monkeypatch):
 def become_another_user(monkeypatch, tmp_path_factory):
     """After a call, the runs that were stored before are from elsewhere."""
     return lambda: monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_workers_by_timing():
+    """Or the machine's load would decide which tests start processes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("marl.training.workers.usable_cores", lambda: 1)
+        yield

@@ -259,7 +259,7 @@ def _summarise(league: "League") -> None:
     if rated:
         show("", ratings_table(dict(sorted(rated, key=lambda pair: -pair[1])[:_TOP_RATINGS])), "")
     elif league.no_winner:
-        show("", league.no_winner, "")
+        show("", f"There are returns but no ratings, as {league.no_winner}.", "")
     store, stats = league.store, league.store.stats
     show(
         f"Pool: {len(store):,} snapshots, at most {store.capacity:,} in memory. "

@@ -28,10 +28,9 @@ from marl.runs.run_config import RunConfig, encode_run_config
 from marl.runs.run_folder import RunFolder, check_unused
 from marl.sampling import saving
 from marl.sampling.actor_table import AnyPolicy
-from marl.sampling.assembly import open_loop
 from marl.sampling.assigners import PolicyAssigner
 from marl.sampling.life_log import LifeLog
-from marl.sampling.rollout_loop import RolloutLoop
+from marl.sampling.rollout_loop import RolloutLoop, open_loop
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.net import NetLike
@@ -358,6 +357,7 @@ class Trainer:
             write_config(self._folder.path / "config.toml", self._stored_config())
             self._log = MetricsLog(self._folder.path, self.steps)
         self._saved_at, self._saved_steps = time.monotonic(), self.steps
+        self._scheme.after_first_checkpoint()
 
     # Showing progress
 

@@ -24,6 +24,8 @@ from marl.worlds.trial import needs_own_processes, pickled, remembered_verdict
 # Rough costs in seconds. A wrong guess loses some speed, and never changes a result.
 _LEARNING_A_DECISION = 15e-6
 _SENDING_A_DECISION = 0.5e-6
+_PACKING_A_TICK = 100e-6
+"""The trial pays this for one world, and a run only once for all."""
 _WAKING_A_WORKER = 100e-6
 _STARTING_WORKERS = 2.0
 _IMMUTABLE = str | bytes | Number | Enum | PurePath | PerWorld | None
@@ -60,7 +62,11 @@ def _workers_that_pay(config: RunConfig, source: EnvSource) -> int:
     verdict = remembered_verdict(source, run.timeout)
     if verdict.native or not verdict.decisions_per_tick:
         return 0
-    return best_count(verdict.tick_seconds, verdict.decisions_per_tick, run, cores)
+    # The program's seed for a global generator would not reach a worker.
+    if verdict.global_generator and not isinstance(config.env, EnvSource):
+        return 0
+    env_seconds = max(verdict.tick_seconds - _PACKING_A_TICK, 0)
+    return best_count(env_seconds, verdict.decisions_per_tick, run, cores)
 
 
 def best_count(env_seconds: float, decisions_per_tick: float, run: RunSettings, cores: int) -> int:

@@ -157,7 +157,7 @@ def test_python_sweeps_a_lambda_in_processes_of_their_own(tmp_path, capfd):
 def test_a_table_never_mixes_two_experiments(in_process):
     Path("c.toml").write_text("gamma = 0.5")
     first = {"seeds": [0], "vary": {"lr": [0.1]}, "config": "c.toml", "out": "sweep", **TINY}
-    first |= {"env_args": {"lives": {"red_0": 3}}, "assign": {"r*": "r", "*": "rest"}}
+    first |= {"env_args": {"lives": {"red_0": 3, "blue_0": 3}}, "assign": {"r*": "r", "*": "rest"}}
     first |= {"extra_loss": lambda policy, batch, outputs: 0 * outputs.value}
     marl.sweep(Arena, **first)
     table = Path("sweep/results.csv").read_bytes()

@@ -74,8 +74,8 @@ def test_a_league_without_winners_shows_returns(cli, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     unlike = """--env-arg 'agents=["a_0","a_1","b_0"]' --env-arg 'wide=["b_0"]'"""
     out = cli(f"league BIDS {SMALL} --steps 256 {unlike} --out run").out
-    assert "return" in out and "outcome" in out
-    assert not re.search(r"win rate *\n|Elo +95|\d% *\n.*\n.*episode return", out)
+    assert "life length" in out and "returns but no ratings" in out
+    assert "win rate" not in out and "Elo" not in out
 
 
 def test_an_env_error_shows_only_the_envs_traceback(cli):

@@ -1,6 +1,7 @@
 """The trial for shared state, and the choice of workers."""
 
 import os
+import random
 import socket
 import threading
 import time
@@ -194,7 +195,12 @@ def test_envs_that_the_program_can_reach_stay_in_its_process(two_cores):
         level = 1
 
     assert chosen(slow, {"log": []}) == 0
-    assert chosen(Steered) == 0
+
+    class Drawing(slow):
+        def step(self, action):
+            return super().step(random.randrange(2))
+
+    assert chosen(Steered) == chosen(Drawing) == 0
     assert chosen(lambda: made.append(slow()) or made[-1]) == 0
     assert chosen(lambda: slow(level)) == 0
     assert chosen(lambda: slow(SHARED)) == 0

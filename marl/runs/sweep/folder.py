@@ -79,7 +79,7 @@ class SweepFolder:
         except SettingsError as error:
             varied = words(earlier.varied) or "nothing varied"
             raise SettingsError(f"{trained} {varied}, but {error}; {_REMEDY}") from None
-        for key in sorted(old.keys() | new.keys(), key=lambda key: (key != "algo", key)):
+        for key in sorted(old.keys() | new.keys(), key=_most_telling_first):
             if old.get(key) != new.get(key):
                 raise SettingsError(
                     f"{trained} {key} = {old.get(key, '(unset)')}, but this command gives "
@@ -176,6 +176,10 @@ def _locked(lock: Path, folder: Path) -> Iterator[None]:
 def _compared(settings: Mapping[str, str]) -> dict[str, str]:
     ignored = {*BESIDE_THE_RESULT, "version", "unstored"}
     return {key: settings[key] for key in sorted(settings) if key not in ignored}
+
+
+def _most_telling_first(key: str) -> tuple[bool, bool, str]:
+    return key != "algo", key.endswith("(object)"), key
 
 
 def _cell(label: str) -> str | float:
