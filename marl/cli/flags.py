@@ -35,6 +35,7 @@ _METAVARS = {
     "mask": "KEY",
     "net": "FILE.py:NAME",
     "against": "PLAYER",
+    "outcome": "FILE.py:NAME",
     "opponents": "PLAYER",
     "checkpoint_every": "SECONDS",
     "timeout": "SECONDS",
