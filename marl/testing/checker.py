@@ -1,5 +1,6 @@
 """Plays an env with random legal actions and reports where it breaks the lifecycle rules."""
 
+import math
 import traceback
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -9,14 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from marl.errors import SettingsError
-from marl.testing.course import SEEDS, Trace, play
 from marl.testing.findings import KINDS, CheckReport, Finding, Oddity, Place
 from marl.testing.ledger import Ledger
-from marl.testing.random_play import RandomPlay
-from marl.testing.sharing import find_sharing
+from marl.testing.random_play import SEEDS, RandomPlay, Trace, play
 from marl.testing.subject import EnvCopy, Subject
 from marl.worlds.adapters.drivers import plain_id
 from marl.worlds.faults import ENV_ERRORS, BadMask, Fault, outdated_api_hint, what_it_did
+from marl.worlds.sharing import Verdict
+from marl.worlds.trial import try_env
 
 _PACKAGE = Path(__file__).parents[1]
 _MAX_CRASHES = 5
@@ -29,8 +30,8 @@ def check_env(
     """Play `ticks` ticks, over as many episodes as that takes, and report faults and notes.
 
     `env` is anything that a Trainer takes, or an env object. Episode n is reset with `seed + n`.
-    The episodes are then played twice more, to see whether a seed fixes their course, and
-    a few beside a second copy, to see whether the two share state.
+    The episodes are then played twice more, to see whether a seed fixes their course. Another
+    process plays a few beside a second copy, to see whether the two share state.
     """
     require_run_settings(ticks, seed)
     return _Check(env, env_args, int(ticks), int(seed)).report()
@@ -78,6 +79,11 @@ class _Check:
         self._played = self._crashes = 0
 
     def report(self) -> CheckReport:
+        verdict = Verdict()
+        if not self._subject.made:
+            # First, since a copy in this process could block the trial's, even once it is closed.
+            ticks = min(self._ticks, _SHARING_TICKS)
+            verdict = try_env(self._subject.source, ticks, self._seed, seconds=math.inf)
         with self._subject.open() as run:
             while self._played < self._ticks and self._crashes < _MAX_CRASHES:
                 self._inspect_episode(run)
@@ -86,8 +92,13 @@ class _Check:
         for oddity, place, count in self._ledger.patterns.conclusions():
             self._add(oddity, self._episodes[place.episode].seed, place.tick, count=count)
         if not self._crashes:
-            self._judge_repeats(after_others)
-            self._judge_sharing()
+            one_copy = (
+                self._subject.made
+                or verdict.cut_short
+                or bool(verdict.sharing and verdict.sharing.fails)
+            )
+            self._judge_repeats(after_others, one_copy)
+            self._judge_sharing(verdict)
             self._judge_coverage()
         return CheckReport(
             env=self._subject.name,
@@ -160,8 +171,8 @@ class _Check:
                     renamed = renamed or _Difference(episode, tick, *found)
         return renamed
 
-    def _judge_repeats(self, after_others: _Difference | None) -> None:
-        if self._subject.made:
+    def _judge_repeats(self, after_others: _Difference | None, one_copy: bool) -> None:
+        if one_copy:
             # With only one copy, a leak and an ignored seed look the same.
             cause = "The env ignores its seed, or keeps state across resets"
             self._add_difference("ignored-seed", after_others, cause)
@@ -181,10 +192,15 @@ class _Check:
         message = f"{cause}: with the same seed and actions, the {what} differs."
         self._add(Oddity(kind, agent, message), episode.seed, tick)
 
-    def _judge_sharing(self) -> None:
-        ticks = min(self._ticks, _SHARING_TICKS)
-        if not self._subject.made and (found := find_sharing(self._subject, ticks, self._seed)):
-            self._add(*found)
+    def _judge_sharing(self, verdict: Verdict) -> None:
+        if found := verdict.sharing:
+            self._add(Oddity("shared-state", None, found.message), found.seed, found.tick)
+        elif verdict.cut_short:
+            message = "The trial of two copies in another process hung or crashed."
+            self._add(Oddity("untried-sharing", None, message), self._seed, 0)
+        elif library := verdict.global_generator:
+            message = f"It seeds or draws from the global generator of {library}."
+            self._add(Oddity("global-generator", None, message), self._seed, 0)
 
     def _judge_coverage(self) -> None:
         population = self._ledger.population()

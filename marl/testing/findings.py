@@ -118,6 +118,10 @@ KINDS: dict[str, tuple[Severity, str]] = {
         "If that is a time limit which agents cannot see, truncate them, or they learn that the "
         "world ends at random.",
     ),
+    "untried-sharing": (
+        "note",
+        "If copies of the env disturb or block each other, set workers to num_envs.",
+    ),
     "global-generator": (
         "note",
         "Worlds in one process then share it, so a run changes with the number of workers. Make "

@@ -13,8 +13,7 @@ from marl.data.archive import write_atomically, writing
 from marl.errors import SettingsError, StorageError
 from marl.settings.base import suggestion
 from marl.testing.checker import require_run_settings
-from marl.testing.course import SEEDS
-from marl.testing.random_play import RandomPlay
+from marl.testing.random_play import SEEDS, RandomPlay
 from marl.testing.subject import EnvCopy, Frame, Subject
 from marl.testing.values import as_numbers, fingerprint
 from marl.worlds.adapters.drivers import plain_id

@@ -225,9 +225,9 @@ class Subject:
         self.made = styles.is_env(env) and not isinstance(env, type)
         if self.made and env_args:
             raise SettingsError("env_args cannot be given to an env that is already made")
-        self._source = EnvSource((lambda: env) if self.made else env, env_args)
-        self.name = type(env).__name__ if self.made else self._source.name
-        self.reference = None if self.made else self._source.reference
+        self.source = EnvSource((lambda: env) if self.made else env, env_args)
+        self.name = type(env).__name__ if self.made else self.source.name
+        self.reference = None if self.made else self.source.reference
         self.native = False
         """Known once a copy was made."""
         self._on_failed_close = on_failed_close
@@ -235,12 +235,12 @@ class Subject:
 
     @contextmanager
     def open(self, world: int = 0) -> Iterator[EnvCopy]:
-        env = self._source.make(world)
+        env = self.source.make(world)
         self.native = styles.env_style(env) == "native"
         if self.native:
             env = as_pettingzoo(env)
         try:
-            copy = EnvCopy(env, self._source.mask)
+            copy = EnvCopy(env, self.source.mask)
             copy.samples = self._samples
             yield copy
         finally:

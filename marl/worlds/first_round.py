@@ -26,7 +26,7 @@ def starting_groups(worlds: Worlds, seeds: Indices) -> list[Group]:
     for _ in range(_LONGEST_ROUND):
         if not len(stepping := np.setdiff1d(stepping, tick.done)):
             break
-        orders = [_random_orders(worlds, group, stepping, rng) for group in tick.groups]
+        orders = [random_orders(worlds, group, stepping, rng) for group in tick.groups]
         waited = _seats(tick, ACTS, 0)
         tick = worlds.advance(stepping, orders, NO_WORLDS, NO_WORLDS)
         moving_again = _seats(tick, ACTS | BORN, ACTS)
@@ -48,9 +48,10 @@ def _seats(tick: Tick, flags: int, value: int) -> set[tuple[int, int]]:
     }
 
 
-def _random_orders(
+def random_orders(
     worlds: Worlds, group: Group, stepping: Indices, rng: np.random.Generator
 ) -> Orders:
+    """A random legal action for each agent of the group that must act in these worlds."""
     acts = (group.flags & ACTS > 0) & np.isin(group.world, stepping)
     mask = None if group.mask is None else group.mask[acts]
     action = worlds.kinds[group.kind].action.random(int(acts.sum()), mask, rng)

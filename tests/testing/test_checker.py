@@ -66,6 +66,7 @@ TESTED_APART = {
     "cut-short",
     "idle-seat",
     "unused-mask",
+    "untried-sharing",
 }
 
 

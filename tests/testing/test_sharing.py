@@ -1,9 +1,10 @@
+import os
+import threading
+
 import pytest
 
 import marl
 from marl.testing import check_env
-from marl.testing.sharing import find_sharing
-from marl.testing.subject import Subject
 from tests.testing.simulators import Junction
 
 
@@ -21,5 +22,26 @@ def test_a_port_for_each_world_mends_it():
 
 @pytest.mark.parametrize("noise", [0.0, 0.02, 0.5])
 def test_an_env_that_ignores_its_seed_is_not_accused_of_sharing(noise):
-    subject = Subject(Junction, {"noise": noise})
-    assert not any(find_sharing(subject, 20, seed) for seed in range(5))
+    for seed in range(5):
+        report = check_env(Junction, {"noise": noise}, ticks=20, seed=seed)
+        assert "shared-state" not in {finding.kind for finding in report.findings}
+
+
+LICENCE = threading.Lock()
+
+
+def test_a_lock_that_is_never_released_does_not_hang_the_check(monkeypatch):
+    monkeypatch.setattr("marl.worlds.trial._BLOCKED_SECONDS", 0.5)
+
+    def make():
+        LICENCE.acquire()
+        return Junction()
+
+    (fault,) = check_env(make, ticks=5).faults
+    assert fault.kind == "shared-state" and "blocks" in fault.message
+
+
+def test_a_trial_that_crashes_is_noted():
+    parent = os.getpid()
+    report = check_env(lambda: Junction() if os.getpid() == parent else os._exit(1), ticks=5)
+    assert "untried-sharing" in {note.kind for note in report.notes}
