@@ -118,7 +118,7 @@ class EnvCopy:
         elif self._style == "aec":
             driven = RewardAudit(self.env, self.oddities.append)
         self._driver = self._driver_class(driven, self._living, lambda *_: None)
-        self._possible = set(getattr(self.env, "possible_agents", None) or ())
+        self._possible = set(drivers.declared_agents(self.env))
         if not self._read(self._driver.begin(result)).running:
             raise Fault("there are no agents after reset()")
         return self.frame
@@ -132,8 +132,9 @@ class EnvCopy:
 
     def awaited(self) -> list[Hashable]:
         """Those that an RLlib-style env has in `agents`, though it may not have observed them."""
-        hides = self._driver_class is drivers.RllibDriver and getattr(self.env, "agents", None)
-        ids = drivers.listed_agents(self.env) if isinstance(hides, list | tuple | set) else []
+        lists = isinstance(getattr(self.env, "agents", None), list | tuple | set)
+        hides = self._driver_class is drivers.RllibDriver
+        ids = drivers.listed_agents(self.env) if lists and hides else []
         return [agent for agent in ids if isinstance(agent, str | int)]
 
     def action_space(self, agent: Hashable) -> Space[Any]:

@@ -73,7 +73,7 @@ class MaskReader:
         if self._choice is not None:
             return self._read_chosen(codec, agent, obs, info, infos)
         if (mask := find_mask(obs, info)) is not None:
-            return mask
+            return self._own_mask(mask, codec, agent) if _may_be_everyones(mask, codec) else mask
         if self._first_look:
             self._warn_of_bare_mask(codec, agent, obs, info)
         for holder in (obs, info, infos):
@@ -123,7 +123,9 @@ class MaskReader:
             if not names:
                 return None
             if names == {"action_mask"} and "action_mask" not in infos:
-                return list(map(find_mask, observations, map(infos.get, agents)))
+                masks = list(map(find_mask, observations, map(infos.get, agents)))
+                if not _may_be_everyones(masks[0], codec):
+                    return masks
         return [
             (self.read_final if agent in ended else self.read)(codec, agent, obs, infos)
             for agent, obs in zip(agents, observations, strict=True)
@@ -133,7 +135,8 @@ class MaskReader:
         self, codec: ActionCodec, agent: Hashable, obs: Any, infos: Mapping[Any, Any]
     ) -> Any | None:
         """For a life that has ended, about which the env may no longer be able to answer."""
-        if self._choice is None and (mask := find_mask(obs, infos.get(agent))) is not None:
+        mask = None if self._choice else find_mask(obs, infos.get(agent))
+        if mask is not None and not _may_be_everyones(mask, codec):
             return mask
         state = self._warn, self._env, self._method, self._is_mask
         self._warn, self._is_mask = lambda *_: None, dict(self._is_mask)
@@ -147,17 +150,31 @@ class MaskReader:
             self._warn, self._env, self._method, self._is_mask = state
 
     def _warn_of_bare_mask(self, codec: ActionCodec, agent: Hashable, obs: Any, info: Any) -> None:
-        """Some envs keep legal actions under "mask", and others which entities are in view."""
+        """Point out what looks like a mask, in a place where it may mean something else."""
         self._first_look = False
         keys = {k: v for each in (info, obs) if is_mapping(each) for k, v in each.items()}
-        if _NAMES.isdisjoint(keys) and isinstance(value := keys.get("mask"), list | np.ndarray):
-            with suppress(ValueError):
-                codec.pack_masks([value])
-                problem = (
-                    "has a `mask` with a flag for each action, but that name may mean other "
-                    "things, so it is not used. If it tells the legal actions, pass mask='mask'"
-                )
-                self._warn("bare mask", problem, agent)
+        if not _NAMES.isdisjoint(keys):
+            return
+        # Some envs keep legal actions under "mask", and others which entities are in view.
+        candidates = {"'mask'": keys.get("mask")}
+        for name in filter(names_a_mask, MASK_NAMES):
+            for key, part in obs.items() if is_mapping(obs) else ():
+                if is_mapping(part):
+                    candidates[f"lambda obs: obs[{key!r}][{name!r}]"] = part.get(name)
+            for layer in layers(self._env):
+                if inspect.getattr_static(layer, name, None) is not None:
+                    with suppress(Exception):
+                        candidates[repr(name)] = self._own_mask(getattr(layer, name), codec, agent)
+        for choice, value in candidates.items():
+            if isinstance(value, list | np.ndarray):
+                with suppress(ValueError):
+                    codec.pack_masks([value])
+                    problem = (
+                        "has a mask with a flag for each action, in a place where it may mean "
+                        "other things, so it is not used. If it tells the legal actions, pass "
+                        f"mask={choice}"
+                    )
+                    self._warn("bare mask", problem, agent)
 
     def _read_chosen(
         self, codec: ActionCodec, agent: Hashable, obs: Any, info: Any, infos: Mapping[Any, Any]
@@ -250,7 +267,10 @@ class MaskReader:
         """The env's list of agents that is this long, or its longest."""
         for name in ("possible_agents", "agents"):
             agents: Any = getattr(self._env, name, None)
-            fits = isinstance(agents, list | tuple) and count in (None, len(agents))
+            fits = isinstance(agents, list | tuple | range | np.ndarray) and count in (
+                None,
+                len(agents),
+            )
             if fits and all(isinstance(agent, str | int | tuple | np.generic) for agent in agents):
                 return list(agents)
         return [f"agent_{n}" for n in range(count or 0)] if self._is_gymnasium() else []
@@ -310,6 +330,12 @@ def _parameters(method: Callable[..., Any]) -> list[inspect.Parameter]:
 
 def _required(method: Callable[..., Any]) -> list[inspect.Parameter]:
     return [parameter for parameter in _parameters(method) if parameter.default is parameter.empty]
+
+
+def _may_be_everyones(mask: Any, codec: ActionCodec) -> bool:
+    if type(mask) is np.ndarray:
+        return codec.discrete and mask.size > codec.mask_width
+    return codec.discrete and (is_mapping(mask) or _is_nested(mask))
 
 
 def _is_nested(value: Any) -> bool:

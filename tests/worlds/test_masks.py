@@ -291,3 +291,17 @@ def test_the_checker_reports_masks_that_it_cannot_use():
 
     assert "unused-mask" in found("legal_moves", [(0, 1)])
     assert "bad-mask" in found("action_masks", [0, 1])
+
+
+@pytest.mark.parametrize("everyones", [LEGAL, np.array([*LEGAL.values()])])
+def test_each_info_may_hold_everyones_action_mask(everyones):
+    infos = {agent: {"action_mask": everyones} for agent in "ab"}
+    assert masks(lambda: with_members()(frame("ab", infos=infos))) == ["011 100"]
+
+
+def test_a_mask_in_an_attribute_or_deep_in_the_observation_is_pointed_out():
+    with pytest.warns(UserWarning, match="pass mask='action_mask'"):
+        masks(lambda: with_members(action_mask=property(lambda self: LEGAL))(frame("a")))
+    obs = {"a": {"obs": vec(0), "rules": {"action_mask": [1, 0, 1]}}}
+    with pytest.warns(UserWarning, match=r"obs\['rules'\]\['action_mask'\]"):
+        masks(lambda: Script(frame("a", obs)))

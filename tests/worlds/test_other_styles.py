@@ -421,3 +421,26 @@ def test_one_world_needs_no_second_copy_to_tell_its_agents():
 
     assert play(make, 1)[0].groups[0].ids == ["agent_0", "agent_1"]
     assert len(made) == 1
+
+
+@pytest.mark.parametrize("observed", [spaces.Box(0, 9, (3, 2)), spaces.Tuple([BOX] * 3)])
+def test_spaces_with_a_row_per_declared_agent_are_split_if_each_is_paid(observed):
+    stacked = {"observation_space": observed, "action_space": spaces.MultiDiscrete([3] * 3)}
+    env = Flock(np.array, n_agents=3, **stacked)
+    first, second = play(lambda: env, 2)
+    assert column(first, "obs") == {f"agent_{n}": [n, n] for n in range(3)}
+    assert second.groups[0].reward.tolist() == env.paid.tolist()
+    with pytest.raises(EnvError, match="reward must be one number"):
+        play(lambda: Flock(np.array, **stacked), 2)
+
+
+def test_dicts_by_agent_may_come_with_one_reward_and_one_flag():
+    ticks = play(lambda: Gym(BOX, THREE, seen("a", "b"), (seen("a", "b"), 2.0, False, True, {})), 2)
+    assert show(ticks[1]) == {"a": ("OC", 2), "b": ("OC", 2)}
+
+
+@pytest.mark.parametrize("by_agent", [lambda space: space, lambda space: {"a": space}])
+def test_a_parallel_env_may_hold_its_spaces_in_attributes(by_agent):
+    members = {"observation_space": by_agent(BOX), "action_space": by_agent(THREE)}
+    (tick,) = play(lambda: type("Env", (Script,), members)(frame("a")), 1)
+    assert show(tick) == {"a": ("BAO", 0)}

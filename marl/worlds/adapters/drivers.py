@@ -47,7 +47,10 @@ class Driver(ABC):
     def step(self, actions: dict[Hashable, Any]) -> Report: ...
 
     def spaces(self, agent: Hashable) -> tuple[Space[Any], Space[Any]]:
-        return self.env.observation_space(agent), self.env.action_space(agent)
+        seen, done = self.env.observation_space, self.env.action_space
+        if callable(seen) and callable(done):
+            return seen(agent), done(agent)
+        return _spaces_in_attributes(self.env, agent)
 
     def mover(self) -> Hashable:
         """The agent to name when the env raises, if there is one."""
@@ -146,7 +149,12 @@ class RllibDriver(Driver):
         return Report(self._newcomers(observations), observations, {}, {}, infos)
 
     def step(self, actions: dict[Hashable, Any]) -> Report:
-        result = _unpack_dicts(self.env.step(actions), "step", _STEP)
+        values = list(_unpack(self.env.step(actions), "step", _STEP))
+        # A Gymnasium env with dicts by agent often has one reward, or one flag, for all of them.
+        for index, keys in ((1, self.living), (2, ["__all__"]), (3, ["__all__"])):
+            if isinstance(values[index], int | float | np.number | np.bool_):
+                values[index] = dict.fromkeys(keys, values[index])
+        result = _unpack_dicts(tuple(values), "step", _STEP)
         observations, rewards, terminations, truncations, infos = result
         ended = endings(terminations, truncations)
         agents = [*self.living, *self._newcomers(observations)]
@@ -164,25 +172,34 @@ class RllibDriver(Driver):
         )
 
     def spaces(self, agent: Hashable) -> tuple[Space[Any], Space[Any]]:
-        env = self.env
-        seen, done = (getattr(env, f"{side}_space", None) for side in ("observation", "action"))
-        # A Dict space is either one agent's own, or holds a space for each agent.
-        keyed = all(isinstance(s, dict | spaces.Dict) and agent in s.keys() for s in (seen, done))  # noqa: SIM118
-        return self._space("observation", agent, keyed), self._space("action", agent, keyed)
+        return _spaces_in_attributes(self.env, agent)
 
-    def _space(self, side: str, agent: Hashable, keyed: bool) -> Any:
-        table = getattr(self.env, f"{side}_spaces", None)
-        if isinstance(listed := table or getattr(self.env, f"{side}_space", None), list | tuple):
-            ids = getattr(self.env, "possible_agents", None) or getattr(self.env, "agents", None)
-            return listed[list(ids or range(len(listed))).index(agent)]
+
+def _spaces_in_attributes(env: Any, agent: Hashable) -> tuple[Space[Any], Space[Any]]:
+    """An agent's spaces from a table, a getter, or an attribute that all agents share."""
+    seen, done = (getattr(env, f"{side}_space", None) for side in ("observation", "action"))
+    # A Dict space is either one agent's own, or holds a space for each agent.
+    keyed = all(isinstance(s, dict | spaces.Dict) and agent in s.keys() for s in (seen, done))  # noqa: SIM118
+
+    def find(side: str, shared: Any) -> Any:
+        table = getattr(env, f"{side}_spaces", None)
+        if isinstance(listed := table or shared, list | tuple):
+            return listed[(declared_agents(env) or [*range(len(listed))]).index(agent)]
         if table and agent in table.keys():  # noqa: SIM118 (`in` tests membership of a Dict space)
             return table[agent]
-        shared: Any = getattr(self.env, f"{side}_space", None)
-        if keyed:
+        if keyed or (isinstance(shared, dict) and agent in shared):
             return shared[agent]
-        if getter := getattr(self.env, f"get_{side}_space", None):
+        if getter := getattr(env, f"get_{side}_space", None):
             return getter(agent)
         return shared(agent) if callable(shared) else shared
+
+    return find("observation", seen), find("action", done)
+
+
+def declared_agents(env: Any) -> list[Hashable]:
+    """The env's `possible_agents`, if it has any."""
+    agents = getattr(env, "possible_agents", None)
+    return [] if agents is None else list(agents)
 
 
 def is_extra_key(key: Hashable) -> bool:
@@ -275,6 +292,33 @@ class ListDriver(TupleDriver):
             for side in declared_spaces(self.env)
         )
         return seen, done
+
+
+class StackDriver(TupleDriver):
+    """A Gymnasium env whose spaces have a row for each agent, such as MultiDiscrete([5, 5, 5])."""
+
+    def _count(self, observations: Any) -> int:
+        return len(observations)
+
+    def _joint(self, actions: list[Any]) -> Any:
+        space = self.env.action_space
+        return tuple(actions) if isinstance(space, spaces.Tuple) else np.array(actions, space.dtype)
+
+    def spaces(self, agent: Hashable) -> tuple[Space[Any], Space[Any]]:
+        index = self._agents.index(agent)
+        return rows_of(self.env.observation_space)[index], rows_of(self.env.action_space)[index]
+
+
+def rows_of(space: Any) -> list[Space[Any]]:
+    """The space along its first axis, or nothing if it cannot be split so."""
+    if isinstance(space, spaces.Box) and len(space.shape) > 1:
+        bounds = zip(space.low, space.high, strict=True)
+        return [spaces.Box(low, high, dtype=space.low.dtype.type) for low, high in bounds]
+    if isinstance(space, spaces.Tuple | spaces.MultiDiscrete) and space.shape != ():
+        return [
+            space[index] for index in range(len(space) if space.shape is None else space.shape[0])
+        ]
+    return []
 
 
 def declared_spaces(env: Any) -> list[Any]:

@@ -11,7 +11,8 @@ from gymnasium import spaces
 from marl.worlds import styles
 from marl.worlds.adapters import drivers
 from marl.worlds.adapters.turns import TurnDriver
-from marl.worlds.masks import MASK_NAMES
+from marl.worlds.codecs import ActionCodec
+from marl.worlds.masks import MASK_NAMES, MaskReader
 from marl.worlds.spaces import Spaces
 
 _OF_ONE_AGENT = ("observation", *MASK_NAMES)
@@ -34,9 +35,9 @@ def first_reset(env: Any, seed: int) -> tuple[type[drivers.Driver], Any]:
         by_id = isinstance(observation, Mapping)
         return drivers.RllibDriver if by_id else drivers.ListDriver, result
     inner = styles.unwrapped(env)
+    counts = [getattr(inner, name, None) for name in ("n_agents", "num_agents")]
     several: type[drivers.Driver]
     if _holds_several(observation, seen, done):
-        counts = [getattr(inner, name, None) for name in ("n_agents", "num_agents")]
         if style == "rllib" or isinstance(info, list | tuple) or len(observation) in counts:
             return drivers.ListDriver, result
         several = drivers.ListDriver
@@ -46,6 +47,8 @@ def first_reset(env: Any, seed: int) -> tuple[type[drivers.Driver], Any]:
         several = drivers.TupleDriver if isinstance(done, spaces.Tuple) else drivers.RllibDriver
         if getattr(inner, "n_agents", None) == len(done):
             return several, result
+    elif any(_has_row_per_agent(seen, done, count) for count in counts):
+        several = drivers.StackDriver
     else:
         return drivers.SingleAgentDriver, result
     driver = several if _answers_each_agent(env, several) else drivers.SingleAgentDriver
@@ -83,20 +86,38 @@ def _has_part_per_agent(seen: Any, done: Any) -> bool:
     return False
 
 
+def _has_row_per_agent(seen: Any, done: Any, count: Any) -> bool:
+    if not isinstance(count, int) or count < 2:
+        return False
+    return len(drivers.rows_of(done)) == count == len(drivers.rows_of(seen))
+
+
 def _answers_each_agent(env: Any, driver: type[drivers.Driver]) -> bool:
     """Whether a step gives each agent its own reward. Every world tries the same step."""
-    observation, _ = env.reset(seed=0)
-    space = copy.deepcopy(env.action_space)  # The env may draw from its own.
-    space.seed(0)
+    observation, info = env.reset(seed=0)
     if driver is drivers.ListDriver:
-        actions = [space.sample() for _ in observation]
-        try:
-            _, *answers = env.step(drivers.joint_action(actions, observation))
-        except Exception:  # It wants one action, so its observation has the wrong shape.
-            return False
-        return any(drivers.is_sequence(each) and len(each) == len(actions) for each in answers)
-    action = space.sample()
+        action = drivers.joint_action(_legal_actions(env, observation, info), observation)
+    else:
+        space = copy.deepcopy(env.action_space)  # The env may draw from its own.
+        space.seed(0)
+        action = space.sample()
     if isinstance(action, dict):
         action = {key: part for key, part in action.items() if key in observation}
-    reward = env.step(action)[1]
-    return isinstance(reward, Mapping) or np.shape(reward) == (len(space),)
+    try:
+        _, reward, *flags = env.step(action)[:4]
+    except Exception:
+        if driver in (drivers.ListDriver, drivers.StackDriver):
+            return False  # These are unlikely readings, and a real step will show any bug.
+        raise
+    answers = [reward, *flags] if driver is drivers.ListDriver else [reward]
+    return isinstance(reward, Mapping) or (len(action),) in map(np.shape, answers)
+
+
+def _legal_actions(env: Any, observations: Any, info: Any) -> list[Any]:
+    codec, masks = ActionCodec(env.action_space), MaskReader(None, lambda *_: None, env)
+    agents = [f"agent_{number}" for number in range(len(observations))]
+    infos = dict.fromkeys(agents, info)
+    return [
+        codec.filler(masks.read_final(codec, agent, obs, infos))
+        for agent, obs in zip(agents, observations, strict=True)
+    ]
