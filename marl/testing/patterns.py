@@ -47,7 +47,7 @@ class Patterns:
         """The starting agents of this episode that have not acted yet."""
 
     def conclusions(self) -> Iterator[tuple[Oddity, Place, int]]:
-        """Each with its first place and its count."""
+        """The suspicions that stand, each with its first place and its count."""
         longest = max(self._lengths, default=0)
         episodes = self._lengths.total()
         # The longest episodes of a game with no time limit are seldom equally long.

@@ -53,7 +53,7 @@ class Frame:
     unlisted: list[Hashable] = field(default_factory=list)
     """Observed, but not listed."""
     masks: dict[Hashable, Any] = field(default_factory=dict)
-    """The actors', as the sampler finds them."""
+    """The actors' action masks, as the sampler finds them."""
 
     def parent(self, agent: Hashable) -> Hashable:
         """The parent in the agent's info. One that cannot be an id is given as text."""
@@ -92,7 +92,7 @@ class EnvCopy:
     def __init__(self, env: Any, mask: MaskChoice | None = None) -> None:
         self.env = env
         self.oddities: list[Oddity] = []
-        """Those that no frame shows. The checker takes them away."""
+        """Oddities that no frame shows. The checker empties the list."""
         self.samples: dict[int, list[Any]] = {}
         """By seed, the actions drawn from spaces of the env's own. Copies of an env share them."""
         self._driver_class: type[drivers.Driver] | None = None
@@ -100,10 +100,10 @@ class EnvCopy:
         self._codecs: dict[Hashable, ActionCodec] = {}
         self._living: dict[Hashable, None] = {}
         self.spaces: dict[Hashable, SpacePair] = {}
-        """Those of each id's latest life in this episode."""
+        """The spaces of each id's latest life in this episode."""
         self.frame = Frame()
         self.extra_actions: dict[Hashable, Any] = {}
-        """Added to each step's, to try whether the env wants them."""
+        """Added to each step's actions, to try whether the env wants them."""
 
     def reset(self, seed: int) -> Frame:
         self._living, self.spaces, self._codecs, self.frame = {}, {}, {}, Frame()
@@ -131,7 +131,7 @@ class EnvCopy:
             self.oddities.append(Oddity("unused-mask", agent, f"It {problem}.", topic))
 
     def awaited(self) -> list[Hashable]:
-        """Those that an RLlib-style env has in `agents`, though it may not have observed them."""
+        """The ids in an RLlib-style env's `agents`, which it may not have observed yet."""
         lists = isinstance(getattr(self.env, "agents", None), list | tuple | set)
         hides = self._driver_class is drivers.RllibDriver
         ids = drivers.listed_agents(self.env) if lists and hides else []
@@ -147,7 +147,7 @@ class EnvCopy:
         return not self._possible or agent in self._possible
 
     def dicts_without(self, agent: Hashable) -> list[str]:
-        """Those that lack the agent in this tick, though PettingZoo's tools look it up there."""
+        """The dicts that lack the agent in this tick, though PettingZoo looks it up there."""
         if self._style == "aec":
             names = ("rewards", "_cumulative_rewards", "terminations", "truncations", "infos")
             dicts = {f"env.{name}": getattr(self.env, name, None) for name in names}
@@ -229,16 +229,13 @@ class Subject:
         self.source = EnvSource((lambda: env) if self.made else env, env_args)
         self.name = type(env).__name__ if self.made else self.source.name
         self.reference = None if self.made else self.source.reference
-        self.native = False
-        """Known once a copy was made."""
         self._on_failed_close = on_failed_close
         self._samples: dict[int, list[Any]] = {}
 
     @contextmanager
-    def open(self, world: int = 0) -> Iterator[EnvCopy]:
-        env = self.source.make(world)
-        self.native = styles.env_style(env) == "native"
-        if self.native:
+    def open(self) -> Iterator[EnvCopy]:
+        env = self.source.make()
+        if styles.env_style(env) == "native":
             env = as_pettingzoo(env)
         try:
             copy = EnvCopy(env, self.source.mask)

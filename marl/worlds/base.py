@@ -26,7 +26,7 @@ class Worlds(ABC):
     """Copies of one env, numbered from 0, behind the tick format."""
 
     source: EnvSource
-    """What they are copies of. `open_worlds` sets it."""
+    """The env that the worlds are copies of. `open_worlds` sets it."""
     name: str
     """The env's name, for messages."""
     kinds: list[Spaces]
@@ -64,8 +64,8 @@ class Worlds(ABC):
         """Call a method of every env object, inside its wrappers too, and return the answers.
 
         They are in order of world. A native env holds many worlds and answers once, or once per
-        worker. Arguments and answers are copies. An error leaves the worlds running. A worker
-        that is replaced gets all earlier calls again, in order, before its first reset.
+        worker. Arguments and answers are copies. After an error, every world has had the call and
+        still runs. A replacement worker gets all earlier calls, in order, before its first reset.
         """
 
     @abstractmethod

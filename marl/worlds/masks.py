@@ -249,7 +249,11 @@ class MaskReader:
         if isinstance(value, Mapping):
             of_agents = agent in value or any(other in value for other in self._agents(None))
             return value.get(agent) if of_agents else value
-        if not _is_nested(value) or agent not in (agents := self._agents(len(value))):
+        if not _is_nested(value):
+            return value
+        if agent not in (agents := self._agents(len(value))) and self._is_gymnasium():
+            agents = [f"agent_{number}" for number in range(len(value))]
+        if agent not in agents:
             return value
         with suppress(ValueError):  # A board, or the parts of a MultiDiscrete action.
             codec.pack_masks([value])
@@ -273,7 +277,7 @@ class MaskReader:
             )
             if fits and all(isinstance(agent, str | int | tuple | np.generic) for agent in agents):
                 return list(agents)
-        return [f"agent_{n}" for n in range(count or 0)] if self._is_gymnasium() else []
+        return []
 
     def _is_gymnasium(self) -> bool:
         return self._env is not None and env_style(self._env) == "gymnasium"
@@ -303,9 +307,9 @@ class MaskReader:
     def _position(self, agent: Hashable) -> Hashable:
         if isinstance(agent, int):
             return agent
-        if self._is_gymnasium():
-            return int(str(agent).rpartition("_")[2])
-        return self._agents(None).index(agent)
+        if agent in (agents := self._agents(None)) or not self._is_gymnasium():
+            return agents.index(agent)
+        return int(str(agent).rpartition("_")[2])
 
 
 def _dicts(infos: Mapping[Any, Any]) -> Iterable[Any]:

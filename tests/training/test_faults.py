@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 import marl
-from marl.evaluation.evaluate import play_episodes
+from marl.evaluation import arena
+from marl.evaluation.evaluate import play_alone
+from marl.evaluation.seating import Roster
 from marl.settings.run import RunSettings
 from marl.worlds import EnvSource
 from tests.training.envs import Arena, Trapped, noted_pids, set_trap
@@ -242,9 +244,7 @@ def test_an_evaluation_plays_another_episode_for_one_that_is_lost_with_its_worke
     run = RunSettings(num_envs=2, workers=1, worker_restarts=1)
     set_trap(tmp_path / "trap", "die")
     with pytest.warns(UserWarning) as heard:
-        result = play_episodes(
-            source, run, steady, None, episodes=2, greedy=False, teams=None, outcome=None
-        )
+        result, _ = play_alone(arena.Arena(source=source, run=run), Roster(steady), 2, False)
     assert "restart 1 of 1" in str(heard[0].message)
     assert result.episodes == 2 and result.mean_return == {"red": 4}
 

@@ -402,7 +402,8 @@ class Flock(gymnasium.Env):
 def test_a_list_per_agent_is_several_agents(settings):
     env = Flock(**settings)
     first, second = play(lambda: env, 2)
-    assert column(first, "obs") == {f"agent_{n}": [n, n] for n in range(3)}
+    ids = settings.get("possible_agents", ["agent_0", "agent_1", "agent_2"])
+    assert column(first, "obs") == {agent: [n, n] for n, agent in enumerate(ids)}
     endings = zip(("AO", "OX", "AO"), env.paid, strict=True)
     assert list(show(second).values()) == list(endings)
 

@@ -196,6 +196,10 @@ def _spaces_in_attributes(env: Any, agent: Hashable) -> tuple[Space[Any], Space[
     return find("observation", seen), find("action", done)
 
 
+def numbered_agents(count: int) -> list[Hashable]:
+    return [f"agent_{number}" for number in range(count)]
+
+
 def declared_agents(env: Any) -> list[Hashable]:
     """The env's `possible_agents`, if it has any."""
     agents = getattr(env, "possible_agents", None)
@@ -238,11 +242,11 @@ class TupleDriver(Driver):
 
     def begin(self, result: Any) -> Report:
         observations, info = _unpack(result, "reset", _RESET)
-        self._agents: list[Hashable] = [f"agent_{n}" for n in range(self._count(observations))]
+        self._agents = self._ids(observations)
         return self._report(observations, 0.0, False, False, info)
 
-    def _count(self, observations: Any) -> int:
-        return len(self.env.action_space)
+    def _ids(self, observations: Any) -> list[Hashable]:
+        return numbered_agents(len(self.env.action_space))
 
     def step(self, actions: dict[Hashable, Any]) -> Report:
         joint = self._joint(list(map(actions.get, self._agents)))
@@ -276,11 +280,14 @@ class TupleDriver(Driver):
 class ListDriver(TupleDriver):
     """An env that gives a list per agent. It declares one agent's spaces, or a list of spaces."""
 
-    def _count(self, observations: Any) -> int:
+    def _ids(self, observations: Any) -> list[Hashable]:
         if not is_sequence(observations):
             raise Fault(f"reset() must give an observation per agent, not {observations!r:.80}")
         self._first_observations = observations
-        return len(observations)
+        declared = [*map(plain_id, declared_agents(self.env))]
+        return (
+            declared if len(declared) == len(observations) else numbered_agents(len(observations))
+        )
 
     def _joint(self, actions: list[Any]) -> Any:
         return joint_action(actions, self._first_observations)
@@ -297,8 +304,8 @@ class ListDriver(TupleDriver):
 class StackDriver(TupleDriver):
     """A Gymnasium env whose spaces have a row for each agent, such as MultiDiscrete([5, 5, 5])."""
 
-    def _count(self, observations: Any) -> int:
-        return len(observations)
+    def _ids(self, observations: Any) -> list[Hashable]:
+        return numbered_agents(len(observations))
 
     def _joint(self, actions: list[Any]) -> Any:
         space = self.env.action_space

@@ -202,7 +202,7 @@ class ObservedRows:
         self._chunks: list[Any] = []
         """Bytes and arrays. Only arrays where rows hold a Sequence, which is an object."""
         self._masks: list[tuple[int, bytes]] = []
-        """Each with its first entry."""
+        """Runs of masks, each with the index of its first entry."""
 
     def add(
         self,

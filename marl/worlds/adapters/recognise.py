@@ -115,7 +115,7 @@ def _answers_each_agent(env: Any, driver: type[drivers.Driver]) -> bool:
 
 def _legal_actions(env: Any, observations: Any, info: Any) -> list[Any]:
     codec, masks = ActionCodec(env.action_space), MaskReader(None, lambda *_: None, env)
-    agents = [f"agent_{number}" for number in range(len(observations))]
+    agents = drivers.numbered_agents(len(observations))
     infos = dict.fromkeys(agents, info)
     return [
         codec.filler(masks.read_final(codec, agent, obs, infos))

@@ -144,7 +144,7 @@ class World:
     def _appended(
         self, agents: list[Hashable], ended: dict[Hashable, int]
     ) -> list[Hashable] | None:
-        """The new end of the list, if it only lost a few ended agents. This spares two searches."""
+        """The newcomers, if `agents` only lost a few ended agents and grew at its end."""
         if len(ended) > FEW or len(self._listed) != len(self._kinds):
             return None
         survivors = self._listed.copy()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -95,7 +95,7 @@ class ActionCodec:
         """Uniformly random legal actions, in the policy's form."""
         scores = rng.random((count, self.mask_width)) + (0 if masks is None else masks)
         if self.discrete:
-            return np.argmax(scores, axis=1)
+            return np.asarray(scores.argmax(axis=1))
         spans = zip(self.starts, self.sizes, strict=True)
         columns = [scores[:, start : start + size].argmax(axis=1) for start, size in spans]
         if self.reals:
@@ -203,7 +203,7 @@ def find_mask(observation: Any, info: Any) -> Any:
     return None
 
 
-def is_mapping(value: Any) -> bool:
+def is_mapping(value: Any) -> TypeGuard[Mapping[Any, Any]]:
     """`isinstance(value, Mapping)`, which is too slow for each agent's arrays and dicts."""
     return type(value) is dict or (type(value) is not np.ndarray and isinstance(value, Mapping))
 
@@ -227,7 +227,7 @@ def _legal_options(mask: Any, space: Space[Any]) -> NDArray[np.bool_]:
     return _flags(mask, sum(_choices(space)))
 
 
-def _masks_by_key(mask: Any, space: spaces.Dict | spaces.Tuple) -> Mapping[Any, Any]:
+def _masks_by_key(mask: Any, space: Space[Any]) -> Mapping[Any, Any]:
     keys = [key for key, _ in children(space)]
     if mask is None:
         return {}

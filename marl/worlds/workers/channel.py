@@ -25,7 +25,7 @@ def anonymous_file() -> int:
 
 
 class Channel:
-    """One end of a line on which the two sides take turns to speak.
+    """One end of a connection on which the two sides write in turn.
 
     Each direction has its own memory, which its writer grows. The socket only notifies.
     """

@@ -112,7 +112,7 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callabl
 
 
 def encode_tick(tick: Tick) -> tuple[Any, Arrays]:
-    """The small and the odd parts, to be pickled, and the plain arrays."""
+    """Split a tick into what is pickled, and the plain arrays that go through shared memory."""
     arrays: Arrays = []
     groups = []
     for group in tick.groups:

@@ -23,7 +23,7 @@ from marl_envs.ticks import Orders, Tick
 
 class _HeldWarnings(Warner):
     def flush(self) -> None:
-        """They stay pending until a reply takes them to the parent."""
+        """Warnings stay pending until a reply takes them to the parent."""
 
 
 class _Server:

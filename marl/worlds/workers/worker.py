@@ -38,7 +38,7 @@ class Worker:
     def __init__(self, label: str, warner: Warner) -> None:
         self.label = label
         self.kinds: list[Spaces] = []
-        """By the worker's own numbers."""
+        """The worker's kinds, indexed as in its own ticks."""
         self._warner = warner
         self._owner = os.getpid()
         self._asked_at: float | None = None

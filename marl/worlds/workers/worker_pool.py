@@ -105,7 +105,7 @@ class WorkerWorlds(Worlds):
         self._restarts, self._restarted, self._timeout = restarts, 0, timeout
         self._source = serialization.pickle_source(source)
         self._calls: list[bytes] = []
-        """Those that a replacement must get too."""
+        """The calls so far, which a replacement worker must get too."""
         bounds = (num_worlds * index // workers for index in range(workers + 1))
         self._shares = [_Share(start, stop) for start, stop in pairwise(bounds)]
         self._stop_all = weakref.finalize(self, _stop_all, self._shares)

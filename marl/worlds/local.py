@@ -1,3 +1,0 @@
-from marl.worlds.adapters import open_local
-
-__all__ = ["open_local"]

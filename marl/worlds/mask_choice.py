@@ -1,3 +1,0 @@
-from marl.worlds.mask_forms import Mask
-
-__all__ = ["Mask"]
