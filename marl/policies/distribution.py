@@ -34,11 +34,13 @@ def sample_actions(
 ) -> dict[str, Array]:
     """The columns "action", in the policy's form, and "log_prob".
 
-    `outputs` is [rows, logits of every choice + means]. `log_std` is [rows, means].
+    `outputs` is [rows, logits of every choice + means]. `log_std` is [means]. Without it there
+    are no means, and real numbers are left at 0.
     """
     rows = len(epsilon)
     mask = full_mask(mask, rows, codec)
-    check_shape("the policy's logits", outputs, (rows, codec.mask_width + codec.reals))
+    means = 0 if log_std is None else codec.reals
+    check_shape("the policy's logits", outputs, (rows, codec.mask_width + means))
     check_shape("the action mask", mask, (rows, codec.mask_width))
     if codec.discrete:
         probabilities = choices.choice_probabilities(outputs, mask, greedy, epsilon)
