@@ -52,8 +52,8 @@ class Arena:
     def layout(self) -> Layout:
         """It has at least two teams."""
         count = min(self.run.num_envs, _WORLDS_TO_LOOK_AT)
-        options = {"workers": min(self.run.workers, count), "first_world": self.first_world}
-        with closing(open_worlds(self.source, count, **options)) as worlds:  # type: ignore[arg-type]
+        workers, first = min(self.run.workers, count), self.first_world
+        with closing(open_worlds(self.source, count, workers=workers, first_world=first)) as worlds:
             return self.layout_in(worlds, Episodes(count, 0, count, self.run.seed))
 
     def layout_in(self, worlds: Worlds, episodes: Episodes) -> Layout:

@@ -160,7 +160,7 @@ class FixedOpponents:
             "bots": bots,
             "opponents": {name: text for name, text in references.items() if text},
             "opponent_rules": {
-                name: {"assign": rule.assign and dict(rule.assign), "by_team": rule.by_team}  # type: ignore[arg-type]
+                name: {"assign": rule.assign, "by_team": rule.by_team}
                 for name, rule in plain.items()
             },
         }

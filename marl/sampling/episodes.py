@@ -137,11 +137,11 @@ class Episodes:
             self.team_of.setdefault(world, {})[str(agent)] = team
 
     def count_births(self, worlds: Array, teams: Array, spaces_key: str) -> None:
-        np.add.at(self.census, (worlds, teams, 0), 1)
-        np.add.at(self.census, (worlds, teams, 1), _spaces_hash(spaces_key))
+        np.add.at(self.census[..., 0], (worlds, teams), 1)
+        np.add.at(self.census[..., 1], (worlds, teams), _spaces_hash(spaces_key))
 
     def count_ends(self, worlds: Array, teams: Array, born: Array) -> None:
-        np.add.at(self.census, (worlds, teams, 2), self.ticks[worlds] - born)
+        np.add.at(self.census[..., 2], (worlds, teams), self.ticks[worlds] - born)
 
     def make_room(self, teams: int) -> None:
         if (extra := teams - self.returns.shape[1]) > 0:
