@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from marl.errors import SettingsError
-from marl.evaluation.seating import Roster
+from marl.evaluation.seating import UNNAMED, Roster
 from marl.policies.scripted import Random, Script, Scripted
-from marl.runs.stored_players import FORMS, load_networks
+from marl.runs.stored_players import FORMS, locate, roster_at
 from marl.sampling.actor_table import AnyPolicy
 from marl.sampling.assigners import family, variant
 from marl.settings.base import suggestion
@@ -88,7 +88,7 @@ def short_name(player: Any) -> str:
     if isinstance(player, Random):
         return "random"
     name = getattr(player.act if isinstance(player, Scripted) else player, "__name__", "")
-    return name if name.isidentifier() else "player"
+    return name if name.isidentifier() else UNNAMED
 
 
 def name_players(players: Any) -> dict[str, Any]:
@@ -129,10 +129,7 @@ def env_bots(env: Any) -> dict[str, Roster]:
 
 
 def _is_stored(text: str) -> bool:
-    if text in ("", "random"):
-        return False
-    path = Path(os.path.expanduser(text))
-    return os.path.isdir(path) or any(os.path.isfile(up / "index.jsonl") for up in path.parents)
+    return text not in ("", "random") and locate(text) is not None
 
 
 def _from_text(text: str, env: Any, name: str, argument: str, trust: bool, net: Any) -> Roster:
@@ -141,9 +138,8 @@ def _from_text(text: str, env: Any, name: str, argument: str, trust: bool, net: 
     if text in (bots := env_bots(env)):
         return _renamed(bots[text], name)
     if _is_stored(text):
-        path = Path(text).expanduser().resolve()
-        networks = load_networks(path, trust=trust, net=net)
-        return Roster(networks, reference=str(path)).frozen()
+        roster = roster_at(text, trust=trust, net=net)
+        return replace(roster, reference=str(Path(text).expanduser().resolve()))
     home, _, attribute = text.rpartition(":")
     if home:
         roster = as_roster(import_code(text), env, name=name, argument=text, trust=trust)

@@ -19,6 +19,8 @@ from marl.settings.base import suggestion
 from marl.settings.per_policy import Naming
 from marl.worlds import Spaces
 
+UNNAMED = "player"
+
 
 @dataclass(frozen=True, eq=False)
 class Roster(Mapping[str, AnyPolicy]):
@@ -27,7 +29,7 @@ class Roster(Mapping[str, AnyPolicy]):
     policies: Mapping[str, AnyPolicy]
     assign: Naming | None = None
     _: KW_ONLY
-    name: str = "player"
+    name: str = UNNAMED
     by_team: bool = True
     """Whether policies are named after teams, as in a league, or after id prefixes."""
     strict: bool = False
@@ -133,7 +135,7 @@ class Roster(Mapping[str, AnyPolicy]):
         """The policy of this name, or its variant for these spaces."""
         if name in self.nested:
             found = self.nested[name].policy_name(agent, team, spaces, birth)
-            return found and f"{name}/{found}"
+            return f"{name}/{found}" if f"{name}/{found}" in self else None
         return with_name(name, self.fitting(spaces))
 
     def cannot_play(self, assigned: str, agent: Hashable, spaces: Spaces | None) -> SettingsError:
@@ -159,6 +161,21 @@ class Roster(Mapping[str, AnyPolicy]):
         }
         trained = {team for team, name in chosen if name and name not in self.fixed}
         return [team for team in layout.teams if team in trained and (team in able or self.fixed)]
+
+
+def trainers_roster(policies: Mapping[str, AnyPolicy], assign: Naming | None) -> Roster:
+    """A Trainer's policies. A run that it was given under one name is there as "name/policy"."""
+    trained = {
+        name for name, each in policies.items() if isinstance(each, Policy) and each.trainable
+    }
+    players: dict[str, dict[str, AnyPolicy]] = {}
+    for key, policy in policies.items():
+        name, _, own = key.rpartition("/")
+        if name and name not in policies and key not in trained:
+            players.setdefault(name, {})[own] = policy
+    nested = {name: Roster(own) for name, own in players.items()}
+    fixed = frozenset(policies.keys() - trained if trained else ())
+    return Roster(policies, assign, by_team=False, fixed=fixed, nested=nested)
 
 
 def with_name(name: str, names: Collection[str]) -> str | None:

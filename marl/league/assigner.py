@@ -36,7 +36,8 @@ class LeagueAssigner(LineupAssigner):
         scheduler: GameScheduler,
     ) -> None:
         layout, capacity = sync.pool.layout, sync.store.capacity
-        super().__init__(actors, layout, teams, capacity, scheduler, Scorer(referee))
+        scorer = Scorer(referee, whole_games=len(layout.teams) == 2)
+        super().__init__(actors, layout, teams, capacity, scheduler, scorer)
         self._learner_group, self._scheduler = learner_group, scheduler
         self._sync, self._pool = sync, sync.pool
         self._void: set[int] = set()
@@ -92,7 +93,7 @@ class LeagueAssigner(LineupAssigner):
         return self._learner_group.prepare(policy)
 
     def void_games(self, learner: str) -> None:
-        """It was reset, and its running games would credit it with its predecessor's play."""
+        """After a reset, the learner's running games would credit it with its old weights' play."""
         player = self._pool.entrants[learner]
         self._void.update(w for w, game in self.games.items() if player in game.players.values())
 

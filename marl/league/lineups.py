@@ -45,7 +45,7 @@ class Scorer:
     """Results that rest on summed rewards are held apart, since a later game may discredit them."""
 
     def __init__(self, referee: Referee, *, whole_games: bool = False) -> None:
-        """`whole_games`: two entrants take each other's seats in turn, so a game is one result."""
+        """`whole_games`: a game is one result, as there are two teams or the seats are swapped."""
         self.referee, self._whole_games = referee, whole_games
         self.unrated = Counter[str]()
         """Games between different entrants that gave no result, by cause."""
@@ -69,18 +69,18 @@ class Scorer:
             self._tables["sums" if by_sums else "outcome"],
             self._by_sums + by_sums,
         )
-        home, own, top = game.players[game.home].name, scores[game.home], max(scores.values())
+        home, own = game.players[game.home].name, scores[game.home]
         if self._whole_games:
-            rivals = [max(rivals, key=lambda pair: pair[1])]
-        for rival, score in rivals:
-            # Two losers did not draw. Each winner still meets every loser, so ratings stay fair.
-            if top in (own, score):
-                tables.pairs.record(home, rival, own - score)
-        for entrant in dict.fromkeys(game.players.values()):
-            if entrant.kind == "live":
-                teams = [team for team, other in game.players.items() if other is entrant]
-                won, drawn = won_and_drawn(scores, teams)
-                tables.games.record(entrant.name, "", 1 if won else 0 if drawn else -1)
+            tables.pairs.record(home, rivals[0][0], own - max([score for _, score in rivals]))
+            return
+        top = max(scores.values())
+        # Two losers did not draw. Each winner still meets every loser, so ratings stay fair.
+        for rival, score in (pair for pair in rivals if top in (own, pair[1])):
+            tables.pairs.record(home, rival, own - score)
+        for entrant in (each for each in dict.fromkeys(game.players.values()) if each.live):
+            teams = [team for team, other in game.players.items() if other is entrant]
+            won, drawn = won_and_drawn(scores, teams)
+            tables.games.record(entrant.name, "", 1 if won else 0 if drawn else -1)
 
     def take(self, comm: Communicator) -> Results:
         """Every rank's results since the last call, after any warnings."""
@@ -101,6 +101,9 @@ class Scorer:
         if comm.rank == 0:
             self.referee.warn()
             self._warn_unrated(self.unrated)
+        for a, b, result in pairs.pairs() if self._whole_games else ():
+            games.add(a, "", result)
+            games.add(b, "", pairs.result(b, a))
         won = {name: games.result(name, "") for name in games.opponents("")}
         results = Results(pairs, won, self.unrated.total(), rated_by, no_winner)
         self._clear()
@@ -127,8 +130,8 @@ class Scorer:
 class LineupAssigner(PolicyAssigner):
     """Starts games in the order drawn, and keeps each one's line-up to its end.
 
-    A game whose snapshots do not fit beside those in play waits for a running game to end. It is
-    never redrawn, so that the games played are exactly the games drawn.
+    If the drawn opponent is not in memory and the cache is full, the game waits. Drawing again
+    would bias matchmaking.
     """
 
     reads_results = True
@@ -193,7 +196,7 @@ class LineupAssigner(PolicyAssigner):
         return sum(player.places for player in self.in_play)
 
     def seat(self, world: int, game: Game) -> bool:
-        """False if one of its players has left."""
+        """False if one of the game's entrants has left the pool."""
         for player in game.stored:
             if player not in self.in_play and not self.fetch(player):
                 for seated in game.stored[: game.stored.index(player)]:

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from marl.data.genealogy import prefix
 from marl.errors import SettingsError
 from marl.evaluation.layout import SHARED_SIDE, Layout
 from marl.evaluation.players import as_roster, name_players
-from marl.evaluation.seating import Roster
+from marl.evaluation.seating import UNNAMED, Roster
 from marl.league.entrants import Entrant, Part
 from marl.league.pool import Pool
 from marl.league.store_sync import StoreSync
@@ -23,6 +23,14 @@ from marl.worlds import EnvSource
 
 Opponents = Any
 """A player in any form, a list of them, {name: player}, or {team: {name: player}}."""
+
+
+class _Given(NamedTuple):
+    key: str | None
+    """In the user's dict: a team's name, or a player's."""
+    players: dict[str, Roster]
+    single: bool
+    """Whether the key's value was one player."""
 
 
 def fixed_entrant(roster: Roster) -> Entrant:
@@ -51,8 +59,7 @@ class FixedOpponents:
     ) -> None:
         """`saved` is a resumed league's state."""
         self.rosters: dict[str, Roster] = {}
-        self._given: list[tuple[str | None, dict[str, Roster], bool]] = []
-        """Each has a dict's key, its players, and whether the key may be a player's name."""
+        self._given: list[_Given] = []
         self._source, self._trust = source, trust
         self._references: dict[str, str] = dict(saved.get("opponents", {}))
         self._rules: dict[str, Any] = dict(saved.get("opponent_rules", {}))
@@ -61,7 +68,7 @@ class FixedOpponents:
                 # An agent that is its own team may be named by its int id.
                 self._given += [self._under(str(key), own) for key, own in opponents.items()]
             elif opponents is not None:
-                self._given.append((None, self._find(name_players(opponents)), False))
+                self._given.append(_Given(None, self._find(name_players(opponents)), False))
         names = {name for key, own, single in self._given for name in [*own, key if single else ""]}
         self._found_again = self._find(
             {name: text for name, text in self._references.items() if name not in names}
@@ -72,9 +79,9 @@ class FixedOpponents:
                 f"resume() again: opponents= with the scripted {lacking}"
             )
 
-    def _under(self, key: str, players: Any) -> tuple[str, dict[str, Roster], bool]:
+    def _under(self, key: str, players: Any) -> _Given:
         several = isinstance(players, Mapping | list | tuple) and not isinstance(players, Roster)
-        return key, self._find(name_players(players)), not several
+        return _Given(key, self._find(name_players(players)), not several)
 
     def _find(self, players: Mapping[Any, Any]) -> dict[str, Roster]:
         for name in (name for name in players if not isinstance(name, str) or not name):
@@ -99,7 +106,15 @@ class FixedOpponents:
     def entrants(self, pool: Pool) -> list[Entrant]:
         """Each opponent, with its sides and the policies that these need."""
         layout, sides = pool.layout, dict[str, dict[str, None]]()
-        wanted = [each for given in self._given for each in self._with_sides(*given, layout)]
+        # As in what `marl.load` gives, nameless policies under teams' names are one player.
+        loose = {
+            key: players[UNNAMED]
+            for key, players, single in self._given
+            if key and single and UNNAMED in players and family(key) in _policy_names(layout)
+        }
+        given = [each for each in self._given if each.key not in loose]
+        given += [_Given(None, {UNNAMED: as_roster(loose)}, False)] if loose else []
+        wanted = [pair for each in given for pair in self._with_sides(*each, layout)]
         wanted += [
             (roster, pool.entrants[name].sides)
             for name, roster in self._found_again.items()
@@ -120,7 +135,7 @@ class FixedOpponents:
             players = {key: dataclasses.replace(next(iter(players.values())), name=key)}
         elif key is not None:
             # It may be the name of one player, whose policies `marl.load` gave.
-            known = {SHARED_SIDE, *layout.teams, *(prefix(s.agent) for s in layout.starters)}
+            known = _policy_names(layout)
             if (hint := suggestion(key, layout.teams)) or not {*map(family, players)} <= known:
                 hint = hint or f"; the teams are {list(layout.teams)}"
                 raise SettingsError(f"opponents names the team {key!r}, which the env lacks{hint}")
@@ -164,6 +179,11 @@ class FixedOpponents:
                 for name, rule in plain.items()
             },
         }
+
+
+def _policy_names(layout: Layout) -> set[str]:
+    """The names that a run on this env may have given its policies."""
+    return {SHARED_SIDE, *layout.teams, *(prefix(starter.agent) for starter in layout.starters)}
 
 
 def _same(one: Roster, other: Roster) -> bool:

@@ -38,7 +38,7 @@ class Results(NamedTuple):
 
     pairs: "PayoffTable"
     games: dict[str, Result]
-    """By learner: the games that it won, drew for first place, and lost."""
+    """By entrant: the games that it won, drew for first place, and lost."""
     unrated: int
     rated_by: str
     """It is "outcome" if an outcome decided any of them, else "sums", or "" if none is rated."""
@@ -92,7 +92,7 @@ class PayoffTable:
         if old == new:
             return
         for opponent in self.opponents(old):
-            self._add(new, opponent, self.result(old, opponent))
+            self.add(new, opponent, self.result(old, opponent))
             del self._rows[opponent][old]
         self._rows.pop(old, None)
 
@@ -104,7 +104,7 @@ class PayoffTable:
     def merge(self, other: "PayoffTable") -> None:
         """Add the games of another table."""
         for a, b, result in other.pairs():
-            self._add(a, b, result)
+            self.add(a, b, result)
 
     def to_json(self) -> list[list[Any]]:
         """One [a, b, wins, draws, losses, margin] per pair."""
@@ -124,7 +124,7 @@ class PayoffTable:
                     int(lost),
                     int(margin) | float(margin),
                 ] if min(won, drawn, lost) >= 0 and won + drawn + lost > 0 and isfinite(margin):
-                    table._add(a, b, Result(won, drawn, lost, margin))
+                    table.add(a, b, Result(won, drawn, lost, margin))
                 case _:
                     raise StorageError(
                         f"the payoff table holds {row!r:.200}, "
@@ -137,7 +137,8 @@ class PayoffTable:
         self._rows.setdefault(b, {})[a] = cell
         return cell
 
-    def _add(self, a: str, b: str, result: Result) -> None:
+    def add(self, a: str, b: str, result: Result) -> None:
+        """Add several games, from a's side."""
         if a != b:
             cell = self._cell(a, b)
             for place, amount in enumerate(result if a < b else _other_side(result)):

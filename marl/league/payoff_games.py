@@ -39,7 +39,7 @@ class PayoffGames:
         self._referee.sides_swap, self._league_referee = league_referee.sides_swap, league_referee
 
     def measure(self, new: Entrant) -> None:
-        """Its results replace those that its learner earned against the same rivals."""
+        """The snapshot's results replace those of its learner against the same rivals."""
         pool, run, share = self._pool, self._run_config.run, self._share
         # Seeds that no training episode has, and that a resumed run finds again.
         seed = run.seed + (len(pool.entrants) << 64) + (pool.steps << 128)

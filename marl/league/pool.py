@@ -17,7 +17,7 @@ _KINDS = ("live", "fixed", "snapshot")
 
 
 class Side:
-    """Those who can play one side, as columns in the order of `Field.names`.
+    """The entrants that can play one side, as columns in the order of `Field.names`.
 
     Joining copies the columns but runs no Python per entrant, which keeps a large pool cheap.
     """
@@ -90,20 +90,20 @@ class Pool:
             self.payoff.forget(name, opponent)
         self.entrants[name], self._numbers[name] = entrant, self._joined
         self._joined += 1
-        if entrant.kind != "snapshot" or entrant.external:  # These may come by the thousand.
+        if entrant.kind != "snapshot" or entrant.external:  # Rebuilt later, as many may follow.
             self._sides.clear()
         for side in self._sides.keys() & entrant.sides:
             self._sides[side].extend([entrant], self._numbers)
 
     def add_snapshot(self, snapshot: Entrant) -> None:
-        """It takes over its learner's games, and how the other learners have been doing."""
+        """The snapshot takes over its learner's games, and other learners' results against it."""
         self.add(snapshot)
         self.payoff.rename(snapshot.learner, snapshot.name)
         for recent in map(self.recent_results, self._recent):
             recent[:, self._numbers[snapshot.name]] = recent[:, self._numbers[snapshot.learner]]
 
     def remove(self, name: str) -> None:
-        """Its games stay in the table, since they link the ratings of others."""
+        """The entrant's games stay in the payoff table, since they link the ratings of others."""
         del self.entrants[name], self._numbers[name]
         self._sides.clear()
 
@@ -141,8 +141,9 @@ class Pool:
         for recent in (*self._recent.values(), *self.recent_games.values()):
             recent *= 0.0 if self.no_winner else fade
         for learner, result in results.games.items():
-            recent = self.recent_games.setdefault(learner, np.zeros(2))
-            recent += result.win_rate * result.games, result.games
+            if learner in self.entrants and self.entrants[learner].live:
+                recent = self.recent_games.setdefault(learner, np.zeros(2))
+                recent += result.win_rate * result.games, result.games
         self._add_results(results.pairs)
 
     def take_verdict(self, results: Results) -> None:

@@ -38,7 +38,7 @@ class _Schedule:
     teams: list[str]
     slots: list[_Slot]
     stride: int
-    """What each game adds to `progress`: the smaller its share, the more."""
+    """What each game adds to `progress`. It is inverse to the learner's share of games."""
     progress: int = 0
     drawn: int = 0
     games: dict[tuple[str, tuple[Entrant, ...]], Game] = field(default_factory=dict)
@@ -116,7 +116,7 @@ class GameScheduler:
         self._games_per_turn = self._quota if len(self._schedules) * self._places > capacity else 1
 
     def _quota_to_spare_the_disk(self) -> int:
-        """Enough games that those under way fit the cache, and that they pay for a load."""
+        """Games per loaded snapshot: enough to fit running games in the cache and repay a load."""
         pool, settings = self._pool, self._settings
         games_per_row = min(pool.games / max(pool.steps, 1), 1)
         worth_a_load = min(_ROWS_PER_LOAD, settings.snapshot_every / 8) * games_per_row
@@ -155,7 +155,7 @@ class GameScheduler:
         # Without the second limit, a favourite's games would pile up faster than they are played.
         if len(owed) < self._room and sum(owed.values()) < self._room * self._quota:
             owed[place] = owed.get(place, 0) + self._quota
-        # At random: in turn, each would keep meeting the learner in the same team.
+        # At random. Taken in turn, each snapshot would always meet the learner in one team.
         place = [*owed][int(self._rng.random() * len(owed)) if len(owed) > 1 else 0]
         owed[place] -= 1
         if not owed[place]:

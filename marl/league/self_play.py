@@ -254,7 +254,7 @@ class SelfPlay(Scheme):
             )
 
     def _take_snapshots(self, due: Iterable[LeagueLearner]) -> None:
-        """Then matchmaking starts afresh, whether or not anyone was due."""
+        """The matchmakers are then asked again, whether or not a snapshot was due."""
         for learner in due:
             snapshot = self._learners.snapshot(learner)
             if self._learners.maybe_reset(learner):

@@ -119,7 +119,7 @@ class StoreSync:
         self.assign_sides(externals)
 
     def assign_sides(self, externals: Iterable[str]) -> None:
-        """Give each the sides that it can play whole, or say why there are none."""
+        """Give each snapshot the sides whose spaces it covers, or warn why it has none."""
         entries, refused = self._index.entries(), dict[str, list[str]]()
         for name in externals:
             player, reason = self.pool.entrants[name], ""

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from marl.errors import SettingsError, StorageError
-from marl.evaluation.seating import Roster
-from marl.policies.policy import Policy
+from marl.evaluation.seating import Roster, trainers_roster
 from marl.policies.scripted import Scripted
 from marl.policies.store import PolicyStore, index_of, stored_tree
 from marl.runs.checkpoint_files import BEST, Checkpoint, read_checkpoint
@@ -102,9 +101,6 @@ def roster_at(
     return roster.frozen()
 
 
-load_networks = roster_at
-
-
 def stored_roster(
     checkpoint: Checkpoint,
     path: object,
@@ -119,14 +115,9 @@ def stored_roster(
         for name in checkpoint.policies
     }
     inherit = checkpoint.run_config.get("run", {}).get("fields", {}).get("inherit", False)
-    roster = Roster(policies, teams=settings.get("teams"), inherit=inherit)
-    if checkpoint.state or not checkpoint.run_config:
-        return roster
-    trained = {
-        name for name, each in policies.items() if isinstance(each, Policy) and each.trainable
-    }
-    fixed = frozenset(policies.keys() - trained if trained else ())
-    return replace(roster, assign=settings.get("assign"), by_team=False, fixed=fixed)
+    by_team = checkpoint.state or not checkpoint.run_config
+    roster = Roster(policies) if by_team else trainers_roster(policies, settings.get("assign"))
+    return replace(roster, teams=settings.get("teams"), inherit=inherit)
 
 
 def _lost_bot(name: str, path: object) -> Scripted:

@@ -1,4 +1,4 @@
-"""Who plays whom: the one place where trainers, leagues and evaluation steer the sampler."""
+"""How the loop asks who plays a newborn agent, and which worlds may start an episode."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -75,7 +75,7 @@ class PolicyAssigner(ABC):
         return
 
     def save(self) -> dict[str, Any] | None:
-        """What its running games need to carry on exactly, or None if they cannot."""
+        """The state with which running games resume exactly, or None if they cannot."""
         return {}
 
     def restore(self, saved: Mapping[str, Any]) -> None:

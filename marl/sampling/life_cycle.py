@@ -194,7 +194,7 @@ class LifeCycle:
             self.log.finish_tick(int(self.episodes.ticks[0]), last=0 in done)
 
     def count_population(self, bindings: Array) -> None:
-        """Those that record rows are counted with their other figures."""
+        """Count living agents by binding. The loop counts those of bindings that record rows."""
         self.agent_ticks += len(bindings)
         for number, count in enumerate(np.bincount(bindings).tolist()):
             if count and self.actors.bindings[number].rows is None:

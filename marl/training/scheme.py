@@ -11,8 +11,7 @@ from marl.data.genealogy import prefix
 from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
 from marl.evaluation.partners import find_partners
-from marl.evaluation.seating import Roster, RosterAssigner
-from marl.policies.policy import Policy
+from marl.evaluation.seating import Roster, RosterAssigner, trainers_roster
 from marl.runs.run_config import RunConfig
 from marl.sampling.actor_table import AnyPolicy, PolicyBinding
 from marl.sampling.assigners import Births, PolicyAssigner, variant
@@ -33,7 +32,7 @@ class Scheme(Hook):
     is_league: ClassVar[bool] = False
 
     def __init__(self, launch: Launch, source: EnvSource) -> None:
-        """Runs before other ranks are started, so they get what it adds to the launch."""
+        """Runs before other ranks start, so they get whatever the scheme adds to the launch."""
         self.launch, self.source, run_config = launch, source, launch.run_config
         self.needs_infos = (
             any(net.info_keys for net in each(run_config.net))
@@ -77,16 +76,12 @@ class Scheme(Hook):
         return
 
     def built_in_hooks(self, rank_sync: RankSync) -> list[Hook]:
-        """Those that its own settings ask for."""
+        """The hooks that the scheme's own settings ask for."""
         return []
 
     def evaluated(self, policies: Mapping[str, AnyPolicy]) -> Roster:
         """The player that stands for the run in an evaluation."""
-        fixed = {
-            name for name, p in policies.items() if not (isinstance(p, Policy) and p.trainable)
-        }
-        assign, nested = self.launch.run_config.assign, nested_players(policies)
-        return Roster(policies, assign, by_team=False, fixed=frozenset(fixed), nested=nested)
+        return trainers_roster(policies, self.launch.run_config.assign)
 
     def opponents(self) -> Mapping[str, Roster]:
         """Its own fixed opponents, which `eval_against` may name."""
@@ -94,16 +89,6 @@ class Scheme(Hook):
 
     def stored_config(self, run_config: RunConfig) -> RunConfig:
         return run_config
-
-
-def nested_players(policies: Mapping[str, AnyPolicy]) -> dict[str, Roster]:
-    """A run that was given under one name has its policies here as "name/policy"."""
-    players: dict[str, dict[str, AnyPolicy]] = {}
-    for key, policy in policies.items():
-        name, _, own = key.rpartition("/")
-        if name and name not in policies and not (isinstance(policy, Policy) and policy.trainable):
-            players.setdefault(name, {})[own] = policy
-    return {name: Roster(own) for name, own in players.items()}
 
 
 class TrainingAssigner(RosterAssigner):
@@ -116,8 +101,7 @@ class TrainingAssigner(RosterAssigner):
         run_config: RunConfig,
         name: str | None = None,
     ) -> None:
-        policies = learner_group.policies
-        roster = Roster(policies, run_config.assign, nested=nested_players(policies))
+        roster = trainers_roster(learner_group.policies, run_config.assign)
         super().__init__(loop.actors, roster, loop.teams)
         self.reads_ids = run_config.assign is not None
         self._learner_group, self._name = learner_group, name

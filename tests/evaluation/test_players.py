@@ -48,7 +48,7 @@ def test_every_form_is_taken_everywhere(form, runs):
     standings = tournament(Bids, {"it": player, "six": bot(6)}, games=2, **ONE)
     assert standings.payoff.result("it", "six").mean_margin == 1
     assert marl.Player(player).act({"red_0": np.ones(2, np.float32)}) == {"red_0": 7}
-    options = {"opponents": {"it": player} if form != "dict" else {"main": {"it": player}}}
+    options = {"opponents": {"it": player}}
     options |= {"eval_every": 1, "eval_episodes": 1, "eval_against": {"that": player}}
     with league(bid=3, algo=still(2), matchmaking=Named(it=1), **options, **ONE) as run:
         assert run.train(2)["eval/main/against/that/win_rate"] == 0
@@ -116,6 +116,13 @@ def test_a_run_never_sends_the_random_opponent_that_it_trained_against(tmp_path)
     standings = tournament(Bids, {"run": tmp_path, "bot": bot(0)}, games=8, **ONE)
     assert standings.returns["run"] == {"red": 7, "blue": 7}
     assert [*marl.evaluate(Bids, tmp_path, against="random", episodes=1).by_team] == ["red"]
+
+
+def test_a_dict_by_team_is_one_opponent():
+    options = {"opponents": {"red": bidder(1), "blue": bidder(5)}, "matchmaking": Named(player=1)}
+    with league(bid=3, algo=still(8), **options, **ONE) as run:
+        run.train(8)
+    assert run.payoff.result("main", "player")[:3] == (4, 0, 4)
 
 
 def test_a_leagues_policies_are_played_by_its_main():

@@ -1,5 +1,0 @@
-"""Moved to marl.league.entrants."""
-
-from marl.league.entrants import Entrant
-
-Player = Entrant

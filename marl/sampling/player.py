@@ -1,3 +1,0 @@
-"""Moved to marl.evaluation.player."""
-
-from marl.evaluation.player import Player as Player

@@ -1,3 +1,0 @@
-"""Moved to marl.evaluation.sampler."""
-
-from marl.evaluation.sampler import Sampler as Sampler
