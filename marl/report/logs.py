@@ -171,8 +171,12 @@ def _whole_episodes(windows: Array, episodes: Array, fewest_ends: int) -> Array:
 
 def _means(windows: Array, values: Array, weights: Array) -> Array:
     """The weighted mean in each window. Window -1 is left out, unless there is no other."""
-    numbers, places = np.unique(windows, return_inverse=True)
-    means: Array = np.bincount(places, values * (weights / np.bincount(places, weights)[places]))
+    numbers, firsts, places = np.unique(windows, return_index=True, return_inverse=True)
+    # Around each window's first value, so that equal values come out without rounding.
+    gaps = values - values[firsts][places]
+    means: Array = values[firsts] + np.bincount(places, gaps * weights) / np.bincount(
+        places, weights
+    )
     return means[1:] if numbers[0] < 0 and len(numbers) > 1 else means
 
 
