@@ -200,6 +200,3 @@ def thinned(values: Array) -> Array:
     starts = np.arange(0, len(values), math.ceil(len(values) / MAX_POINTS))
     means: Array = np.add.reduceat(values, starts) / np.diff(starts, append=len(values))
     return means
-
-
-DEFAULT_SCORES = ("eval/return", "return")

@@ -1,2 +1,0 @@
-from marl.report.markup import Cell as Cell
-from marl.report.markup import write_csv as write_csv
