@@ -188,12 +188,10 @@ class NativeWorlds(Worlds):
         # Copies, since these wait for the next tick, and the env may reuse them in any method.
         group.obs = group.obs.copy()
         try:
-            if group.mask is not None:
-                observed = (group.flags & OBSERVED > 0)[:, None]
-                plain = group.mask.dtype == np.bool_
-                group.mask = (
-                    group.mask.copy() if plain else as_flags(np.where(observed, group.mask, 0))
-                )
+            if group.mask is not None and group.mask.dtype == np.bool_:
+                group.mask = group.mask.copy()
+            elif group.mask is not None:  # Rows without OBSERVED may hold anything.
+                group.mask = as_flags(np.where(group.flags[:, None] & OBSERVED, group.mask, 0))
             elif "action_mask" in (group.obs.dtype.names or ()) and pair.action.mask_width:
                 group.mask = pair.action.pack_masks(list(group.obs["action_mask"]))
         except ValueError as error:
