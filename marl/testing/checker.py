@@ -193,6 +193,8 @@ class _Check:
         self._add(Oddity(kind, agent, message), episode.seed, tick)
 
     def _judge_sharing(self, verdict: Verdict) -> None:
+        if any(kind == "unsupported-space" for kind, _ in self._findings):
+            return  # The trial plays as training does, so it could not start.
         if found := verdict.sharing:
             self._add(Oddity("shared-state", None, found.message), found.seed, found.tick)
         elif verdict.cut_short:
