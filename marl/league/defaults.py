@@ -10,7 +10,7 @@ from marl.algorithms.base import Algorithm
 from marl.algorithms.klent.learner import KLENT
 from marl.league.game_kind import GameKind, find_game_kind
 from marl.runs.run_config import RunConfig
-from marl.search.verdict import Verdict, examine
+from marl.search.examination import Findings, examine
 from marl.settings.base import hints
 from marl.settings.net import Net
 from marl.settings.run import RunSettings
@@ -40,7 +40,7 @@ def with_default_method(
     `given` are the settings that the user named, which stay as they are.
     """
     source, run = EnvSource(run_config.env, run_config.env_args, run_config.mask), run_config.run
-    kind = find_game_kind(source, run_config.teams, run)
+    kind = find_game_kind(source, run_config.teams, run, run_config.outcome)
     method, matchmaking = _league_method(kind, source, run), run_config.matchmaking
     assert run_config.league is not None
     if matchmaking is None and not has_opponents and run_config.league.mains == 1:
@@ -71,27 +71,27 @@ def _league_method(kind: GameKind, source: EnvSource, run: RunSettings) -> Metho
         return Method(_team_ppo(), "PPO with the team critic, as this game has small teams")
     if not (kind.turn_based and kind.discrete and kind.moves):
         return Method(PPO(), "PPO, as this is no short game of turns, and has no small teams")
-    verdict = examine(source, in_worker=run.worker_restarts > 0, timeout=run.timeout)
-    if verdict.searchable:
+    findings = examine(source, run)
+    if findings.searchable:
         algo: Algorithm = KLENT(
-            opening_moves=round(_OPENING_SHARE * kind.moves), gamma=_discount(verdict, kind.moves)
+            opening_moves=round(_OPENING_SHARE * kind.moves), gamma=_discount(findings, kind.moves)
         )
         reason = "KLENT with random openings, as this is a game of turns with nothing hidden"
         return Method(algo, reason, _MOSTLY_SELF_PLAY)
     # Fixed horizons, since a league does not know how long it will be trained for.
     algo = PPO.regularised(25_000_000, lr=Linear(2e-3, 3e-4, 20_000_000))
     reason = "regularised PPO, as this is a game of turns that may have chance or hidden cards"
-    if not verdict.declared:
+    if not findings.declared:
         reason += f". {HOW_TO_DECLARE}"
     return Method(algo, reason, _MOSTLY_SELF_PLAY)
 
 
-def _discount(verdict: Verdict, moves: float) -> float:
+def _discount(findings: Findings, moves: float) -> float:
     """A player that wins by the shortest way meets fewer positions in which it could go wrong.
 
     Only where a win is worth what a loss costs does a discount leave the results in their order.
     """
-    return round(math.exp(-2 / moves), 3) if verdict.won_or_lost else 1.0
+    return round(math.exp(-2 / moves), 3) if findings.won_or_lost else 1.0
 
 
 def _team_ppo() -> PPO:

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from marl.distributed.communicator import Communicator
 from marl.errors import EnvError
-from marl.league.layout import Layout, find_layout
+from marl.evaluation.arena import Arena
+from marl.evaluation.layout import Layout
+from marl.evaluation.referee import Outcome
+from marl.evaluation.seating import Roster, RosterAssigner
 from marl.policies.scripted import Random
-from marl.sampling.assembly import open_loop
-from marl.sampling.assigners import NamedAssigner
+from marl.sampling.rollout_loop import open_loop
 from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
 from marl.worlds import EnvSource
@@ -33,23 +34,24 @@ class GameKind:
     """The mean length of a random turn-based game, if any ended."""
 
 
-def find_game_kind(source: EnvSource, teams: Naming | None, run: RunSettings) -> GameKind:
+def find_game_kind(
+    source: EnvSource, teams: Naming | None, run: RunSettings, outcome: Outcome | None = None
+) -> GameKind:
     """Plays one world, always from the same seed, so that every rank and every run agrees."""
     one = dataclasses.replace(run, seed=0, num_envs=1, ranks=1, workers=min(run.workers, 1))
     most_acting, largest_team = 0, 1
     # The run itself meets the env's faults, and reports them with a checkpoint.
     with warnings.catch_warnings(action="ignore"):
+        arena = Arena(source=source, run=one, teams=teams, outcome=outcome)
         loop = open_loop(
             source,
             one,
-            lambda loop: NamedAssigner(loop.actors, {"random": Random()}, None),
+            lambda loop: RosterAssigner(loop.actors, Roster({"random": Random()})),
             track_teams=True,
-            teams=teams,
+            teams=arena.team_naming,
         )
         with closing(loop):
-            assert loop.teams is not None
-            layout, _ = find_layout(loop.worlds, loop.episodes, loop.teams, Communicator())
-            loop.teams.close(list(layout.teams), solo=layout.solo)
+            arena.layout.fix(loop.teams)
             with suppress(EnvError):
                 for tick in range(_MOST_TICKS):
                     loop.tick()
@@ -61,7 +63,7 @@ def find_game_kind(source: EnvSource, teams: Naming | None, run: RunSettings) ->
                         break
     games, _, ticks = loop.episodes.totals.tolist()
     return GameKind(
-        layout,
+        arena.layout,
         native=bool(loop.worlds.teams),
         turn_based=most_acting <= 1,
         discrete=all(spaces.action.discrete for spaces in loop.worlds.kinds),

@@ -1,6 +1,7 @@
 """The exact best response, by backward induction over a game's positions."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import cast
 
 import numpy as np
@@ -9,8 +10,10 @@ import torch
 from marl.data.batch import Array
 from marl.errors import SettingsError
 from marl.evaluation.best_response.contest import Contest
-from marl.evaluation.best_response.game_graph import Ending, GameGraph, NotSearchable, Turn
-from marl.evaluation.best_response.result import TeamResult, won_and_drawn
+from marl.evaluation.best_response.game_graph import Ending, GameGraph, NotSearchable, OpenPosition
+from marl.evaluation.best_response.result import TeamResult
+from marl.evaluation.best_response.script_state import script_state
+from marl.evaluation.referee import won_and_drawn
 from marl.kernels.choices import choice_probabilities
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random, Scripted
@@ -18,20 +21,19 @@ from marl.sampling.actor_table import AnyPolicy
 from marl.worlds import Spaces
 
 _ROWS = 4096
-_ASKED = 3
-"""How often a script must give one answer, in every position, to count as deterministic."""
+_ROUNDS, _FEWEST_CALLS = 3, 3000
+"""A script is asked for every position in so many rounds, and in a small game in more."""
+_WATCHED_BYTES = 2**25
+"""Of a script's state that are compared in all: after every call, or as often as this allows."""
 _TIE = 1e-9
 
 
 def check_player(contest: Contest) -> None:
-    """Raises NotSearchable unless each policy's chances follow from the position alone."""
-    for policy in contest.player.values():
+    """Raises NotSearchable for a player whose chances may depend on more than the position."""
+    for policy in contest.roster.values():
         if isinstance(policy, Policy):
-            net, own_actor = policy.net, type(policy).make_actor is not Policy.make_actor
-            remembers = policy.state_size or net.frames > 1
-            known = not (
-                own_actor or remembers or net.agent_id or net.previous_action or net.previous_reward
-            )
+            own_actor = type(policy).make_actor is not Policy.make_actor
+            known = not own_actor and all(e.name == "info_values" for e in policy.layout.extras)
         else:
             known = type(policy) is Random or (
                 type(policy) is Scripted and not policy.makes_scripts
@@ -47,69 +49,117 @@ def exact_responses(graph: GameGraph, contest: Contest) -> dict[str, TeamResult]
 
 def _response(graph: GameGraph, chances: Array, team: str) -> TeamResult:
     """It takes the highest return, and of equal returns the most wins."""
-    values = np.zeros((len(graph.positions), 3))
-    own = np.zeros(len(values), np.bool_)
+    results = np.zeros((len(graph.positions), 3))
+    own = np.zeros(len(results), np.bool_)
     for number, position in enumerate(graph.positions):
         if isinstance(position, Ending):
-            values[number] = position.returns.get(team, 0.0), *won_and_drawn(position.scores, team)
+            won_drawn = won_and_drawn(position.scores, [team])
+            results[number] = position.returns.get(team, 0.0), *won_drawn
         elif position is not None:
             own[number] = position.team == team
+    values, best_moves = results.copy(), np.zeros(graph.children.shape, np.bool_)
     for level in reversed(graph.levels):
         children = graph.children[level]
         after = values[children]
         returns = np.where(children >= 0, after[..., 0], -np.inf)
-        tied = returns >= returns.max(axis=1, keepdims=True) - _TIE
+        best_moves[level] = tied = returns >= returns.max(axis=1, keepdims=True) - _TIE
         best = after[np.arange(len(level)), np.where(tied, after[..., 1], -1).argmax(axis=1)]
         expected = np.einsum("pm,pmv->pv", chances[level], after)
         values[level] = np.where(own[level, None], best, expected)
-    mean, won, drawn = values[graph.levels[0][0]].tolist()
+    reach = _reach(graph, chances, own, best_moves, values[:, 1])
+    mean, won, drawn = (reach @ results).tolist()
     return TeamResult(mean, (mean, mean), won, (won, won), drawn, 0)
+
+
+def _reach(graph: GameGraph, chances: Array, own: Array, best_moves: Array, wins: Array) -> Array:
+    """The chance of each position, if the response makes one best move wherever it sees the same.
+
+    The induction knew the whole state. This proves that an agent needs only its observation.
+    """
+    reach, chosen = np.zeros(len(own)), dict[Hashable, int]()
+    reach[graph.levels[0]] = 1
+    for whole_level in graph.levels:
+        level = whole_level[reach[whole_level] > 0]
+        children, played = graph.children[level], chances[level] * ~own[level, None]
+        alike: dict[Hashable, list[int]] = defaultdict(list)
+        for row in np.flatnonzero(own[level]).tolist():
+            position = cast(OpenPosition, graph.positions[level[row]])
+            turn = position.agent, position.turns[position.agent]
+            alike[turn, position.obs.tobytes(), (children[row] >= 0).tobytes()].append(row)
+        for view, rows in alike.items():
+            allowed = best_moves[level[rows]].all(axis=0)
+            most_wins = np.where(allowed, reach[level[rows]] @ wins[children[rows]], -1).argmax()
+            move = chosen.setdefault(view, int(most_wins))
+            if not allowed[move]:
+                raise NotSearchable("its observations hide what the best move depends on")
+            played[rows, move] = 1
+        np.add.at(reach, children[children >= 0], (reach[level, None] * played)[children >= 0])
+    return reach
 
 
 def _player_chances(graph: GameGraph, contest: Contest) -> Array:
     """[positions, moves]"""
     served: dict[tuple[str, Spaces], list[int]] = defaultdict(list)
-    for number, turn in enumerate(graph.positions):
-        if isinstance(turn, Turn):
-            name = contest.policy_name(turn.agent, turn.team, turn.spaces)
-            served[name, turn.spaces].append(number)
+    for number, position in enumerate(graph.positions):
+        if isinstance(position, OpenPosition):
+            name = contest.policy_name(position.agent, position.team, position.spaces)
+            served[name, position.spaces].append(number)
     chances = np.zeros(graph.children.shape)
     for (name, spaces), numbers in served.items():
-        width = spaces.action.mask_width
-        for part in (numbers[start : start + _ROWS] for start in range(0, len(numbers), _ROWS)):
-            turns = [cast(Turn, graph.positions[number]) for number in part]
-            legal = graph.children[part, :width] >= 0
-            chances[part, :width] = _chances(contest.player[name], turns, legal, contest.greedy)
+        positions = [cast(OpenPosition, graph.positions[number]) for number in numbers]
+        legal = graph.children[numbers, : spaces.action.mask_width] >= 0
+        found = _chances(contest.roster[name], positions, legal, contest.greedy)
+        chances[numbers, : legal.shape[1]] = found
     return chances
 
 
-@torch.no_grad()
-def _chances(policy: AnyPolicy, turns: list[Turn], legal: Array, greedy: bool) -> Array:
+def _chances(policy: AnyPolicy, positions: list[OpenPosition], legal: Array, greedy: bool) -> Array:
     if isinstance(policy, Scripted):
-        return np.eye(legal.shape[1])[_script_moves(policy, turns, legal)]
+        return np.equal.outer(_script_moves(policy, positions, legal), np.arange(legal.shape[1]))
     if not isinstance(policy, Policy):
         return cast(Array, legal / legal.sum(axis=1, keepdims=True))
-    obs, infos = np.concatenate([turn.obs for turn in turns]), [turn.info for turn in turns]
-    columns = policy.layout.at_birth(obs, infos) | {"mask": legal}
-    logits = np.ascontiguousarray(policy(columns, value=False).logits.cpu().numpy())
-    epsilon = np.full(len(turns), 0.0 if greedy else policy.evaluation_epsilon)
-    return choice_probabilities(logits, legal, greedy or policy.always_greedy, epsilon)
+    parts = [slice(start, start + _ROWS) for start in range(0, len(legal), _ROWS)]
+    logits = [_logits(policy, positions[part], legal[part]) for part in (*parts, parts[0])]
+    if not np.allclose(logits.pop(), logits[0], atol=1e-5):
+        raise NotSearchable("the player's network does not always answer a position alike")
+    epsilon = np.full(len(legal), 0.0 if greedy else policy.evaluation_epsilon)
+    return choice_probabilities(
+        np.concatenate(logits), legal, greedy or policy.always_greedy, epsilon
+    )
 
 
-def _script_moves(script: Scripted, turns: list[Turn], legal: Array) -> Array:
-    spaces, moves = turns[0].spaces, np.zeros((_ASKED, len(turns)), np.int64)
-    for asked in range(_ASKED):
-        # In a new order each time, so that a script that keeps state gives itself away.
-        order = np.random.default_rng(asked).permutation(len(turns))
-        chosen = [
-            script.act(spaces.obs.unpack(turns[i].obs, 0), dict(turns[i].info)) for i in order
-        ]
+@torch.no_grad()
+def _logits(policy: Policy, positions: list[OpenPosition], legal: Array) -> Array:
+    obs = np.concatenate([position.obs for position in positions])
+    columns = policy.layout.at_birth(obs, [position.info for position in positions])
+    return np.ascontiguousarray(policy(columns | {"mask": legal}, value=False).logits.cpu().numpy())
+
+
+def _script_moves(script: Scripted, positions: list[OpenPosition], legal: Array) -> Array:
+    """Raises NotSearchable if the script keeps state, or draws random numbers."""
+    spaces, count, state = positions[0].spaces, len(positions), _state(script)
+    moves = np.zeros((max(_ROUNDS, _FEWEST_CALLS // count), count), np.int64)
+    stride = 1 + len(state) * moves.size // _WATCHED_BYTES
+    for asked in range(len(moves)):
+        # In a new order each time, so that state which cannot be read still shows in the answers.
+        order, chosen = np.random.default_rng(asked).permutation(count), []
+        for call, position in enumerate(positions[number] for number in order):
+            chosen.append(script.act(spaces.obs.unpack(position.obs, 0), dict(position.info)))
+            if (call % stride == 0 or call == count - 1) and _state(script) != state:
+                raise NotSearchable("the player's script keeps state, or draws random numbers")
         try:
             moves[asked, order] = spaces.action.from_env(chosen)
         except ValueError as error:
             raise SettingsError(f"an action of the player's script {error}") from None
         if (moves[asked] != moves[0]).any():
             raise NotSearchable("the player's script does not always answer a position alike")
-    if not legal[np.arange(len(turns)), moves[0]].all():
+    if not legal[np.arange(count), moves[0]].all():
         raise NotSearchable("the player's script makes moves that the mask forbids")
     return cast(Array, moves[0])
+
+
+def _state(script: Scripted) -> bytes:
+    try:
+        return script_state(script.act)
+    except Exception as error:
+        raise NotSearchable(f"the player's script may keep state ({error})") from None

@@ -1,9 +1,8 @@
-"""Every position of a small deterministic game, found by playing it.
+"""Every position of a small game of perfect information, found by playing it.
 
-No env is ever copied. Games start from a reset and steer towards moves that nobody has tried. Two
-turns are one position if the same agent sees the same after as many moves and the same rewards.
-Each move that is played again, from another seed or by another route, must lead where it led
-before. That is what rules out dice and hidden cards.
+Games start from a reset and steer towards moves that nobody has tried. Two routes lead to one
+position only if the game's whole state is the same, and so is all that a player is shown. A move
+that is played again, from another seed or by another route, must lead where it led before.
 """
 
 import dataclasses
@@ -13,16 +12,18 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
+import cloudpickle
 import numpy as np
 
 from marl.data.batch import Array
 from marl.data.lives import grown
 from marl.data.observations import Observations
 from marl.evaluation.best_response.contest import Contest
+from marl.evaluation.best_response.true_states import CannotCopy, Routes, State, Step, true_states
 from marl.evaluation.referee import Referee
+from marl.evaluation.seating import Roster, RosterAssigner
 from marl.policies.actor import Actor
 from marl.policies.distribution import full_mask
-from marl.sampling.assigners import NamedAssigner
 from marl.sampling.episodes import Episode
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.worlds import Spaces
@@ -36,21 +37,28 @@ _MOST_CELLS = 2**24
 _TICKS_PER_SWEEP = 8
 UNTRIED, ILLEGAL = -1, -2
 _START = 0
-"""A position before the reset, whose only move leads to the first turn."""
-_CHANCE = "it has chance or hidden information"
+"""A position before the reset, whose only move leads to the start."""
+_CHANCE = "it has chance, though it declares perfect information"
 
 
 class NotSearchable(Exception):
     """The text says why, and completes "the game was not searched, as ..."."""
 
 
-class Turn(NamedTuple):
+class OpenPosition(NamedTuple):
+    """One in which an agent must move."""
+
     agent: Hashable
     team: str
     spaces: Spaces
     obs: Array
     """Packed, with a leading axis of 1."""
     info: Mapping[str, Any]
+    turns: Counter[Hashable]
+    """How many each agent has had, this one included."""
+    shown: Hashable
+    """All that the env reported."""
+    state: State
 
 
 class Ending(NamedTuple):
@@ -61,17 +69,31 @@ class Ending(NamedTuple):
 
 @dataclass(frozen=True)
 class GameGraph:
-    positions: list[Turn | Ending | None]
+    positions: list[OpenPosition | Ending | None]
     children: Array
     """[positions, moves]: where each move leads, or ILLEGAL."""
     levels: list[Array]
-    """The turns after each number of moves. The first level is the start alone."""
+    """The open positions after each number of moves. The first level is the start alone."""
+    no_winner: str
+    """Why summed rewards name no winner, if they do not."""
 
 
-def explore(contest: Contest, referee: Referee, native: bool) -> GameGraph:
+def explore(contest: Contest, native: bool) -> GameGraph:
     """Raises NotSearchable."""
-    run = dataclasses.replace(contest.run, max_ticks=contest.max_ticks)
-    with closing(contest.open_loop(run, lambda loop: _Assigner(loop, contest, referee))) as loop:
+    states = true_states(contest.source, may_crash=contest.run.worker_restarts > 0)
+    try:
+        return _explore(contest, native, states)
+    except CannotCopy:
+        return _explore(contest, native, Routes())
+
+
+def _explore(contest: Contest, native: bool, states: Routes) -> GameGraph:
+    run, referee = dataclasses.replace(contest.run, max_ticks=contest.max_ticks), contest.referee()
+
+    def make_assigner(loop: RolloutLoop) -> _Assigner:
+        return _Assigner(loop, _Explorer(loop, contest, referee, states))
+
+    with closing(contest.open_loop(run, make_assigner)) as loop:
         explorer = cast(_Assigner, loop.assigner).explorer
         explorer.most_positions = _MOST_POSITIONS[native]
         while explorer.games < _RANDOM_GAMES[native]:
@@ -81,25 +103,29 @@ def explore(contest: Contest, referee: Referee, native: bool) -> GameGraph:
             contest.keep_alive()
             for _ in range(_TICKS_PER_SWEEP):
                 loop.tick()
+    referee.warn()
     return explorer.graph()
 
 
 class _Explorer(Actor):
     checked = False
 
-    def __init__(self, loop: RolloutLoop, contest: Contest, referee: Referee) -> None:
+    def __init__(
+        self, loop: RolloutLoop, contest: Contest, referee: Referee, states: Routes
+    ) -> None:
+        self._states = states
         self._episodes, self._teams = loop.episodes, contest.fix_teams(loop)
         self._referee, self.games, self.most_positions = referee, 0, 0
         self._numbers: dict[Hashable, int] = {}
-        self._positions: list[Turn | Ending | None] = [None]
+        self._positions: list[OpenPosition | Ending | None] = [None]
         self._children = np.array([[UNTRIED]], np.int32)
         self._depth = np.full(1, -1)
-        """The moves before each turn, or -1."""
+        """The moves before each open position, or -1."""
         self._visits = np.zeros(1, np.int64)
         self._closed = np.zeros(1, np.bool_)
         """Positions below which every move has been tried."""
         self._steering = False
-        # Each world's last turn.
+        # Each world's last move.
         self._at, self._move, self._moves = np.zeros((3, len(loop.episodes.number)), np.int64)
         self._tick = np.full(len(self._at), -1)
 
@@ -115,8 +141,7 @@ class _Explorer(Actor):
         if self._moves[worlds].max() >= _LONGEST_GAME:
             raise NotSearchable("it is too large")
         legal = full_mask(seen.mask, len(seen), codec)
-        here = self._turns(seen, legal)
-        self._arrive(worlds, here)
+        here = self._locate(seen, legal)
         np.add.at(self._visits, here, 1)
 
         preference = rng.random(legal.shape) + 4 * legal
@@ -128,21 +153,40 @@ class _Explorer(Actor):
         self._moves[worlds] += 1
         return {"action": moves}
 
-    def _turns(self, seen: Observations, legal: Array) -> Array:
-        agents, depths = seen.agent, self._moves[seen.world]
-        earned = self._episodes.returns[seen.world].round(9) + 0.0
-        views = map(_row_bytes, (seen.obs, legal, earned))
-        here = []
-        for row, key in enumerate(zip(agents, depths.tolist(), *views, strict=True)):
+    def _locate(self, seen: Observations, legal: Array) -> Array:
+        """The position of each row, which its world's last move has led to."""
+        worlds, agents = seen.world, seen.agent
+        earned = self._episodes.returns[worlds].round(9) + 0.0
+        infos = [{}] * len(seen) if seen.infos is None else seen.infos
+        arrays = map(_row_bytes, (seen.obs, legal, earned))
+        shown = list(zip(agents, map(_hashable, infos), *arrays, strict=True))
+        parents, moves = self._at[worlds], self._move[worlds]
+        untried = np.flatnonzero(self._children[parents, moves] == UNTRIED).tolist()
+        rows = list({(parents[row], moves[row]): row for row in untried}.values())
+        before = [cast(OpenPosition | None, self._positions[parents[row]]) for row in rows]
+        steps = [
+            Step(last.state if last else None, moves[row], seen.obs[[row]], seen.spaces)
+            for row, last in zip(rows, before, strict=True)
+        ]
+        for row, last, step, state in zip(
+            rows, before, steps, self._states.after(steps), strict=True
+        ):
+            turns = Counter(last.turns if last else ())
+            turns[agents[row]] += 1
+            key = state.key, shown[row], frozenset(turns.items())
             if (number := self._numbers.get(key)) is None:
                 team = self._teams.names[seen.lives.team[seen.seats[row]]]
-                info = {} if seen.infos is None else seen.infos[row]
-                turn = Turn(agents[row], team, seen.spaces, seen.obs[[row]], info)
-                number = self._add(key, turn, legal.shape[1])
-                self._depth[number] = depths[row]
+                position = OpenPosition(
+                    agents[row], team, seen.spaces, step.obs, infos[row], turns, shown[row], state
+                )
+                number = self._add(key, position, legal.shape[1])
+                self._depth[number] = self._moves[worlds[row]]
                 self._children[number, np.flatnonzero(legal[row])] = UNTRIED
-            here.append(number)
-        return np.array(here)
+            self._children[parents[row], moves[row]] = number
+        here: Array = self._children[parents, moves]
+        if [getattr(self._positions[number], "shown", None) for number in here.tolist()] != shown:
+            raise NotSearchable(_CHANCE)
+        return here
 
     def finish(self, worlds: Array, episode_of: Callable[[int], Episode]) -> None:
         here = []
@@ -156,12 +200,12 @@ class _Explorer(Actor):
                 number = self._add(key, Ending(returns, scores), 1)
                 self._closed[number] = True
             here.append(self._numbers[key])
-        self._arrive(worlds, np.array(here))
+        self._end_at(worlds, np.array(here))
         self._at[worlds], self._move[worlds], self._moves[worlds] = _START, 0, 0
         self._tick[worlds] = -1
         self.games += len(worlds)
 
-    def _add(self, key: Hashable, position: Turn | Ending, moves: int) -> int:
+    def _add(self, key: Hashable, position: OpenPosition | Ending, moves: int) -> int:
         number = self._numbers[key] = len(self._positions)
         self._positions.append(position)
         if number > self.most_positions or number * moves > _MOST_CELLS:
@@ -175,7 +219,7 @@ class _Explorer(Actor):
             self._closed = grown(self._closed, 2 * number)
         return number
 
-    def _arrive(self, worlds: Array, here: Array) -> None:
+    def _end_at(self, worlds: Array, here: Array) -> None:
         edges = self._at[worlds], self._move[worlds]
         known = self._children[edges]
         self._children[edges] = np.where(known == UNTRIED, here, known)
@@ -186,7 +230,7 @@ class _Explorer(Actor):
         return [np.flatnonzero(self._depth == depth) for depth in range(self._depth.max() + 1)]
 
     def check_estimated_size(self) -> None:
-        """Among n positions, one pair of random games in n meets. So give up early where few do."""
+        """Give up early if random games seldom meet: among n positions, one pair in n does."""
         estimate = 0.0
         for visits in (self._visits[level] for level in self._levels()):
             pairs, meetings = visits.sum() * (visits.sum() - 1), (visits * (visits - 1)).sum()
@@ -205,15 +249,16 @@ class _Explorer(Actor):
         return not self._closed[self._children[_START, 0]]
 
     def graph(self) -> GameGraph:
-        return GameGraph(self._positions, self._children[: len(self._positions)], self._levels())
+        children = self._children[: len(self._positions)]
+        return GameGraph(self._positions, children, self._levels(), self._referee.no_winner)
 
 
-class _Assigner(NamedAssigner):
+class _Assigner(RosterAssigner):
     reads_results = True
 
-    def __init__(self, loop: RolloutLoop, contest: Contest, referee: Referee) -> None:
-        self.explorer = _Explorer(loop, contest, referee)
-        super().__init__(loop.actors, {"explorer": self.explorer}, None)
+    def __init__(self, loop: RolloutLoop, explorer: _Explorer) -> None:
+        super().__init__(loop.actors, Roster({"explorer": explorer}))
+        self.explorer = explorer
 
     def finish(self, worlds: Array, episode_of: Callable[[int], Episode]) -> None:
         self.explorer.finish(worlds, episode_of)
@@ -222,3 +267,17 @@ class _Assigner(NamedAssigner):
 def _row_bytes(rows: Array) -> list[bytes]:
     flat = np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8)
     return cast(list[bytes], flat.view(f"V{flat.shape[1]}").ravel().tolist())
+
+
+def _hashable(info: Any) -> Hashable:
+    """Equal for equal infos. A pickle of the whole also tells which of its parts are one object."""
+    if isinstance(info, Mapping):
+        return tuple((key, _hashable(value)) for key, value in info.items())
+    if isinstance(info, list | tuple):
+        return type(info), *map(_hashable, info)
+    if isinstance(info, np.ndarray) and not info.dtype.hasobject:
+        return info.dtype, info.shape, info.tobytes()
+    try:
+        return cast(bytes, cloudpickle.dumps(info))
+    except Exception:
+        raise NotSearchable(f"its infos hold {info!r:.80}, which cannot be compared") from None
