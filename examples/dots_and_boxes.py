@@ -48,7 +48,8 @@ def text(board, player):
 
 def env():
     rules = {"start": start, "legal": legal, "play": play, "result": result, "observe": observe}
-    return BoardGame("dots_and_boxes", board=16, moves=12, observation=20, text=text, **rules)
+    sizes = {"board": 16, "moves": 12, "observation": 20}
+    return BoardGame("dots_and_boxes", text=text, return_bounds=(-1, 1), **sizes, **rules)
 
 
 if __name__ == "__main__":

@@ -130,8 +130,9 @@ class BoardGame(NativeEnv):
         return rules.make_rules(self._compiled, self._shape, self.players, self.moves, self._trace)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the pointers to compiled code, which a copy finds again."""
-        return {k: v for k, v in vars(self).items() if k not in ("_compiled", "_rules")}
+        """Without the pointers to compiled code, which a copy finds again, or the last call."""
+        state = {k: v for k, v in vars(self).items() if k not in ("_compiled", "_rules")}
+        return state | {"_trace": np.zeros(2, np.int64)}
 
     def _run(self, loop: Any, states: States, *args: Any, row: int | None = None) -> None:
         """Call `loop(rules, states, *args)`, a kernel. An error names the function and board."""

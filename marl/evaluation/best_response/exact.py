@@ -30,7 +30,9 @@ _TIE = 1e-9
 
 def check_player(contest: Contest) -> None:
     """Raises NotSearchable for a player whose chances may depend on more than the position."""
-    for policy in contest.roster.values():
+    if contest.player.needs_birth:
+        raise NotSearchable("the player's assign depends on each agent's birth")
+    for policy in contest.player.values():
         if isinstance(policy, Policy):
             own_actor = type(policy).make_actor is not Policy.make_actor
             known = not own_actor and all(e.name == "info_values" for e in policy.layout.extras)
@@ -108,7 +110,7 @@ def _player_chances(graph: GameGraph, contest: Contest) -> Array:
     for (name, spaces), numbers in served.items():
         positions = [cast(OpenPosition, graph.positions[number]) for number in numbers]
         legal = graph.children[numbers, : spaces.action.mask_width] >= 0
-        found = _chances(contest.roster[name], positions, legal, contest.greedy)
+        found = _chances(contest.player[name], positions, legal, contest.greedy)
         chances[numbers, : legal.shape[1]] = found
     return chances
 

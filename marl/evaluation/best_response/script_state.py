@@ -1,5 +1,6 @@
 """Everything that a script could remember or draw from, so that a change in it can be noticed."""
 
+import functools
 import io
 import pickle
 import random
@@ -12,6 +13,8 @@ import numpy as np
 import torch
 
 from marl.settings.imports import is_installed
+
+_CACHED = type(functools.cache(abs))
 
 
 def script_state(script: Any) -> bytes:
@@ -35,6 +38,8 @@ class _StatePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, MethodType):
             return _as_list([value.__self__, value.__func__])
+        if isinstance(value, _CACHED):  # Its cache changes no answer.
+            return _as_list([value.__wrapped__])
         if not isinstance(value, FunctionType | type | ModuleType) or value is list:
             return NotImplemented
         if not self._is_users(value):
