@@ -70,7 +70,7 @@ class _CompileListener(event.Listener):
 _count_from_a_random_number()
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_count_from_a_random_number)
-event.register("numba:compile", _CompileListener())  # type: ignore[no-untyped-call]
+event.register("numba:compile", _CompileListener())
 
 
 @overload
@@ -132,7 +132,7 @@ class _Cache(NullCache):
         target_context.refresh()
         settings = [str(getattr(numba.config, name, None)) for name in _SETTINGS]
         machine = target_context.codegen().magic_tuple(), settings
-        arguments, result = normalize_signature(sig)  # type: ignore[no-untyped-call]
+        arguments, result = normalize_signature(sig)
         store = self._store
         try:
             source = Fingerprint(self._dispatcher, arguments, result, machine)

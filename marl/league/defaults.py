@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from marl.algorithms.actor_critic.settings import PPO
 from marl.algorithms.base import Algorithm
-from marl.algorithms.klent.learner import KLENT
+from marl.algorithms.klent.settings import KLENT
 from marl.league.game_kind import GameKind, find_game_kind
 from marl.runs.run_config import RunConfig
 from marl.search.examination import Findings, examine

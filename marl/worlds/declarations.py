@@ -48,7 +48,8 @@ def read_declaration(env: Any) -> Declaration:
     # An env that is no wrapper makes a game of its own out of any env that it holds.
     game = unwrapped(env)
     wrapping = list(takewhile(lambda layer: layer is not game, layers(env)))
-    perfect, bounds, pays_at_end, inner = False, None, False, {}
+    perfect, bounds, pays_at_end = False, None, False
+    inner: dict[str, Any] = {}
     for layer in (game, *reversed(wrapping)):
         said = _metadata(layer)
         if layer is game:

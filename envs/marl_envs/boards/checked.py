@@ -5,6 +5,8 @@ checks here, a wrong index would overwrite the neighbouring world, and an endles
 kill the interpreter. Callees are compiled again as checked copies; the originals stay as they are.
 """
 
+# mypy: allow-untyped-calls
+
 import ctypes
 import hashlib
 import random
@@ -81,7 +83,7 @@ def _uncheckable(function: Any) -> ForbiddenCall:
     )
 
 
-def _with_checks(options: dict[str, Any]) -> dict[str, Any]:
+def _with_checks(options: dict[str, Any]) -> Any:
     # Inlined code would skip the passes below, and parallel loops raise no errors.
     kept = {name: options[name] for name in options.keys() - {"inline", "parallel", "nopython"}}
     return kept | CHECKS

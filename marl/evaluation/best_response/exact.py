@@ -89,7 +89,7 @@ def _reach(graph: GameGraph, chances: Array, own: Array, best_moves: Array, wins
             turn = position.agent, position.turns[position.agent]
             alike[turn, position.obs.tobytes(), (children[row] >= 0).tobytes()].append(row)
         for view, rows in alike.items():
-            allowed = best_moves[level[rows]].all(axis=0)
+            allowed = cast(Array, best_moves[level[rows]].all(axis=0))
             most_wins = np.where(allowed, reach[level[rows]] @ wins[children[rows]], -1).argmax()
             move = chosen.setdefault(view, int(most_wins))
             if not allowed[move]:

@@ -157,7 +157,7 @@ class _Explorer(Actor):
         """The position of each row, which its world's last move has led to."""
         worlds, agents = seen.world, seen.agent
         earned = self._episodes.returns[worlds].round(9) + 0.0
-        infos = [{}] * len(seen) if seen.infos is None else seen.infos
+        infos: Any = [{}] * len(seen) if seen.infos is None else seen.infos
         arrays = map(_row_bytes, (seen.obs, legal, earned))
         shown = list(zip(agents, map(_hashable, infos), *arrays, strict=True))
         parents, moves = self._at[worlds], self._move[worlds]
