@@ -12,7 +12,7 @@ from marl.data.batch import Array
 from marl.distributed.communicator import Communicator
 from marl.evaluation.layout import Layout, check_rivals, starting_layout
 from marl.evaluation.partners import find_partners
-from marl.evaluation.referee import DEFAULT_MAX_TICKS, Outcome, Referee, leaders, won_and_drawn
+from marl.evaluation.referee import DEFAULT_MAX_TICKS, Outcome, Referee, won_and_drawn
 from marl.evaluation.seating import Roster, RosterAssigner, TeamAssigner
 from marl.sampling.actor_table import PolicyBinding
 from marl.sampling.assigners import Births, PolicyAssigner
@@ -121,15 +121,27 @@ class Arena:
                 assigner = self.assigner(loop, own, against, team, theirs)
             return assigner if episodes is None else Quota(assigner, loop, episodes)
 
-        count = min(self.run.num_envs, episodes or self.run.num_envs)
+        infos = roster.needs_infos or (against is not None and against.needs_infos)
+        teams = self.teams if against is None else self.team_naming
+        return self.open_with(make_assigner, infos, teams, episodes)
+
+    def open_with(
+        self,
+        assigner: MakeAssigner,
+        infos: bool,
+        teams: Naming | None,
+        most_worlds: int | None = None,
+    ) -> RolloutLoop:
+        """A loop that keeps the lives and the teams' returns of whole games."""
+        count = min(self.run.num_envs, most_worlds or self.run.num_envs)
         return open_loop(
             self.source,
             replace(self.run, num_envs=count, max_ticks=self.max_ticks, ranks=1),
-            make_assigner,
+            assigner,
             first_world=self.first_world,
-            infos=roster.needs_infos or (against is not None and against.needs_infos),
+            infos=infos,
             track_teams=True,
-            teams=self.teams if against is None else self.team_naming,
+            teams=teams,
             keep_lives=True,
         )
 
@@ -170,13 +182,11 @@ class Arena:
             episode._spaces_of[life] = spaces.key
         episode._count_lives()
         scores = self.referee().judge([episode])[0] or {}
-        first = leaders(scores)
-        return {
-            agent: "lost" if team not in first else "won" if won else "drew"
-            for agent, team in team_of.items()
-            if team in scores
-            for won, _ in [won_and_drawn(scores, [team])]
-        }
+        results: dict[Hashable, Literal["won", "lost", "drew"]] = {}
+        for agent in (agent for agent in totals if team_of[agent] in scores):
+            won, drawn = won_and_drawn(scores, [team_of[agent]])
+            results[agent] = "won" if won else "drew" if drawn else "lost"
+        return results
 
 
 def _whole_life(life: int, agent: Hashable, team: str, total: float, game: Episode) -> LifeRecord:

@@ -13,34 +13,17 @@ from marl.errors import SettingsError
 from marl.policies.actor import Actor, BadDecision, check_decisions
 from marl.policies.policy import Policy
 from marl.sampling.episodes import Episodes
-from marl.sampling.naming import with_birth
 from marl.sampling.rows import RowTable
 from marl.sampling.team_log import TeamLog
 from marl.settings.exploration import EpsilonGreedy, Ladder
-from marl.settings.per_policy import Naming
 from marl.settings.schedule import Linear
 from marl.worlds.spaces import Spaces
 
 AnyPolicy = Policy | Actor
 
 
-def check_policies(policies: object, argument: str = "policies") -> None:
-    if not hasattr(policies, "items"):
-        raise SettingsError(f"{argument} must be a dict from names to policies, not {policies!r}")
-    for name, policy in policies.items():
-        if not isinstance(name, str) or not name:
-            raise SettingsError(f"{argument} must have text for names, not {name!r}")
-        if not isinstance(policy, AnyPolicy):
-            hint = "; wrap a function in marl.Scripted(...)" if callable(policy) else ""
-            raise SettingsError(f"{argument}[{name!r}] is not a policy: {policy!r}{hint}")
-
-
 def fits(policy: AnyPolicy, spaces: Spaces) -> bool:
     return policy.spaces in (None, spaces)
-
-
-def need_infos(policies: Mapping[str, AnyPolicy], assign: Naming | None) -> bool:
-    return any(policy.needs_infos for policy in policies.values()) or bool(with_birth(assign))
 
 
 class Explorer:

@@ -1,18 +1,14 @@
 """The game and the player that a response is sought for."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from marl.errors import SettingsError
 from marl.evaluation.arena import Arena, MakeAssigner
 from marl.evaluation.layout import Layout
-from marl.evaluation.players import as_roster
 from marl.evaluation.seating import Roster
-from marl.sampling.actor_table import AnyPolicy
 from marl.sampling.naming import Teams
 from marl.sampling.rollout_loop import RolloutLoop, open_loop
-from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
 from marl.worlds import Spaces
 
@@ -20,23 +16,14 @@ from marl.worlds import Spaces
 @dataclass(frozen=True, kw_only=True)
 class Contest(Arena):
     layout: Layout = field()
-    player: Mapping[str, AnyPolicy]
+    player: Roster
     greedy: bool
-    assign: Naming | None = None
-
-    @cached_property
-    def roster(self) -> Roster:
-        return as_roster(self.player, assign=self.assign).without_fixed()
-
-    @property
-    def needs_infos(self) -> bool:
-        return self.roster.needs_infos
 
     def policy_name(self, agent: Hashable, team: str, spaces: Spaces) -> str:
-        if (name := self.roster.policy_name(agent, team, spaces)) is None:
+        if (name := self.player.policy_name(agent, team, spaces)) is None:
             raise SettingsError(
                 f"the player cannot play {agent!r} of the team {team!r}: none of its policies "
-                f"{list(self.roster)} has {spaces}"
+                f"{list(self.player)} has {spaces}"
             )
         return name
 
@@ -51,7 +38,7 @@ class Contest(Arena):
             self.source,
             run,
             make_assigner,
-            infos=infos or self.needs_infos,
+            infos=infos or self.player.needs_infos,
             track_teams=True,
             teams=self.team_naming,
             keep_lives=True,

@@ -42,14 +42,14 @@ class _ResponseScheme(Scheme):
     def __init__(self, contest: Contest, team: str, launch: Launch, source: EnvSource) -> None:
         super().__init__(launch, source)
         self._contest, self._team = contest, team
-        self.needs_infos |= contest.needs_infos
+        self.needs_infos |= contest.player.needs_infos
 
     def make_assigner(
         self, loop: RolloutLoop, learner_group: LearnerGroup, comm: Communicator
     ) -> PolicyAssigner:
         own = TrainingAssigner(loop, learner_group, self.launch.run_config, _RESPONSE)
         contest = self._contest
-        return contest.assigner(loop, lambda _: own, contest.roster, self._team, contest.greedy)
+        return contest.assigner(loop, lambda _: own, contest.player, self._team, contest.greedy)
 
 
 class _ResponseTrainer(Trainer):
@@ -68,7 +68,7 @@ def learned_response(
     referee: Referee,
 ) -> TeamResult:
     """Train for `contest.run.steps`. By default the test has a tenth as many games as training."""
-    teams_against(contest, contest.roster, [team])
+    teams_against(contest, contest.player, [team])
     run = dataclasses.replace(contest.run, max_ticks=contest.max_ticks)
     run_config = RunConfig(
         env=contest.source, algo=algo, net=net, teams=contest.team_naming, run=run
@@ -91,7 +91,7 @@ def learned_response(
         fresh = dataclasses.replace(contest, run=dataclasses.replace(run, seed=run.seed + seed))
         options: dict[str, Any] = {"greedy": greedy, "greedy_opponent": contest.greedy}
         loop = Arena.open_loop(
-            fresh, Roster(response), contest.roster, team, episodes=games, **options
+            fresh, Roster(response), contest.player, team, episodes=games, **options
         )
         return _summary(fresh.play(loop), team, referee)
 

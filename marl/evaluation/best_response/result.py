@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple, Self
 
-from marl.evaluation import referee
-
 Interval = tuple[float, float]
 
 
@@ -59,8 +57,3 @@ class BestResponse:
     def exploitability(self) -> float:
         """The mean return over the teams. In a zero-sum game it is 0 only at an equilibrium."""
         return fmean(self.mean_return.values())
-
-
-def won_and_drawn(scores: Mapping[str, float], team: str) -> tuple[bool, bool]:
-    """Whether the team is first alone, and whether it shares first place."""
-    return referee.won_and_drawn(scores, [team])
