@@ -20,6 +20,8 @@ from .errors import StorageError as StorageError
 from .errors import TrainingError as TrainingError
 from .errors import TrustError as TrustError
 from .evaluation.evaluate import evaluate as evaluate
+from .evaluation.player import Player as Player
+from .evaluation.sampler import Sampler as Sampler
 from .league.league import League as League
 from .policies.actor import Actor as Actor
 from .policies.exporting.onnx_file import export as export
@@ -33,8 +35,6 @@ from .runs.checkpoints import load as load
 from .runs.run import Run as Run
 from .runs.sweep import sweep as sweep
 from .sampling.naming import Birth as Birth
-from .evaluation.player import Player as Player
-from .evaluation.sampler import Sampler as Sampler
 from .search.actor import Search as Search
 from .settings.exploration import EpsilonGreedy as EpsilonGreedy
 from .settings.net import Net as Net

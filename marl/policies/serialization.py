@@ -127,8 +127,8 @@ def policy_from_tree(
     Unless the tree is the user's own or trusted, it may name only the `allowed` code, as
     `policy_code` lists it, and is built only as far as its weights go.
     """
-    trusted = trust or is_own(tree)
     try:
+        trusted = trust or is_own(tree)
         net = _stored_net(tree, name, given, trusted, allowed)
         if not trusted:
             check_inputs(_stored_spaces(tree), net, tree["weights"])

@@ -65,7 +65,7 @@ def admit(
         if not isinstance(tree, dict):
             continue
         if trust or is_own(tree):
-            networks.append(tree)
+            networks.append([tree.get("net"), tree.get("subclass")])  # The rest is not signed.
         else:
             net = for_policy(given.get("net"), name)
             named = subclass_code(tree) + _unreplaced(tree, "net", net)
@@ -76,8 +76,8 @@ def admit(
 
 
 def _signed_settings(config: Mapping[str, Any]) -> list[Any]:
-    named = {name: _code_named(name, stored) for name, stored in config.items()}
-    return [config.get("env"), config.get("env_args"), {k: v for k, v in named.items() if v}]
+    named = {name: stored for name, stored in config.items() if _code_named(name, stored)}
+    return [config.get("env"), config.get("env_args"), named]
 
 
 def _code_named(name: str, stored: Any) -> list[str]:
@@ -116,6 +116,6 @@ def _import_paths(name: str, stored: Any) -> list[str]:
     if name in _NOT_IMPORT_PATHS or is_mask_key:
         return []
     match stored:
-        case {"settings": _, "fields": {**fields}}:
-            return [text for field in fields.items() for text in _import_paths(*field)]
+        case {"settings": _, "fields": dict(fields)}:
+            return [text for key in fields for text in _import_paths(key, fields[key])]
     return [text for text in leaves(stored) if isinstance(text, str) and ":" in text]

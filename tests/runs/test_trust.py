@@ -92,6 +92,11 @@ def test_an_edited_run_is_no_longer_ones_own_and_says_what_it_would_run(run, kin
     assert not Path("ran").exists()
 
 
+def test_only_what_is_signed_is_imported(run):
+    edit(run, lambda tree: tree["policies"]["player"].update(extra=CODE))
+    assert list(marl.Run(run).policies) == ["player"] and not Path("ran").exists()
+
+
 def test_a_resume_asks_before_it_makes_a_hook(run):
     edit(run, lambda tree: tree["state"].update(hooks=[{"name": "Env", **OWN_CLASS}]), "state")
     with pytest.raises(marl.TrustError, match="hooks: payload:Env"):
