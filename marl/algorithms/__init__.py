@@ -16,9 +16,7 @@ PATHS = {
     "evolution": "marl.algorithms.evolution.settings:Evolution",
     "klent": "marl.algorithms.klent.settings:KLENT",
 }
-"""The short names that `--algo` takes."""
-TORCH_FREE = ("ppo", "a2c", "dqn")
-"""Those whose settings are apart from their learners, so that --help can always list them."""
+"""The short names that `--algo` takes. None of these modules imports torch."""
 
 
 def find_algorithm(name: str) -> type[Algorithm]:

@@ -1,7 +1,12 @@
-"""How the backward pass of a compiled function hands its gradients to torch."""
+"""How compiled functions take part in torch's backward pass.
+
+On a minibatch, torch spends longer on a node of its graph, or on handing over a gradient for each
+weight, than a kernel does on a small layer. So kernels add weights' gradients straight to a
+`GradientBuffer`, and those that come before the first torch operation stay out of the graph.
+"""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,33 +17,58 @@ from torch._utils import _unflatten_dense_tensors
 
 from marl.kernels import Array, f32
 
-_filling: ContextVar[tuple["GradientBuffer", Any] | None] = ContextVar("filling", default=None)
+Backward = Callable[..., Sequence[Array | None]]
+"""From a gradient for each output, to one for each input that needs it."""
+_ENGINE: Any = torch.autograd.Variable._execution_engine
+_filling: ContextVar["GradientBuffer | None"] = ContextVar("filling", default=None)
 
 
 class GradientBuffer:
-    """The gradients of some weights, end to end in `flat`.
-
-    Kernels add to it directly. Passing a tensor for each weight through torch would cost a small
-    network more than its arithmetic.
-    """
+    """The gradients of some weights, end to end in `flat`."""
 
     def __init__(self, weights: Sequence[Tensor], flat: Tensor) -> None:
-        self._weights, self._flat, sizes = weights, flat, [weight.numel() for weight in weights]
+        self._weights, self._flat = weights, flat
         self.gradients = list(_unflatten_dense_tensors(flat, weights))
+        self.starts = [0, *itertools.accumulate(weight.numel() for weight in weights)]
         self._numbers = {id(weight): number for number, weight in enumerate(weights)}
-        self._starts = [0, *itertools.accumulate(sizes)]
+        self._leaves: dict[int, Tensor] = {}
+        """By id, the outputs of the functions that stay out of torch's graph."""
+        self._tape: list[tuple[Sequence[Tensor], Backward, Sequence[Tensor | None]]] = []
+        self._has_nodes = False
+        self._backward_pass: int | None = None
+        """Torch's number for it. A user's loss may start others, whose gradient is not wanted."""
 
-    def add_gradient(self, loss: Tensor) -> None:
-        """Of a loss that is one number."""
-        token = _filling.set((self, loss.grad_fn))
+    def add_gradient(self, loss: Callable[[], Tensor]) -> Tensor:
+        """Call `loss`, add the gradient of its sum, and return what it gave."""
+        token = _filling.set(self)
         try:
-            found = torch.autograd.grad(loss, self._weights, allow_unused=True)
+            with torch.enable_grad():
+                values = loss()
+            if self._has_nodes and values.grad_fn:
+                values.grad_fn.register_prehook(self._note_backward_pass)
+            wanted, ones = (*self._weights, *self._leaves.values()), torch.ones_like(values)
+            # This is `torch.autograd.grad(..., allow_unused=True)`, without its checks in Python.
+            found = _ENGINE.run_backward((values,), (ones,), False, False, wanted, True, False)
+            pairs = zip(self.gradients, found, strict=False)
+            if given := [pair for pair in pairs if pair[1] is not None]:
+                torch._foreach_add_(*zip(*given, strict=True))
+            self._run_tape(found[len(self._weights) :])
         finally:
             _filling.reset(token)
-        if pairs := [
-            pair for pair in zip(self.gradients, found, strict=True) if pair[1] is not None
-        ]:
-            torch._foreach_add_(*zip(*pairs, strict=True))
+            self._leaves, self._tape, self._has_nodes, self._backward_pass = {}, [], False, None
+        return values
+
+    def _note_backward_pass(self, gradients: Any) -> None:
+        self._backward_pass = torch._C._current_graph_task_id()
+
+    def _run_tape(self, of_leaves: Sequence[Tensor | None]) -> None:
+        pairs = zip(self._leaves, of_leaves, strict=True)
+        found = {leaf: given.contiguous().numpy() for leaf, given in pairs if given is not None}
+        for outputs, backward, inputs in reversed(self._tape):
+            given = [found[id(x)] if id(x) in found else np.zeros(x.shape, f32) for x in outputs]
+            for leaf, gradient in zip(map(id, inputs), backward(*given), strict=True):
+                if gradient is not None:
+                    found[leaf] = found[leaf] + gradient if leaf in found else gradient
 
     def part_for(self, weights: Sequence[Tensor], size: int) -> Array | None:
         """None unless they lie here in a row, and no hook waits for their gradients."""
@@ -46,31 +76,65 @@ class GradientBuffer:
         for number, weight in enumerate(weights, first):
             if self._numbers.get(id(weight)) != number or weight._backward_hooks:
                 return None
-        part = self._flat.numpy()[self._starts[first] : self._starts[first + len(weights)]]
+        part = self._flat.numpy()[self.starts[first] : self.starts[first + len(weights)]]
         return part if len(part) == size and part.dtype == f32 else None
 
 
-def gradient_target(weights: Sequence[Tensor], size: int) -> tuple[Array, Sequence[Tensor | None]]:
-    """A flat array to add these weights' gradient to, and what `backward` returns for them."""
-    buffer, root = _filling.get() or (None, None)
-    # A user's backward pass may start another one, whose gradient is not the loss's.
-    if buffer and torch._C._will_engine_execute_node(root):  # type: ignore[attr-defined]
+def as_node(
+    outputs: Sequence[Array],
+    backward: Backward,
+    inputs: Sequence[Tensor | None] = (),
+    in_torch: Callable[[], Sequence[Tensor]] | None = None,
+) -> Sequence[Tensor]:
+    """A kernel's outputs as tensors, whose gradient `backward` takes to the inputs.
+
+    Without inputs, it is called only by `GradientBuffer.add_gradient`, for weights that it knows.
+    `in_torch` computes the outputs again, for `create_graph=True`, as in a gradient penalty.
+    """
+    needed = [id(each) for each in inputs if each is not None and each.requires_grad]
+    if not torch.is_grad_enabled() or (inputs and not needed):
+        return [torch.from_numpy(output) for output in outputs]
+    buffer = _filling.get()
+    if buffer is None or not all(map(buffer._leaves.__contains__, needed)):
+        if buffer:
+            buffer._has_nodes = True
+        tensors: Sequence[Tensor] = _Node.apply((outputs, backward, in_torch), *inputs)
+        return tensors
+    leaves = [torch.from_numpy(output).requires_grad_() for output in outputs]
+    buffer._leaves.update(zip(map(id, leaves), leaves, strict=True))
+    buffer._tape.append((leaves, backward, inputs))
+    return leaves
+
+
+def gradient_target(weights: Sequence[Tensor], size: int) -> tuple[Array, Sequence[Array | None]]:
+    """A flat array to add these weights' gradient to, and what `Backward` returns for them."""
+    buffer = _filling.get()
+    if buffer and buffer._backward_pass == torch._C._current_graph_task_id():
         part = buffer.part_for(weights, size)
         if part is not None:
             return part, [None] * len(weights)
-    flat = np.zeros(size, f32)
-    return flat, _unflatten_dense_tensors(torch.from_numpy(flat), weights)
+    flat, ends = np.zeros(size, f32), itertools.accumulate(weight.numel() for weight in weights)
+    pairs = zip(weights, ends, strict=True)
+    return flat, [flat[end - weight.numel() : end].reshape(weight.shape) for weight, end in pairs]
 
 
-def torch_gradients(
-    ctx: Any, outputs: Sequence[Tensor], gradients: Sequence[Tensor], inputs: Sequence[Any]
-) -> tuple[Tensor | None, ...]:
-    """What `backward` returns, from the function's outputs computed again in torch.
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, given: Any, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        outputs, ctx.run_backward, ctx.in_torch = given
+        ctx.inputs = inputs
+        return tuple(map(torch.from_numpy, outputs))
 
-    For `create_graph=True`, as in a gradient penalty: a kernel's result has no graph.
-    """
-    pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
-    needed = [each for each, needs in zip(inputs, ctx.needs_input_grad, strict=True) if needs]
-    results, given = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(results, needed, given, create_graph=True, allow_unused=True))
-    return tuple(next(found) if needs else None for needs in ctx.needs_input_grad)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            found = ctx.run_backward(*(each.contiguous().numpy() for each in gradients))
+            return None, *(None if each is None else torch.from_numpy(each) for each in found)
+        if ctx.in_torch is None:
+            raise RuntimeError("this compiled function has no second derivative; set fused=False")
+        pairs = zip(ctx.in_torch(), gradients, strict=True)
+        outputs, given = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+        needs = ctx.needs_input_grad[1:]
+        needed = list(itertools.compress(ctx.inputs, needs))
+        again = list(torch.autograd.grad(outputs, needed, given, None, True, allow_unused=True))
+        return None, *(again.pop(0) if need else None for need in needs)

@@ -73,6 +73,8 @@ def log_prob_and_entropy(
                 log_p[i] -= top
                 p[i] = f32(0) if log_p[i] < -80 else math.exp(log_p[i])
                 total += p[i]
+            if not 0 <= chosen[row, choice] < sizes[choice]:
+                raise IndexError("an action is outside its space")
             log_total, taken = f32(math.log(total)), start + np.uint64(chosen[row, choice])
             for i in range(start, end):
                 log_p[i] -= log_total

@@ -12,10 +12,11 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from marl.kernels import Array, f32, kernel, simd
 from marl.kernels.dense import activate
-from marl.kernels.simd import NARROW, WIDE, differences, transpose_tile
-from marl.kernels.sparse import NARROWEST, add_rows
+from marl.kernels.simd import NARROW, WIDE, add_rows, differences, transpose_tile
 
 BLOCK = 64
+NARROWEST = 96
+"""Narrower inputs gain nothing from being sparse."""
 _DENSEST = 0.25
 _NEGLIGIBLE = f32(1e-25)
 """A smaller gradient, as of an unlikely action, makes subnormal numbers, which slow a product."""
@@ -34,6 +35,9 @@ class Sparse(NamedTuple):
     columns: Array
     values: Array
     baseline: Array
+
+    def take(self, rows: Array) -> "Sparse":
+        return Sparse(*_take(self.starts, self.columns, self.values, rows), self.baseline)
 
 
 DENSE = Sparse(np.zeros(0, np.int64), np.zeros(0, np.int32), np.zeros(0, f32), np.zeros(0, f32))
@@ -74,6 +78,22 @@ def _compress(inputs: Array) -> tuple[Array, Array, Array, Array]:
             break
         starts[row + 1] = count
     return starts, columns, values, baseline
+
+
+@kernel
+def _take(starts: Array, columns: Array, values: Array, rows: Array) -> tuple[Array, Array, Array]:
+    begins, ends, taken = starts[:-1], starts[1:], np.zeros(len(rows) + 1, np.int64)
+    for i in range(len(rows)):
+        taken[i + 1] = taken[i] + ends[rows[i]] - begins[rows[i]]
+    own_columns, own_values = np.empty(taken[-1], np.int32), np.empty(taken[-1], f32)
+    for i in range(len(rows)):
+        to, at = np.uint64(taken[i]), np.uint64(begins[rows[i]])
+        for entry in range(np.uint64(taken[i + 1] - taken[i])):
+            own_columns[to + entry], own_values[to + entry] = (
+                columns[at + entry],
+                values[at + entry],
+            )
+    return taken, own_columns, own_values
 
 
 @kernel

@@ -27,7 +27,7 @@ def forward(members: Array, owners: Array, pooled: Array) -> Array:
 
 
 @kernel
-def backward(members: Array, owners: Array, pooled: Array, counts: Array, pulls: Array) -> Array:
+def backward(members: Array, owners: Array, pooled: Array, counts: Array, gradient: Array) -> Array:
     """The members' gradient. Those that tie for a maximum share its gradient, as in torch."""
     width = members.shape[1]
     shares, found = np.zeros((len(pooled), width), f32), np.empty(members.shape, f32)
@@ -37,10 +37,10 @@ def backward(members: Array, owners: Array, pooled: Array, counts: Array, pulls:
             ties[i] += f32(1) if member[i] == largest[i] else f32(0)
     for owner in range(len(pooled)):
         for i in range(width):
-            shares[owner, i] = pulls[owner, width + i] / max(shares[owner, i], f32(1))
+            shares[owner, i] = gradient[owner, width + i] / max(shares[owner, i], f32(1))
     for row in range(len(members)):
         owner, member, own = owners[row], members[row], found[row]
-        largest, share, mean = pooled[owner, width:], shares[owner], pulls[owner]
+        largest, share, mean = pooled[owner, width:], shares[owner], gradient[owner]
         part = f32(1) / f32(counts[owner])
         for i in range(width):
             own[i] = mean[i] * part + (share[i] if member[i] == largest[i] else f32(0))

@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from marl.kernels import Array
+from marl.kernels import Array, inline
 
 WIDE, NARROW = 64, 16
 TILE_ROWS = 4
@@ -98,46 +98,6 @@ def _weighted_rows(width: int) -> Any:
     return intrinsic(typed)
 
 
-def _generate_tile(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    emit = _Emitter(context, builder, signature, values, NARROW)
-    _, at, width, _, left_at, by_row, by_step, _, right_at, steps = values
-    places = [emit.offset(at, row, width) for row in range(TILE_ROWS)]
-    totals = [emit.start_sum(0, place) for place in places]
-    with cgutils.for_range(builder, steps) as loop:
-        vector = emit.vector(7, emit.offset(right_at, loop.index, width))
-        column = emit.offset(left_at, loop.index, by_step)
-        for row, total in enumerate(totals):
-            emit.add_product(total, emit.scalar(3, emit.offset(column, row, by_row)), vector)
-    for total, place in zip(totals, places, strict=True):
-        emit.end_sum(total, 0, place)
-    return context.get_dummy_value()
-
-
-def _typed_tile(
-    context: Any,
-    out: Any,
-    at: Any,
-    width: Any,
-    left: Any,
-    left_at: Any,
-    by_row: Any,
-    by_step: Any,
-    right: Any,
-    right_at: Any,
-    steps: Any,
-) -> Any:
-    """One TILE_ROWS x NARROW tile of a matrix product, on flat arrays:
-
-    for k in range(steps):
-        for row in range(TILE_ROWS):
-            scale = left[left_at + row * by_row + k * by_step]
-            out[at + row * width :][:NARROW] += scale * right[right_at + k * width :][:NARROW]
-    """
-    index = types.int64
-    signature = types.void(out, index, index, left, index, index, index, right, index, index)
-    return signature, _generate_tile
-
-
 def _product_tile(columns: int) -> Any:
     """Makes a function for one TILE_ROWS x `columns` tile of `out = start + left @ right`.
 
@@ -209,10 +169,33 @@ def differences(context: Any, one: Any, at: Any, other: Any, other_at: Any) -> A
     return types.uint64(one, types.int64, other, types.int64), generate
 
 
+@intrinsic
+def float_pointer(context: Any, address: Any) -> Any:
+    """For `numba.carray`, so that one call can reach any number of arrays."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.float32)(types.uint64), generate
+
+
 add_wide = _weighted_rows(WIDE)
 add_narrow = _weighted_rows(NARROW)
 wide_tile, half_tile, narrow_tile = map(_product_tile, (WIDE, WIDE // 2, NARROW))
-add_tile: Any = intrinsic(_typed_tile)
+
+
+@inline
+def add_rows(
+    out: Array, at: int, table: Array, width: int, rows: Array, scales: Array, first: int, last: int
+) -> None:
+    """`add_wide` and `add_narrow` over a width that is a multiple of NARROW."""
+    done = 0
+    while width - done >= WIDE:
+        add_wide(out, at + done, table, done, width, rows, scales, first, last)
+        done += WIDE
+    while done < width:
+        add_narrow(out, at + done, table, done, width, rows, scales, first, last)
+        done += NARROW
 
 
 def aligned_zeros(rows: int, width: int) -> Array:

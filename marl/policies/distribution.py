@@ -1,7 +1,7 @@
 """Action distributions: in numpy for acting, in torch for learning."""
 
+import contextlib
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from marl.data.batch import Array
 from marl.kernels import check_shape, choices, f32
-from marl.kernels.autograd import torch_gradients
+from marl.kernels.autograd import as_node
 from marl.kernels.choices import HALF_LOG_TAU, ILLEGAL
 from marl.policies.tensors import tensor
 from marl.worlds.codecs import ActionCodec
@@ -108,28 +108,39 @@ class Distribution:
 
     def log_prob_and_entropy(self, actions: Array) -> tuple[Tensor, Tensor]:
         """Of actions in the policy's form, as a batch holds them: choices count from 0."""
-        chosen, reals = self._split(np.asarray(actions))
-        if not self._fused:
-            return self._in_torch(chosen, reals)
-        given = self._codec, self._mask, chosen, reals
-        both: tuple[Tensor, Tensor] = _Compiled.apply(self._outputs, self._log_std, given)
-        return both
-
-    def _split(self, actions: Array) -> tuple[Array, Array]:
-        """Choices [rows, choices] and real numbers [rows, reals], checked against the space."""
-        codec, count = self._codec, len(self._codec.sizes)
+        codec, actions, count = self._codec, np.asarray(actions), len(self._codec.sizes)
         check_shape("actions", actions, (self._outputs.shape[0], *codec.dtype.shape))
         rows = actions[:, None] if codec.discrete else actions
-        chosen = rows[:, :count].astype(np.int64)
-        outside = chosen.view(np.uint64) >= codec.sizes.view(np.uint64)  # Negative ones too.
-        if actions.dtype.kind == "f":
-            outside |= chosen != rows[:, :count]
+        chosen, reals = rows[:, :count].astype(np.int64), rows[:, count:].astype(f32)
+        if self._fused and (actions.dtype.kind != "f" or (chosen == rows[:, :count]).all()):
+            with contextlib.suppress(IndexError):  # The error below says which action it is.
+                return self._compiled(chosen, reals)
+        outside = (chosen < 0) | (chosen >= codec.sizes) | (chosen != rows[:, :count])
         if outside.any():
             raise ValueError(
                 f"the action {actions[outside.any(axis=1)][0]} is outside {codec.space}; "
                 "choices are whole numbers that count from 0"
             )
-        return chosen, rows[:, count:].astype(f32)
+        return self._in_torch(chosen, reals)
+
+    def _compiled(self, chosen: Array, reals: Array) -> tuple[Tensor, Tensor]:
+        outputs, log_std = self._outputs, self._log_std
+        spread = _NO_LOG_STD if log_std is None else log_std.detach().numpy().astype(f32)
+        mask = _NO_MASK if self._mask is None else np.ascontiguousarray(self._mask, np.bool_)
+        *both, of_log_prob, of_entropy = choices.log_prob_and_entropy(
+            outputs.detach().contiguous().numpy(), spread, mask, self._codec.sizes, chosen, reals
+        )
+
+        def backward(by_log_prob: Array, by_entropy: Array) -> tuple[Array, Array | None]:
+            of_outputs, of_log_std = choices.log_prob_and_entropy_backward(
+                of_log_prob, of_entropy, spread, by_log_prob, by_entropy
+            )
+            return of_outputs, None if log_std is None else of_log_std
+
+        log_prob, entropy = as_node(
+            both, backward, (outputs, log_std), lambda: self._in_torch(chosen, reals)
+        )
+        return log_prob, entropy
 
     def _in_torch(self, chosen: Array, reals: Array) -> tuple[Tensor, Tensor]:
         device = self._outputs.device
@@ -156,36 +167,3 @@ class Distribution:
             gap = (self._mean - other._mean) / other._log_std.exp()
             divergence = divergence + (((2 * log_ratio).exp() + gap**2 - 1) / 2 - log_ratio).sum(1)
         return divergence
-
-
-class _Compiled(torch.autograd.Function):
-    """`log_prob_and_entropy` as one node of torch's graph."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, outputs: Tensor, log_std: Tensor | None, given: Any
-    ) -> tuple[Tensor, Tensor]:
-        codec, mask, chosen, reals = ctx.given = given
-        ctx.outputs, ctx.log_std = outputs, log_std
-        spread = _NO_LOG_STD if log_std is None else log_std.detach().numpy().astype(f32)
-        log_prob, entropy, *derivatives = choices.log_prob_and_entropy(
-            outputs.detach().contiguous().numpy(),
-            spread,
-            _NO_MASK if mask is None else np.ascontiguousarray(mask, np.bool_),
-            codec.sizes,
-            chosen,
-            reals,
-        )
-        ctx.kept = *derivatives, spread
-        return torch.from_numpy(log_prob), torch.from_numpy(entropy)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            (codec, mask, *actions), inputs = ctx.given, (ctx.outputs, ctx.log_std)
-            again = Distribution(codec, *inputs, mask, False)._in_torch(*actions)
-            return torch_gradients(ctx, again, gradients, (*inputs, None))
-        per_row = (gradient.contiguous().numpy() for gradient in gradients)
-        of_outputs, of_log_std = choices.log_prob_and_entropy_backward(*ctx.kept, *per_row)
-        of_spread = None if ctx.log_std is None else torch.from_numpy(of_log_std)
-        return torch.from_numpy(of_outputs), of_spread, None

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
 
 from marl.kernels import Array, check_indices, check_shape, f32, gate, layers
-from marl.kernels.autograd import gradient_target, torch_gradients
-from marl.kernels.sparse import SparseRows, sparse_rows
+from marl.kernels.autograd import as_node, gradient_target
 
 MOST_WEIGHTS = 2**18
 """Beyond this a network falls out of the CPU's cache, and torch's products are faster."""
-_NO_GRADIENT = np.zeros(0, f32)
+NO_GRADIENT, NO_INPUT_GRADIENT = np.zeros(0, f32), np.zeros((0, 0), f32)
+"""Tell `layers.backward` to skip that part."""
 
 
 class MLP(nn.Module):
@@ -38,11 +38,7 @@ class MLP(nn.Module):
             nn.init.orthogonal_(layer.weight, self.gain if layer is self.linears[-1] else 2**0.5)
             nn.init.zeros_(layer.bias)
 
-    def sparse_form(self, inputs: Tensor) -> SparseRows | None:
-        has_hidden = gate.takes(self, inputs) and len(self.widths) > 2
-        return sparse_rows(inputs, self.widths[1]) if has_hidden else None
-
-    def forward(self, inputs: Tensor, sparse: SparseRows | None = None) -> Tensor:
+    def forward(self, inputs: Tensor) -> Tensor:
         return self._run(self.whole, inputs)
 
     def at(self, inputs: Tensor, listed: Tensor) -> Tensor:
@@ -50,10 +46,25 @@ class MLP(nn.Module):
         if self._hidden.linears:
             inputs = self._hidden.activate(self._run(self._hidden, inputs))
         weight, bias = self.linears[-1].weight, self.linears[-1].bias
+
+        def in_torch() -> list[Tensor]:
+            return [((weight[listed] * inputs[:, None]).sum(dim=2) + bias[listed]) * (listed >= 0)]
+
         if not (gate.takes(self, inputs) and gate.suits(weight)):
-            return _listed_in_torch(inputs, listed, weight, bias)
-        outputs: Tensor = _CompiledListed.apply(inputs, listed, weight, bias)
-        return outputs
+            return in_torch()[0]
+        rows, places, table, shifts = (
+            each.detach().contiguous().numpy() for each in (inputs, listed, weight, bias)
+        )
+        check_shape("the last layer's inputs", rows, (len(places), table.shape[1]))
+        check_shape("the last layer's bias", shifts, table.shape[:1])
+        check_indices("the listed outputs", places, (len(rows), places.shape[-1]), len(table), -1)
+
+        def backward(given: Array) -> list[Array | None]:
+            flat, of_weights = gradient_target((weight, bias), table.size + shifts.size)
+            return [layers.listed_backward(rows, places, table, given, flat), *of_weights]
+
+        outputs = layers.listed_forward(rows, places, table, shifts)
+        return as_node([outputs], backward, (inputs, weight, bias), in_torch)[0]
 
     def _run(self, chain: "_Chain", inputs: Tensor) -> Tensor:
         compiled = self.fused and _compiled((chain,), inputs)
@@ -120,80 +131,28 @@ def _compiled(
     skipped = sparse is not layers.DENSE
     if any(chain.size - skipped * chain.shapes[0].numel() > MOST_WEIGHTS for chain in chains):
         return None
-    if not torch.is_grad_enabled():
-        return _forward(chains, weights, rows, sparse, False)[0]
-    weights = [weight.detach() for weight in weights] if frozen else weights
-    outputs: Sequence[Tensor] = _CompiledChains.apply(inputs, (chains, rows, sparse), *weights)
-    return outputs
-
-
-def _forward(
-    chains: Sequence[_Chain],
-    weights: Sequence[Tensor],
-    rows: Array,
-    sparse: layers.Sparse,
-    keep: bool,
-) -> tuple[tuple[Tensor, ...], list[tuple[Any, ...]]]:
-    """Each one's outputs, and the first arguments of its backward pass."""
-    parameters = _flatten_dense_tensors(weights).numpy()
-    if parameters.dtype != f32:
-        raise TypeError(f"the inputs are float32, but the layers' weights are {parameters.dtype}")
-    outputs, passes = [], []
+    with torch.no_grad():
+        parameters = _flatten_dense_tensors(weights)
+    if not gate.suits(parameters):
+        return None
+    rest, outputs, passes = parameters.numpy(), [], []
     for chain in chains:
-        network = parameters[: chain.size], chain.widths, chain.relu
-        found, kept = layers.forward(*network, rows, *sparse, keep)
-        outputs.append(torch.from_numpy(found))
+        network, rest = (rest[: chain.size], chain.widths, chain.relu), rest[chain.size :]
+        found, kept = layers.forward(*network, rows, *sparse, torch.is_grad_enabled())
+        outputs.append(found)
         passes.append((*network, kept, *sparse))
-        parameters = parameters[chain.size :]
-    return tuple(outputs), passes
+    trained = [] if frozen or not any(weight.requires_grad for weight in weights) else weights
 
-
-class _CompiledChains(torch.autograd.Function):
-    """One node of torch's graph for all the layers of all the MLPs."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, given: Any, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.chains, rows, sparse = given
-        outputs, ctx.passes = _forward(ctx.chains, weights, rows, sparse, True)
-        ctx.inputs, ctx.weights = inputs, weights
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        needs, inputs, weights = ctx.needs_input_grad, ctx.inputs, ctx.weights
-        if torch.is_grad_enabled():
-            outputs = [chain.in_torch(inputs) for chain in ctx.chains]
-            return torch_gradients(ctx, outputs, gradients, (inputs, None, *weights))
-        of_inputs = np.zeros(inputs.shape if needs[0] else (0, 0), f32)
-        rest, of_weights = _NO_GRADIENT, (None,) * len(weights)
-        if any(needs[2:]):
-            rest, of_weights = gradient_target(weights, sum(chain.size for chain in ctx.chains))
-        for chain, arguments, given in zip(ctx.chains, ctx.passes, gradients, strict=True):
-            layers.backward(*arguments, given.contiguous().numpy(), rest[: chain.size], of_inputs)
+    def backward(*gradients: Array) -> list[Array | None]:
+        of_inputs = np.zeros(rows.shape, f32) if inputs.requires_grad else NO_INPUT_GRADIENT
+        rest, of_weights = (
+            gradient_target(trained, len(parameters)) if trained else (NO_GRADIENT, ())
+        )
+        for chain, arguments, given in zip(chains, passes, gradients, strict=True):
+            layers.backward(*arguments, given, rest[: chain.size], of_inputs)
             rest = rest[chain.size :]
-        return torch.from_numpy(of_inputs) if needs[0] else None, None, *of_weights
+        return [of_inputs if inputs.requires_grad else None, *of_weights]
 
-
-def _listed_in_torch(inputs: Tensor, listed: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return ((weight[listed] * inputs[:, None]).sum(dim=2) + bias[listed]) * (listed >= 0)
-
-
-class _CompiledListed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
-        inputs, listed, weight, bias = (each.detach().contiguous().numpy() for each in tensors)
-        check_shape("the last layer's inputs", inputs, (len(listed), weight.shape[1]))
-        check_shape("the last layer's bias", bias, weight.shape[:1])
-        check_indices("the listed outputs", listed, (len(inputs), listed.shape[-1]), len(bias), -1)
-        ctx.arrays = inputs, listed.copy(), weight
-        ctx.save_for_backward(*tensors)
-        return torch.from_numpy(layers.listed_forward(inputs, listed, weight, bias))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return torch_gradients(ctx, [_listed_in_torch(*tensors)], gradients, tensors)
-        flat, of_weights = gradient_target(tensors[2:], sum(each.numel() for each in tensors[2:]))
-        of_inputs = layers.listed_backward(*ctx.arrays, gradients[0].contiguous().numpy(), flat)
-        return torch.from_numpy(of_inputs), None, *of_weights
+    return as_node(
+        outputs, backward, (inputs, *trained), lambda: [chain.in_torch(inputs) for chain in chains]
+    )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from marl.data.batch import Array
 from marl.kernels import check_shape, gate, patterns
-from marl.kernels.autograd import gradient_target
+from marl.kernels.autograd import as_node, gradient_target
 from marl.kernels.simd import NARROW
 from marl.worlds.codecs import leaves
 
@@ -103,10 +103,20 @@ class PatternEncoder(nn.Module):
         by_cell = np.ascontiguousarray(flags.transpose(1, 2, 0))
         return patterns.entries(by_cell, self._windows, self._digits, self._patterns)
 
+    def _compiled_sums(self, entries: Array, starts: Array) -> Tensor:
+        table = self.table
+
+        def backward(given: Array) -> Sequence[Array | None]:
+            flat, of_table = gradient_target([table], table.numel())
+            patterns.add_to_rows(flat.reshape(table.shape), entries, starts, given)
+            return of_table
+
+        sums = patterns.sum_rows(table.detach().numpy(), entries, starts)
+        return as_node([sums], backward, [table])[0]
+
     def _summed(self, boards: Tensor) -> Tensor:
         if self.compiled:
-            summed: Tensor = _SumRows.apply(self.table, *self._entries(boards.detach().numpy()))
-            return summed
+            return self._compiled_sums(*self._entries(boards.detach().numpy()))
         device, flags = boards.device, (boards.flatten(1, 2) != 0).long()
         first = flags * (flags.cumsum(2) == 1)
         cells = (first * torch.arange(1, flags.shape[2] + 1, device=device)).sum(2)
@@ -116,17 +126,3 @@ class PatternEncoder(nn.Module):
         looked_up = (self.table[rows] * (found != 0).unsqueeze(2)).sum(1)
         further = (flags - first).flatten(1).to(self.table.dtype)
         return self.table[0] + looked_up + further @ self.table[self._first_flag :]
-
-
-class _SumRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, entries: Array, starts: Array) -> Tensor:
-        ctx.entries, ctx.starts, ctx.table = entries, starts, table
-        return torch.from_numpy(patterns.sum_rows(table.detach().numpy(), entries, starts))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        flat, (of_table,) = gradient_target([ctx.table], ctx.table.numel())
-        given = gradients[0].contiguous().numpy()
-        patterns.add_to_rows(flat.reshape(ctx.table.shape), ctx.entries, ctx.starts, given)
-        return of_table, None, None

@@ -191,14 +191,14 @@ class Policy(RemembersArguments, nn.Module):
 
         With `lengths`, the rows are sequences, unrolled from their first states.
         """
-        device = self.device
-        inputs = self.layout.tensors(columns, device)
+        inputs = self.layout.tensors(columns, self.device)
         state = self._first_states(columns, lengths) if state is None else state
         outputs = self.network.unroll(inputs, state, lengths, value)
         logits, values = outputs.logits, outputs.value if value and self.head != "q" else None
         if self.head == "dueling_q" and values is not None:
             logits = logits + (values - logits.mean(dim=1))[:, None]
         if self.log_std is not None:
+            device = logits.device
             logits = tensor(self._centre, device).addcmul(logits, tensor(self._radius, device))
         if logits is outputs.logits and values is outputs.value:
             return outputs
@@ -232,9 +232,9 @@ class Policy(RemembersArguments, nn.Module):
 
     def action_log_std(self) -> Tensor | None:
         """In the action's own units. The network works in units of half the space's width."""
-        if self.log_std is None:
+        if (log_std := self.log_std) is None:
             return None
-        return self.log_std + tensor(np.log(self._radius[-len(self.log_std) :]), self.device)
+        return log_std + tensor(np.log(self._radius[-log_std.shape[0] :]), log_std.device)
 
     def distribution(self, columns: Columns, outputs: Outputs) -> Distribution:
         """Over the legal actions of these rows, given the outputs for them."""
@@ -295,11 +295,6 @@ class Policy(RemembersArguments, nn.Module):
         epsilon = np.full(1, self.evaluation_epsilon)
         chances: Array = choices.choice_probabilities(logits, mask, self.always_greedy, epsilon)[0]
         return chances
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _FORMAT_1_LAYERS and name not in self._modules and "network" in self._modules:
-            return getattr(self.network, name)
-        return super().__getattr__(name)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Takes the layers under their names of format 1 too."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from marl.data.batch import Array
 from marl.kernels import check_indices, gate, pooling
-from marl.kernels.autograd import torch_gradients
+from marl.kernels.autograd import as_node
 from marl.policies.mlp import MLP
 from marl.policies.normaliser import Total
 from marl.settings.net import Net
@@ -26,8 +26,7 @@ _POOLED = 2 * _WIDTH + 1
 def pool(members: Tensor, owners: Tensor, count: int, fused: bool = False) -> Tensor:
     """Members [n, width] -> [count, 2 * width + 1]: by owner, mean, maximum and log count."""
     if fused and gate.suits(members):
-        pooled: Tensor = _CompiledPool.apply(members, owners, count)
-        return pooled
+        return _compiled_pool(members, owners, count)
     empty = members.new_zeros(count, members.shape[1])
     heads = empty[:, :1].index_add(0, owners, torch.ones_like(members[:, :1]))
     mean = empty.index_add(0, owners, members) / heads.clamp(min=1)
@@ -36,24 +35,17 @@ def pool(members: Tensor, owners: Tensor, count: int, fused: bool = False) -> Te
     return torch.cat([mean, largest, heads.log1p()], dim=1)
 
 
-class _CompiledPool(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, members: Tensor, owners: Tensor, count: int) -> Tensor:
-        rows, index = members.detach().contiguous().numpy(), owners.numpy()
-        check_indices("owners", index, (len(rows),), count)
-        pooled = np.zeros((count, 2 * rows.shape[1] + 1), np.float32)
-        ctx.kept = rows, index, pooled, pooling.forward(rows, index, pooled)
-        ctx.save_for_backward(members, owners)
-        return torch.from_numpy(pooled.copy())
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        members, owners = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            pooled = pool(members, owners, len(gradients[0]))
-            return torch_gradients(ctx, [pooled], gradients, (members, None, None))
-        found = pooling.backward(*ctx.kept, gradients[0].contiguous().numpy())
-        return torch.from_numpy(found), None, None
+def _compiled_pool(members: Tensor, owners: Tensor, count: int) -> Tensor:
+    rows, index = members.detach().contiguous().numpy(), owners.numpy().copy()
+    check_indices("owners", index, (len(rows),), count)
+    pooled = np.zeros((count, 2 * rows.shape[1] + 1), np.float32)
+    counts = pooling.forward(rows, index, pooled)
+    return as_node(
+        [pooled.copy()],
+        lambda given: [pooling.backward(rows, index, pooled, counts, given)],
+        [members],
+        lambda: [pool(members, owners, count)],
+    )[0]
 
 
 class SetEncoder(nn.Module):

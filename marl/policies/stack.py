@@ -4,8 +4,8 @@ import numpy as np
 
 from marl.data.batch import Array
 from marl.kernels import check_indices, check_shape, dense
+from marl.kernels.layers import NARROWEST
 from marl.kernels.simd import NARROW, aligned_zeros
-from marl.kernels.sparse import NARROWEST
 from marl.policies.mlp import MLP
 from marl.policies.standard_network import StandardNetwork
 

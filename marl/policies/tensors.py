@@ -14,6 +14,7 @@ from marl.worlds.codecs import ObsCodec, Path, field
 
 FAR = 1e4
 """What an infinite observation becomes for a network that does not standardise it."""
+_CPU = torch.device("cpu")
 
 
 def tensor(array: Array | Tensor, device: torch.device) -> Tensor:
@@ -21,7 +22,8 @@ def tensor(array: Array | Tensor, device: torch.device) -> Tensor:
         return array.to(device)
     array = np.ascontiguousarray(array)
     # A field of one record, or of none, counts as contiguous though it keeps the record's stride.
-    return torch.from_numpy(array.copy() if len(array) < 2 else array).to(device)
+    found = torch.from_numpy(array.copy() if len(array) < 2 else array)
+    return found if device == _CPU else found.to(device)
 
 
 def is_image(space: Space[Any]) -> bool:

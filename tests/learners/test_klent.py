@@ -104,7 +104,7 @@ def test_the_gradient_is_that_of_the_published_loss():
     learner.observe_inputs = lambda batch: None
     update(learner, batch)
 
-    ((entropy_coef, kl_coef, (rows, _)),) = seen
+    ((_, entropy_coef, kl_coef, (rows, _)),) = seen
     features, legal = network.encoder.encode(rows["obs"]), torch.tensor(rows["mask"])
     log_p = plain_mlp(network.actor, features).masked_fill(~legal, -1e9).log_softmax(dim=1)
     advantage, old = plain_mlp(head, features), log_p.detach()

@@ -140,10 +140,10 @@ def test_the_critic_ignores_order_and_counts_heads(train):
         with torch.no_grad():
             for parameter in critic.head.parameters():
                 parameter.zero_()
-        values.append(shaken(critic)(rollout.team, np.arange(3)))
+        values.append(shaken(critic).on(rollout.team, None)(np.arange(3)))
     assert_close(*values)
     part.obs[:] = 1
-    four, also_four, two = critic(rollout.team, np.arange(3)).tolist()
+    four, also_four, two = critic.on(rollout.team, None)(np.arange(3)).tolist()
     assert four == pytest.approx(also_four, abs=1e-5) and abs(four - two) > 1e-3
 
 

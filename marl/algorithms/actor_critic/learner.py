@@ -17,6 +17,7 @@ from marl.algorithms.actor_critic.team_critic import TeamLearner
 from marl.algorithms.common.central_critic import Critic
 from marl.algorithms.common.learner import Learner, LearnerContext, at_legal_actions, check_per_row
 from marl.algorithms.common.losses import advantages, squared_error
+from marl.algorithms.common.prepared import PreparedPolicy
 from marl.algorithms.common.step import Part, parts_of, slices
 from marl.data.batch import Array, Batch, table_of, with_columns
 from marl.errors import SettingsError
@@ -72,6 +73,8 @@ class Coefficients(NamedTuple):
 class ActorCriticLearner(Learner[Algo]):
     _reference: Policy | None = None
     """The copy of the policy that a KL term pulls towards."""
+    _prepared: PreparedPolicy | None = None
+    """Stands in for the policy during one update, where it can."""
 
     def __init__(self, context: LearnerContext) -> None:
         super().__init__(context)
@@ -108,6 +111,7 @@ class ActorCriticLearner(Learner[Algo]):
         first = not self.step.count
         if first:
             self.observe_inputs(batch)
+        self._prepared = None if self._central else PreparedPolicy.of(self, self.step, batch)
         if self._team:
             advantage, value = self._team.update(rollout, epochs, minibatches, self._critic_lr(lr))
         else:
@@ -116,6 +120,7 @@ class ActorCriticLearner(Learner[Algo]):
             return {}
         batch, explained_variance = self._with_targets(batch, rollout, advantage, value)
         self._optimise(batch, epochs, minibatches, lr)
+        self._prepared = None
         if not first:
             self.observe_inputs(batch)
         return {
@@ -141,12 +146,14 @@ class ActorCriticLearner(Learner[Algo]):
     def _values(self, batch: Batch) -> Tensor:
         """Normalised, and each row's from its own stored state."""
         if self._central is None:
-            return self.policy.values(batch)
+            return (self._prepared or self.policy).values(batch)
         values = self._outputs(batch, None).value
         assert values is not None
         return values
 
     def _outputs(self, batch: Batch, lengths: Array | None) -> Outputs:
+        if self._prepared:
+            return self._prepared(batch, value=self._team is None)[0]
         outputs: Outputs = self.policy(batch, lengths, value=self.algo.critic == "local")
         if self._central is None:
             return outputs
@@ -203,7 +210,8 @@ class ActorCriticLearner(Learner[Algo]):
         """One value per row. `a.add(b, alpha=c)` is `a + c * b` in one step of torch's graph."""
         batch, lengths = part
         outputs = self._outputs(batch, lengths)
-        device, distribution = outputs.logits.device, self.policy.distribution(batch, outputs)
+        device = outputs.logits.device
+        distribution = (self._prepared or self.policy).distribution(batch, outputs)
         log_prob, entropy = distribution.log_prob_and_entropy(batch["action"])
         log_ratio = log_prob - tensor(batch["log_prob"], device)
         policy_loss = self.algo.policy_loss(log_ratio, tensor(batch["advantage"], device))

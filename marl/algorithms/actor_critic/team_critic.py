@@ -1,6 +1,6 @@
 """A critic of the whole team, however many members it has just now."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from marl.algorithms.common.central_critic import MemberEncoders, new_inputs
 from marl.algorithms.common.learner import Learner
 from marl.algorithms.common.losses import advantages, squared_error
+from marl.algorithms.common.prepared import FlatInputs, PreparedMLP
 from marl.algorithms.common.step import GradientStep, microbatches
 from marl.data.batch import Array
 from marl.data.team_records import TeamRecords
@@ -34,24 +35,32 @@ class TeamCritic(MemberEncoders):
         self.head = MLP(widths, policy.net.activation, 0.0)
         self.value_normaliser = PopArt()
 
-    def forward(self, records: TeamRecords, chosen: Array) -> Tensor:
-        """Normalised values of the chosen records."""
-        device = self.value_normaliser.count.device
-        embedded, owners = [], [np.zeros(0, np.int64)]
-        for members in records.members:
-            obs, owner = members.of(chosen)
-            encoder, embedding = self.parts_for(members.spaces)
-            embedded.append(embedding(encoder.encode(obs)))
-            owners.append(owner)
-        embedded = embedded or [torch.zeros(0, self.width, device=device)]
-        joined = embedded[0] if len(embedded) == 1 else torch.cat(embedded)
-        features = pool(
-            joined, tensor(np.concatenate(owners), device), len(chosen), self.head.fused
-        )
-        if self.state_normaliser.active and records.state is not None:
-            state = self.state_normaliser.forward(tensor(records.state[chosen], device))
-            features = torch.cat([features, state], dim=1)
-        values: Tensor = self.head(features).squeeze(1)
+    def on(self, records: TeamRecords, step: GradientStep | None) -> Callable[[Array], Tensor]:
+        """For one update: a function that gives the normalised values of chosen records."""
+        device, kinds = self.value_normaliser.count.device, records.members
+        flat = [FlatInputs.of(self.parts_for(kind.spaces)[0], [kind.obs], ()) for kind in kinds]
+        embeddings = [self.parts_for(kind.spaces)[1] for kind in kinds]
+        prepared = PreparedMLP.of([*embeddings, self.head], step) if all(flat) else None
+
+        def embed(kind: int, rows: Array) -> Tensor:
+            if prepared and (inputs := flat[kind]):
+                return prepared[kind](inputs.take(rows))
+            encoder, embedding = self.parts_for(kinds[kind].spaces)
+            embedded: Tensor = embedding(encoder.encode(kinds[kind].obs.take(rows, axis=0)))
+            return embedded
+
+        def values(chosen: Array) -> Tensor:
+            picked = [members.rows_of(chosen) for members in kinds]
+            embedded = [embed(kind, rows) for kind, (rows, _) in enumerate(picked)]
+            embedded = embedded or [torch.zeros(0, self.width, device=device)]
+            owners = np.concatenate([np.zeros(0, np.int64), *(owners for _, owners in picked)])
+            joined = embedded[0] if len(embedded) == 1 else torch.cat(embedded)
+            features = pool(joined, tensor(owners, device), len(chosen), self.head.fused)
+            if self.state_normaliser.active and records.state is not None:
+                state = self.state_normaliser.forward(tensor(records.state[chosen], device))
+                features = torch.cat([features, state], dim=1)
+            return prepared[-1](features, squeeze=True) if prepared else self.head(features)[:, 0]
+
         return values
 
 
@@ -99,10 +108,10 @@ class TeamLearner:
         ends = records.terminated[closed]
         critic.value_normaliser.guess(records.reward[closed], ends, algo.gamma, total)
         every, sizes = np.arange(len(records.next)), 1 + records.head_counts()
-        value = np.zeros(len(every))
+        value, values_of = np.zeros(len(every)), critic.on(records, self._step)
         with torch.no_grad():
             for part in microbatches(sizes, algo.microbatch_size or 4096):
-                value[part] = critic(records, every[part]).cpu().numpy()
+                value[part] = values_of(every[part]).cpu().numpy()
         centre, spread = critic.value_normaliser.units()
         value = centre + spread * value
         advantage = advantages(
@@ -114,7 +123,7 @@ class TeamLearner:
 
         def loss(chosen: Array) -> Tensor:
             wanted = tensor(target[chosen], self._policy.device)
-            self._learner.log(value_loss=(error := squared_error(critic(records, chosen), wanted)))
+            self._learner.log(value_loss=(error := squared_error(values_of(chosen), wanted)))
             weighted: Tensor = algo.value_coef * error
             return weighted
 

@@ -1,11 +1,13 @@
 """The one gradient step, and the cutting of rows into the parts that one forward pass takes."""
 
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numba import carray
 from torch import Tensor, nn
 from torch.optim.adam import adam as torch_adam
 
@@ -13,8 +15,9 @@ from marl.data.batch import Array, Batch
 from marl.data.sequences import Sequences
 from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError, TrainingError
-from marl.kernels import check_shape, f32, gate, kernel
+from marl.kernels import f32, gate, kernel
 from marl.kernels.autograd import GradientBuffer
+from marl.kernels.simd import float_pointer
 
 Part = tuple[Batch, Array | None]
 """Rows, and for a recurrent policy the lengths of the sequences that they form."""
@@ -33,6 +36,7 @@ class GradientStep:
         self._name, self._module, self._comm, self._max_norm = name, module, comm, max_norm
         self._state: dict[str, list[Tensor]] = {}
         self._parameters: list[Tensor] = []
+        self.gradients: list[Tensor] = []
         self._layout: list[tuple[int, torch.Size]] = []
         self.count = 0
         self.norm = 0.0
@@ -43,30 +47,56 @@ class GradientStep:
         """Call again after parameters have been added, replaced, frozen or thawed."""
         named = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
         layout = [(id(parameter), parameter.shape) for parameter in named.values()]
-        if named and layout == self._layout:
-            return
-        self._layout = layout
-        for name, parameter in named.items():
-            if name not in self._state or self._state[name][0].shape != parameter.shape:
-                moments = [parameter.new_zeros(parameter.shape) for _ in range(2)]
-                self._state[name] = [*moments, parameter.new_zeros(())]
         self._parameters = list(named.values())
+        if named and layout != self._layout:
+            self._lay_out(named)
+        self._layout = layout
+        self._find_weights()
+
+    def _lay_out(self, named: Mapping[str, Tensor]) -> None:
+        """Put the gradients, and Adam's moments and counts, in one array each."""
+        weights, size = self._parameters, sum(weight.numel() for weight in self._parameters)
+        # It ends with the loss and the rows, so that ranks exchange one message.
+        self._flat = weights[0].new_zeros(size + 2)
+        self._buffer = GradientBuffer(weights, self._flat[:-2])
+        self.gradients, starts = self._buffer.gradients, self._buffer.starts
+        first, second, counts = (weights[0].new_zeros(n) for n in (size, size, len(weights)))
+        for number, (name, weight) in enumerate(named.items()):
+            own = slice(starts[number], starts[number + 1])
+            state = [first[own].view_as(weight), second[own].view_as(weight), counts[number]]
+            if name in self._state and self._state[name][0].shape == weight.shape:
+                torch._foreach_copy_(state, self._state[name])
+            self._state[name] = state
         self._columns = [[self._state[name][part] for name in named] for part in range(3)]
-        if named:
-            # One buffer, so that ranks exchange one message. It ends with the loss and the rows.
-            self._flat = self._parameters[0].new_zeros(sum(p.numel() for p in named.values()) + 2)
-            self._buffer = GradientBuffer(self._parameters, self._flat[:-2])
-            self.gradients = self._buffer.gradients
-        self._addresses: list[int] = []
-        self._views: list[list[Array]] = []
-        """For the compiled step: each parameter's gradient, moments and count."""
         # Only our own modules say whether kernels are wanted.
-        fused = next(
-            (part for part in self._module.modules() if hasattr(type(part), "fused")), None
-        )
-        if named and fused and all(gate.takes(fused, weight) for weight in self._parameters):
-            by_parameter = zip(self.gradients, *self._columns, strict=True)
-            self._views = [[part.numpy().reshape(-1) for part in own] for own in by_parameter]
+        own_module = next((m for m in self._module.modules() if hasattr(type(m), "fused")), None)
+        self._arrays: tuple[Array, ...] = ()
+        if own_module and all(gate.takes(own_module, weight) for weight in weights):
+            parts = self._flat[:-2], first, second, counts
+            self._arrays = (*(part.numpy() for part in parts), np.array(starts))
+
+    def _find_weights(self) -> None:
+        """Adam walks each weight in memory order, from its address."""
+        for parameter in self._parameters:
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
+        self._held = [parameter.detach() for parameter in self._parameters]
+        self._addresses = [weight.data_ptr() for weight in self._held]
+        self._address_array = np.array(self._addresses, np.uint64)
+        for weight, gradient in zip(self._held, self.gradients, strict=False):
+            if (weight.shape, weight.dtype, weight.device) != (
+                gradient.shape,
+                gradient.dtype,
+                gradient.device,
+            ):
+                raise SettingsError(
+                    f"a weight of {self._name!r} has changed its shape, dtype or device; make the "
+                    "gradient step after such a change"
+                )
+
+    def gradient_of(self, weights: Sequence[Tensor], size: int) -> Array | None:
+        """Where a kernel may add these weights' gradient, during a loss's backward pass."""
+        return self._buffer.part_for(weights, size) if self._parameters else None
 
     def __call__(
         self, parts: Iterable[AnyPart], loss: Callable[[AnyPart], Tensor], lr: float
@@ -76,27 +106,26 @@ class GradientStep:
             raise SettingsError(
                 f"{self._name!r} has no weights to train; pass policy.frozen() to keep it as it is"
             )
-        self._flat.zero_()
+        if self._arrays:
+            self._arrays[0].fill(0)
+        else:
+            self._flat.zero_()
         rows, total = 0, 0.0
         for part in parts:
-            with torch.enable_grad():
-                per_row = loss(part)
-                if not isinstance(per_row, Tensor) or per_row.dim() != 1:
-                    raise SettingsError(
-                        f"the loss of {self._name!r} must be a tensor with one value per row, "
-                        f"and not their mean, but is {per_row!r:.100}"
-                    )
-                summed = per_row.sum()
-            self._buffer.add_gradient(summed)
-            rows, total = rows + len(per_row), total + summed.item()
-        self.finish(total, rows, lr)
+            per_row = self._buffer.add_gradient(functools.partial(self._checked, loss, part))
+            rows, total = rows + per_row.shape[0], total + per_row.detach().sum().item()
+        self._finish(total, rows, lr)
 
-    @property
-    def buffer(self) -> Array:
-        """On the CPU, for a caller that writes the summed loss's gradient itself, then finishes."""
-        return self._flat.numpy()[:-2]
+    def _checked(self, loss: Callable[[AnyPart], Tensor], part: AnyPart) -> Tensor:
+        per_row = loss(part)
+        if not isinstance(per_row, Tensor) or per_row.dim() != 1:
+            raise SettingsError(
+                f"the loss of {self._name!r} must be a tensor with one value per row, "
+                f"and not their mean, but is {per_row!r:.100}"
+            )
+        return per_row
 
-    def finish(self, total: float, rows: float, lr: float) -> None:
+    def _finish(self, total: float, rows: float, lr: float) -> None:
         """Take the step, given this rank's summed loss and its number of rows."""
         flat = self._flat
         if self._comm.size > 1:
@@ -108,35 +137,21 @@ class GradientStep:
             total, rows = message[-2:].tolist()
         if not rows:
             return
-        gradient: Any = self.buffer if self._views else flat[:-2]
-        self.norm = (_norm(gradient) if self._views else gradient.norm().item()) / rows
+        self.norm = (_norm(self._arrays[0]) if self._arrays else flat[:-2].norm().item()) / rows
         if not math.isfinite(self.norm + total):
             raise TrainingError(
                 f"the loss of {self._name!r} or its gradient is not finite (NaN or infinity), so "
                 "the step was not taken; check lr, the rewards, and any network or loss of your own"
             )
-        gradient *= float(min(1.0, self._max_norm / (self.norm + 1e-12)) / rows)
-        for parameter in self._parameters:
-            # Adam walks weights, gradients and moments in memory order, strides ignored.
-            if not parameter.is_contiguous():
-                parameter.data = parameter.data.contiguous()
-        if self._views:
-            self._compiled_adam(float(lr))
+        if [*map(Tensor.data_ptr, self._parameters)] != self._addresses:
+            self._find_weights()  # Somebody has set a parameter's `data`.
+        scale = float(min(1.0, self._max_norm / (self.norm + 1e-12)) / rows)
+        if self._arrays:
+            _adam(self._address_array, *self._arrays, scale, float(lr))  # type: ignore[call-arg,arg-type]
         else:
+            flat[:-2] *= scale
             self._torch_adam(lr)
         self.count += 1
-
-    def _compiled_adam(self, lr: float) -> None:
-        addresses = [parameter.data_ptr() for parameter in self._parameters]
-        if addresses != self._addresses:  # Somebody has set a parameter's `data`.
-            self._weights = [each.detach().numpy().reshape(-1) for each in self._parameters]
-            for weights, (gradient, *_) in zip(self._weights, self._views, strict=True):
-                check_shape("a trained weight", weights, gradient.shape)
-            self._addresses = addresses
-        for weights, (gradient, first, second, count) in zip(
-            self._weights, self._views, strict=True
-        ):
-            _adam(weights, gradient, first, second, count, lr)
 
     @torch.no_grad()
     def _torch_adam(self, lr: float) -> None:
@@ -186,22 +201,34 @@ def _norm(values: Array) -> float:
 
 @kernel
 def _adam(
-    weight: Array, gradient: Array, first: Array, second: Array, count: Array, lr: float
+    addresses: Array,
+    gradients: Array,
+    firsts: Array,
+    seconds: Array,
+    counts: Array,
+    starts: Array,
+    scale: float,
+    lr: float,
 ) -> None:
-    """A step of `torch.optim.Adam` (Kingma and Ba 2015), in place on one flat parameter."""
-    count[0] += 1
-    size = f32(lr / (1 - _BETAS[0] ** float(count[0])))
-    correction = f32(1 / math.sqrt(1 - _BETAS[1] ** float(count[0])))
-    for i in range(len(weight)):
-        first[i] += f32(1 - _BETAS[0]) * (gradient[i] - first[i])
-        second[i] = f32(_BETAS[1]) * second[i] + f32(1 - _BETAS[1]) * gradient[i] * gradient[i]
-    for i in range(len(weight)):
-        weight[i] -= size * first[i] / (math.sqrt(second[i]) * correction + f32(_EPSILON))
+    """Scale the gradients, and take a step of `torch.optim.Adam` (Kingma and Ba 2015) in place."""
+    for number in range(len(addresses)):
+        own = slice(starts[number], starts[number + 1])
+        gradient, first, second = gradients[own], firsts[own], seconds[own]
+        weight = carray(float_pointer(addresses[number]), len(gradient))
+        counts[number] += 1
+        size = f32(lr / (1 - _BETAS[0] ** float(counts[number])))
+        correction = f32(1 / math.sqrt(1 - _BETAS[1] ** float(counts[number])))
+        for i in range(len(weight)):
+            gradient[i] *= f32(scale)
+            first[i] += f32(1 - _BETAS[0]) * (gradient[i] - first[i])
+            second[i] = f32(_BETAS[1]) * second[i] + f32(1 - _BETAS[1]) * gradient[i] * gradient[i]
+            weight[i] -= size * first[i] / (math.sqrt(second[i]) * correction + f32(_EPSILON))
 
 
 def parts_of(units: Batch | Sequences, size: int | None) -> Iterator[Part]:
     if isinstance(units, Batch):
-        yield from ((units[part], None) for part in slices(len(units), size or len(units) + 1))
+        parts = [units[part] for part in slices(len(units), size)] if size else [units]
+        yield from ((part, None) for part in parts if len(part))
         return
     for part in microbatches(units.lengths, size):
         sequences = units[part]

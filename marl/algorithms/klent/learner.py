@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from marl.algorithms.common.learner import Learner, LearnerContext, at_legal_actions
 from marl.algorithms.common.losses import advantages, squared_error
+from marl.algorithms.common.prepared import PreparedPolicy
 from marl.algorithms.common.step import Part, slices
 from marl.algorithms.klent.settings import KLENT
 from marl.data.batch import Array, Batch, table_of, with_columns
@@ -78,7 +79,8 @@ class KLENTLearner(Learner[KLENT]):
         first = not self.step.count
         if first:
             self.observe_inputs(batch)
-        batch = self._with_targets(batch)
+        prepared = PreparedPolicy.of(self, self.step, batch, [self.advantages])
+        batch = self._with_targets(prepared, batch)
 
         spread = self.policy.value_normaliser.units()[1]
         self.widest_spread = max(self.widest_spread, spread)
@@ -87,15 +89,19 @@ class KLENTLearner(Learner[KLENT]):
         unit = self.widest_spread / spread
         weights = temperature * unit, cast(float, algo.kl_coef) * unit
         for parts in self.minibatches(batch, algo.minibatch_size, algo.epochs):
-            self.step(parts, functools.partial(self._loss, *weights), lr)
+            self.step(parts, functools.partial(self._loss, prepared, *weights), lr)
         if not first:
             self.observe_inputs(batch)
         return {"learning_rate": lr, "temperature": temperature, "grad_norm": self.step.norm}
 
     def _outputs(
-        self, batch: Batch, lengths: Array | None = None
+        self, prepared: PreparedPolicy | None, part: Part
     ) -> tuple[Outputs, Tensor, Tensor]:
         """The policy's outputs, its values [rows], and advantages [rows, actions], normalised."""
+        batch, lengths = part
+        if prepared:
+            outputs, (advantage,) = prepared(batch)
+            return outputs, cast(Tensor, outputs.value), advantage
         outputs = self.policy(batch, lengths)
         if outputs.value is None:
             raise SettingsError(
@@ -108,18 +114,18 @@ class KLENTLearner(Learner[KLENT]):
         return outputs, outputs.value, head(features)
 
     @torch.no_grad()
-    def _before_update(self, records: Batch) -> list[Array]:
+    def _before_update(self, prepared: PreparedPolicy | None, records: Batch) -> list[Array]:
         """Values [records], then log-probabilities and advantages [records, actions]."""
         if not len(records):  # Such a rank may not have the network's input columns yet.
             none = np.zeros((0, self.advantages.widths[-1]), np.float32)
             return [none[:, 0], none, none]
         found = []
         for part in slices(len(records), self.algo.microbatch_size or 1024):
-            outputs, value, advantage = self._outputs(records[part])
+            outputs, value, advantage = self._outputs(prepared, (records[part], None))
             found.append((value, self.policy.distribution(records[part], outputs).log_p, advantage))
         return [torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True)]
 
-    def _with_targets(self, batch: Batch) -> Batch:
+    def _with_targets(self, prepared: PreparedPolicy | None, batch: Batch) -> Batch:
         """Add the columns that `_loss` reads."""
         policy, algo, total = self.policy, self.algo, self.comm.all_reduce_sum
         table, index = table_of(batch)
@@ -127,7 +133,7 @@ class KLENTLearner(Learner[KLENT]):
         needed[batch["next"][batch["terminated"]]] = False
         at = np.flatnonzero(needed)  # The rows, and the tails that have a value.
         records = Batch(table, at)
-        value, log_p, advantage = self._before_update(records)
+        value, log_p, advantage = self._before_update(prepared, records)
         p = np.exp(log_p)
         # Its dot product with A is A(action) - sum(p A), so that Q has the mean V under the policy.
         centring = -p
@@ -158,9 +164,10 @@ class KLENTLearner(Learner[KLENT]):
             counted=counted.astype(np.float32),
         )
 
-    def _loss(self, entropy_coef: float, kl_coef: float, part: Part) -> Tensor:
-        batch, lengths = part
-        outputs, value, advantage = self._outputs(batch, lengths)
+    def _loss(
+        self, prepared: PreparedPolicy | None, entropy_coef: float, kl_coef: float, part: Part
+    ) -> Tensor:
+        batch, (outputs, value, advantage) = part[0], self._outputs(prepared, part)
         legal, old_log_p, centring, target, counted = (
             tensor(batch[name], value.device)
             for name in ("mask", "old_log_p", "centring", "target", "counted")

@@ -1,0 +1,172 @@
+"""Networks made ready for the many small gradient steps of one update.
+
+A plain call of a policy standardises its inputs and checks its layers each time, which on a
+minibatch takes longer than the layers do. Here that is done once. No loss is here: each is torch on
+the outputs, and reads them as it reads a plain call's.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl.algorithms.base import has_auxiliary_losses
+from marl.algorithms.common.learner import Learner
+from marl.algorithms.common.step import GradientStep
+from marl.data.batch import Array, Batch, table_of
+from marl.kernels import check_shape, f32, gate, layers
+from marl.kernels.autograd import as_node
+from marl.policies.distribution import Distribution
+from marl.policies.encoders import Encoder
+from marl.policies.inputs import mask_of
+from marl.policies.legal_actions import LISTED
+from marl.policies.mlp import MLP, MOST_WEIGHTS, NO_GRADIENT, NO_INPUT_GRADIENT
+from marl.policies.network import Outputs
+from marl.policies.policy import Policy
+from marl.policies.standard_network import flat_network
+
+_MOST_FEATURES = 2**26
+"""Bounds the memory of the standardised inputs that are held at once."""
+_NO_FEATURES = torch.zeros(0, 0)
+
+
+class FlatInputs(NamedTuple):
+    """Standardised inputs, as `dense` rows or, where that is faster, as `sparse` ones."""
+
+    dense: Array
+    sparse: layers.Sparse
+
+    @classmethod
+    def of(cls, encoder: Encoder, frames: Sequence[Array], extras: Sequence[Array]) -> Self | None:
+        """Of packed observations. None if the encoder has weights or hooks."""
+        rows, normaliser = len(frames[0]), encoder.normaliser
+        plain = not encoder.parts and gate.are_plain((encoder, normaliser))
+        if not (plain and gate.takes(normaliser, normaliser.scaling)):
+            return None
+        if not 0 < rows * encoder.width <= _MOST_FEATURES:
+            return None
+        dense = normaliser(torch.from_numpy(encoder.flat_parts.flatten(frames, extras))).numpy()
+        sparse = layers.sparse_form(dense)
+        return cls(dense if sparse is layers.DENSE else np.empty((rows, 0), f32), sparse)
+
+    def take(self, index: Array) -> "FlatInputs":
+        dense, sparse = self.dense.take(index, axis=0), self.sparse  # Which checks the index.
+        return FlatInputs(dense, sparse if sparse is layers.DENSE else sparse.take(index))
+
+
+class PreparedMLP:
+    """An MLP, for one update. With a gradient, it may be called only in its step's loss."""
+
+    def __init__(self, mlp: MLP, weights: Sequence[Tensor], gradient: Array) -> None:
+        self._views = [weight.detach().numpy().reshape(-1) for weight in weights]
+        self._widths, self._relu, self._gradient = mlp.whole.widths, mlp.relu, gradient
+        self._width = mlp.widths[0]
+
+    @classmethod
+    def of(cls, mlps: Sequence[Any], step: GradientStep | None) -> list[Self] | None:
+        """None unless kernels may stand in for all of them. Without a step, none is trained."""
+        found = []
+        for mlp in mlps:
+            plain = type(mlp) is MLP and gate.are_plain([mlp]) and mlp.whole.size <= MOST_WEIGHTS
+            weights = mlp.whole.weights() if plain else None
+            if not (weights and all(gate.takes(mlp, w) and w.is_contiguous() for w in weights)):
+                return None
+            gradient = step.gradient_of(weights, mlp.whole.size) if step else NO_GRADIENT
+            if gradient is None:
+                return None
+            found.append(cls(mlp, weights, gradient))
+        return found
+
+    def run(self, inputs: Array | FlatInputs) -> tuple[Array, Callable[..., None]]:
+        """The outputs, and `backward(of_outputs, of_inputs, frozen)`, which adds to `of_inputs`."""
+        dense, sparse = (
+            inputs if isinstance(inputs, tuple) else (inputs, layers.sparse_form(inputs))
+        )
+        if sparse is layers.DENSE:
+            check_shape("an MLP's inputs", dense, (len(dense), self._width))
+        else:
+            check_shape("a row of an MLP's inputs", sparse.baseline, (self._width,))
+        network = np.concatenate(self._views), self._widths, self._relu
+        outputs, kept = layers.forward(*network, dense, *sparse, torch.is_grad_enabled())
+
+        def backward(
+            of_outputs: Array, of_inputs: Array = NO_INPUT_GRADIENT, frozen: bool = False
+        ) -> None:
+            given, gradient = (
+                of_outputs.reshape(outputs.shape),
+                NO_GRADIENT if frozen else self._gradient,
+            )
+            layers.backward(*network, kept, *sparse, given, gradient, of_inputs)
+
+        return outputs, backward
+
+    def __call__(self, inputs: Tensor | FlatInputs, squeeze: bool = False) -> Tensor:
+        """[rows, outputs], or [rows] with `squeeze`."""
+        outputs, run_backward = self.run(
+            inputs if isinstance(inputs, FlatInputs) else inputs.detach().contiguous().numpy()
+        )
+        sources = [] if isinstance(inputs, FlatInputs) or not inputs.requires_grad else [inputs]
+
+        def backward(of_outputs: Array) -> list[Array]:
+            of_sources = [np.zeros(source.shape, f32) for source in sources]
+            run_backward(of_outputs, *of_sources)
+            return of_sources
+
+        return as_node([outputs[:, 0] if squeeze else outputs], backward, sources)[0]
+
+
+class PreparedPolicy:
+    """Stands in for a policy, and for more heads on its features, on the rows of one table."""
+
+    def __init__(
+        self, policy: Policy, step: GradientStep, inputs: FlatInputs, mlps: list[PreparedMLP]
+    ) -> None:
+        self._policy, self._codec, self._inputs = policy, policy.spaces.action, inputs
+        self._actor, self._critic, *self._heads = mlps
+        self._log_std = None
+        if (log_std := policy.log_std) is not None:
+            gradient = step.gradient_of([log_std], self._codec.reals)
+            self._log_std = None if gradient is None else (log_std.detach().numpy(), gradient)
+
+    @classmethod
+    def of(
+        cls, learner: Learner[Any], step: GradientStep, batch: Batch, heads: Sequence[MLP] = ()
+    ) -> Self | None:
+        """None unless only plain layers lie between the rows and the loss."""
+        policy, columns = learner.policy, table_of(batch)[0].columns
+        if has_auxiliary_losses(learner.algo) or LISTED in batch or not len(batch):
+            return None
+        network = flat_network(policy, MOST_WEIGHTS)
+        mlps = network and PreparedMLP.of([network.actor, network.critic, *heads], step)
+        if not (network and mlps):
+            return None
+        inputs = FlatInputs.of(network.encoder, *policy.layout.split_columns(columns))
+        return inputs and cls(policy, step, inputs, mlps)
+
+    def values(self, batch: Batch) -> Tensor:
+        return self._critic(self._inputs.take(table_of(batch)[1]), squeeze=True)
+
+    def __call__(self, batch: Batch, value: bool = True) -> tuple[Outputs, list[Tensor]]:
+        """The policy's outputs, without features, and those of the further heads."""
+        inputs = self._inputs.take(table_of(batch)[1])
+        logits = self._actor(inputs)
+        if self._codec.reals:
+            radius, centre = self._policy._radius, self._policy._centre
+            scaled = logits.detach().numpy() * radius + centre
+            (logits,) = as_node([scaled], lambda given: [given * radius], [logits])
+        values = self._critic(inputs, squeeze=True) if value else None
+        return Outputs(_NO_FEATURES, logits, values), [head(inputs) for head in self._heads]
+
+    def distribution(self, batch: Batch, outputs: Outputs) -> Distribution:
+        if self._log_std is None:
+            return self._policy.distribution(batch, outputs)
+        weights, gradient = self._log_std
+
+        def backward(given: Array) -> list[Array]:
+            np.add(gradient, given, gradient)
+            return []
+
+        (log_std,) = as_node([weights + np.log(self._policy._radius[-len(weights) :])], backward)
+        return Distribution(self._codec, outputs.logits, log_std, mask_of(batch), True)
