@@ -6,6 +6,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from rich.console import Group
 from rich.progress_bar import ProgressBar
@@ -13,7 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from marl.runs.metric_lines import MetricLine, weighted_mean
-from marl.terminal import Display, clock, number, percent, table
+from marl.runs.run_config import RunConfig
+from marl.settings.per_policy import each
+from marl.terminal import Display, clock, number, percent, say, table
 from marl.worlds import EnvSource
 from marl_envs.registry import is_native, make_native
 
@@ -148,6 +151,18 @@ def showing(steps: int, target: int, delay: float) -> Iterator[Callable[[MetricL
         if display.redraws and not delay:
             display.update()
         yield update
+
+
+def introduce(config: RunConfig, source: EnvSource, out: Path | None, chosen_method: str) -> None:
+    method = ", ".join(dict.fromkeys(type(algo).__name__ for algo in each(config.algo)))
+    if out and out.is_relative_to(Path.cwd()):
+        out = out.relative_to(Path.cwd())
+    say(
+        f"{method}{' league' if config.league else ''} on {source.name}: {config.run.num_envs} "
+        f"worlds, {config.run.workers} workers{f', folder {out}' if out else ''}"
+    )
+    for line in filter(None, (chosen_method, twin_hint(source))):
+        say(line)
 
 
 def twin_hint(source: EnvSource) -> str | None:

@@ -35,10 +35,9 @@ from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.net import NetLike
 from marl.settings.per_policy import Naming, each
-from marl.terminal import is_watched, say
+from marl.terminal import is_watched
 from marl.training.best import BestCheckpoint
-from marl.training.built_in_hooks import built_in_hooks
-from marl.training.env_calls import EnvCalls
+from marl.training.env_calls import EnvArgsWatch, EnvCalls
 from marl.training.hooks import (
     Hook,
     Metrics,
@@ -47,10 +46,12 @@ from marl.training.hooks import (
     load_hook_states,
     run_hook,
 )
+from marl.training.info_metrics import InfoMetrics
 from marl.training.launch import Launch, new_launch, resumed_launch
 from marl.training.learner_group import LearnerGroup
 from marl.training.metrics import Counts, sampling_metrics
-from marl.training.progress import showing, twin_hint
+from marl.training.periodic_evaluation import PeriodicEvaluation
+from marl.training.progress import introduce, showing
 from marl.training.rank_sync import RankSync, join_ranks
 from marl.training.scheme import Scheme
 from marl.training.signals import StopSignals
@@ -67,6 +68,7 @@ class Trainer:
 
     `algo` and `net` may be dicts by policy name. `settings` are the fields of `RunSettings`,
     such as num_envs, workers, ranks, device and seed. With `out`, the run is kept in that folder.
+    Unless `workers` is given, it is chosen for the env.
     """
 
     _scheme_class = Scheme
@@ -322,8 +324,7 @@ class Trainer:
         if self._folder:
             self._learner_group.folder = self._folder.checkpoint_home
             self._loop.life_cycle.log = LifeLog()
-        best = BestCheckpoint(self._folder, self._stored_config) if self._folder else None
-        self._hooks = built_in_hooks(self._scheme, self._loop, self._comm, self._rank_sync, best)
+        self._hooks = self._built_in_hooks()
         self._scheme.before_sampling()
         restarts = launch.checkpoint is not None and not self._restore(launch.checkpoint)
         if launch.checkpoint is None:
@@ -332,6 +333,20 @@ class Trainer:
         self._start_hooks(launch)
         if restarts:  # Only now, so that a hook can first put its envs back as they were.
             self._reset_worlds()
+
+    def _built_in_hooks(self) -> list[Hook]:
+        """Those that the settings ask for. They run first, so a user's hooks see their metrics."""
+        run, env_args, comm = self._run, self._launch.run_config.env_args, self._comm
+        hooks: list[Hook] = []
+        if run.log_infos:
+            hooks.append(InfoMetrics(run.log_infos, self._loop, comm))
+        if run.eval_every:
+            best = BestCheckpoint(self._folder, self._stored_config) if self._folder else None
+            hooks.append(PeriodicEvaluation(self._scheme, self._rank_sync, best))
+        hooks += self._scheme.built_in_hooks(self._rank_sync)
+        if env_args and (run.workers or comm.size > 1) and not comm.rank:
+            hooks.append(EnvArgsWatch(env_args))
+        return hooks
 
     def _reset_worlds(self) -> None:
         self._rank_sync.sample(self._loop.tick)
@@ -366,23 +381,9 @@ class Trainer:
             return contextlib.nullcontext(lambda _: None)
         delay = _QUIET_SECONDS if self._has_shown and wanted is None else 0.0
         if not self._has_shown:
-            for line in filter(
-                None, (self._heading(), self._chosen_method, twin_hint(self._source))
-            ):
-                say(line)
+            introduce(self._launch.run_config, self._source, self._launch.out, self._chosen_method)
         self._has_shown = True
         return showing(self.steps, self._target, delay)
-
-    def _heading(self) -> str:
-        config, out = self._launch.run_config, self._launch.out
-        method = ", ".join(dict.fromkeys(type(algo).__name__ for algo in each(config.algo)))
-        if out and out.is_relative_to(Path.cwd()):
-            out = out.relative_to(Path.cwd())
-        return (
-            f"{method}{' league' if config.league else ''} on {self._source.name}: "
-            f"{config.run.num_envs} worlds, {config.run.workers} workers"
-            + (f", folder {out}" if out else "")
-        )
 
     # Updating
 
