@@ -87,14 +87,11 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _run(command: str, argv: list[str]) -> int:
-    status: int
     # The flags of the commands that train depend on the algorithm, so they parse for themselves.
     if module := {"train": "train", "league": "train", "sweep": "sweep"}.get(command):
-        status = importlib.import_module(f"marl.cli.{module}").main(command, argv)
-    else:
-        options = importlib.import_module("marl.cli.commands").read(command, argv)
-        status = importlib.import_module(f"marl.cli.run.{command}").run(options)
-    return status
+        return int(importlib.import_module(f"marl.cli.{module}").main(command, argv))
+    options = importlib.import_module("marl.cli.commands").read(command, argv)
+    return int(importlib.import_module(f"marl.cli.run.{command}").run(options))
 
 
 def _usage() -> str:

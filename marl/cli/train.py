@@ -213,11 +213,10 @@ def main(command: str, argv: Sequence[str]) -> int:
     if torchrun_size() > 1 and out is None:
         raise SettingsError("under torchrun, give --out, so that the ranks agree on a folder")
     kind = marl.League if config.league else marl.Trainer
-    with (
-        contextlib.nullcontext(out) if out else _fresh_folder(source.name) as folder,
-        kind(**plan.arguments | {"env": source, "out": folder}) as trainer,
-    ):
-        return drive(trainer, folder)
+    with contextlib.nullcontext(out) if out else _fresh_folder(source.name) as folder:
+        arguments: dict[str, Any] = {**plan.arguments, "env": source, "out": folder}
+        with kind(**arguments) as trainer:
+            return drive(trainer, folder)
 
 
 def drive(trainer: "Trainer", folder: Path, steps: int | None = None) -> int:

@@ -161,6 +161,10 @@ def resumed_launch(
     scripted = [name for name, tree in checkpoint.policies.items() if tree == "scripted"]
     if lacking := [name for name in scripted if name not in policies]:
         missing.append(f"policies= with the scripted {lacking}")
+    found_by_path = checkpoint.state.get("opponents", {})
+    lacking = [name for name in checkpoint.state.get("bots", ()) if name not in found_by_path]
+    if lacking and "opponents" not in given:  # The league checks the ones that are given.
+        missing.append(f"opponents= with the scripted {lacking}")
     if missing:
         raise SettingsError(
             f"{path} used functions or objects that cannot be stored; "

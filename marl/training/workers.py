@@ -60,7 +60,7 @@ def _workers_that_pay(config: RunConfig, source: EnvSource) -> int:
     if cores < 2 or run.ranks > 1 or _is_within_reach(config) or pickled(source) is None:
         return 0
     verdict = remembered_verdict(source, run.timeout)
-    if verdict.native or not verdict.decisions_per_tick:
+    if not verdict.decisions_per_tick:
         return 0
     # The program's seed for a global generator would not reach a worker.
     if verdict.global_generator and not isinstance(config.env, EnvSource):

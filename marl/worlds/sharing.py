@@ -45,7 +45,6 @@ class Sharing(NamedTuple):
 class Verdict:
     played: bool = False
     """Whether one copy got through its first reset."""
-    native: bool = False
     sharing: Sharing | None = None
     global_generator: str = ""
     """The library whose global random generator the env uses, if any."""
@@ -83,9 +82,9 @@ class Comparison:
     ) -> None:
         self._source, self._seed, self._before_step = source, seed, before_step
         self._verdict = Verdict(cut_short=True)
-        self._slowest = 0.0
+        self._slowest, self._native = 0.0, False
 
-    def judge(self, ticks: int, seconds: float) -> Verdict:
+    def judge(self, ticks: int, seconds: float, plays_native: bool) -> Verdict:
         """The first pass stops after `seconds`. An env that does not repeat itself passes."""
         generators, alone = _GlobalGenerators(self._seed), list[_Step]()
         with closing(self._steps(0, generators)) as steps:
@@ -94,6 +93,8 @@ class Comparison:
                 started = time.monotonic()
                 alone.append(step := next(steps))
                 self._slowest = max(self._slowest, time.monotonic() - started)
+                if self._native and not plays_native:
+                    return Verdict(played=True)
                 if step.trace:
                     self._verdict = replace(self._verdict, played=True)
                 if len(alone) > _SHORT_EPISODE + 2 and sum(s.seconds for s in alone[3:]) > seconds:
@@ -167,7 +168,7 @@ class Comparison:
         worlds = open_local(
             self._source, 1, infos=False, states=False, first_world=world, warner=Warner()
         )
-        self._verdict = replace(self._verdict, native=bool(worlds.teams))
+        self._native = bool(worlds.teams)
         with closing(worlds):
             yield _Step(self._seed, 0)
             for episode in count():

@@ -1,8 +1,10 @@
 """Tries an env in a child process, where it can neither hang, crash nor change this one."""
 
+import builtins
 import faulthandler
 import gc
 import hashlib
+import io
 import os
 import pickle
 import signal
@@ -15,7 +17,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from marl.errors import EnvError, SettingsError
 from marl.worlds.sharing import Comparison, Verdict, is_one_object
@@ -39,6 +41,7 @@ class _Request(NamedTuple):
     seed: int
     seconds: float
     timeout: float
+    plays_native: bool
     reply: Path
 
 
@@ -64,8 +67,7 @@ def needs_own_processes(
             f"worlds share state; if they do, set workers={num_envs}",
             stacklevel=3,
         )
-    # All the worlds of a native env are in one object, which keeps them apart itself.
-    if not (found := verdict.sharing) or verdict.native:
+    if not (found := verdict.sharing):
         return False
     # A copy that fails beside another may want its own port, which no worker gives it.
     if found.fails or not may_choose or pickled(source) is None:
@@ -94,19 +96,30 @@ def pickled(source: EnvSource) -> bytes | None:
 
 
 def remembered_verdict(source: EnvSource, timeout: float) -> Verdict:
-    """A short trial, made once in a process for the same env and arguments."""
+    """A short trial, made once in a process for the same env and arguments.
+
+    A native env is not played: all its worlds are in one object, which keeps them apart itself.
+    """
     if is_native(source.reference or ""):
-        return Verdict(played=True, native=True)
+        return Verdict(played=True)
     sent = pickled(source)
     key = hashlib.sha256(sent or b"").digest()
-    verdict = _verdicts.get(key) or try_env(source, 20, 0, seconds=0.2, timeout=timeout)
+    verdict = _verdicts.get(key) or try_env(
+        source, 20, 0, seconds=0.2, timeout=timeout, plays_native=False
+    )
     if sent and verdict.played:
         _verdicts[key] = verdict
     return verdict
 
 
 def try_env(
-    source: EnvSource, ticks: int, seed: int, *, seconds: float, timeout: float = _START_SECONDS
+    source: EnvSource,
+    ticks: int,
+    seed: int,
+    *,
+    seconds: float,
+    timeout: float = _START_SECONDS,
+    plays_native: bool = True,
 ) -> Verdict:
     """Play for `ticks`, or for about `seconds`. A tick that takes `timeout` counts as a hang."""
     sent = pickled(source)
@@ -120,7 +133,9 @@ def try_env(
     with tempfile.TemporaryDirectory() as folder:
         reply = Path(folder, "verdict")
         for start in starts:
-            status = start(_Request(ticks, seed, seconds, min(timeout, _START_SECONDS), reply))
+            status = start(
+                _Request(ticks, seed, seconds, min(timeout, _START_SECONDS), plays_native, reply)
+            )
             if reply.exists() and (verdict := pickle.loads(reply.read_bytes())).played:
                 break
     if verdict.cut_short and verdict.sharing:
@@ -196,13 +211,28 @@ def _answer(source: EnvSource | bytes, request: _Request) -> NoReturn:
         os.setpgid(0, 0)
     _end_after(_START_SECONDS)
     warnings.simplefilter("ignore")
+    _divert_logs(request.reply.parent)
     env: EnvSource = pickle.loads(source) if isinstance(source, bytes) else source
-    verdict = Comparison(env, request.seed, before_step).judge(request.ticks, request.seconds)
+    verdict = Comparison(env, request.seed, before_step).judge(
+        request.ticks, request.seconds, request.plays_native
+    )
     before_step(verdict, None)
     # Opening the worlds refuses such a factory, with a better remedy than workers.
     if verdict.sharing and not verdict.sharing.fails and is_one_object(env):
         before_step(replace(verdict, sharing=None), None)
     os._exit(0)
+
+
+def _divert_logs(folder: Path) -> None:
+    """What the env appends to a file goes to this folder, so that its logs hold only the run."""
+    real_open = io.open
+
+    def diverting_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if "a" in mode and "+" not in mode and not isinstance(file, int):
+            file = folder / hashlib.sha256(os.fsencode(file)).hexdigest()
+        return real_open(file, mode, *args, **kwargs)
+
+    builtins.open = io.open = diverting_open  # type: ignore[assignment]
 
 
 def _end_after(seconds: float) -> None:

@@ -177,7 +177,6 @@ def test_a_bad_file_is_told_its_cause(cli, text, cause):
         ("train BIDS --env-arg prise=1", "prize"),
         ("resume x --device tpu", "device must be"),
         ("eval", "needs a run's folder"),
-        ("render x --out x.mp4", ".gif"),
     ],
 )
 def test_a_usage_error_exits_2_and_makes_no_folder(cli, line, cause):

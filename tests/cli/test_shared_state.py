@@ -11,5 +11,5 @@ def test_worlds_that_share_state_are_not_put_in_one_process(cli):
     chosen = cli(f"{TRAIN} --env-arg shares=position")
     assert chosen.status == 0 and "2 workers" in chosen.out and "share state" in chosen.err
 
-    played = cli("eval run --num-envs 3")
+    played = cli("eval run --num-envs 3 --workers 0")
     assert played.status and "--workers 3" in played.err

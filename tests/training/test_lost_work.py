@@ -128,7 +128,7 @@ def test_a_pool_that_is_moved_away_stops_the_league_until_it_is_put_back(tmp_pat
         run.train(1000, at_update(3, lambda: (out / "pool").rename(away)))
     away.rename(out / "pool")
     with marl.League.resume(out) as resumed:
-        assert resumed.steps == run.steps and "main@3" in resumed.ratings()
+        assert resumed.steps == run.steps and "main@3" in resumed.store
 
 
 def test_a_deleted_lock_is_taken_again(tmp_path):

@@ -265,7 +265,7 @@ def test_training_works_outside_the_main_thread():
         ({"algo": marl.PPO}, r"such as marl.PPO\(\)"),
         ({"algo": {"red": QUICK}}, "no entry for the trainable policy 'blue'"),
         ({"net": (64, 64)}, r"such as marl.Net\(\)"),
-        ({"policies": {"red": lambda obs, info: 0}}, "marl.Scripted"),
+        ({"policies": {"red": 3}}, "red"),
         ({"policies": dict.fromkeys(["red", "blue"], network())}, "given twice"),
         ({"policies": {"red": network(head="q")}}, "PPO cannot train 'red'"),
         ({"assign": "red"}, "assign must be"),

@@ -79,6 +79,11 @@ def test_an_env_that_cannot_be_pickled_is_tried_and_the_program_sees_nothing_of_
     assert not made
 
 
+def test_the_trial_adds_nothing_to_the_envs_own_log(tmp_path):
+    assert trial.try_env(EnvSource(Arena, {"notes": tmp_path}), 20, 0, seconds=60).played
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_new_interpreter_gives_the_same_verdict_as_a_fork(monkeypatch):
     source = EnvSource(Junction, SHARED)
     forked = trial.try_env(source, 20, 0, seconds=60).sharing

@@ -125,7 +125,8 @@ def train(job: bytes, run: Path, resumes: bool, stop: threading.Event) -> None:
         arguments.setdefault("workers", 0)  # The cores go to other runs.
     unstored = {name: value for name, value in arguments.items() if not is_whole(encode(value))}
     unstored.pop("out", None)
-    with kind.resume(run, **unstored) if resumes else kind(**arguments | {"out": run}) as trainer:
+    arguments["out"] = run
+    with kind.resume(run, **unstored) if resumes else kind(**arguments) as trainer:
         if not stop.is_set():
             trainer.train(callback=lambda *_: not stop.is_set(), progress=True)
 
