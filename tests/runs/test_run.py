@@ -50,6 +50,16 @@ def test_it_knows_its_env_arguments_and_who_plays_whom(tmp_path):
     assert marl.evaluate(Bids, tmp_path, episodes=2).mean_return == {"high": 1, "low": 0}
 
 
+def test_a_best_response_meets_the_policies_in_their_own_seats(tmp_path):
+    policies = {"low": bidder(0), "high": bidder(1)}
+    run = marl.Run(stored(tmp_path, policies=policies, assign=by_seat))
+    found = run.exploit(steps=1, episodes=20, algo=marl.PPO(batch_size=8, minibatch_size=8))
+    # As red it wins with each high bid, and as blue such a bid only draws.
+    assert found.win_rate == {"red": pytest.approx(found.mean_return["red"]), "blue": 0}
+    assert found.draw_rate["blue"] == pytest.approx(found.mean_return["blue"])
+    assert min(found.mean_return.values()) > 0
+
+
 def test_it_keeps_its_tick_cap(tmp_path):
     run = marl.Run(stored(tmp_path, env="CartPole-v1", max_ticks=3))
     assert {life["length"] for life in run.evaluate(4).lives} == {3}
