@@ -205,7 +205,7 @@ class Report(Settings):
     save: str | None = None
     """Also write each figure as SVG and PDF, and each table as CSV, in this folder."""
     metric: str | None = None
-    """What to compare. By default eval/return if the runs have it, or else return."""
+    """What to compare. By default the runs' eval_metric: in evaluation, or else in training."""
     minimise: bool = False
     """Count a lower value of the metric as better."""
     x: Literal["decisions", "ticks", "seconds"] = "decisions"
