@@ -9,6 +9,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 import marl
 from marl.algorithms.sac import loss as losses
 from marl.algorithms.sac.learner import SACLearner
+from marl.algorithms.sac.networks import PreparedNetworks
 from marl.algorithms.sac.policy import SquashedPolicy, squashed_sample
 from marl_envs.native import Kind
 from tests.learners.helpers import assert_same_gradient, flat
@@ -105,7 +106,7 @@ def test_targets_equal_a_plain_reference_through_deaths_truncation_and_cuts(monk
     noises = copy.deepcopy(learner.rng).standard_normal((len(starts), 2, 2), np.float32)
     centre, spread = learner.critic.value_normaliser.units()
     learner._temperature_unit = learner.reward_units.units()[1] / spread
-    learner.loss(learner.replayed(starts), EVERY_ROW)
+    learner.loss(learner.replayed(starts), None, EVERY_ROW)
     temperature = learner.log_temperature.exp().item() * np.std([r.reward for r in rows.values()])
 
     expected, endings = [], set()
@@ -127,10 +128,21 @@ def test_targets_equal_a_plain_reference_through_deaths_truncation_and_cuts(monk
 
 
 @pytest.mark.parametrize("net", [TINY, marl.Net(activation="tanh", frames=2, previous_action=True)])
-def test_each_loss_trains_only_its_own_weights(net):
+@pytest.mark.parametrize("compiles", [False, True])
+def test_each_loss_trains_only_its_own_weights(net, compiles):
     learner = trained_learner(marl.SAC(**QUICK), net)
     drawn = learner.replayed(np.flatnonzero(learner.replay.table.columns["next"] >= 0))
-    summed = learner.loss(drawn, EVERY_ROW).sum()
+    critics = learner.critic, learner.target_critic
+    prepared = PreparedNetworks.of(learner.policy, *critics, learner.step, drawn)
+    with torch.no_grad():
+        in_torch, _ = learner.estimates(drawn, *EVERY_ROW)
+        for pair in zip(prepared.estimates(slice(None)), in_torch, strict=True):
+            assert_close(*pair, 1e-4)
+    learner.step._max_norm = np.inf
+    learner.step(
+        [EVERY_ROW], lambda part: learner.loss(drawn, prepared if compiles else None, part), 0.0
+    )
+    stepped = dict(zip(learner.trained.parameters(), learner.step.gradients, strict=True))
     policy, heads, log_temperature = learner.policy, learner.critic.heads, learner.log_temperature
     outputs, temperature = policy(drawn.batch), log_temperature.exp().item()
 
@@ -145,11 +157,8 @@ def test_each_loss_trains_only_its_own_weights(net):
         learner.trained[2]: -log_temperature * (log_density.detach() - 2),
     }
     for module, own in own_losses.items():
-        found, expected = (
-            flat(torch.autograd.grad(total, list(module.parameters()), retain_graph=True))
-            for total in (summed, own.sum())
-        )
-        assert_same_gradient(found, expected)
+        expected = torch.autograd.grad(own.mean(), list(module.parameters()), retain_graph=True)
+        assert_same_gradient(flat(map(stepped.get, module.parameters())), flat(expected))
 
 
 def test_a_frozen_layer_stays_and_the_others_learn_as_in_torch():

@@ -12,6 +12,7 @@ from pettingzoo.utils import BaseParallelWrapper
 import marl
 from marl.algorithms.qmix.mixers import Mixer, MonotonicMixer, additive_mix, monotonic_mix
 from marl.kernels.gate import set_fused
+from marl.sampling.team_log import TeamLog
 from marl.testing import Timeline
 from tests.learners.helpers import assert_same_gradient, flat
 from tests.learners.test_dqn import plain_q
@@ -306,3 +307,25 @@ def test_a_resume_with_another_algorithm_says_what_starts_afresh(before, tmp_pat
         trainer = marl.Trainer.resume(tmp_path, algo=marl.QMIX(**small))
     with trainer:
         assert "policy/player_0/td_loss" in trainer.train(40)
+
+
+@pytest.mark.parametrize("kind", [marl.VDN, marl.QMIX])
+def test_a_speaker_and_its_listener_are_mixed_by_default(kind):
+    with marl.Trainer(
+        "fast/simple_speaker_listener-v4", kind(batch_size=20), num_envs=1
+    ) as trainer:
+        trainer.train(20)
+        (learner,) = trainer._learner_group.learners.values()
+    records = drawable(learner)
+    owners = [members.owner.tolist() for members in learner.replay.members(records).values()]
+    assert len(records) == 10 and owners == [list(range(10))] * 2
+
+
+def test_the_team_critic_values_a_speaker_and_its_listener_together(monkeypatch):
+    cuts, algo = [], marl.PPO(batch_size=20, minibatch_size=10, epochs=1, critic="team")
+    cut = TeamLog.cut
+    monkeypatch.setattr(TeamLog, "cut", lambda *given: cuts.append(cut(*given)) or cuts[-1])
+    with marl.Trainer("fast/simple_speaker_listener-v4", algo, num_envs=1) as trainer:
+        trainer.train(20)
+    for records in cuts[-2:]:
+        assert [len(members.life) for members in records.members] == [len(records.next)] * 2

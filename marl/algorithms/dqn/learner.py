@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marl.algorithms.base import has_auxiliary_losses
 from marl.algorithms.common.learner import Learner, LearnerContext
 from marl.algorithms.common.replay import (
     ROWS_AT_ONCE,
@@ -17,13 +18,15 @@ from marl.algorithms.common.replay import (
     resampled,
     rounds,
 )
-from marl.algorithms.common.step import microbatches
 from marl.algorithms.common.windows import minibatches, unroll
 from marl.algorithms.dqn.loss import next_values, td_loss
+from marl.algorithms.dqn.q_values import PreparedQ
 from marl.algorithms.dqn.settings import DQN
 from marl.data.batch import Array, Batch, with_columns
+from marl.data.sequences import starts_of
 from marl.policies.inputs import mask_of
 from marl.policies.network import Outputs
+from marl.policies.policy import Policy
 from marl.policies.serialization import set_weights, weights_of
 from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
@@ -69,15 +72,20 @@ class DQNLearner(Learner[DQN]):
         centre, spread = policy.value_normaliser.units()
         target = tensor(((targets - centre) / spread).astype(np.float32), policy.device)
         weight, found = tensor(weights, policy.device), [target[:0]]
+        drawn = Batch(replay.table, starts)
+        plain = not (algo.microbatch_size or has_auxiliary_losses(algo))
+        prepared = PreparedQ.of(policy, drawn, self.step) if plain else None
 
         def loss(part: tuple[slice, slice]) -> Tensor:
-            windows, rows = part
-            batch, outputs = self.replayed(starts[windows])
-            q = outputs.logits.gather(1, tensor(batch["action"][:, None], policy.device)).squeeze(1)
+            (windows, rows), outputs = part, None
+            if prepared:
+                q, _ = prepared(windows, actions=drawn[windows]["action"])
+            else:
+                batch, outputs = self.replayed(starts[windows])
+                q = outputs.logits.gather(1, tensor(batch["action"][:, None], policy.device))[:, 0]
             found.append(q.detach())
-            return self.with_auxiliary_losses(
-                td_loss(q, target[rows], weight[rows]), batch, outputs
-            )
+            per_row = td_loss(q, target[rows], weight[rows])
+            return self.with_auxiliary_losses(per_row, batch, outputs) if outputs else per_row
 
         for parts in minibatches(lengths, steps, algo.microbatch_size):
             self.step(parts, loss, lr)
@@ -106,24 +114,36 @@ class DQNLearner(Learner[DQN]):
     @torch.no_grad()
     def targets(self, starts: Array, lengths: Array) -> Array:
         """For each row of these windows: its n-step return, then the best value that follows."""
-        algo, table, found = self.algo, self.replay.table, [np.zeros(0)]
-        centre, spread = self.target.value_normaliser.units()
-        for part in microbatches(lengths, algo.microbatch_size or ROWS_AT_ONCE):
-            path = self.replay.forward(starts[part], self._window + algo.n_step)
-            window, step = np.nonzero(path[:, 1 : self._window + 1] >= 0)
-            earned, last, discount = self._n_step_returns(path[window, step])
-            ahead, values = Batch(table, last), []
-            for network in (self.policy, self.target) if algo.double else (self.target,):
+        algo, table = self.algo, self.replay.table
+        if not len(starts):
+            return np.zeros(0)
+        paths = self.replay.forward(starts, self._window + algo.n_step)
+        window, step = np.nonzero(paths[:, 1 : self._window + 1] >= 0)
+        earned, last, discount = self._n_step_returns(paths[window, step])
+        ahead, size = Batch(table, last), algo.microbatch_size
+        # Where each row ahead is in its window's path.
+        later = step + ahead["t"] - table.columns["t"][paths[window, step]]
+
+        def q_values(network: Policy, value: bool) -> Array:
+            if not size and (prepared := PreparedQ.of(network, ahead, None)):
+                return prepared(slice(None), value)[0].numpy()
+            found = []
+            for windows, rows in next(minibatches(lengths, 1, size or ROWS_AT_ONCE)):
                 if network.state_size:
-                    place = np.cumsum(path >= 0).reshape(path.shape)[window, step] - 1
-                    later = place + ahead["t"] - table.columns["t"][path[window, step]]
-                    unrolled = unroll(network, self.replay, path, algo.burn_in)
-                    values.append(unrolled.logits[later].cpu().numpy())
-                else:  # The online network only picks the action, so a dueling value is not needed.
-                    values.append(network(ahead, value=network is self.target).logits.cpu().numpy())
-            best = next_values(values[0], values[-1], mask_of(ahead)).astype(np.float64)
-            found.append(earned + discount * (centre + spread * best))
-        return np.concatenate(found)
+                    firsts = starts_of((paths[windows] >= 0).sum(axis=1))
+                    logits = unroll(network, self.replay, paths[windows], algo.burn_in).logits
+                    found.append(logits[firsts[window[rows] - windows.start] + later[rows]])
+                else:
+                    found.append(network(ahead[rows], value=value).logits)
+            return torch.cat(found).cpu().numpy()
+
+        q_target = q_values(self.target, value=True)
+        # The online network only picks the action, for which a dueling head needs no value.
+        q_online = q_values(self.policy, value=False) if algo.double else q_target
+        centre, spread = self.target.value_normaliser.units()
+        best = next_values(q_online, q_target, mask_of(ahead)).astype(np.float64)
+        targets: Array = earned + discount * (centre + spread * best)
+        return targets
 
     def _start_values(self) -> None:
         """Start every value at the constant that fits the replay best, and set their units."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl.algorithms.base import Algorithm
+from marl.algorithms.base import has_auxiliary_losses
 from marl.algorithms.common.learner import Learner, LearnerContext
 from marl.algorithms.common.replay import (
     ROWS_AT_ONCE,
@@ -23,7 +23,7 @@ from marl.algorithms.common.step import microbatches
 from marl.algorithms.dqn.loss import greedy_actions, td_loss
 from marl.algorithms.qmix.mixers import Mixer, MonotonicMixer
 from marl.algorithms.qmix.settings import QMIX, TeamQLearning
-from marl.algorithms.qmix.team_q import Drawn, TeamBatch, TeamNetworks, TeamQ
+from marl.algorithms.qmix.team_q import Drawn, TeamNetworks, TeamQ
 from marl.algorithms.qmix.team_replay import TeamReplay
 from marl.data.batch import Array, Batch
 from marl.policies.inputs import mask_of
@@ -89,13 +89,20 @@ class TeamQLearner(Learner[TeamQLearning]):
         centre, spread = self._observe_targets(resampled(targets, weights, self.rng))
         target = tensor(((targets - centre) / spread).astype(np.float32), device)
         weight, found = tensor(weights, device), [target[:0]]
-        gathered, own_losses = TeamBatch.of(replay, drawn, self.online), self._has_auxiliary_losses
+        team_q = TeamQ(self.online, replay, drawn, not algo.microbatch_size, self.step)
 
         def loss(part: slice) -> Tensor:
-            q = TeamQ(self.online, gathered[part]).values()
+            utilities = team_q.utilities(part)
+            q = team_q.values(
+                part, utilities, {i: own.rows["action"] for i, own in utilities.items()}
+            )
             found.append(q.detach())
             per_record = td_loss(q, target[part], weight[part])
-            return per_record + self._auxiliary_loss(rollouts) if own_losses else per_record
+            return (
+                per_record + self._auxiliary_loss(rollouts)
+                if has_auxiliary_losses(algo)
+                else per_record
+            )
 
         heads = replay.head_counts(drawn.records)
         bounds = np.linspace(0, len(targets), steps + 1).astype(int).tolist()
@@ -135,19 +142,20 @@ class TeamQLearner(Learner[TeamQLearning]):
         earned, last, discount = n_step_returns(
             drawn.records, columns, algo.gamma, algo.n_step, algo.stop_at_exploration
         )
-        ahead = TeamBatch.of(self.replay, dataclasses.replace(drawn, records=last), self.online)
+        ahead, size = dataclasses.replace(drawn, records=last), algo.microbatch_size
+        target = TeamQ(self.target, self.replay, ahead, not size)
+        online = TeamQ(self.online, self.replay, ahead, not size) if algo.double else target
         heads, best = self.replay.head_counts(last), np.zeros(len(last))
-        for part in microbatches(heads, algo.microbatch_size or ROWS_AT_ONCE):
-            q_target = TeamQ(self.target, ahead[part])
-            q_online = TeamQ(self.online, ahead[part]) if algo.double else q_target
-            actions = {}
-            for index, utilities in q_online.utilities().items():
-                rows = q_online.batch.members[index].batch
-                greedy = greedy_actions(utilities, mask_of(rows))
-                actions[index] = np.where(rows["decides"], greedy, rows["action"])
-            best[part] = self.target.in_rewards(q_target.values(actions))
+        for part in microbatches(heads, None if target.is_prepared else size or ROWS_AT_ONCE):
+            lagging = target.utilities(part)
+            current, actions = online.utilities(part) if algo.double else lagging, {}
+            for index, own in current.items():
+                greedy = greedy_actions(own.q.cpu().numpy(), mask_of(own.rows))
+                actions[index] = np.where(own.rows["decides"], greedy, own.rows["action"])
+            best[part] = self.target.in_rewards(target.values(part, lagging, actions))
             if algo.double:
-                best[part] = best[part].clip(max=self.online.in_rewards(q_online.values(actions)))
+                own_value = self.online.in_rewards(online.values(part, current, actions))
+                best[part] = best[part].clip(max=own_value)
         targets: Array = earned + discount * (heads > 0) * best
         return targets
 
@@ -160,11 +168,6 @@ class TeamQLearner(Learner[TeamQLearning]):
                 none = torch.zeros(len(batch), device=policy.device)
                 total += self.with_auxiliary_losses(none, batch, policy(batch), policy).mean()
         return total
-
-    @property
-    def _has_auxiliary_losses(self) -> bool:
-        overridden = type(self.algo).auxiliary_losses is not Algorithm.auxiliary_losses
-        return overridden or self.algo.extra_loss is not None
 
     @property
     def _recurrent(self) -> bool:

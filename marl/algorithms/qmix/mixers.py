@@ -1,4 +1,7 @@
-"""From the members' utilities to their team's value, for any number of members in any order."""
+"""From the members' utilities to their team's value, for any number of members in any order.
+
+On the CPU, training runs the same layers through `prepared_mixer.py`.
+"""
 
 from collections.abc import Mapping
 
@@ -39,13 +42,6 @@ def monotonic_mix(
     return mixed
 
 
-def joined(parts: list[Tensor], width: int, device: torch.device) -> Tensor:
-    """The policies' [members, width] end to end. Most teams have one, which needs no copy."""
-    return (
-        parts[0] if len(parts) == 1 else torch.cat([torch.zeros(0, width, device=device), *parts])
-    )
-
-
 class Mixer(nn.Module):
     """VDN's: the sum, plus one constant. Like every mixer, it starts at exactly 0."""
 
@@ -63,7 +59,8 @@ class Mixer(nn.Module):
     ) -> Tensor:
         """Normalised values [records]. `utilities` and `owner` are [members], policy by policy.
 
-        `features` has each policy's [members, width], and `state` is [records, state_width].
+        `features` has each policy's [members, width], and `state` [records, state_width] has been
+        through `state_normaliser`.
         """
         return additive_mix(utilities, owner, len(state)) + self.offset
 
@@ -101,9 +98,9 @@ class MonotonicMixer(Mixer):
     ) -> Tensor:
         # Detached, so that an encoder or a memory learns only what its own utility needs.
         parts = [self.embeddings[index](own.detach()) for index, own in features.items()]
-        embedded = joined(parts, MIXING_WIDTH, state.device)
+        embedded = torch.cat([state.new_zeros(0, MIXING_WIDTH), *parts])
         pooled = pool(embedded, owner, len(state), self.hypernetwork.fused)
-        context = torch.cat([pooled, self.state_normaliser(state)], dim=1)
+        context = torch.cat([pooled, state], dim=1)
         shared, bias, output, last = self.hypernetwork(context).split(MIXING_WIDTH, dim=1)
         mixed = monotonic_mix(
             utilities, owner, embedded + shared.index_select(0, owner), bias, output

@@ -3,12 +3,16 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from marl.algorithms.qmix.mixers import Mixer, joined
+from marl.algorithms.common.step import GradientStep
+from marl.algorithms.dqn.q_values import PreparedQ
+from marl.algorithms.qmix.mixers import Mixer
+from marl.algorithms.qmix.prepared_mixer import PreparedMixer
 from marl.algorithms.qmix.team_replay import MemberRows, TeamReplay
 from marl.data.batch import Array, Batch, table_of
 from marl.kernels.gate import set_fused
@@ -53,77 +57,96 @@ class Drawn:
     """[windows, ticks]: the records that a memory is unrolled along, or -1."""
 
 
-@dataclass(frozen=True)
-class TeamBatch:
-    """Drawn records with their members and states, gathered once for many passes."""
+class Utilities(NamedTuple):
+    """One policy's forward pass over its members at some records."""
 
-    replay: TeamReplay
-    drawn: Drawn
-    members: dict[int, MemberRows]
-    """By the policy's index."""
-    state: Array
-
-    @classmethod
-    def of(cls, replay: TeamReplay, drawn: Drawn, networks: TeamNetworks) -> Self:
-        state = replay.states(drawn.records, networks.mixer.state_width)
-        return cls(replay, drawn, replay.members(drawn.records), state)
-
-    def __getitem__(self, part: slice) -> Self:
-        start, stop, _ = part.indices(len(self.state))
-        members = {}
-        for index, rows in self.members.items():
-            first, end = rows.owner.searchsorted((start, stop))
-            if end > first:
-                members[index] = MemberRows(rows.batch[first:end], rows.owner[first:end] - start)
-        drawn = Drawn(self.drawn.records[part], self.drawn.window[part], self.drawn.paths)
-        return type(self)(self.replay, drawn, members, self.state[part])
+    rows: Batch
+    owner: Array
+    """The index of each member's record among those."""
+    q: Tensor
+    """[members, actions]."""
+    features: Any
+    """A tensor, or the `FlatInputs` of a prepared policy."""
 
 
 class TeamQ:
-    """One forward pass of the policies, ready to mix the utilities of any joint actions."""
+    """The networks on any slice of some drawn records, whose members are gathered once.
 
-    def __init__(self, networks: TeamNetworks, batch: TeamBatch) -> None:
-        self.batch, self._mixer, policies = batch, networks.mixer, networks.policies
-        self._q, self._features = dict[int, Tensor](), dict[int, Tensor]()
-        recurrent = any(policy.state_size for policy in policies)
-        around = _surroundings(batch.replay, batch.drawn) if recurrent else {}
-        for index, rows in batch.members.items():
-            if policies[index].state_size:
-                own = MemberRows(rows.batch, batch.drawn.window[rows.owner])
-                sequences, lengths, place = _sequences(own, around.get(index, own))
-                outputs = policies[index](sequences, lengths)
-                self._q[index], self._features[index] = (
-                    outputs.logits[place],
-                    outputs.features[place],
-                )
+    Every mapping is by the policy's index.
+    """
+
+    def __init__(
+        self,
+        networks: TeamNetworks,
+        replay: TeamReplay,
+        drawn: Drawn,
+        at_once: bool,
+        step: GradientStep | None = None,
+    ) -> None:
+        """`at_once` allows all members' inputs in memory together. Only `step` gets a gradient."""
+        self._policies, self._replay, self._drawn = networks.policies, replay, drawn
+        self._members, self._mixer = replay.members(drawn.records), networks.mixer
+        state = replay.states(drawn.records, self._mixer.state_width)
+        self._state = self._mixer.state_normaliser(tensor(state, self._mixer.offset.device))
+        self._prepared_mixer = PreparedMixer.of(self._mixer, step)
+        self._prepared = {
+            index: PreparedQ.of(self._policies[index], rows.batch, step)
+            for index, rows in self._members.items()
+            if at_once and self._prepared_mixer
+        }
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether every policy is, so that one pass over all records takes little memory."""
+        return all(map(self._prepared.get, self._members))
+
+    def utilities(self, part: slice) -> dict[int, Utilities]:
+        start, stop, _ = part.indices(len(self._drawn.records))
+        found, window = {}, self._drawn.window[part]
+        recurrent = any(policy.state_size for policy in self._policies)
+        around = _surroundings(self._replay, self._drawn.paths, window) if recurrent else {}
+        for index, members in self._members.items():
+            span = slice(*members.owner.searchsorted((start, stop)).tolist())
+            rows, owner, policy = (
+                members.batch[span],
+                members.owner[span] - start,
+                self._policies[index],
+            )
+            if not len(rows):
+                continue
+            if prepared := self._prepared.get(index):
+                found[index] = Utilities(rows, owner, *prepared(span))
+            elif policy.state_size:
+                own = MemberRows(rows, window[owner])
+                sequences, lengths, at = _sequences(own, around.get(index, own))
+                outputs = policy(sequences, lengths)
+                found[index] = Utilities(rows, owner, outputs.logits[at], outputs.features[at])
             else:
-                outputs = policies[index](rows.batch)
-                self._q[index], self._features[index] = outputs.logits, outputs.features
+                outputs = policy(rows)
+                found[index] = Utilities(rows, owner, outputs.logits, outputs.features)
+        return found
 
-    def utilities(self) -> dict[int, Array]:
-        """[members, actions], by the policy's index."""
-        return {index: q.detach().cpu().numpy() for index, q in self._q.items()}
-
-    def values(self, actions: Mapping[int, Array] | None = None) -> Tensor:
-        """The team's normalised values [records] of these actions, by default the stored ones."""
-        members, device = self.batch.members, self._mixer.offset.device
-        actions = actions or {index: rows.batch["action"] for index, rows in members.items()}
-        taken = [q.gather(1, tensor(actions[i][:, None], device)) for i, q in self._q.items()]
-        owner = np.concatenate([np.zeros(0, np.int64), *(rows.owner for rows in members.values())])
-        values: Tensor = self._mixer(
-            joined(taken, 1, device).squeeze(1),
-            tensor(owner, device),
-            self._features,
-            tensor(self.batch.state, device),
-        )
+    def values(
+        self, part: slice, utilities: Mapping[int, Utilities], actions: Mapping[int, Array]
+    ) -> Tensor:
+        """The team's normalised values [records] of these joint actions."""
+        state, prepared = self._state[part], self._prepared_mixer
+        q, chosen = [own.q for own in utilities.values()], [actions[index] for index in utilities]
+        owner = np.concatenate([np.zeros(0, np.int64), *(own.owner for own in utilities.values())])
+        features = {index: own.features for index, own in utilities.items()}
+        if prepared:
+            return prepared(q, chosen, owner, features, state.numpy())
+        taken = (own[np.arange(len(at)), at] for own, at in zip(q, chosen, strict=True))
+        joined = torch.cat([state.new_zeros(0), *taken])
+        values: Tensor = self._mixer(joined, tensor(owner, state.device), features, state)
         return values
 
 
-def _surroundings(replay: TeamReplay, drawn: Drawn) -> dict[int, MemberRows]:
+def _surroundings(replay: TeamReplay, paths: Array, window: Array) -> dict[int, MemberRows]:
     """The members all along the records' windows, each with its window as its owner."""
-    windows = np.unique(drawn.window)
-    which, step = np.nonzero(drawn.paths[windows] >= 0)
-    records = drawn.paths[windows[which], step]
+    windows = np.unique(window)
+    which, step = np.nonzero(paths[windows] >= 0)
+    records = paths[windows[which], step]
     whole = replay.is_whole(records)
     return {
         index: MemberRows(rows.batch, windows[which[whole]][rows.owner])

@@ -4,18 +4,20 @@ import copy
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from marl.algorithms.base import has_auxiliary_losses
 from marl.algorithms.common.central_critic import Critic
 from marl.algorithms.common.learner import Learner, LearnerContext
 from marl.algorithms.common.replay import LONGEST_ROUND, Replay, ReplayPace, n_step_returns
 from marl.algorithms.common.windows import minibatches, unroll
 from marl.algorithms.sac.loss import actor_loss, critic_loss, soft_value, temperature_loss
-from marl.algorithms.sac.policy import SoftNetwork, SquashedPolicy, squashed_sample
+from marl.algorithms.sac.networks import Estimates, PreparedNetworks, Replayed, is_flat
+from marl.algorithms.sac.policy import SquashedPolicy, squashed_sample
 from marl.algorithms.sac.settings import SAC
 from marl.data.batch import Array, Batch
 from marl.errors import SettingsError
@@ -25,23 +27,6 @@ from marl.policies.serialization import set_weights, weights_of
 from marl.policies.tensors import tensor
 from marl.sampling.rollout_loop import Rollout
 from marl.settings.schedule import value_at
-
-
-class Replayed(NamedTuple):
-    """Drawn windows, and what the loss needs of each of their rows. Values are normalised."""
-
-    paths: Array
-    """[windows, length + n_step]: their places in the replay, then -1."""
-    batch: Batch
-    ahead: Batch
-    """The row that each target bootstraps from."""
-    action: Tensor
-    """On a scale of -1 to 1."""
-    earned: Tensor
-    """A target is this plus `discount` times the value ahead."""
-    discount: Tensor
-    noise: Tensor
-    """[2, rows, means]: for the action ahead, then for the row's own."""
 
 
 class SACLearner(Learner[SAC]):
@@ -87,8 +72,10 @@ class SACLearner(Learner[SAC]):
         self._temperature_unit = self.reward_units.units()[1] / spread
         none = torch.zeros(0, device=self.policy.device)
         self._found, lr = [(none.view(2, 0), none, none)], value_at(algo.lr, self.steps)
-        for start in range(0, steps, self._steps_per_draw):
-            self._learn(min(steps - start, self._steps_per_draw), lr)
+        # A step on flat rows is so quick that a draw of its own would slow it noticeably.
+        together = LONGEST_ROUND if is_flat(self.policy, self.critic) else 1
+        for start in range(0, steps, together):
+            self._learn(min(steps - start, together), lr)
 
         q, target, density = (torch.cat(part, dim=-1) for part in zip(*self._found, strict=True))
         self.log(td_loss=critic_loss(q, target) / 2, q_values=centre + spread * q.double())
@@ -103,18 +90,15 @@ class SACLearner(Learner[SAC]):
             "grad_norm": self.step.norm,
         }
 
-    @property
-    def _steps_per_draw(self) -> int:
-        """A step on flat rows is so quick that a draw of its own would slow it noticeably."""
-        network = self.policy.network
-        flat = isinstance(network, SoftNetwork) and not (network.memory or network.encoder.parts)
-        return LONGEST_ROUND if flat and not self.critic.team else 1
-
     def _learn(self, steps: int, lr: float) -> None:
         wanted = steps * len(self.comm.share(self.algo.minibatch_size))
         starts, lengths, _ = self.replay.draw(wanted, self._window, 0.0, self.rng)
-        drawn = self.replayed(starts) if len(starts) else None  # A rank with no rows steps too.
-        loss = functools.partial(self.loss, drawn)
+        loss: Any = None  # A rank with no rows steps too.
+        if len(starts):
+            drawn, networks = self.replayed(starts), (self.policy, self.critic, self.target_critic)
+            at_once = not self.algo.microbatch_size
+            prepared = PreparedNetworks.of(*networks, self.step, drawn) if at_once else None
+            loss = functools.partial(self.loss, drawn, prepared)
         for parts in minibatches(lengths, steps, self.algo.microbatch_size):
             self.step(parts, loss, lr)
             torch._foreach_lerp_(self._lagging, self._leading, self.algo.target_rate)
@@ -134,35 +118,45 @@ class SACLearner(Learner[SAC]):
         tensors = (tensor(array, self.policy.device) for array in arrays)
         return Replayed(paths, batch, Batch(table, last), *tensors)
 
-    def loss(self, drawn: Replayed, part: tuple[slice, slice]) -> Tensor:
+    def loss(
+        self, drawn: Replayed, prepared: PreparedNetworks | None, part: tuple[slice, slice]
+    ) -> Tensor:
         """The critic's, the actor's and the temperature's loss, summed for each row of a part."""
-        (windows, rows), critic, target_critic = part, self.critic, self.target_critic
+        rows, algo = part[1], self.algo
+        found, outputs = (
+            (prepared.estimates(rows), None) if prepared else self.estimates(drawn, *part)
+        )
+        temperature = math.exp(self.log_temperature.item()) * self._temperature_unit
+        onward = soft_value(found.next_q, found.next_log_density + self.entropy, temperature)
+        target = drawn.earned[rows].addcmul(drawn.discount[rows], onward)
+        wanted_entropy = algo.target_entropy * drawn.action.shape[1]
+        loss = (
+            critic_loss(found.q, target)
+            + actor_loss(found.own_q, found.log_density, temperature)
+            + temperature_loss(self.log_temperature, found.log_density, wanted_entropy)
+        )
+        self._found.append((found.q.detach(), target, found.log_density.detach()))
+        if not has_auxiliary_losses(algo):
+            return loss
+        batch = drawn.batch[rows]
+        return self.with_auxiliary_losses(loss, batch, outputs or self.policy(batch))
+
+    def estimates(self, drawn: Replayed, windows: slice, rows: slice) -> tuple[Estimates, Outputs]:
+        """What the networks give for these rows, and the policy's outputs for them."""
+        critic, target_critic = self.critic, self.target_critic
         batch, ahead, (next_noise, noise) = (
             drawn.batch[rows],
             drawn.ahead[rows],
             drawn.noise[:, rows],
         )
         outputs, next_outputs = self._outputs(drawn.paths[windows], batch, ahead)
-        temperature = math.exp(self.log_temperature.item()) * self._temperature_unit
         with torch.no_grad():
             next_action, next_log_density = squashed_sample(next_outputs.logits, next_noise)
             next_q = target_critic(target_critic.inputs(next_outputs.features, ahead), next_action)
-            onward = soft_value(next_q, next_log_density + self.entropy, temperature)
-            target = drawn.earned[rows].addcmul(drawn.discount[rows], onward)
-
         inputs = critic.inputs(outputs.features, batch)
-        q = critic(inputs, drawn.action[rows])
         action, log_density = squashed_sample(outputs.logits, noise)
-        own_q = critic(inputs.detach(), action, frozen=True)  # The actor must not train the critic.
-        loss = (
-            critic_loss(q, target)
-            + actor_loss(own_q, log_density, temperature)
-            + temperature_loss(
-                self.log_temperature, log_density, self.algo.target_entropy * action.shape[1]
-            )
-        )
-        self._found.append((q.detach(), target, log_density.detach()))
-        return self.with_auxiliary_losses(loss, batch, outputs)
+        q, own_q = critic(inputs, drawn.action[rows]), critic(inputs.detach(), action, frozen=True)
+        return Estimates(q, own_q, log_density, next_q, next_log_density), outputs
 
     def _outputs(self, paths: Array, batch: Batch, ahead: Batch) -> tuple[Outputs, Outputs]:
         """The rows' outputs; and ahead, the target policy's features with the policy's logits."""

@@ -12,7 +12,7 @@ def soft_value(q: Tensor, log_density: Tensor, temperature: float) -> Tensor:
 
     The minimum over the heads counters overestimation (Fujimoto et al. 2018).
     """
-    return q.amin(dim=0).sub(log_density, alpha=temperature)
+    return q.min(dim=0).values.sub(log_density, alpha=temperature)
 
 
 def critic_loss(q: Tensor, target: Tensor) -> Tensor:

@@ -24,21 +24,19 @@ from marl.policies.tensors import tensor
 from marl.settings.net import NetLike
 
 _WIDEST = 1e6
-_LOWEST_LOG_STD, _HIGHEST_LOG_STD = -5.0, 2.0
-_LOG_STD_SHIFT = math.log(-_LOWEST_LOG_STD / _HIGHEST_LOG_STD)
+LOWEST_LOG_STD, LOG_STD_SPAN = -5.0, 7.0
+LOG_STD_SHIFT = math.log(-LOWEST_LOG_STD / (LOWEST_LOG_STD + LOG_STD_SPAN))
 """With it, an output of 0 is a deviation of 1, so a new policy's actions are about uniform."""
 
 
 def squashed_sample(logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """a = tanh(mean + std * noise), and its log-density (Haarnoja et al. 2018a, eq. 21).
 
-    `logits` is [rows, means + deviations], and `noise` and a are [rows, means].
+    `logits` is [rows, means + deviations], and `noise` and a are [rows, means]. On flat
+    rows, training runs the same formula through `networks.PreparedNetworks`.
     """
     mean, raw = logits.chunk(2, dim=1)
-    share = (raw + _LOG_STD_SHIFT).sigmoid()
-    log_std = torch.full_like(noise, _LOWEST_LOG_STD).add(
-        share, alpha=_HIGHEST_LOG_STD - _LOWEST_LOG_STD
-    )
+    log_std = LOWEST_LOG_STD + LOG_STD_SPAN * (raw + LOG_STD_SHIFT).sigmoid()
     drawn = mean.addcmul(log_std.exp(), noise)
     # -log(1 - tanh(x)^2) = 2 log(1 + exp(2x)) - 2x - log 4, which is finite where tanh rounds to 1.
     log_density = -0.5 * noise.square() - math.log(4 * math.sqrt(math.tau)) - log_std
