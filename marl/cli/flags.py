@@ -6,7 +6,7 @@ import functools
 import tomllib
 import typing
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
@@ -116,7 +116,9 @@ def parse(
         for flag in group.values():
             name = flag.name if flag.positional else spelled(flag.name)
             for_group.add_argument(name, **_declaration(flag))
-    typed, unknown = parser.parse_known_intermixed_args([*map(_with_dashes, argv)])
+    lists = {spelled(name) for name, flag in flags.items() if flag.item}
+    words = [part for word in argv for part in _as_declared(word, lists)]
+    typed, unknown = parser.parse_known_intermixed_args(words)
     for word in [word.partition("=")[0] for word in unknown if word.startswith("--")]:
         refusal = (refusals or {}).get(word)
         raise SettingsError(refusal) if refusal else unknown_flag(command, word, flags)
@@ -125,10 +127,13 @@ def parse(
     return vars(typed)
 
 
-def _with_dashes(word: str) -> str:
-    """`--num_envs=2` is `--num-envs=2`."""
+def _as_declared(word: str, lists: Collection[str]) -> list[str]:
+    """`--num_envs` is `--num-envs`, and more items may follow `--hidden=8`."""
+    if not word.startswith("--"):
+        return [word]
     flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+    flag = flag.replace("_", "-")
+    return [flag, value] if equals and flag in lists else [flag + equals + value]
 
 
 def unknown_flag(command: str, word: str, flags: Mapping[str, Flag]) -> SettingsError:

@@ -232,7 +232,7 @@ def _divert_logs(folder: Path) -> None:
             file = folder / hashlib.sha256(os.fsencode(file)).hexdigest()
         return real_open(file, mode, *args, **kwargs)
 
-    builtins.open = io.open = diverting_open  # type: ignore[assignment]
+    builtins.open = io.open = diverting_open
 
 
 def _end_after(seconds: float) -> None:
