@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.league.bids import Bids
+from tests.league.bids import BIDS, SIGHT, Bids
 
 FOUR = tuple(f"player_{seat}" for seat in range(4))
 
@@ -63,3 +63,22 @@ class Rising:
     def act(self, obs, info):
         self.bid += 1
         return self.bid
+
+
+class TakingTurns:
+    """In RLlib's style, which shows only the mover. Each of three bids once, and the best wins."""
+
+    possible_agents = agents = FOUR[:3]
+    observation_spaces, action_spaces = dict.fromkeys(agents, SIGHT), dict.fromkeys(agents, BIDS)
+
+    def reset(self, seed=None, options=None):
+        self.bids = []
+        return {"player_0": np.ones(2, np.float32)}, {}
+
+    def step(self, actions):
+        self.bids += actions.values()
+        over = len(self.bids) == 3
+        shown = self.agents if over else [self.agents[len(self.bids)]]
+        obs = {agent: np.ones(2, np.float32) for agent in shown}
+        rewards = {self.agents[np.argmax(self.bids)]: 1.0} if over else {}
+        return obs, rewards, {"__all__": over}, {"__all__": False}, {}

@@ -6,7 +6,7 @@ import pytest
 
 import marl
 from marl.league import Uniform, tournament
-from tests.evaluation.games import FOUR, HighestTakesOne, Paid, Together
+from tests.evaluation.games import FOUR, HighestTakesOne, Paid, TakingTurns, Together
 from tests.league.bids import Bids
 from tests.league.players import Named, bot, league, still
 from tests.training.envs import Arena
@@ -145,3 +145,11 @@ def test_the_population_and_the_episodes_total_are_logged():
         metrics = trainer.train(4)
     assert (metrics["eval/ant/population"], metrics["eval/ant/lives"]) == (4 / 3, 4)
     assert metrics["eval/ant/episode_return"] == 2 * metrics["eval/ant/return"]
+
+
+def test_seats_that_the_reset_does_not_show_are_rated():
+    options = {"opponents": {"it": bot(3)}, "matchmaking": Named(it=1), "teams": str}
+    with league(TakingTurns, 7, algo=still(12), **options, **ONE) as run:
+        metrics = run.train(12)
+    assert (metrics["policy/main/win_rate"], metrics["league/unrated"]) == (1, 0)
+    assert run.payoff.result("main", "it").wins == 2 * metrics["league/games"]
