@@ -6,6 +6,7 @@ import hashlib
 import os
 import random
 import warnings
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from statistics import fmean
@@ -31,6 +32,8 @@ from marl_envs.registry import is_native
 
 _WORLDS, _GAMES, _TICKS, _DECISIONS = 4, 200, 10_000, 200_000
 """The random games stop at whichever of the last three comes first."""
+_SEED = zlib.crc32(b"partners")
+"""The same for all runs, so that they agree on the teams, and unlikely to be a run's own."""
 _EVIDENCE = 4
 """Games of each kind that partners must have shared."""
 _found: dict[object, dict[str, str] | None] = {}
@@ -87,7 +90,12 @@ def find_partners(
     apart = sent is not None and os.name == "posix" and not is_native(source.reference or "")
     workers, cap = min(max(run.workers, int(apart)), count), run.max_ticks or _TICKS // _WORLDS
     few = RunSettings(
-        num_envs=count, workers=workers, max_ticks=cap, inherit=run.inherit, timeout=run.timeout
+        seed=_SEED,
+        num_envs=count,
+        workers=workers,
+        max_ticks=cap,
+        inherit=run.inherit,
+        timeout=run.timeout,
     )
     key = hashlib.sha256(sent or b"").digest(), few, rivals
     if sent is None or key not in _found:
@@ -119,6 +127,7 @@ class _RandomGames(RosterAssigner):
         super().__init__(loop.actors, Roster({"random": Random()}))
         assert loop.teams is not None
         self.layout = starting_layout(loop.worlds, loop.episodes, loop.teams, Communicator())
+        loop.episodes.number[:] = 0  # That look used the first episodes' seeds.
         self._names = self.layout.fix(loop.teams).names
         self._shared = SharedRewards(self.layout.teams)
         self._referee = Referee(loop.worlds.name, None)
