@@ -27,6 +27,8 @@ _COMMANDS = {
     "check": ("ENV", "Test that an env keeps the lifecycle rules."),
     "envs": ("", "List the registered env ids."),
 }
+_OTHER_MODULES = {"league": "train", "resume": "train", "export": "render", "check": "envs"}
+"""For the commands that have no module of their own name."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -87,11 +89,12 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _run(command: str, argv: list[str]) -> int:
-    # The flags of the commands that train depend on the algorithm, so they parse for themselves.
-    if module := {"train": "train", "league": "train", "sweep": "sweep"}.get(command):
-        return int(importlib.import_module(f"marl.cli.{module}").main(command, argv))
+    module = f"marl.cli.{_OTHER_MODULES.get(command, command)}"
+    # These have the flags of whichever algorithm is named, so they parse for themselves.
+    if command in ("train", "league", "sweep"):
+        return int(importlib.import_module(module).main(command, argv))
     options = importlib.import_module("marl.cli.commands").read(command, argv)
-    return int(importlib.import_module(f"marl.cli.run.{command}").run(options))
+    return int(getattr(importlib.import_module(module), f"run_{command}")(options))
 
 
 def _usage() -> str:

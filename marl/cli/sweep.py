@@ -77,7 +77,8 @@ def _axes(texts: Sequence[str]) -> dict[str, list[str]]:
     for text in texts:
         key, _, listed = text.partition("=")
         name, dot, argument = key.strip().partition(".")
-        key, values = name.lstrip("-").replace("-", "_") + dot + argument, _split(listed)
+        name = name.lstrip("-").replace("-", "_").replace("env_args", "env_arg")
+        key, values = name + dot + argument, _split(listed)
         if not key or not all(values):
             raise SettingsError(f"--vary takes KEY=VALUE,VALUE,..., not {text!r}")
         if key in axes:

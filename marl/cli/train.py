@@ -1,4 +1,4 @@
-"""marl train and marl league: their flags, and what they print."""
+"""marl train, marl league and marl resume."""
 
 import contextlib
 import dataclasses
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from marl.algorithms import PATHS, find_algorithm, table_of
 from marl.algorithms.base import Algorithm
+from marl.cli.commands import Resume
 from marl.cli.flags import Flag, Parser, env_args, flags_of, pairs, parse
 from marl.errors import MarlError, SettingsError
 from marl.runs.config_reading import EXPLORATION, ConfigFile, explores
@@ -31,7 +32,7 @@ from marl.runs.plan import (
 )
 from marl.settings.base import Settings, hints, spelled
 from marl.settings.exploration import EpsilonGreedy
-from marl.settings.net import Net
+from marl.settings.net import Net, own_net
 from marl.settings.run import LeagueSettings, RunSettings
 
 # Numpy and torch are imported within functions, so that --help and refusals are quick.
@@ -216,10 +217,35 @@ def main(command: str, argv: Sequence[str]) -> int:
     with contextlib.nullcontext(out) if out else _fresh_folder(source.name) as folder:
         arguments: dict[str, Any] = {**plan.arguments, "env": source, "out": folder}
         with kind(**arguments) as trainer:
-            return drive(trainer, folder)
+            return _drive(trainer, folder)
 
 
-def drive(trainer: "Trainer", folder: Path, steps: int | None = None) -> int:
+def run_resume(options: Resume) -> int:
+    from marl.cli.output import show
+    from marl.distributed.ranks import first_on_machine
+    from marl.league.league import League
+    from marl.runs.checkpoint_files import read_checkpoint
+    from marl.training.trainer import Trainer
+
+    folder = Path(options.run).expanduser()
+    with warnings.catch_warnings(action="ignore"):  # Resuming gives them again.
+        kind = Trainer if read_checkpoint(folder).run_config["league"] is None else League
+    changes = {name: getattr(options, name) for name in ("ranks", "workers", "device", "trust")}
+    changes["net"] = options.net and own_net(options.net)
+    with kind.resume(folder, **{k: v for k, v in changes.items() if v is not None}) as trainer:
+        if options.steps is None and trainer.steps >= trainer.target:
+            if first_on_machine():
+                show(
+                    f"{folder} has reached its target, with {trainer.steps:,} decisions. "
+                    "Give --steps N to train for N more."
+                )
+            return 0
+        if first_on_machine():
+            show(f"Resuming {folder} at {trainer.steps:,} decisions")
+        return _drive(trainer, folder, options.steps)
+
+
+def _drive(trainer: "Trainer", folder: Path, steps: int | None = None) -> int:
     """Train for `steps` more decisions, or up to the trainer's target, and say how it went."""
     from marl.cli.output import show
     from marl.distributed.ranks import first_on_machine

@@ -144,14 +144,16 @@ def test_a_sweep_finishes_what_is_missing_and_goes_on_after_a_failure(cli):
 
 def test_python_sweeps_a_lambda_in_processes_of_their_own(tmp_path, capfd):
     lives = {"solo": 2}
-    arguments = {"seeds": [7], "vary": {"lr": [1e-3]}, "out": tmp_path, **TINY}
-    (row,) = marl.sweep(lambda: Arena(lives), **arguments)
+    arguments = {"seeds": [7], "out": tmp_path, **TINY}
+    arguments["vary"] = {"lr": [1e-3], "fused": [False], "env_args.sizes": [{"solo": 3}]}
+    (row,) = marl.sweep(lambda **given: Arena(lives, **given), **arguments)
+    assert row["fused"] is False and "env_args.sizes" in row
     assert (row["lr"], row["seed"], row["status"], row["error"]) == (1e-3, 7, "finished", None)
     assert row["episode_length"] == 2 and capfd.readouterr().out == ""
-    assert marl.sweep(lambda: Arena(lives), **arguments) == [row]
+    assert marl.sweep(lambda **given: Arena(lives, **given), **arguments) == [row]
     lives["solo"] = 3
     with pytest.raises(marl.SettingsError, match="does not list env=lambda-"):
-        marl.sweep(lambda: Arena(lives), **arguments)
+        marl.sweep(lambda **given: Arena(lives, **given), **arguments)
 
 
 def test_a_table_never_mixes_two_experiments(in_process):
@@ -165,7 +167,7 @@ def test_a_table_never_mixes_two_experiments(in_process):
         for other, cause in [
             ({"steps": 32}, "steps = 16"),
             ({"config": None}, "ppo.gamma = 0.5"),
-            ({"env_args": {}}, "env_args.lives.red_0 = 3"),
+            ({"env_args": {}}, "env_args.lives.blue_0 = 3"),
             ({"assign": {"*": "rest", "r*": "r"}}, r"assign.\(order\)"),
             ({"extra_loss": lambda policy, batch, outputs: 1 * outputs.value}, r"\(object\)"),
             ({"vary": {"epochs": [1]}}, "this sweep varies env, epochs"),

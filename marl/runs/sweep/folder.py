@@ -139,7 +139,8 @@ class SweepFolder:
             row |= {"seed": trial.seed, "status": "failed" if trial.name in errors else status}
             row |= {key: result.get(key) for key in measured}
             rows.append(row | {"error": errors.get(trial.name)})
-        write_csv(self.path / "results.csv", [*rows[0]], [[*row.values()] for row in rows])
+        cells = [[str(v).lower() if type(v) is bool else v for v in row.values()] for row in rows]
+        write_csv(self.path / "results.csv", [*rows[0]], cells)
         return rows
 
     def _results(self, trial: Trial) -> Mapping[str, Any]:
@@ -184,5 +185,5 @@ def _most_telling_first(key: str) -> tuple[bool, bool, str]:
 
 def _cell(label: str) -> str | float:
     if not _NUMBER.fullmatch(label):
-        return label
+        return {"true": True, "false": False}.get(label, label)
     return int(label) if label.lstrip("-").isdigit() else float(label)

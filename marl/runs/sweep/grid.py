@@ -104,9 +104,9 @@ class Grid:
     def _given(self, values: Mapping[str, Any]) -> dict[str, Any]:
         given = dict(self._fixed)
         for key, value in values.items():
-            if key.startswith("env_arg."):
-                key, value = "env_arg", {key.removeprefix("env_arg."): value}
-            key = "env_args" if key == "env_arg" else key
+            name, dot, argument = key.partition(".")
+            if name in ("env_arg", "env_args"):  # The flag's name, and the keyword's.
+                key, value = "env_args", {argument: value} if dot else value
             joins = key in MAPPINGS and all(isinstance(v, Mapping) for v in (value, given.get(key)))
             # In `assign` and `teams` the first pattern that matches wins.
             given[key] = {**value, **given[key], **value} if joins else value
@@ -152,8 +152,7 @@ def _axes(env: Any, vary: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[s
         raise SettingsError(f"a sweep cannot set or vary {key}; {_REFUSED[key]}")
     axes = {}
     for key, values in vary.items():
-        key = re.sub(r"^env_args\.", "env_arg.", key)
-        if key in axes or (key in fixed and key not in MAPPINGS):
+        if key in fixed and key not in MAPPINGS:
             raise SettingsError(f"{key} is given twice; put all its values in one list")
         axes[key] = _by_label(key, values)
     envs = [] if env is None else [*env] if isinstance(env, list | tuple) else [env]

@@ -109,8 +109,8 @@ def main() -> None:
         train(job, run, resumes, stop)
     except MarlError as error:
         sys.exit("\n".join([f"{_ERROR}{error}", *getattr(error, "__notes__", ())]))
-    except SystemExit as stopped:  # Even with status 0, the run is not finished.
-        sys.exit(f"{_ERROR}the run was stopped, with the exit status {stopped.code}")
+    except (KeyboardInterrupt, SystemExit) as stopped:  # Even with status 0, it is not finished.
+        sys.exit(f"{_ERROR}the run was stopped by {stopped!r}")
 
 
 def train(job: bytes, run: Path, resumes: bool, stop: threading.Event) -> None:

@@ -9,7 +9,7 @@ from marl.report.verdict import text_tables
 from marl.terminal import table
 
 
-def run(options: Report) -> int:
+def run_report(options: Report) -> int:
     out, save = (Path(path).expanduser() if path else None for path in (options.out, options.save))
     runs = [Path(run).expanduser() for run in options.runs]
     page, comparison = report_on(runs, out, save, options.metric, options.minimise, options.x)

@@ -1,18 +1,19 @@
-"""marl render."""
+"""marl render and marl export, which write a player's play or its policy to a file."""
 
+import shlex
 import time
 from collections.abc import Iterable
 from typing import Any
 
-from marl.cli.commands import Render
+from marl.cli.commands import Export, Render
 from marl.cli.output import show
-from marl.cli.run.playing import open_player
+from marl.cli.playing import open_player
 from marl.errors import SettingsError
 from marl.report.gif import Frame
 from marl_envs.window import Window
 
 
-def run(options: Render) -> int:
+def run_render(options: Render) -> int:
     player = open_player(options.run, options)
     play: dict[str, Any] = {
         name: getattr(options, name) for name in ("episodes", "against", "seed", "greedy")
@@ -43,3 +44,11 @@ def _watch(frames: Iterable[Frame], title: str, fps: float | None) -> None:
         opened = True
     if window:
         window.close()
+
+
+def run_export(options: Export) -> int:
+    player = open_player(options.run, options)
+    out = shlex.quote(str(player.export(options.out, options.policy)))
+    name = options.policy or next(iter(player.policies))
+    show(f"Wrote {name} to {out}. In onnxruntime it plays as it does in marl.")
+    return 0

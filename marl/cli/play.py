@@ -11,7 +11,7 @@ from gymnasium.spaces import Discrete
 from numpy.typing import NDArray
 
 from marl.cli.commands import PersonPlays
-from marl.cli.run.playing import open_player
+from marl.cli.playing import open_player
 from marl.errors import SettingsError
 from marl.evaluation.player import Player
 from marl.policies.patterns import is_board
@@ -31,7 +31,7 @@ _NUMBER = re.compile(r"[+-]?\d{1,9}")
 _VERDICTS = {"won": "You win", "lost": "You lose", "drew": "A draw", None: "The game is over"}
 
 
-def run(options: PersonPlays) -> int:
+def run_play(options: PersonPlays) -> int:
     opponent = open_player(options.run, options)
     with closing(_turn_based(opponent.source)) as env:
         env.reset(seed=options.seed)

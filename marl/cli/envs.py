@@ -1,12 +1,14 @@
-"""marl envs."""
+"""marl envs and marl check, which need no run and no torch."""
 
-from marl.cli.commands import Envs
+from marl.cli.commands import Check, Envs
+from marl.cli.flags import env_args
 from marl.cli.output import show_json, stdout_kept_clean
 from marl.errors import SettingsError
-from marl.worlds import list_envs
+from marl.testing import check_env
+from marl.worlds import EnvSource, list_envs
 
 
-def run(options: Envs) -> int:
+def run_envs(options: Envs) -> int:
     with stdout_kept_clean():
         every = list_envs()
     order = ["native", "parallel", "aec", "gymnasium"]
@@ -22,3 +24,14 @@ def run(options: Envs) -> int:
         print(f"{name:<{width}}  {style}")
     print('\nENV may also be a module, "package.module:name" or "path/file.py:name".')
     return 0
+
+
+def run_check(options: Check) -> int:
+    with stdout_kept_clean():
+        env = EnvSource(options.env, mask=options.mask) if options.mask else options.env
+        report = check_env(env, env_args(options.env_arg), options.ticks, options.seed)
+    if options.json:
+        show_json(report.to_json())
+    else:
+        print(report)
+    return 0 if report.ok else 1

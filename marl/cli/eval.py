@@ -5,14 +5,14 @@ from typing import Any
 
 from marl.cli.commands import Eval
 from marl.cli.output import show, show_json, stdout_kept_clean
-from marl.cli.run.playing import caveats, evidence_line, open_player
+from marl.cli.playing import caveats, evidence_line, open_player
 from marl.evaluation.evaluate import Evaluation
 from marl.terminal import number, percent, table
 
 _LEFT_OUT_OF_JSON = ("lives", "by_team")
 
 
-def run(options: Eval) -> int:
+def run_eval(options: Eval) -> int:
     picture = None if options.plot is None else Path(options.plot).expanduser()
     if picture:
         from marl.report.lineages import picture_kind, plot_lives  # matplotlib is slow to load.

@@ -5,12 +5,12 @@ from typing import Any
 
 from marl.cli.commands import Tournament
 from marl.cli.output import ratings_table, show, show_json, stdout_kept_clean
-from marl.cli.run.playing import caveats, evidence_line, is_run, open_player
+from marl.cli.playing import caveats, evidence_line, is_run, open_player
 from marl.league.matches import Standings
 from marl.terminal import number, percent, table
 
 
-def run(options: Tournament) -> int:
+def run_tournament(options: Tournament) -> int:
     with stdout_kept_clean(), caveats(keep=options.json) as notes:
         first, *others = sorted(options.runs, key=lambda name: not is_run(name))
         standings = open_player(first, options).tournament(

@@ -1,1 +1,0 @@
-"""One module per command. Each has `run(request) -> exit status`."""
