@@ -338,6 +338,7 @@ class _Reader:
             entry = self._header[stored["array"]]
             return _DTYPES[entry["dtype"]], tuple(entry["shape"])
         shape = tuple(stored["shape"])
+        dtype: np.dtype[Any]
         if "fields" in stored:
             fields = [(name, *self._layout(field)) for name, field in stored["fields"]]
             dtype = np.dtype([(name, kind, own[len(shape) :]) for name, kind, own in fields])
