@@ -29,12 +29,41 @@ def rows():
             loss = super().policy_loss(log_ratio, advantage)
             return torch.where(advantage < 0, torch.minimum(loss, -3 * advantage), loss)
 
+    def small_logits(policy, batch, outputs):
+        return 1e-3 * outputs.logits.square().mean(dim=1)
+
+    class OwnLearner(marl.Learner):
+        """As many steps as PPO takes, on a loss of the policy and the value."""
+
+        def __init__(self, context):
+            super().__init__(context)
+            self.step = self.gradient_step(self.policy)
+
+        def update(self, rollout):
+            self.observe_inputs(rollout.batch)
+            for parts in self.minibatches(rollout.batch, 512, 4):
+                self.step(parts, self.loss, self.algo.lr)
+
+        def loss(self, part):
+            batch, lengths = part
+            outputs = self.policy(batch, lengths)
+            distribution = self.policy.distribution(batch, outputs)
+            log_prob, entropy = distribution.log_prob_and_entropy(batch["action"])
+            error = torch.as_tensor(batch["reward"], dtype=torch.float32) - outputs.value
+            return error.square() - error.detach() * log_prob - 0.01 * entropy
+
+    class OwnAlgorithm(marl.Algorithm):
+        def make_learner(self, context):
+            return OwnLearner(context)
+
     def trainer(algo, env=SPREAD, **settings):
         return lambda: marl.Trainer(env, algo, workers=0, device="cpu", **settings)
 
     return {
         "ppo": trainer(marl.PPO()),
         "own-loss": trainer(DualClipPPO()),
+        "extra-loss": trainer(marl.PPO(extra_loss=small_logits)),
+        "own-learner": trainer(OwnAlgorithm()),
         "box": trainer(marl.PPO(), **BOX),
         "a2c": trainer(marl.A2C()),
         "klent": trainer(marl.KLENT()),

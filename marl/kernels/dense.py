@@ -1,4 +1,4 @@
-"""Fully connected layers. Each loop does in one pass what torch does in several."""
+"""Activations, standardising, and the forward pass of many small networks in one call."""
 
 import numpy as np
 
@@ -80,12 +80,16 @@ def stacked_forward(
     inputs: Array, which: Array, weights: Array, widths: Array, relu: bool, scaled: bool
 ) -> Array:
     """Run row r of `inputs` through the network `weights[which[r]]`, laid out as in `Stack`."""
+    if inputs.shape != (len(which), widths[0]):
+        raise ValueError("the inputs do not have the shape that the network reads")
     result = np.empty((len(inputs), widths[-1]), f32)
     room = widths.max() + NARROW
     values, sums, places = np.empty(room, f32), np.empty(room, f32), np.empty(room, np.int32)
     every = np.arange(room).astype(np.int32)
     table, size = weights.reshape(-1), widths[0]
     for row in range(len(inputs)):
+        if not 0 <= which[row] < len(weights):
+            raise IndexError("a row names a network that the stack does not hold")
         at, count = which[row] * weights.shape[1], 0
         for i in range(size):
             value = inputs[row, i]

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from marl.data.batch import Array
 from marl.errors import SettingsError
-from marl.policies.flat_parts import FlatParts
 from marl.policies.normaliser import InputNormaliser, Total
 from marl.policies.patterns import PatternEncoder, is_board
 from marl.policies.set_encoders import AttentionEncoder, Frames, GraphEncoder, SetEncoder
-from marl.policies.tensors import input_name, is_image, observation_tensors
+from marl.policies.tensors import FlatParts, input_name, is_image, observation_tensors
 from marl.settings.net import Net
 from marl.worlds.codecs import ObsCodec, Path, children, field, nest
 

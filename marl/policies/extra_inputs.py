@@ -11,7 +11,7 @@ import numpy as np
 from marl.data.batch import Array
 from marl.data.observations import Observations
 from marl.errors import EnvError
-from marl.policies.flat_parts import one_hot
+from marl.policies.tensors import one_hot
 from marl.settings.net import Net
 from marl.worlds.codecs import ActionCodec
 

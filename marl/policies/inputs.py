@@ -95,7 +95,9 @@ class InputLayout:
             if packed is None or isinstance(packed, Tensor):  # Its parts were given by name.
                 found |= {name: columns[name] for name in self._leaves[root]}
             else:
-                found |= named_arrays(self.spaces.obs, np.asarray(packed), root)
+                found |= named_arrays(
+                    self.spaces.obs, np.asarray(packed), root, LISTED not in columns
+                )
         found |= {name: columns[name] for name in self._flat}
         if LISTED in columns:
             found[LISTED] = columns[LISTED]
@@ -108,7 +110,8 @@ class InputLayout:
         inputs = {name: tensor(values, device) for name, values in self.arrays(columns).items()}
         for leaves in self._leaves.values():
             for name, leaf in leaves.items():
-                inputs[name] = as_input(inputs[name], leaf, self._net)
+                if name in inputs:
+                    inputs[name] = as_input(inputs[name], leaf, self._net)
         return inputs
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -124,7 +127,11 @@ class InputLayout:
     ) -> tuple[list[Mapping[str, Tensor]], list[Tensor]]:
         """The same of tensors. Each frame's parts are named as the observation's are."""
         past = [
-            {name: inputs["past" + name.removeprefix("obs")][:, i] for name in self._leaves["obs"]}
+            {
+                "obs" + name.removeprefix("past"): inputs[name][:, i]
+                for name in self._leaves["past"]
+                if name in inputs
+            }
             for i in range(self._frames - 1)
         ]
         return [inputs, *past], [inputs[name] for name in self._flat]

@@ -2,7 +2,7 @@
 
 Rows that have the column `LISTED` are in a smaller action space of their own: output i of a policy
 is the logit of action `LISTED[row, i]`, and "mask" and "action" count places in that list. Losses
-and distributions read such rows as they read any others.
+and distributions read such rows as they read any others. Their observations may lack the mask.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ import functools
 
 import numpy as np
 from gymnasium.spaces import Discrete
+from numpy.lib.recfunctions import repack_fields
 
 from marl.data.batch import Array, Batch, table_of
 from marl.kernels import check_indices, kernel
@@ -50,6 +51,9 @@ def with_listed_actions(batch: Batch) -> Batch:
     if not taken[rows].any(axis=1).all():  # An action that its mask forbids has no place.
         return batch
     changed = {LISTED: listed, "mask": listed >= 0, "action": taken.argmax(axis=1)}
+    names = columns["obs"].dtype.names or ()
+    if "action_mask" in names and len(names) > 1:  # Each minibatch would copy it, unread.
+        changed["obs"] = repack_fields(columns["obs"][[x for x in names if x != "action_mask"]])
     return Batch(dataclasses.replace(table, columns=columns | changed), index)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from marl.data.batch import Array
-from marl.kernels import check_indices, check_shape, dense
+from marl.kernels import dense
 from marl.kernels.layers import NARROWEST
 from marl.kernels.simd import NARROW, aligned_zeros
 from marl.policies.mlp import MLP
@@ -65,9 +65,6 @@ class Stack:
         self._weights[place] = row
 
     def logits(self, inputs: Array, members: Array) -> Array:
-        places = self._places[members]
-        check_shape("the flat inputs", inputs, (len(inputs), self._widths[0]))
-        check_indices("places in the stack", places, (len(inputs),), len(self._weights))
         return dense.stacked_forward(
-            inputs, places, self._weights, self._widths, self._relu, self._scaled
+            inputs, self._places[members], self._weights, self._widths, self._relu, self._scaled
         )

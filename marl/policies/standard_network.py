@@ -16,6 +16,7 @@ from marl.policies.mlp import MLP, run_together
 from marl.policies.network import Network, NetworkSpec, Outputs
 from marl.policies.normaliser import Total
 from marl.policies.patterns import has_board
+from marl.settings.net import has_own_code
 
 if TYPE_CHECKING:
     from marl.policies.policy import Policy
@@ -94,7 +95,7 @@ def flat_network(policy: "Policy", most_weights: int) -> StandardNetwork | None:
 
 
 def takes_listed_actions(policy: "Policy") -> bool:
-    """Whether it has many Discrete actions, and no user's code that expects a logit for each."""
+    """Whether it has many Discrete actions, and no user's code that expects each to be there."""
     codec = policy.spaces.action
     many = codec.discrete and codec.mask_width >= FEWEST_ACTIONS
-    return many and isinstance(policy.network, StandardNetwork) and gate.is_unmodified(policy)
+    return many and not has_own_code(policy.net) and gate.is_unmodified(policy)

@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils import prune
 
 import marl
+from tests.policies.helpers import assert_close, weights
 from tests.seams import parts
 from tests.training.envs import BOXES, THREE, Arena
 from tests.training.runs import QUICK, SMALL, updates
@@ -127,8 +128,12 @@ class WrappedPPO(marl.PPO):
 
 @pytest.mark.parametrize("net", [marl.Net(), marl.Net(recurrent="gru")], ids=["plain", "gru"])
 def test_an_actor_may_wrap_a_policys_own(net):
-    with marl.Trainer(Arena, WrappedPPO(batch_size=64, lr=0.01), net=net, num_envs=2) as trainer:
-        assert trainer.train(1000)["policy/red/return"] > 7.5  # Of 8.
+    found = []
+    for kind in (WrappedPPO, marl.PPO):
+        with marl.Trainer(Arena, kind(batch_size=64), net=net, num_envs=2) as trainer:
+            trainer.train(128)
+        found.append(weights(trainer.policies["red"]))
+    assert_close(*found, tolerance=1e-4)
 
 
 def test_ppo_names_an_actor_that_gives_no_log_prob():

@@ -1,0 +1,102 @@
+"""With many actions of which few are legal, the last layer is computed at the legal ones only."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+from pettingzoo import ParallelEnv
+from torch.overrides import TorchFunctionMode
+
+import marl
+from marl.policies import legal_actions
+from tests.policies.helpers import assert_close, weights
+
+ACTIONS = 8_999
+SIZES = {"batch_size": 48, "minibatch_size": 24}
+ALGORITHMS = [marl.PPO(epochs=2, **SIZES), marl.PPO.regularised(**SIZES), marl.KLENT(**SIZES)]
+
+
+class FewLegal(ParallelEnv):
+    """Odd actions pay. The last observation of an episode allows none."""
+
+    possible_agents = ("a",)
+    mask_space = Box(0, 1, (ACTIONS,), np.int8)
+    space, actions = Dict(observation=Box(-1, 1, (3,)), action_mask=mask_space), Discrete(ACTIONS)
+
+    def observation_space(self, agent):
+        return self.space
+
+    def action_space(self, agent):
+        return self.actions
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.left, self.rng = ["a"], 5, np.random.default_rng(seed)
+        return self._deal(), {"a": {}}
+
+    def _deal(self):
+        self.mask = np.zeros(ACTIONS, np.int8)
+        self.mask[self.rng.integers(ACTIONS, size=self.rng.integers(1, 9))] = self.left > 0
+        view = self.rng.uniform(-1, 1, 3).astype(np.float32)
+        return {"a": {"observation": view, "action_mask": self.mask}}
+
+    def step(self, actions):
+        assert self.mask[actions["a"]]
+        self.left -= 1
+        self.agents = ["a"] if self.left else []
+        return self._deal(), {"a": actions["a"] % 2}, {"a": False}, {"a": not self.left}, {"a": {}}
+
+
+def trained(algo, **net):
+    net = marl.Net(hidden=(32,), activation="tanh", **net)
+    with marl.Trainer(FewLegal, algo, net=net, num_envs=3, workers=0, device="cpu") as trainer:
+        trainer.train(2 * algo.batch_size)
+    return weights(*trainer.policies.values())
+
+
+class Widths(TorchFunctionMode):
+    """Notes the shape of each tensor of floats that has a column per action."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        shape = getattr(result, "shape", ())
+        if len(shape) == 2 and shape[1] == ACTIONS and "float" in str(result.dtype):
+            self.found.add(shape)
+        return result
+
+
+@pytest.mark.parametrize(
+    ("algo", "net"),
+    [(algo, {}) for algo in ALGORITHMS] + [(ALGORITHMS[0], {"frames": 2, "recurrent": "gru"})],
+    ids=["ppo", "regularised", "klent", "memory"],
+)
+def test_the_weights_are_the_same_with_no_row_of_floats_per_action(algo, net, monkeypatch):
+    with Widths() as listed:
+        found = trained(algo, **net)
+    monkeypatch.setattr(legal_actions, "FEWEST_ACTIONS", ACTIONS + 1)
+    with Widths() as dense:
+        expected = trained(algo, **net)
+    assert_close(found, expected)
+    # A network is probed with three blank rows when it is made.
+    assert max([0, *(rows for rows, _ in listed.found)]) <= 3 < max(dense.found)[0]
+
+
+def test_an_extra_loss_gets_every_action():
+    widths = set()
+
+    def extra_loss(policy, batch, outputs):
+        widths.update([outputs.logits.shape[1], batch["mask"].shape[1]])
+        return outputs.logits[:, 0]
+
+    trained(marl.PPO(extra_loss=extra_loss, **SIZES))
+    assert widths == {ACTIONS}
+
+
+def test_lists_by_hand():
+    mask = np.zeros((3, 200), np.bool_)
+    mask[0, [0, 64, 199]] = mask[1] = mask[2, 63] = True
+    listed = legal_actions.list_legal(mask, np.array([0, 2]))
+    assert listed.tolist() == [[0, 64, 199], [-1, -1, -1], [63, -1, -1]]
+    assert legal_actions.list_legal(mask) is None
