@@ -1,6 +1,7 @@
 """AlphaZero, its pattern tables, and a person's game against it."""
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -170,6 +171,6 @@ def test_a_person_does_not_see_the_other_players_card(tmp_path, monkeypatch, cap
     with marl.Trainer("churn/kuhn-v0", marl.PPO(batch_size=256), out=tmp_path) as trainer:
         trainer.train(1)
     status, text = play(monkeypatch, capsys, "1\n1\n", tmp_path)
-    assert status == 0 and "You observe" in text and "player_1  [" not in text
+    assert status == 0 and "player_1  [?]" in text and not re.search(r"player_1  \[\w\]", text)
     status, text = play(monkeypatch, capsys, "", tmp_path, "--simulations", "5")
     assert status == 2 and "hidden cards" in text

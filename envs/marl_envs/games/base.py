@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from marl_envs.inputs import Arrays, InputChecks, check_range, overwrite_arrays
+from marl_envs.inputs import InputChecks, check_range
 from marl_envs.native import Indices, Kind, NativeEnv
 from marl_envs.ticks import Group, Tick
 
@@ -67,10 +67,14 @@ class Game(NativeEnv):
         return {"position": self._position.copy()}
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
-        def check(new: Arrays) -> None:
-            check_range("A position", new["position"], self._positions.start, self._positions.stop)
-
-        overwrite_arrays({"position": self._position}, saved, check)
+        position, known = saved["position"], self._positions
+        if position.shape != self._position.shape:
+            raise ValueError(
+                f"The saved state has {position.size} worlds, "
+                f"but {len(self._position)} are allocated"
+            )
+        name = "Cannot restore this state. A position"
+        self._position[:] = check_range(name, position, known.start, known.stop)
 
     def _tick(
         self,

@@ -5,7 +5,6 @@ position only if the game's whole state is the same, and so is all that a player
 that is played again, from another seed or by another route, must lead where it led before.
 """
 
-import dataclasses
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import closing
@@ -88,12 +87,12 @@ def explore(contest: Contest, native: bool) -> GameGraph:
 
 
 def _explore(contest: Contest, native: bool, states: Routes) -> GameGraph:
-    run, referee = dataclasses.replace(contest.run, max_ticks=contest.max_ticks), contest.referee()
+    referee, infos = contest.referee(), contest.player.needs_infos
 
     def make_assigner(loop: RolloutLoop) -> _Assigner:
         return _Assigner(loop, _Explorer(loop, contest, referee, states))
 
-    with closing(contest.open_loop(run, make_assigner)) as loop:
+    with closing(contest.open_with(make_assigner, infos, contest.team_naming)) as loop:
         explorer = cast(_Assigner, loop.assigner).explorer
         explorer.most_positions = _MOST_POSITIONS[native]
         while explorer.games < _RANDOM_GAMES[native]:
@@ -114,7 +113,7 @@ class _Explorer(Actor):
         self, loop: RolloutLoop, contest: Contest, referee: Referee, states: Routes
     ) -> None:
         self._states = states
-        self._episodes, self._teams = loop.episodes, contest.fix_teams(loop)
+        self._episodes, self._teams = loop.episodes, contest.layout.fix(loop.teams)
         self._referee, self.games, self.most_positions = referee, 0, 0
         self._numbers: dict[Hashable, int] = {}
         self._positions: list[OpenPosition | Ending | None] = [None]
