@@ -10,8 +10,6 @@ from marl.data.lives import Lives, grown
 from marl.worlds.spaces import Spaces
 from marl_envs.ticks import ACTS, ENDED, OBSERVED, TERMINATED, TRUNCATED
 
-_EMPTY = {"next": -1, "mask": True}
-
 
 class RowTable:
     """A record is added when a life must act or ends, and that closes the life's previous row.
@@ -51,8 +49,13 @@ class RowTable:
         own = {"life": lives.life[seats], "t": lives.t[seats]}
         for name, values in {**inputs, **labels, **own}.items():
             if name not in columns:
-                columns[name] = grown(values[:0], len(columns["next"]), _EMPTY.get(name, 0))
+                columns[name] = grown(values[:0], len(columns["next"]))
+                if name == "mask":
+                    columns[name][:start] = True
             columns[name][start:stop] = values
+        # Spare rows stay zero, which takes no memory until they are written. Masks can be huge.
+        if "mask" in columns and "mask" not in inputs:
+            columns["mask"][start:stop] = True
 
         added, previous = np.arange(start, stop), lives.row[seats]
         lives.row[seats] = added
@@ -86,7 +89,7 @@ class RowTable:
 
     def _resize(self, columns: Mapping[str, Array], capacity: int) -> None:
         self.columns = {
-            name: grown(column[: self.length], capacity, _EMPTY.get(name, 0))
+            name: grown(column[: self.length], capacity, -1 if name == "next" else 0)
             for name, column in columns.items()
         }
 

@@ -4,12 +4,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from marl.errors import SettingsError
-from marl.evaluation.arena import Arena, MakeAssigner
+from marl.evaluation.arena import Arena
 from marl.evaluation.layout import Layout
 from marl.evaluation.seating import Roster
-from marl.sampling.naming import Teams
-from marl.sampling.rollout_loop import RolloutLoop, open_loop
-from marl.settings.run import RunSettings
 from marl.worlds import Spaces
 
 
@@ -26,20 +23,3 @@ class Contest(Arena):
                 f"{list(self.player)} has {spaces}"
             )
         return name
-
-    def fix_teams(self, loop: RolloutLoop) -> Teams:
-        return self.layout.fix(loop.teams)
-
-    def open_loop(  # type: ignore[override]
-        self, run: RunSettings, make_assigner: MakeAssigner, *, infos: bool = False
-    ) -> RolloutLoop:
-        """For whole games with their results. The caller closes it."""
-        return open_loop(
-            self.source,
-            run,
-            make_assigner,
-            infos=infos or self.player.needs_infos,
-            track_teams=True,
-            teams=self.team_naming,
-            keep_lives=True,
-        )

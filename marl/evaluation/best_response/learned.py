@@ -10,7 +10,6 @@ import numpy as np
 
 from marl.algorithms.base import Algorithm
 from marl.distributed.communicator import Communicator
-from marl.evaluation.arena import Arena
 from marl.evaluation.best_response.contest import Contest
 from marl.evaluation.best_response.result import TeamResult
 from marl.evaluation.evaluate import mean_over_lives, teams_against, wilson_interval
@@ -90,9 +89,7 @@ def learned_response(
     def test(greedy: bool, games: int, seed: int) -> TeamResult:
         fresh = dataclasses.replace(contest, run=dataclasses.replace(run, seed=run.seed + seed))
         options: dict[str, Any] = {"greedy": greedy, "greedy_opponent": contest.greedy}
-        loop = Arena.open_loop(
-            fresh, Roster(response), contest.player, team, episodes=games, **options
-        )
+        loop = fresh.open_loop(Roster(response), contest.player, team, episodes=games, **options)
         return _summary(fresh.play(loop), team, referee)
 
     # Greedy play sheds the noise of exploring, but may get stuck. Other games than the test's
