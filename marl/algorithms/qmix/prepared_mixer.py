@@ -50,7 +50,6 @@ class PreparedMixer:
         places = [(np.arange(len(own)), own) for own in actions]
         parts = [own.detach().numpy()[at] for own, at in zip(q, places, strict=True)]
         taken = np.concatenate([np.zeros(0, f32), *parts])
-        check_indices("the members' records", owners, taken.shape, len(state))
         if self._mlps:
             values, mix_backward = self._monotonic(taken, owners, features, state)
         else:
@@ -79,6 +78,7 @@ class PreparedMixer:
         parts = [own for own, _ in passes]
         embedded = np.concatenate([np.zeros((0, MIXING_WIDTH), f32), *parts])
         check_shape("the members' utilities", taken, (len(embedded),))
+        check_indices("the members' records", owners, taken.shape, len(state))
         context = np.zeros((len(state), _POOLED + state.shape[1]), f32)
         context[:, _POOLED:] = state
         counts = pooling.forward(embedded, owners, context)

@@ -85,6 +85,7 @@ class TeamQ:
     ) -> None:
         """`at_once` allows all members' inputs in memory together. Only `step` gets a gradient."""
         self._policies, self._replay, self._drawn = networks.policies, replay, drawn
+        self._recurrent = any(policy.state_size for policy in self._policies)
         self._members, self._mixer = replay.members(drawn.records), networks.mixer
         state = replay.states(drawn.records, self._mixer.state_width)
         self._state = self._mixer.state_normaliser(tensor(state, self._mixer.offset.device))
@@ -103,8 +104,7 @@ class TeamQ:
     def utilities(self, part: slice) -> dict[int, Utilities]:
         start, stop, _ = part.indices(len(self._drawn.records))
         found, window = {}, self._drawn.window[part]
-        recurrent = any(policy.state_size for policy in self._policies)
-        around = _surroundings(self._replay, self._drawn.paths, window) if recurrent else {}
+        around = _surroundings(self._replay, self._drawn.paths, window) if self._recurrent else {}
         for index, members in self._members.items():
             span = slice(*members.owner.searchsorted((start, stop)).tolist())
             rows, owner, policy = (
