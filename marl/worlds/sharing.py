@@ -116,8 +116,6 @@ class Comparison:
             return self._in_turns(worlds, len(alone))
 
         for world, together in enumerate(played(0, 1)):
-            if world and not together[-1].error:
-                continue
             expected = played(1)[0] if world else alone
             found = _first_difference(expected, together)
             if found and all(

@@ -53,6 +53,25 @@ def test_worlds_that_share_a_simulator_get_a_process_each():
         assert len({*trainer.call_envs("process")} - {os.getpid()}) == 2
 
 
+def test_state_that_disturbs_only_the_second_copy_is_found():
+    simulator = {}
+
+    class Brief(Arena):
+        """Both copies reset before either steps, so the first never sees the other's step."""
+
+        def reset(self, seed=None, options=None):
+            simulator["steps"] = 0
+            return super().reset(seed)
+
+        def step(self, actions):
+            simulator["steps"] += 1
+            observations, _, *rest = super().step(actions)
+            return observations, {"solo": simulator["steps"]}, *rest
+
+    with pytest.raises(marl.EnvError, match="the reward differs"):
+        chosen(Brief, {"lives": {"solo": 1}}, given=True)
+
+
 def test_a_resume_tries_the_env_too(tmp_path):
     marl.Trainer(Junction, QUICK, env_args=SHARED, out=tmp_path, **SMALL | {"num_envs": 1}).close()
     with pytest.raises(marl.EnvError, match="share state"):
