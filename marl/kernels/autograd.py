@@ -98,7 +98,7 @@ def as_node(
     if buffer is None or not all(map(buffer._leaves.__contains__, needed)):
         if buffer:
             buffer._has_nodes = True
-        tensors: Sequence[Tensor] = _Node.apply((outputs, backward, in_torch), *inputs)
+        tensors: Sequence[Tensor] = _Node.apply((outputs, backward, in_torch), *inputs)  # type: ignore[no-untyped-call]
         return tensors
     leaves = [torch.from_numpy(output).requires_grad_() for output in outputs]
     buffer._leaves.update(zip(map(id, leaves), leaves, strict=True))

@@ -102,7 +102,7 @@ def log_prob_and_entropy_backward(
     of_log_prob: Array, of_entropy: Array, log_std: Array, by_log_prob: Array, by_entropy: Array
 ) -> tuple[Array, Array]:
     """The gradients of the outputs and of `log_std`, from the derivatives and those per row."""
-    of_outputs, of_log_std = np.empty(of_log_prob.shape, f32), np.zeros(len(log_std), f32)
+    of_outputs, of_log_std = np.empty_like(of_log_prob), np.zeros(len(log_std), f32)
     options, std = of_log_prob.shape[1] - len(log_std), np.exp(log_std)
     for row in range(len(of_outputs)):
         one, other = by_log_prob[row], by_entropy[row]

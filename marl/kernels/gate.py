@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 def takes(module: Any, values: Tensor) -> bool:
     """Whether a kernel may do this module's work on a tensor."""
-    return module.fused and suits(values)  # type: ignore[no-any-return]
+    return module.fused and suits(values)
 
 
 def suits(values: Tensor) -> bool:

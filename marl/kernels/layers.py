@@ -15,6 +15,8 @@ from marl.kernels.dense import activate
 from marl.kernels.simd import NARROW, WIDE, add_rows, differences, transpose_tile
 
 BLOCK = 64
+Step = int | np.int64
+"""Pass a constant as np.int64: numba would compile the callee again for each literal."""
 NARROWEST = 96
 """Narrower inputs gain nothing from being sparse."""
 _DENSEST = 0.25
@@ -124,7 +126,9 @@ def _clear(values: Array) -> None:
 
 
 @kernel
-def _copy(out: Array, out_width: int, source: Array, width: int, rows: int, columns: int) -> None:
+def _copy(
+    out: Array, out_width: Step, source: Array, width: Step, rows: Step, columns: int
+) -> None:
     for row in range(rows):
         to, at = np.uint64(row * out_width), np.uint64(row * width)
         for i in range(np.uint64(columns)):  # Unsigned, so numba need not wrap negative indices.
@@ -132,7 +136,7 @@ def _copy(out: Array, out_width: int, source: Array, width: int, rows: int, colu
 
 
 @kernel
-def _add(out: Array, out_width: int, source: Array, width: int, rows: int, columns: int) -> None:
+def _add(out: Array, out_width: Step, source: Array, width: Step, rows: Step, columns: int) -> None:
     for row in range(rows):
         to, at = np.uint64(row * out_width), np.uint64(row * width)
         for i in range(np.uint64(columns)):
@@ -162,7 +166,7 @@ def multiply(
     left: Array,
     right: Array,
     shape: tuple[int, int, int],
-    strides: tuple[int, int, int],
+    strides: tuple[Step, Step, Step],
 ) -> None:
     """out [rows, width] = start + left [rows, steps] @ right [steps, width], in whole tiles.
 
@@ -199,7 +203,7 @@ def forward(
     """The outputs for `inputs` and their `Sparse` form. With `keep`, also every activation."""
     padded, rooms, places, sources = _layout(widths)
     rows, depth, sparse = len(inputs), len(widths) - 1, len(starts) > 0
-    zero, one = np.int64(0), np.int64(1)  # Numba would compile a callee again for each literal.
+    zero, one = np.int64(0), np.int64(1)
     weights = _aligned(places[-1])  # Each layer's bias, then its weight as [inputs, outputs].
     _clear(weights)
     for layer in range(depth):

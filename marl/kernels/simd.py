@@ -15,6 +15,8 @@ WIDE, NARROW = 64, 16
 TILE_ROWS = 4
 WIDEST_TILE = WIDE if "+avx512f" in get_host_cpu_features() else NARROW
 """A tile of a matrix product must fit in the CPU's registers."""
+_intrinsic: Any = intrinsic
+"""Callers give no `context`, which its declared type does not know."""
 
 
 class _Emitter:
@@ -135,7 +137,7 @@ def _product_tile(columns: int) -> Any:
     return intrinsic(typed)
 
 
-@intrinsic
+@_intrinsic
 def transpose_tile(
     context: Any, out: Any, out_at: Any, out_width: Any, source: Any, at: Any, width: Any
 ) -> Any:
@@ -157,7 +159,7 @@ def transpose_tile(
     return types.void(out, index, index, source, index, index), generate
 
 
-@intrinsic
+@_intrinsic
 def differences(context: Any, one: Any, at: Any, other: Any, other_at: Any) -> Any:
     """Bit i says whether `one[at + i] != other[other_at + i]`, for WIDE values of flat arrays."""
 
@@ -169,7 +171,7 @@ def differences(context: Any, one: Any, at: Any, other: Any, other_at: Any) -> A
     return types.uint64(one, types.int64, other, types.int64), generate
 
 
-@intrinsic
+@_intrinsic
 def float_pointer(context: Any, address: Any) -> Any:
     """For `numba.carray`, so that one call can reach any number of arrays."""
 

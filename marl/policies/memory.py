@@ -34,7 +34,7 @@ class Memory(nn.Module):
         fits = self.core.hidden_size % NARROW == 0
         if fits and gate.takes(self, rows) and gate.are_plain((self.embed, self.core)):
             self._check(rows, state, lengths)
-            both: tuple[Tensor, Tensor] = _CompiledMemory.apply(
+            both: tuple[Tensor, Tensor] = _CompiledMemory.apply(  # type: ignore[no-untyped-call]
                 rows, state, lengths, *self.parameters()
             )
             return both

@@ -49,8 +49,8 @@ class NetworkActor(Actor):
         return decided
 
     def _listed(self, seen: Observations) -> Array | None:
-        plain = type(self).sample is NetworkActor.sample and seen.mask is not None
-        return list_legal(seen.mask) if plain and takes_listed_actions(self.policy) else None
+        plain = type(self).sample is NetworkActor.sample and takes_listed_actions(self.policy)
+        return list_legal(seen.mask) if plain and seen.mask is not None else None
 
     def sample(
         self, logits: torch.Tensor, seen: Observations, rng: np.random.Generator, greedy: bool

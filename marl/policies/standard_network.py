@@ -59,7 +59,8 @@ class StandardNetwork(Network):
         features, state = self.features(inputs, state, lengths)
         actor, critic = self.actor, self.critic if value else None
         if LISTED in inputs:
-            logits, values = actor.at(features, inputs[LISTED]), critic and critic(features)
+            logits = actor.at(features, inputs[LISTED])
+            values = critic(features) if critic else None
         elif critic:
             logits, values = run_together((actor, critic), features)
         else:
