@@ -72,7 +72,7 @@ def _compress(inputs: Array) -> tuple[Array, Array, Array, Array]:
             at = min(start, width - WIDE)
             bits = differences(flat, row * width + at, baseline, at) >> np.uint64(start - at)
             while bits:
-                column = np.uint64(start) + trailing_zeros(bits)
+                column = np.uint64(start) + trailing_zeros(bits)  # type: ignore[call-arg]
                 columns[count], values[count] = column, inputs[row, column] - baseline[column]
                 count += np.uint64(1)
                 bits &= bits - np.uint64(1)

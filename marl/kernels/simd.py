@@ -1,5 +1,6 @@
 """Vector instruction patterns that numba does not find by itself. None checks bounds."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ WIDE, NARROW = 64, 16
 TILE_ROWS = 4
 WIDEST_TILE = WIDE if "+avx512f" in get_host_cpu_features() else NARROW
 """A tile of a matrix product must fit in the CPU's registers."""
-_intrinsic: Any = intrinsic
+_intrinsic: Callable[[Any], Any] = intrinsic
 """Callers give no `context`, which its declared type does not know."""
 
 

@@ -13,6 +13,13 @@ from tests.policies.helpers import shaken
 REGULARISERS = {"kl_coef": 0.2, "barrier_coef": 0.05}
 
 
+def reads_everything(policy, batch, outputs):
+    decay = policy.network.actor.linears[0].weight.square().mean()
+    return (
+        outputs.features[:, 0] * outputs.value + outputs.logits[:, 1] * policy(batch).value + decay
+    )
+
+
 def one_step_lives(policy, rows, density):
     rng, (width,) = np.random.default_rng(0), policy.observation_space.shape
     obs = rng.uniform(-1, 1, (2 * rows, width)) * (rng.random((2 * rows, width)) < density)
@@ -44,7 +51,8 @@ def test_any_shape(activation, inputs, hidden, actions, rows, density):
     net = marl.Net(hidden=hidden, activation=activation)
     policy = shaken(marl.Policy(Box(-1, 1, (inputs,)), Discrete(actions), net), size=0.05)
     batch = one_step_lives(policy, rows, density)
-    algo = marl.PPO(batch_size=rows, minibatch_size=rows, epochs=2, lr=0, **REGULARISERS)
+    extra = {"extra_loss": reads_everything} if activation == "tanh" else {}
+    algo = marl.PPO(batch_size=rows, minibatch_size=rows, epochs=2, lr=0, **REGULARISERS, **extra)
     found = []
     for fused in (True, False):
         set_fused(policy, fused)

@@ -29,7 +29,6 @@ from marl.policies.standard_network import flat_network
 
 _MOST_FEATURES = 2**26
 """Bounds the memory of the standardised inputs that are held at once."""
-_NO_FEATURES = torch.zeros(0, 0)
 
 
 class FlatInputs(NamedTuple):
@@ -136,20 +135,22 @@ class PreparedPolicy:
     ) -> Self | None:
         """None unless only plain layers lie between the rows and the loss."""
         policy, columns = learner.policy, table_of(batch)[0].columns
-        if has_auxiliary_losses(learner.algo) or LISTED in batch or not len(batch):
+        if LISTED in batch or not len(batch):
             return None
         network = flat_network(policy, MOST_WEIGHTS)
         mlps = network and PreparedMLP.of([network.actor, network.critic, *heads], step)
         if not (network and mlps):
             return None
         inputs = FlatInputs.of(network.encoder, *policy.layout.split_columns(columns))
+        if inputs and inputs.sparse is not layers.DENSE and has_auxiliary_losses(learner.algo):
+            return None  # They may read the features.
         return inputs and cls(policy, step, inputs, mlps)
 
     def values(self, batch: Batch) -> Tensor:
         return self._critic(self._inputs.take(table_of(batch)[1]), squeeze=True)
 
     def __call__(self, batch: Batch, value: bool = True) -> tuple[Outputs, list[Tensor]]:
-        """The policy's outputs, without features, and those of the further heads."""
+        """The policy's outputs, and the further heads'. Sparse inputs give no features."""
         inputs = self._inputs.take(table_of(batch)[1])
         logits = self._actor(inputs)
         if self._codec.reals:
@@ -157,7 +158,9 @@ class PreparedPolicy:
             scaled = logits.detach().numpy() * radius + centre
             (logits,) = as_node([scaled], lambda given: [given * radius], [logits])
         values = self._critic(inputs, squeeze=True) if value else None
-        return Outputs(_NO_FEATURES, logits, values), [head(inputs) for head in self._heads]
+        return Outputs(torch.from_numpy(inputs.dense), logits, values), [
+            head(inputs) for head in self._heads
+        ]
 
     def distribution(self, batch: Batch, outputs: Outputs) -> Distribution:
         if self._log_std is None:
