@@ -39,7 +39,7 @@ def test_chosen_columns_are_standardised_and_clipped():
 )
 def test_which_columns_are_chosen(mode, copies, expected):
     space = Box(np.float32([-1, 0, 0] * copies), np.float32([1, 10, 0.01] * copies))
-    encoder = marl.Policy(space, FOUR, marl.Net(normalise=mode)).encoder
+    encoder = marl.Policy(space, FOUR, marl.Net(normalise=mode)).network.encoder
     encoder.observe([np.float32([[0, 0, 0] * copies, [0.5, 10, 0.01] * copies])], (), alone)
     assert_close(encoder.encode(space.high[None])[0], expected * copies)
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils import prune
 
 import marl
+from marl.policies.network_actors import NetworkActor
 from tests.policies.helpers import assert_close, weights
 from tests.seams import parts
 from tests.training.envs import BOXES, THREE, Arena
@@ -121,6 +122,11 @@ class Wrapping(marl.Actor):
         return {**self.inner.decide(seen, rng, greedy), "wrapped": np.ones(len(seen))}
 
 
+class UnwrappedPPO(marl.PPO):
+    def make_actor(self, policy):
+        return NetworkActor(policy)
+
+
 class WrappedPPO(marl.PPO):
     def make_actor(self, policy):
         return Wrapping(policy)
@@ -129,7 +135,7 @@ class WrappedPPO(marl.PPO):
 @pytest.mark.parametrize("net", [marl.Net(), marl.Net(recurrent="gru")], ids=["plain", "gru"])
 def test_an_actor_may_wrap_a_policys_own(net):
     found = []
-    for kind in (WrappedPPO, marl.PPO):
+    for kind in (WrappedPPO, UnwrappedPPO):
         with marl.Trainer(Arena, kind(batch_size=64), net=net, num_envs=2) as trainer:
             trainer.train(128)
         found.append(weights(trainer.policies["red"]))
