@@ -114,8 +114,8 @@ class LookUp(OneQuestion):
 
 @pytest.mark.parametrize(("env", "steps"), [(Neighbour, 2000), (LookUp, 8000)])
 def test_a_question_about_the_parts_is_learned(env, steps, tmp_path):
-    algo, net = marl.PPO(batch_size=256, lr=2e-3, entropy_coef=0.01), marl.Net(attention=True)
-    with marl.Trainer(env, algo, net=net, out=tmp_path) as trainer:
+    algo = marl.PPO(batch_size=256, minibatch_size=128, lr=1e-3, entropy_coef=0.1)
+    with marl.Trainer(env, algo, net=marl.Net(attention=True), out=tmp_path) as trainer:
         trainer.train(steps)
     assert marl.evaluate(env, marl.load(tmp_path), greedy=True).mean_return["agent"] > 0.9
     assert check_env(env, ticks=20).ok
