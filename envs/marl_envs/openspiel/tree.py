@@ -1,11 +1,17 @@
 """A whole OpenSpiel game, in the form that OpenSpiel's solvers take a policy in."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyspiel
 
 from marl_envs.openspiel.env import OpenSpielGame, SimultaneousGame
+
+Table = dict[str, list[tuple[int, float]]]
+"""A policy: by information state, each legal move with its chance."""
+_SURELY_LARGER = 100
+"""An estimate that is this many times the limit spares us the walk."""
 
 
 class NoGameTree(Exception):
@@ -29,19 +35,42 @@ class GameTree:
         at_once = isinstance(env, SimultaneousGame)
         self.game = pyspiel.convert_to_turn_based(env.game) if at_once else env.game
         """Simultaneous moves become turns that the other players do not see."""
+        too_large = NoGameTree(f"it has more than {most_histories:,} histories")
+        if _estimated_size(self.game) > _SURELY_LARGER * most_histories:
+            raise too_large
         self.decisions: dict[str, Decision] = {}
         self.longest = 0
         """The most ticks of any game."""
         self._env = env
         self._routes: dict[str, tuple[str, int] | None] = {}
         nobody_moved = (None,) * len(env.possible_agents)
-        open_ = [(self.game.new_initial_state(), env.game.new_initial_state(), {}, nobody_moved, 0)]
+        starts = self.game.new_initial_state(), env.game.new_initial_state()
+        open_: list[Any] = [(*starts, {}, nobody_moved, 0)]
         histories = 1
         while open_:
             children = self._children(*open_.pop())
             open_ += children
             if (histories := histories + len(children)) > most_histories:
-                raise NoGameTree(f"it has more than {most_histories:,} histories")
+                raise too_large
+
+    def best_response(self, seat: int, policy: Table) -> dict[tuple[float, ...], float]:
+        """The chance of each list of returns, if `seat` plays OpenSpiel's best response."""
+        solver = pyspiel.TabularBestResponse(self.game, seat, policy)
+        moves, endings = solver.get_best_response_actions(), defaultdict[Any, float](float)
+        open_ = [(self.game.new_initial_state(), 1.0)]
+        while open_:
+            position, chance = open_.pop()
+            if position.is_terminal():
+                endings[tuple(position.returns())] += chance
+                continue
+            if position.is_chance_node():
+                odds = position.chance_outcomes()
+            elif position.current_player() == seat:
+                odds = [(moves[position.information_state_string()], 1.0)]
+            else:
+                odds = policy[position.information_state_string()]
+            open_ += [(position.child(move), chance * share) for move, share in odds if share]
+        return endings
 
     def _children(
         self, turn: Any, position: Any, chosen: dict[int, int], last: tuple[Any, ...], ticks: int
@@ -86,3 +115,16 @@ class GameTree:
         after = position.clone()
         after.apply_actions([moves.get(seat, pyspiel.INVALID_ACTION) for seat in seats])
         return after
+
+
+def _estimated_size(game: Any) -> float:
+    """Knuth's estimate of a tree's leaves: the product of the choices along a random game."""
+    rng, products = np.random.default_rng(0), []
+    for _ in range(9):
+        position, product = game.new_initial_state(), 1.0
+        while not position.is_terminal():
+            moves = position.legal_actions()
+            product *= len(moves)
+            position.apply_action(moves[rng.integers(len(moves))])
+        products.append(product)
+    return sorted(products)[len(products) // 2]

@@ -1,8 +1,8 @@
 """The exact best response, by backward induction over a game's positions."""
 
 from collections import defaultdict
-from collections.abc import Hashable
-from typing import cast
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -26,6 +26,15 @@ _ROUNDS, _FEWEST_CALLS = 3, 3000
 _WATCHED_BYTES = 2**25
 """Of a script's state that are compared in all: after every call, or as often as this allows."""
 _TIE = 1e-9
+
+
+class View(NamedTuple):
+    """What an agent is shown when it must move."""
+
+    spaces: Spaces
+    obs: Array
+    """Packed, with a leading axis of 1."""
+    info: Mapping[str, Any]
 
 
 def check_player(contest: Contest) -> None:
@@ -110,12 +119,14 @@ def _player_chances(graph: GameGraph, contest: Contest) -> Array:
     for (name, spaces), numbers in served.items():
         positions = [cast(OpenPosition, graph.positions[number]) for number in numbers]
         legal = graph.children[numbers, : spaces.action.mask_width] >= 0
-        found = _chances(contest.player[name], positions, legal, contest.greedy)
+        views = [View(spaces, position.obs, position.info) for position in positions]
+        found = move_chances(contest.player[name], views, legal, contest.greedy)
         chances[numbers, : legal.shape[1]] = found
     return chances
 
 
-def _chances(policy: AnyPolicy, positions: list[OpenPosition], legal: Array, greedy: bool) -> Array:
+def move_chances(policy: AnyPolicy, positions: Sequence[View], legal: Array, greedy: bool) -> Array:
+    """[positions, moves]"""
     if isinstance(policy, Scripted):
         return np.equal.outer(_script_moves(policy, positions, legal), np.arange(legal.shape[1]))
     if not isinstance(policy, Policy):
@@ -131,13 +142,13 @@ def _chances(policy: AnyPolicy, positions: list[OpenPosition], legal: Array, gre
 
 
 @torch.no_grad()
-def _logits(policy: Policy, positions: list[OpenPosition], legal: Array) -> Array:
+def _logits(policy: Policy, positions: Sequence[View], legal: Array) -> Array:
     obs = np.concatenate([position.obs for position in positions])
     columns = policy.layout.at_birth(obs, [position.info for position in positions])
     return np.ascontiguousarray(policy(columns | {"mask": legal}, value=False).logits.cpu().numpy())
 
 
-def _script_moves(script: Scripted, positions: list[OpenPosition], legal: Array) -> Array:
+def _script_moves(script: Scripted, positions: Sequence[View], legal: Array) -> Array:
     """Raises NotSearchable if the script keeps state, or draws random numbers."""
     spaces, count, state = positions[0].spaces, len(positions), _state(script)
     moves = np.zeros((max(_ROUNDS, _FEWEST_CALLS // count), count), np.int64)

@@ -1,0 +1,73 @@
+"""The exact best response in one of OpenSpiel's games, which may have dice and hidden cards."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from marl.evaluation.best_response.contest import Contest
+from marl.evaluation.best_response.exact import View, move_chances
+from marl.evaluation.best_response.game_graph import NotSearchable
+from marl.evaluation.best_response.result import BestResponse, TeamResult
+from marl.evaluation.referee import Referee, won_and_drawn
+from marl.sampling.episodes import Episode
+from marl.worlds import Spaces
+from marl_envs.openspiel.env import OpenSpielGame
+from marl_envs.openspiel.tree import GameTree, NoGameTree, Table
+
+_MOST_HISTORIES = 600_000
+
+
+def openspiel_responses(contest: Contest) -> BestResponse:
+    """Raises NotSearchable."""
+    env: OpenSpielGame = contest.source.make()
+    agents = env.possible_agents
+    if list(contest.layout.teams) != agents:
+        raise NotSearchable("OpenSpiel's best response is for one player, and not for a team")
+    if contest.outcome or contest.source.mask:
+        raise NotSearchable("OpenSpiel's best response knows no outcome or mask of your own")
+    try:
+        tree = GameTree(env, _MOST_HISTORIES)
+    except NoGameTree as reason:
+        raise NotSearchable(str(reason)) from None
+    if tree.longest > contest.max_ticks:
+        raise NotSearchable("max_ticks cuts some of its games short")
+    policy, referee = _as_table(contest, env, tree), contest.referee()
+    results = {
+        agent: _result(agent, agents, tree.best_response(seat, policy), referee)
+        for seat, agent in enumerate(agents)
+    }
+    method = f"OpenSpiel's exact best response, over {len(policy):,} information states"
+    return BestResponse.of(results, exact=True, method=method, no_winner=referee.no_winner)
+
+
+def _as_table(contest: Contest, env: OpenSpielGame, tree: GameTree) -> Table:
+    table: Table = {}
+    states_of = defaultdict(list)
+    for state, decision in tree.decisions.items():
+        states_of[decision.agent].append(state)
+    for agent, states in states_of.items():
+        spaces = Spaces(env.observation_space(agent), env.action_space(agent))
+        shown = [tree.decisions[state].observation for state in states]
+        packed, legal = spaces.obs.pack(shown), np.array([x["action_mask"] for x in shown], bool)
+        views = [View(spaces, packed[row : row + 1], {}) for row in range(len(states))]
+        player = contest.player[contest.policy_name(agent, agent, spaces)]
+        chances = move_chances(player, views, legal, contest.greedy).astype(float)
+        chances /= chances.sum(axis=1, keepdims=True)
+        for state, row, allowed in zip(states, chances, legal, strict=True):
+            table[state] = [(move, row[move]) for move in np.flatnonzero(allowed).tolist()]
+    return table
+
+
+def _result(
+    agent: str, agents: list[str], endings: Mapping[tuple[float, ...], float], referee: Referee
+) -> TeamResult:
+    totals = np.zeros(3)
+    for payoffs, chance in endings.items():
+        returns = dict(zip(agents, payoffs, strict=True))
+        ending = Episode(0, 0, 1, returns, None, [], False, _lives_of=dict.fromkeys(agents, 1))
+        totals += chance * np.array(
+            [returns[agent], *won_and_drawn(referee.scores(ending), [agent])]
+        )
+    mean, won, drawn = totals.tolist()
+    return TeamResult(mean, (mean, mean), won, (won, won), drawn, 0)
