@@ -16,7 +16,7 @@ from marl.errors import SettingsError
 from marl.evaluation.player import Player
 from marl.policies.patterns import is_board
 from marl.policies.policy import Policy
-from marl.runs.run import Playable
+from marl.runs.playable import Playable
 from marl.search.actor import Search
 from marl.search.simulators import hides_nothing
 from marl.search.turns import has_ended

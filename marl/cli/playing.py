@@ -10,7 +10,8 @@ from marl.cli.flags import env_args
 from marl.evaluation.evaluate import Evaluation
 from marl.evaluation.referee import ResultWarning
 from marl.league.matches import Standings
-from marl.runs.run import Playable, Run
+from marl.runs.playable import Playable
+from marl.runs.run import Run
 from marl.runs.stored_players import locate
 from marl.settings.net import own_net
 

@@ -88,6 +88,8 @@ def test_render_writes_each_frame_of_each_episode(cli, trained):
             for frame in ImageSequence.Iterator(gif)
         ]
     assert frames == [((64, 32), (0, 0, 255), 200), ((64, 32), (255, 0, 0), 1200)] * 2
+    film = cli(f"render {trained['plain']} --out play.mp4")
+    assert film.status == 2 and "like play.gif" in film.err and not Path("play.mp4").exists()
     blind = cli(f"render {trained['plain']} --env-arg mischief=blind")
     assert blind.status == 2 and "renders only as ['human']" in blind.err
 
