@@ -120,11 +120,11 @@ def test_envs_lists_ours_first_and_filters(cli):
     assert cli("envs KUHN-V --json").json == {"churn/kuhn-v0": "native"}
 
 
-def test_eval_of_an_asymmetric_league_lets_a_late_team_play_randomly(cli):
+def test_eval_of_an_asymmetric_league_gives_a_late_team_a_trained_policy(cli):
     game = {"wide": ["blue_0"], "late": ["green_0"], "lengths": [2]}
     marl.League("tests.league.bids:Bids", env_args=game, num_envs=1, out="run").close()
     result = cli("eval run --episodes 2 --json")
-    assert "'green_0' plays randomly" in result.err
+    assert "plays randomly" not in result.err
     assert list(result.json["mean_return"]) == ["red", "blue"]
 
 
