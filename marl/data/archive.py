@@ -11,7 +11,7 @@ import math
 import os
 import uuid
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,7 +22,7 @@ from safetensors import SafetensorError, safe_open
 from marl.data.batch import Array, objects
 from marl.errors import MarlError, StorageError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _BLOCK_BYTES = 2**22
 _DTYPES = {"BOOL": np.dtype(np.bool_)} | {
     f"{code[0].upper()}{8 * int(code[1])}": np.dtype(f"<{code}")
@@ -30,6 +30,10 @@ _DTYPES = {"BOOL": np.dtype(np.bool_)} | {
 }
 """By their names in safetensors."""
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DAMAGE = (
+    *(SafetensorError, OSError, ValueError, LookupError),
+    *(TypeError, AttributeError, ArithmeticError, RecursionError),
+)
 
 
 class NewerFormatError(StorageError):
@@ -56,7 +60,7 @@ class FirstRows(np.ndarray[Any, Any]):
         return first
 
 
-def check_version(version: object, path: Path) -> None:
+def check_version(version: object, path: Path) -> int:
     if not isinstance(version, int) or version < 1:
         raise StorageError(f"{path} is damaged: it has no format version")
     if version > FORMAT_VERSION:
@@ -64,6 +68,7 @@ def check_version(version: object, path: Path) -> None:
             f"{path} has format version {version}, which is newer than this release of marl "
             f"reads ({FORMAT_VERSION}); upgrade marl-churn"
         )
+    return version
 
 
 def refuse_link(path: Path) -> None:
@@ -168,9 +173,15 @@ def write_archive(path: Path, tree: Any) -> None:
 
 
 def read_archive(
-    path: Path, only: Mapping[str, Collection[str]] | None = None, full_length: bool = False
+    path: Path,
+    only: Mapping[str, Collection[str]] | None = None,
+    full_length: bool = False,
+    upgrade: Callable[[Any], None] | None = None,
 ) -> Any:
-    """The tree. With `only={"a": ["b"]}`, `tree["a"]` has just "b", and its rest is never read."""
+    """The tree. With `only={"a": ["b"]}`, `tree["a"]` has just "b", and its rest is never read.
+
+    `upgrade` changes a tree of an earlier format in place.
+    """
     refuse_link(path)
     if not path.is_file():
         raise StorageError(f"{path} is missing")
@@ -180,18 +191,21 @@ def read_archive(
         # `safe_open` checks the header against the file's size, before we allocate by it.
         with file, safe_open(path, "numpy") as opened:
             metadata = opened.metadata() or {}
-            check_version(int(metadata.get("version", 0)), path)
+            version = check_version(int(metadata.get("version", 0)), path)
             reader = _Reader(file, metadata, full_length)
             stored = reader.stored_tree()
             for key, part in stored["dict"] if only else ():
                 if only and key in only:
                     part["dict"] = [pair for pair in part["dict"] if pair[0] in only[key]]
-            return reader.inflate(stored)
+            tree = reader.inflate(stored)
+        if upgrade and version < FORMAT_VERSION:
+            upgrade(tree)
+        return tree
     except StorageError:
         raise
     except MemoryError as error:
         raise StorageError(f"{path} does not fit in memory: {error}") from error
-    except (SafetensorError, OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+    except _DAMAGE as error:
         raise StorageError(f"{path} is damaged: {error}") from error
 
 

@@ -100,9 +100,6 @@ class Lives:
         return {"columns": columns, "memory": self._memory}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        seats = len(saved["columns"]["life"])
-        columns = {"parent": np.full(seats, -1), "born": np.zeros(seats, np.int64)}
-        columns |= saved["columns"]
         for name in self._SAVED:
-            setattr(self, name, columns[_STORED_AS.get(name, name)])
+            setattr(self, name, saved["columns"][_STORED_AS.get(name, name)])
         self._memory = saved["memory"]

@@ -138,7 +138,6 @@ class LeagueAssigner(LineupAssigner):
             self.seat(world, game(*stored))
         self.waiting = saved["waiting"] and game(*saved["waiting"])
         self._void = set(saved["unrated"])
-        saved = upgraded_games(saved)
         self.scorer.restore(saved["scorer"])
         self._sample = saved["sample"]
         self._scheduler.restore(saved["draws"])
@@ -146,13 +145,3 @@ class LeagueAssigner(LineupAssigner):
 
 def _saved(game: Game) -> tuple[str, dict[str, str]]:
     return game.home, {team: player.name for team, player in game.players.items()}
-
-
-def upgraded_games(saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Formats 1 and 2 kept one table of results, whatever decided them."""
-    if "scorer" in saved:
-        return saved
-    counts = saved.get("counts") or {"unrated": {}, "sample": []}
-    tables = {"outcome": [saved["results"], []]}
-    scorer = {"tables": tables, "unrated": counts["unrated"], "by_sums": 0}
-    return {**saved, "scorer": scorer, "sample": counts["sample"]}

@@ -241,4 +241,4 @@ class LeagueLearners:
             own = saved[learner.name]
             learner.snapshots, learner.rows = own["snapshots"], own["rows"]
             learner.first_weights = own["first_weights"]
-            learner.last_games = [*map(PayoffTable.from_json, own.get("last_games", ()))]
+            learner.last_games = [*map(PayoffTable.from_json, own["last_games"])]

@@ -184,14 +184,12 @@ class GameScheduler:
         self._rng.bit_generator.state = saved["rng"]
         self._turn, self._turn_drawn = saved["turn"]
         self._quota, self._games_per_turn = saved["pace"]
-        self._room = saved.get("room", self._room)
-        for schedule, drawn in zip(self._schedules, saved["drawn"], strict=True):
-            schedule.drawn, schedule.progress = drawn, drawn * schedule.stride
-        for schedule, progress in zip(self._schedules, saved.get("progress", ()), strict=False):
-            schedule.progress = progress
+        self._room = saved["room"]
+        counts = zip(self._schedules, saved["drawn"], saved["progress"], strict=True)
+        for schedule, drawn, progress in counts:
+            schedule.drawn, schedule.progress = drawn, progress
         slots = (slot for schedule in self._schedules for slot in schedule.slots)
         for slot, stored in zip(slots, saved["slots"], strict=True):
             if len(stored["odds"]) == len(slot.players):
                 slot.odds = stored["odds"].data
-                owed = stored["owed"] if "owed" in stored else [(stored["held"], stored["left"])]
-                slot.owed = {place: games for place, games in owed if games}
+                slot.owed = {place: games for place, games in stored["owed"] if games}

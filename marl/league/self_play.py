@@ -85,9 +85,9 @@ class SelfPlay(Scheme):
             pool = pool_from_tree(launch.checkpoint.state["pool"], self.store)
             self._check_sides(pool.layout, loop)
             saved = launch.checkpoint.state["league"]
-            referee.partners = () if "teams" in launch.given_again else saved.get("partners", ())
+            referee.partners = () if "teams" in launch.given_again else saved["partners"]
             if launch.run_config.outcome is None:
-                referee.sums = Sums(**saved.get("sums", {}))
+                referee.sums = Sums(**saved["sums"])
         else:
             layout = self._find_layout(loop)
             if len(layout.teams) > 2 and self.join_partners(loop, comm):

@@ -54,7 +54,6 @@ def pool_from_tree(tree: Mapping[str, Any], store: "PolicyStore | None" = None) 
 
     Parts that are the user's code come back with no policy, for the league to supply.
     """
-    tree = upgraded_pool(tree)
     layout = tree["layout"]
     if store is None:  # A stranger's spaces may be of any size, and only playing needs them.
         layout = layout | {"teams": {team: [] for team in layout["teams"]}}
@@ -81,12 +80,6 @@ def pool_from_tree(tree: Mapping[str, Any], store: "PolicyStore | None" = None) 
     for learner, recent in tree["form"].items():
         pool.recent_results(learner)[:, : len(players)] = recent
     return pool
-
-
-def upgraded_pool(tree: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Formats 1 and 2 do not say what decided their games."""
-    recent = {name: own.sum(axis=1) for name, own in tree["form"].items()}
-    return {"unrated": 0, "no_winner": "", "rated_by": "unknown", "recent_games": recent, **tree}
 
 
 def needs_code(player: Entrant) -> bool:

@@ -147,10 +147,6 @@ class _ImageEncoder(nn.Module):
             exceeded = total((pictures.max(initial=0) / self._top > _LEVELS[:-1]).astype(float))
             self.brightest.clamp_(min=_LEVELS[np.count_nonzero(exceeded)])
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        state_dict.setdefault(f"{prefix}brightest", torch.tensor(1.0))  # As in format 1.
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-
 
 class _OwnEncoder(nn.Module):
     """The user's module. It gets tensors shaped like the space, with a leading axis of rows."""

@@ -33,7 +33,6 @@ from marl.worlds.spaces import Spaces
 
 Head = Literal["actor_critic", "q", "dueling_q"]
 Module = TypeVar("Module", bound=nn.Module)
-_FORMAT_1_LAYERS = ("encoder", "memory", "actor", "critic")
 _PROBE_ROWS = 3
 
 
@@ -295,14 +294,6 @@ class Policy(RemembersArguments, nn.Module):
         epsilon = np.full(1, self.evaluation_epsilon)
         chances: Array = choices.choice_probabilities(logits, mask, self.always_greedy, epsilon)[0]
         return chances
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Takes the layers under their names of format 1 too."""
-        if not any(key.startswith(f"{prefix}network.") for key in state_dict):
-            for key in list(state_dict):
-                if key.startswith(tuple(f"{prefix}{layer}." for layer in _FORMAT_1_LAYERS)):
-                    state_dict[f"{prefix}network.{key.removeprefix(prefix)}"] = state_dict.pop(key)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 def runs_own_code(policy: Policy) -> bool:

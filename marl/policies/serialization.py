@@ -1,7 +1,6 @@
 """A policy as a tree of plain values and arrays."""
 
 import contextlib
-import dataclasses
 import pkgutil
 import re
 from collections.abc import Collection, Mapping
@@ -9,15 +8,12 @@ from typing import Any
 
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box
 from torch import nn
 
 from marl.data.batch import Array
 from marl.errors import MarlError, SettingsError, StorageError, TrustError
 from marl.policies.policy import Policy, seeded
 from marl.policies.size_check import TooLarge, WeightBudget, check_inputs
-from marl.policies.tensors import is_image, named_leaves
-from marl.runs.migrations import MOVED_CLASSES
 from marl.settings.base import Share, convert
 from marl.settings.encoding import (
     Unstored,
@@ -35,7 +31,6 @@ from marl.settings.encoding import (
 from marl.settings.net import Net
 from marl.settings.own_code import class_path
 from marl.settings.signature import is_signed, sign
-from marl.worlds.codecs import ObsCodec
 from marl.worlds.spaces import describe, rebuild
 
 
@@ -132,16 +127,11 @@ def policy_from_tree(
         net = _stored_net(tree, name, given, trusted, allowed)
         if not trusted:
             check_inputs(_stored_spaces(tree), net, tree["weights"])
-        if "pixel_max" not in tree["net"].get("fields", ["pixel_max"]) and _has_dim_image(tree):
-            net = dataclasses.replace(net, pixel_max=255)
         with contextlib.nullcontext() if trusted else WeightBudget(tree["weights"]):
             policy = _rebuilt(tree, net)
         set_weights(policy, tree["weights"])
         policy.evaluation_epsilon = convert("epsilon", tree["evaluation_epsilon"], Share)
-        policy.trainable, policy.plays_the_rest = (
-            tree["trainable"],
-            tree.get("plays_the_rest", False),
-        )
+        policy.trainable, policy.plays_the_rest = tree["trainable"], tree["plays_the_rest"]
     except MarlError:
         raise
     except Unstored as error:
@@ -170,8 +160,6 @@ def _stored_net(
     tree: Mapping[str, Any], name: str, given: Net | None, trusted: bool, allowed: Collection[str]
 ) -> Net:
     stored = tree["net"]
-    if tree.get("own_encoder"):  # Format 1 recorded no path.
-        stored = stored | {"fields": stored["fields"] | {"encoder": {"unstored": True}}}
     if not trusted and (foreign := [code for code in policy_code(tree) if code not in allowed]):
         stored = without_code(stored)
         if {*subclass_code(tree)} & {*foreign} or why_undecodable(stored, given) is not None:
@@ -196,12 +184,6 @@ def _lacks_code(name: str, part: str, why: Unstored, remedy: str) -> SettingsErr
     )
 
 
-def _has_dim_image(tree: Mapping[str, Any]) -> bool:
-    """Format 1 divided every image by 255, also one whose bounds are lower."""
-    parts = (leaf for _, leaf in named_leaves(ObsCodec(rebuild(tree["spaces"][0])), "obs"))
-    return any(isinstance(leaf, Box) and is_image(leaf) and leaf.high.min() < 255 for leaf in parts)
-
-
 def _stored_spaces(tree: Mapping[str, Any]) -> list[Any]:
     """The policy's two, and any others that its own class is made with."""
     subclass = {} if _built_in_class(tree) else tree["subclass"]
@@ -216,7 +198,6 @@ def _built_in_class(tree: Mapping[str, Any]) -> type[Policy] | None:
         case None:
             return Policy
         case {"class": {"import": str(path)}}:
-            path = MOVED_CLASSES.get(path, path)
             if re.fullmatch(r"marl\.algorithms(\.[a-z]\w*)+:\w+", path):
                 with contextlib.suppress(ImportError, AttributeError):
                     kind = pkgutil.resolve_name(path)

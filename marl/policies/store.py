@@ -13,6 +13,7 @@ from marl.errors import SettingsError, StorageError
 from marl.policies.policy import Policy, runs_own_code
 from marl.policies.serialization import policy_code, policy_from_tree, policy_to_tree
 from marl.policies.store_index import Entry, StoreIndex
+from marl.runs.migrations import upgrade_policy
 from marl.settings.base import Count, convert, suggestion
 from marl.settings.encoding import import_own_code
 from marl.settings.net import Net, NetLike, as_nets, has_own_code
@@ -153,7 +154,7 @@ class PolicyStore:
 
     def _read(self, name: str, entry: Entry) -> dict[str, Any]:
         try:
-            tree = read_archive(self._file(entry))
+            tree = read_archive(self._file(entry), upgrade=upgrade_policy)
             if not isinstance(tree, dict) or tree.get("name") != name:
                 raise StorageError(
                     f"{self._file(entry)} is damaged: it is not the snapshot {name!r}"

@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from marl.data.archive import FORMAT_VERSION, check_version, refuse_link, writing
 from marl.errors import StorageError
+from marl.runs.migrations import upgrade_index_line
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,11 +110,12 @@ class StoreIndex:
     def _apply(self, line: bytes) -> None:
         try:
             change = json.loads(line)
-            check_version(change["version"], self._path)
+            if check_version(change["version"], self._path) < FORMAT_VERSION:
+                upgrade_index_line(change)
             if "delete" in change:
                 self._entries.pop(change["delete"], None)
             elif re.fullmatch(r"[0-9a-f]{32}", change["file"]):
-                infos, side = bool(change.get("infos")), str(change.get("side", ""))
+                infos, side = bool(change["infos"]), str(change["side"])
                 self._entries[change["add"]] = Entry(change["file"], change["spaces"], infos, side)
             else:
                 raise ValueError("a snapshot's file is not a token")

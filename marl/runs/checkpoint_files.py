@@ -25,6 +25,7 @@ from marl.data.archive import (
 )
 from marl.errors import StorageError
 from marl.runs.config_file import check_config_version
+from marl.runs.migrations import upgrade_head, upgrade_state
 from marl.runs.run_folder import check_run
 from marl.runs.trust import signatures
 
@@ -139,7 +140,11 @@ def _read(folder: Path, steps: int, with_state: bool | Collection[str]) -> Check
         return tree
 
     refuse_link(folder)
-    head = read_tree("policies.safetensors", "recipe", "policies")
-    options = {"full_length": True} if with_state is True else {"only": {"state": with_state}}
-    state = read_tree("state.safetensors", "state", **options)["state"] if with_state else {}
-    return Checkpoint(steps, head["recipe"], head["policies"], state, head.get("signatures", []))
+    head = read_tree(
+        "policies.safetensors", "recipe", "policies", "signatures", upgrade=upgrade_head
+    )
+    state = {}
+    if with_state:
+        part = {"full_length": True} if with_state is True else {"only": {"state": with_state}}
+        state = read_tree("state.safetensors", "state", upgrade=upgrade_state, **part)["state"]
+    return Checkpoint(steps, head["recipe"], head["policies"], state, head["signatures"])

@@ -11,8 +11,8 @@ from typing import Any, Self
 from marl.algorithms import PATHS, find_algorithm, table_of
 from marl.errors import SettingsError
 from marl.limits import MAX_CONFIG_BYTES
+from marl.runs.migrations import with_earlier_behaviour
 from marl.settings.base import Count, Settings, alternatives, convert, hints, refuse_unknown
-from marl.settings.encoding import with_earlier_behaviour
 from marl.settings.exploration import EpsilonGreedy
 from marl.settings.net import Net
 from marl.settings.run import LeagueSettings

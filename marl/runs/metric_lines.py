@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from marl.data.archive import check_version, reading, refuse_link
+from marl.runs.migrations import upgrade_metrics
 
 MetricLine = Mapping[str, float]
 """The metrics of one update."""
@@ -72,26 +73,9 @@ def each_update(run: Path) -> Iterator[dict[str, float]]:
     """The metrics of every whole line."""
     ticks = 0.0
     for metrics, _ in updates_with_ends(run / "metrics.jsonl"):
-        if "world_ticks" not in metrics:
-            metrics |= _estimated_tick_counts(metrics, ticks)
+        upgrade_metrics(metrics, ticks)
         ticks = metrics.get("ticks", 0)
         yield metrics
-
-
-def _estimated_tick_counts(line: MetricLine, ticks_before: float) -> dict[str, float]:
-    """The weights of `population` and `share`, which earlier releases did not log."""
-    stems = [key.removesuffix("population") for key in line if key.endswith("/population")]
-    stems = [stem for stem in stems if count_keys(f"{stem}population") == ("world_ticks",)]
-    if not stems:
-        return {}
-    population = sum(line[f"{stem}population"] for stem in stems)
-    rows = sum(line.get(f"{stem}rows", 0) for stem in stems)
-    if "ticks" in line:
-        ticks = line["ticks"] - ticks_before
-    else:  # Format 1: as if every agent had acted in every tick.
-        ticks = rows / population if rows and population > 1e-9 else 1
-    shares = any(f"{stem}share" in line for stem in stems)
-    return {"world_ticks": ticks} | ({"agent_ticks": ticks * population} if shares else {})
 
 
 def count_lines(run: Path) -> int:

@@ -50,9 +50,7 @@ def admit(
 
     config, refused = checkpoint.run_config, list[str]()
     is_own_run = trust or is_signed(_signed_settings(config), checkpoint.signatures)
-    if only is None:
-        config.setdefault("mask", None)  # Format 1 had none.
-    else:
+    if only is not None:
         config = {name: config[name] for name in only if name in config}
     refused += [] if is_own_run else _foreign_settings(config, given)
     state = {key: checkpoint.state.get(key) for key in _CODE_IN_STATE}

@@ -81,8 +81,10 @@ def _spaces_hash(key: str) -> int:
 class Episodes:
     """Arrays by world. `first_world` and `total_worlds` place these worlds among all ranks'."""
 
-    _SAVED = ("number", "ticks", "running", "returns", "present", "totals", "lives")
-    _OPTIONAL = ("fingerprints", "team_of", "census")
+    _SAVED = (
+        *("number", "ticks", "running", "returns", "present", "totals", "lives"),
+        *("fingerprints", "team_of", "census"),
+    )
 
     def __init__(self, count: int, first_world: int, total_worlds: int, seed: int) -> None:
         self.first_world, self.total_worlds, self.seed = first_world, total_worlds, seed
@@ -180,13 +182,10 @@ class Episodes:
         return episode
 
     def save(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*self._SAVED, *self._OPTIONAL)}
+        return {name: getattr(self, name) for name in self._SAVED}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         for name in self._SAVED:
-            setattr(self, name, saved[name])
-        self.census = np.zeros((*self.returns.shape, 3), np.int64)
-        for name in saved.keys() & self._OPTIONAL:
             setattr(self, name, saved[name])
 
 

@@ -66,12 +66,12 @@ def save_loop(loop: RolloutLoop) -> dict[str, Any] | None:
 
 def restore_loop(loop: RolloutLoop, saved: dict[str, Any]) -> None:
     binding_of = loop.assigner.binding_of
-    loop.assigner.restore(saved.get("cast", {}))
-    loop.env_steps = saved.get("env_steps", 0)
-    loop.life_cycle.agent_ticks = saved.get("agent_ticks", 0)
+    loop.assigner.restore(saved["cast"])
+    loop.env_steps = saved["env_steps"]
+    loop.life_cycle.agent_ticks = saved["agent_ticks"]
     loop.worlds.restore(saved["worlds"])
     loop.episodes.restore(saved["episodes"])
-    loop.history.restore(saved.get("history"))
+    loop.history.restore(saved["history"])
     loop.lives.restore(saved["lives"])
     loop.lives.next_life, loop.world_ticks = saved["next_life"], saved["world_ticks"]
     loop.actors.rng.bit_generator.state = saved["rng"]

@@ -167,10 +167,5 @@ class TeamLog:
     def restore(self, saved: dict[str, Any]) -> None:
         self._latest, self._made = saved["latest"], saved["made"]
         self._length = len(saved["columns"]["next"])
-        # Format 1 lacks the members' lives and some columns, none of which its learners read.
-        blank = {name: np.zeros(self._length, dtype) for name, dtype in _COLUMNS.items()}
-        self._columns = blank | saved["columns"]
-        self._members = {
-            Spaces.from_description(key): [(*part, np.full(len(part[0]), -1))[:3]]
-            for key, part in saved["members"]
-        }
+        self._columns = saved["columns"]
+        self._members = {Spaces.from_description(key): [part] for key, part in saved["members"]}

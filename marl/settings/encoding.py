@@ -155,7 +155,6 @@ def decode(stored: Any, given: Any = None) -> Any:
     """
     match stored:
         case {"settings": _, "fields": fields}:
-            fields = with_earlier_behaviour(stored["settings"], fields)
             return _settings_class(stored, given).from_mapping(
                 {key: _decode_field(key, part, given) for key, part in fields.items()}
             )
@@ -183,21 +182,6 @@ def decode(stored: Any, given: Any = None) -> Any:
         case {}:
             raise Unstored("it is stored in an unknown form")
     return stored
-
-
-def with_earlier_behaviour(kind: str, fields: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Runs from before a setting existed keep what they did, where its default does otherwise."""
-    if kind == "LeagueSettings" and "exploiter_share" not in fields:
-        exploiters = fields.get("main_exploiters", 0) + fields.get("league_exploiters", 0)
-        share = exploiters / (exploiters + fields.get("mains", 1))
-        return {**fields, "exploiter_share": share} if exploiters else fields
-    if kind == "PPO":
-        return {"signal_bonus": 0.0, **fields}
-    if kind == "A2C":
-        return {"signal_bonus": 0.0, "critic_lr_scale": 1.0, **fields}
-    if kind == "DQN":
-        return {"stop_at_exploration": False, **fields}
-    return fields
 
 
 def found_code(where: Mapping[str, Any], base: type | None) -> Any:

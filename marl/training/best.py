@@ -30,7 +30,7 @@ class BestCheckpoint:
             warnings.warn(f"the evaluation gave no {metric} to judge by", stacklevel=2)
         with contextlib.suppress(StorageError):  # There is none yet, or it is damaged.
             kept = read_checkpoint(run, with_state=["score", "weighted"], best=True)
-            score = _score(results, metric, weighted=kept.state.get("weighted", False))
+            score = _score(results, metric, weighted=kept.state["weighted"])
             # After a resume with other conditions, the old score cannot be compared.
             if _conditions(kept.run_config) == _conditions(config) and kept.state["score"] >= score:
                 return

@@ -145,7 +145,7 @@ def resumed_launch(
     given = {name: value for name, value in given.items() if value is not None}
     given |= {"net": as_nets(given["net"])} if "net" in given else {}
     admit(checkpoint, path, trust, given)
-    stored_hooks = [] if "hooks" in given else checkpoint.state.get("hooks", [])
+    stored_hooks = [] if "hooks" in given else checkpoint.state["hooks"]
     stored_fields = completed_fields(checkpoint.run_config, given)
     fields = stored_fields | _changed_fields(checkpoint.run_config, stored_fields, given)
     policies = _policies(given.get("policies", {}), fields, trust)

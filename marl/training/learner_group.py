@@ -165,12 +165,12 @@ class LearnerGroup:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, started in state.get("clocks", dict.fromkeys(state["learners"], 0)).items():
+        for name, started in state["clocks"].items():
             self.bindings[name].started = started
         for name, saved in state["learners"].items():
             if name not in self.learners:  # The algorithm has changed to one that shares a learner.
                 continue
-            learner, kinds = self.learners[name], state.get("learner_kinds", {}).get(name)
+            learner, kinds = self.learners[name], state["learner_kinds"][name]
             if not kinds or {*kinds} & {*_kinds(learner)}:
                 load_stored_state(learner, saved)
             else:

@@ -62,7 +62,7 @@ class PeriodicEvaluation(Hook):
         return {"references": self._references}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._references = dict(state.get("references", {}))
+        self._references = dict(state["references"])
 
     def start(self, trainer: "Trainer") -> None:
         self._steps = trainer.steps

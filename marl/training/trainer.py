@@ -357,7 +357,7 @@ class Trainer:
         own = [hook for hook in launch.hooks if hook.every_rank or not self._comm.rank]
         self._hooks += sorted(own, key=lambda hook: not hook.every_rank)
         if launch.checkpoint:
-            load_hook_states(self._hooks, launch.checkpoint.state.get("hook_states", ()))
+            load_hook_states(self._hooks, launch.checkpoint.state["hook_states"])
         launch.checkpoint = None
         with self._rank_sync.together():
             for hook in self._hooks:

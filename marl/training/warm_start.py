@@ -124,5 +124,4 @@ def _info_keys(net: Mapping[str, Any]) -> list[str]:
 
 
 def _shapes(weights: Mapping[str, Any]) -> dict[str, list[int]]:
-    """In format 1 the network's layers had no prefix."""
-    return {name.removeprefix("network."): list(values.shape) for name, values in weights.items()}
+    return {name: list(values.shape) for name, values in weights.items()}

@@ -9,6 +9,7 @@ from gymnasium import spaces
 import marl
 from marl.policies.normaliser import InputNormaliser
 from marl.policies.serialization import policy_from_tree, policy_to_tree
+from marl.runs.migrations import upgrade_policy
 from marl.testing import check_env
 from tests.worlds.envs import BOX, THREE, Script, frame, vec
 from tests.worlds.play import play
@@ -56,6 +57,7 @@ def test_images_are_divided_by_their_bounds_and_in_format_1_by_255():
 
     del tree["net"]["fields"]["pixel_max"]
     tree["weights"] = {k: v for k, v in tree["weights"].items() if "brightest" not in k}
+    upgrade_policy(tree)
     old = policy_from_tree(tree, "", None)
     old.observe_inputs({"obs": picture[None], "t": [0]}, lambda sums: sums)
     for policy in (old, policy_from_tree(policy_to_tree(old), "", None)):

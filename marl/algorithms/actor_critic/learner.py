@@ -244,11 +244,11 @@ class ActorCriticLearner(Learner[Algo]):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._central and state.get("central"):
+        if self._central and state["central"]:
             self._central.restore(state["central"])
             self._track_new_layers(self._central)
         self.step.load_state_dict(state["step"])
-        self._signalling.babbled = state.get("babbled", 0.0)
+        self._signalling.babbled = state["babbled"]
         if self._team and state["team"]:
             self._team.load_state_dict(state["team"])
 

@@ -183,11 +183,7 @@ class GradientStep:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.count = saved["count"]
         for name, parts in self._state.items():
-            # In format 1 the layers were the policy's own, and not its network's.
-            moments = saved["adam"].get(name) or saved["adam"].get(
-                name.removeprefix("network."), ()
-            )
-            for part, values in zip(parts, moments, strict=False):
+            for part, values in zip(parts, saved["adam"].get(name, ()), strict=False):
                 part.copy_(torch.from_numpy(values))
 
 

@@ -195,8 +195,9 @@ class Census(Learner[Evolution]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._population.load_state_dict(state["population"])
         self._next_sample = state["next_sample"]
-        self._actor.shown = state.get("shown", self._actor.shown)
-        self.policy.unevolved = state.get("unevolved")
+        if state["shown"] is not None:
+            self._actor.shown = state["shown"]
+        self.policy.unevolved = state["unevolved"]
 
     def forget_open_rows(self) -> None:
         self._population.abandon()

@@ -25,6 +25,7 @@ from marl.report.groups import BESIDE_THE_RESULT
 from marl.report.markup import write_csv
 from marl.report.runs import final_results, last_evaluation_failed
 from marl.runs.checkpoint_files import drop_checkpoints, read_checkpoint
+from marl.runs.migrations import upgrade_sweep
 from marl.runs.sweep.grid import Grid, Trial, words
 
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d{1,2})?")
@@ -61,11 +62,9 @@ class SweepFolder:
             return []
         try:
             record = json.loads(self._record.read_bytes())
-            check_version(record["version"], self._record)
-            names = [field.name for field in dataclasses.fields(Trial)]
-            return [
-                Trial(**{key: run[key] for key in names if key in run}) for run in record["runs"]
-            ]
+            if check_version(record["version"], self._record) < FORMAT_VERSION:
+                upgrade_sweep(record)
+            return [Trial(**run) for run in record["runs"]]
         except (ValueError, KeyError, TypeError) as error:
             raise StorageError(
                 f"{self._record} is damaged ({error}); choose another folder"

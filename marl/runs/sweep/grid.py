@@ -8,7 +8,7 @@ import re
 import tomllib
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -45,8 +45,8 @@ class Trial:
     """All that it resolved to, by dotted name."""
     steps: int
     cores: int
-    values: dict[str, Any] = field(default_factory=dict)
-    """The varied values, encoded. Where one is absent, its label is the value."""
+    values: dict[str, Any]
+    """The varied values, encoded."""
 
 
 class Grid:
@@ -89,9 +89,7 @@ class Grid:
         for key, label in earlier.varied.items():
             try:
                 axis = self._axes.get(key, {})
-                values[key] = (
-                    axis[label] if label in axis else decode(earlier.values.get(key, label))
-                )
+                values[key] = axis[label] if label in axis else decode(earlier.values[key])
             except Unstored:
                 raise SettingsError(f"this sweep does not list {key}={label}") from None
         with warnings.catch_warnings(action="ignore"):
