@@ -1,7 +1,8 @@
-"""The public interface as lines of text.
+"""The names that the docs show, as lines of text.
 
 `python -m tests.release.api` brings public-api.txt up to date, and refuses if that would break a
-promise. A line is a name, or a name with its parameters; `=` marks those that may be left out.
+promise. To break one on purpose, delete its line, and give the upgrade step in CHANGELOG.md.
+A line is a name, or a name with its parameters; `=` marks those that may be left out.
 """
 
 import importlib
@@ -13,7 +14,8 @@ from pathlib import Path
 from marl.algorithms import PATHS
 from marl.algorithms.common.step import GradientStep
 from marl.cli.commands import OPTIONS
-from marl.cli.flags import flags_of, spelled
+from marl.cli.flags import flags_of
+from marl.cli.sweep import SweepOptions
 from marl.cli.train import training_flags
 from marl.data.batch import Transition
 from marl.data.observations import Observations
@@ -26,11 +28,13 @@ from marl.policies.network import NetworkSpec, Outputs
 from marl.policies.store import StoreStats
 from marl.sampling.episodes import LifeRecord
 from marl.sampling.rollout_loop import Rollout
+from marl.settings.base import spelled
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.testing.findings import Population
 from marl_envs.compiled import kernel
 from marl_envs.registry import NATIVE_ENVS
 
+ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("public-api.txt")
 MODULES = (
     "marl",
@@ -49,23 +53,15 @@ RESULTS += (Communicator, Distribution, GradientStep, NetworkSpec, Observations,
 SETTINGS = (LeagueSettings, RunSettings)
 # Only the library makes these, so their constructors are not promised.
 MADE_BY_US = {"Batch", "CheckReport", "Episode", "Field", "Finding", "Rating", "Standings"}
-# Members that other packages of the library use. They have no underscore, but are not promised.
+# Internal members whose names the docs use for something else.
 INTERNAL = {
-    "*": "from_mapping from_text",
-    "Actor": "begin_lives checked end_lives follows_lives inputs load make_actor "
-    "sharing_key unload",
-    "Algorithm": "at",
-    "Communicator": "close command local_rank share writes",
-    "GradientStep": "buffer finish gradients track_parameters",
-    "NetworkSpec": "head layout",
-    "Network": "unroll",
-    "Observations": "lives pick seats",
-    "Group": "ids infos",
-    "PayoffTable": "forget rename",
-    "Policy": "action_log_std fused layout log_std plays_the_rest "
-    "observe_inputs observe_targets state_size value_normaliser values",
-    "Scripted": "act makes_scripts run_script",
-    "Tick": "broken outcomes states strays",
+    "Actor": "load",
+    "Communicator": "close",
+    "NetworkSpec": "head",
+    "Observations": "lives",
+    "Group": "infos",
+    "Policy": "fused values",
+    "Scripted": "act",
 }
 SPECIAL = re.compile(r"__(call|contains|delitem|enter|exit|getitem|iter|len)__")
 
@@ -89,8 +85,7 @@ def members(kind):
             names |= {*vars(base), *vars(base).get("__annotations__", ())}
             text = inspect.getsource(base)
             names |= set(re.findall(r"\bself\.(\w+)(?=(?:, self\.\w+)*(?:: .+)? = )", text))
-    owners = ["*", *(base.__name__ for base in kind.__mro__)]
-    hidden = " ".join(INTERNAL.get(owner, "") for owner in owners).split()
+    hidden = " ".join(INTERNAL.get(base.__name__, "") for base in kind.__mro__).split()
     for name in sorted(names.difference(hidden)):
         if SPECIAL.fullmatch(name):
             yield name
@@ -117,14 +112,29 @@ def describe(name, value):
 
 
 def command_line():
-    for command, options in OPTIONS.items():
-        trains = command in ("train", "league")
-        by_algorithm = (training_flags(command == "league", algo) for algo in PATHS)
-        groups = (
-            [g for each in by_algorithm for g in each.values()] if trains else [flags_of(options)]
-        )
+    flags = {command: [flags_of(options)] for command, options in OPTIONS.items()}
+    flags["sweep"] = [flags_of(SweepOptions)]
+    for command in ("train", "league"):
+        flags[command] = training_flags(command == "league", *PATHS).values()
+    for command, groups in flags.items():
         for flag in {name: group[name] for group in groups for name in group}.values():
             yield f"$ marl {command} {flag.name.upper() if flag.positional else spelled(flag.name)}"
+
+
+def shown_in_docs(lines):
+    """What the API reference lists by module, and the members and flags that the manual names."""
+    code = [path.read_text("utf-8") for path in (ROOT / "examples").glob("*.*")]
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
+        if page.name != "architecture.md":
+            code += re.findall(r"(?s)```.*?```|`[^`]+`", page.read_text("utf-8"))
+    words = set(re.findall(r"[\w-]+", " ".join(code))) | set(re.findall(r"\w+", " ".join(code)))
+
+    def shown(line):
+        path = line.partition("(")[0]
+        name = re.findall(r"[\w-]+", path)[-1]
+        return path.rpartition(".")[0] in MODULES or name in words or SPECIAL.fullmatch(name)
+
+    return filter(shown, lines)
 
 
 def current():
@@ -140,7 +150,7 @@ def current():
     for kind in (*RESULTS, *SETTINGS):
         lines += (f"<{kind.__name__}>.{member}" for member in members(kind))
     lines += (f"<LifeRecord>[{key}]" for key in LifeRecord.__annotations__)
-    return sorted(lines)
+    return sorted(shown_in_docs(lines))
 
 
 def pinned():

@@ -16,9 +16,9 @@ def test_nothing_public_is_removed_or_changed(current):
     assert api.broken(api.pinned(), current) == []
 
 
-def test_nothing_becomes_public_by_accident(current):
+def test_whatever_the_docs_show_is_promised(current):
     new = sorted(set(current) - set(api.pinned()))
-    assert new == [], "make these private, or promise them with `python -m tests.release.api`"
+    assert new == [], "the docs show these, so promise them with `python -m tests.release.api`"
 
 
 @pytest.mark.parametrize("name", ["marl", "marl.league", "marl.report", "marl.testing"])
