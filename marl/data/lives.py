@@ -7,7 +7,7 @@ import numpy as np
 from marl.data.batch import Array
 from marl.data.history import History
 
-_STORED_AS = {"binding": "role"}
+_STORED_AS = {"controller": "role"}
 
 
 def grown(column: Array, length: int, fill: Any = 0) -> Array:
@@ -23,7 +23,7 @@ class Lives:
 
     _SAVED = (
         "life",
-        "binding",
+        "controller",
         "row",
         "t",
         "team",
@@ -41,10 +41,10 @@ class Lives:
         self.history: History | None = None
         self.next_life = 0
         self.life = np.zeros(0, np.int64)
-        self.binding = np.zeros(0, np.int64)
+        self.controller = np.zeros(0, np.int64)
         """-1 in an empty seat."""
         self.row = np.zeros(0, np.int64)
-        """The open row in its binding's table, or -1."""
+        """The open row in its controller's table, or -1."""
         self.t = np.zeros(0, np.int64)
         """Decisions made so far."""
         self.team = np.zeros(0, np.int64)
@@ -64,26 +64,26 @@ class Lives:
         """Seats held, empty ones too."""
         return len(self.life)
 
-    def begin(self, seats: Array, bindings: Array | int) -> None:
+    def begin(self, seats: Array, controllers: Array | int) -> None:
         if (needed := int(seats.max()) + 1) > len(self):
             length = needed + needed // 4
             for name in self._SAVED:
-                empty = -1 if name in ("binding", "row") else 0
+                empty = -1 if name in ("controller", "row") else 0
                 setattr(self, name, grown(getattr(self, name), length, empty))
         self.life[seats] = np.arange(self.next_life, self.next_life + len(seats))
         self.next_life += len(seats)
-        self.binding[seats] = bindings
+        self.controller[seats] = controllers
         self.t[seats] = 0
         self.earned[seats] = self.total[seats] = self.epsilon[seats] = 0.0
 
     def holds(self, seats: Array) -> Array:
         """Whether a life sits in each of these seats, which may lie beyond the table."""
         held = seats < len(self)
-        held[held] = self.binding[seats[held]] >= 0
+        held[held] = self.controller[seats[held]] >= 0
         return held
 
     def end(self, seats: Array) -> None:
-        self.binding[seats] = self.row[seats] = -1
+        self.controller[seats] = self.row[seats] = -1
         for seat in seats.tolist() if self.scripts else ():
             self.scripts.pop(seat, None)
 

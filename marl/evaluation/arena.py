@@ -14,7 +14,7 @@ from marl.evaluation.layout import Layout, check_rivals, starting_layout
 from marl.evaluation.partners import find_partners
 from marl.evaluation.referee import DEFAULT_MAX_TICKS, Outcome, Referee, won_and_drawn
 from marl.evaluation.seating import Roster, RosterAssigner, TeamAssigner
-from marl.sampling.actor_table import PolicyBinding
+from marl.sampling.actor_table import Controller
 from marl.sampling.assigners import Births, PolicyAssigner
 from marl.sampling.episodes import Episode, Episodes, LifeRecord
 from marl.sampling.naming import Teams
@@ -218,11 +218,11 @@ class Quota(PolicyAssigner):
         self._left = (np.arange(worlds) + episodes) // worlds
         self.finished: list[Episode] = []
 
-    def bindings(self, births: Births) -> Array:
-        return self._inner.bindings(births)
+    def controllers(self, births: Births) -> Array:
+        return self._inner.controllers(births)
 
-    def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
-        return self._inner.binding_of(name, spaces)
+    def controller_of(self, name: str, spaces: Spaces) -> Controller:
+        return self._inner.controller_of(name, spaces)
 
     def admit(self, worlds: Array) -> Array:
         worlds = worlds[self._left[worlds] > 0]

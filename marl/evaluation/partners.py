@@ -139,7 +139,7 @@ class _RandomGames(RosterAssigner):
             return []
         while shared.candidates and len(shared.games) < _GAMES:
             loop.tick()
-            acting, ticks = sum(len(movers.seen) for movers in loop.turns), ticks + 1
+            acting, ticks = sum(len(movers.seen) for movers in loop.movers), ticks + 1
             if (decisions := decisions + acting) > _DECISIONS or loop.env_steps > _TICKS:
                 break
             if not whole_counts and shared.partners() == everyone and len(shared.games) > 32:
@@ -150,7 +150,7 @@ class _RandomGames(RosterAssigner):
 
     def _compare_so_far(self, loop: RolloutLoop, acting: int) -> None:
         """So that a long game need not be finished. In a game of turns, rewards may be pending."""
-        lives, alive = loop.lives, np.flatnonzero(loop.lives.binding >= 0)
+        lives, alive = loop.lives, np.flatnonzero(loop.lives.controller >= 0)
         founders = alive[(lives.born[alive] == 0) & (alive % lives.worlds == 0)]
         totals: dict[str, set[float]] = defaultdict(set)
         for team, total in zip(lives.team[founders], lives.total[founders].tolist(), strict=True):

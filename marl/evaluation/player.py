@@ -106,8 +106,8 @@ class Player:
         self._names = {agent: self._names[agent] for agent in self._seats}
         self._tick += 1
         seats = [self._seats[agent] for agents in by_spaces.values() for agent in agents]
-        for number in dict.fromkeys(lives.binding[seats].tolist()):
-            self._actors.bindings[number].reload()
+        for number in dict.fromkeys(lives.controller[seats].tolist()):
+            self._actors.controllers[number].reload()
         for spaces, agents in by_spaces.items():
             with torch_threads(1):
                 chosen = self._actors.act(self._observations(spaces, agents, obs, info_of))
@@ -147,7 +147,7 @@ class Player:
         birth = Birth(0, parent if played else None, info, self._tick, played)
         inherited = played if roster.inherit and played in roster else None
         name = inherited or roster.policy_name(agent, team, None, lambda: birth)
-        binding = None
+        controller = None
         if isinstance(policy := roster.get(name or ""), Scripted):
             self._playing[agent] = policy  # It needs no spaces, which may be unknown here.
         else:
@@ -155,15 +155,17 @@ class Player:
             if not (inherited and fits(roster[inherited], spaces)):
                 name = roster.policy_name(agent, team, spaces, lambda: birth)
             if name is None:
-                binding = self._assigner.stand_in(agent, spaces, roster.why_missing(prefix(agent)))
+                controller = self._assigner.stand_in(
+                    agent, spaces, roster.why_missing(prefix(agent))
+                )
             else:
-                binding = self._assigner.binding_of(name, spaces)
+                controller = self._assigner.controller_of(name, spaces)
         self._names[agent] = name or prefix(agent)
         seat = self._seats[agent] = self._free.pop() if self._free else len(self._seats)
-        lives.begin(np.array([seat]), -1 if binding is None else binding.number)
+        lives.begin(np.array([seat]), -1 if controller is None else controller.number)
         lives.agent[seat] = agent
-        if binding is not None and binding.explorer and isinstance(binding.policy, Policy):
-            lives.epsilon[seat] = binding.policy.evaluation_epsilon
+        if controller is not None and controller.explorer and isinstance(controller.policy, Policy):
+            lives.epsilon[seat] = controller.policy.evaluation_epsilon
 
     def _spaces(self, agent: Hashable, name: str, obs: Any, info: Mapping[str, Any]) -> Spaces:
         if self._env is not None:

@@ -12,7 +12,7 @@ from marl.errors import MarlError
 from marl.evaluation.players import whole_roster
 from marl.evaluation.seating import RosterAssigner
 from marl.policies.policy import Policy
-from marl.sampling.actor_table import PolicyBinding
+from marl.sampling.actor_table import Controller
 from marl.sampling.rollout_loop import RolloutLoop, open_loop
 from marl.sampling.rows import RowTable
 from marl.sampling.threads import torch_threads
@@ -28,11 +28,13 @@ class _CollectingAssigner(RosterAssigner):
     exploration: EpsilonGreedy | None = None
     keep_infos = False
 
-    def bind(self, name: str, spaces: Spaces) -> PolicyBinding:
+    def new_controller(self, name: str, spaces: Spaces) -> Controller:
         policy = self.roster[name]
-        binding = self.actors.add(name, policy, spaces, record=True, exploration=self.exploration)
-        binding.keeps_infos = self.keep_infos
-        return binding
+        controller = self.actors.add(
+            name, policy, spaces, record=True, exploration=self.exploration
+        )
+        controller.keeps_infos = self.keep_infos
+        return controller
 
 
 class Sampler:
@@ -89,9 +91,9 @@ class Sampler:
         if self._closed:
             raise MarlError("this sampler is closed, or stopped by an earlier error")
         try:
-            for binding in self._loop.actors.bindings.values():
-                if isinstance(binding.policy, Policy) and not binding.policy.trainable:
-                    binding.reload()  # The loop sees to the others.
+            for controller in self._loop.actors.controllers.values():
+                if isinstance(controller.policy, Policy) and not controller.policy.trainable:
+                    controller.reload()  # The loop sees to the others.
             with torch_threads(1):
                 self._loop.run(rows)
         except BaseException:
@@ -99,8 +101,8 @@ class Sampler:
             self.close()
             raise
         found: dict[str | None, list[Batch]] = {}
-        for binding, rollout in self._loop.cut().items():
-            found.setdefault(binding.name, []).append(rollout.batch)
+        for controller, rollout in self._loop.cut().items():
+            found.setdefault(controller.name, []).append(rollout.batch)
         return {
             name: Batch.join(found.get(name) or [self._empty(name)])
             for name in self._assigner.roster

@@ -12,7 +12,7 @@ from marl.data.genealogy import prefix
 from marl.errors import SettingsError
 from marl.evaluation.layout import SHARED_SIDE, Layout
 from marl.policies.policy import Policy
-from marl.sampling.actor_table import ActorTable, AnyPolicy, PolicyBinding, fits
+from marl.sampling.actor_table import ActorTable, AnyPolicy, Controller, fits
 from marl.sampling.assigners import Births, PolicyAssigner, family
 from marl.sampling.naming import Birth, Teams, check_naming, chosen_name, with_birth
 from marl.settings.base import suggestion
@@ -199,39 +199,39 @@ class RosterAssigner(PolicyAssigner):
         super().__init__(actors)
         self.roster, self.reads_ids = roster, roster.reads_ids
         self._teams, self._greedy, self._label = teams, greedy, label
-        self._bindings: dict[tuple[str, Spaces], PolicyBinding] = {}
-        self._by_prefix: dict[tuple[str, str, Spaces], PolicyBinding] = {}
+        self._controllers: dict[tuple[str, Spaces], Controller] = {}
+        self._by_prefix: dict[tuple[str, str, Spaces], Controller] = {}
 
-    def bind(self, name: str, spaces: Spaces) -> PolicyBinding:
+    def new_controller(self, name: str, spaces: Spaces) -> Controller:
         outer = next((key for key in self.roster.nested if name.startswith(f"{key}/")), name)
         return self.actors.add(self._label or outer, self.roster[name], spaces, greedy=self._greedy)
 
-    def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
-        if (name, spaces) not in self._bindings:
-            self._bindings[name, spaces] = self.bind(name, spaces)
-        return self._bindings[name, spaces]
+    def controller_of(self, name: str, spaces: Spaces) -> Controller:
+        if (name, spaces) not in self._controllers:
+            self._controllers[name, spaces] = self.new_controller(name, spaces)
+        return self._controllers[name, spaces]
 
     def forget_names(self) -> None:
-        self._bindings.clear()
+        self._controllers.clear()
         self._by_prefix.clear()
 
-    def bindings(self, births: Births) -> Array:
+    def controllers(self, births: Births) -> Array:
         numbers = np.zeros(len(births.agents), np.int64)
         for who, number in dict(
             zip(births.who.tolist(), births.team.tolist(), strict=True)
         ).items():
             team = self._teams.names[number] if self._teams else ""
-            numbers[who] = self.binding_for(births, who, team).number
+            numbers[who] = self.controller_for(births, who, team).number
         return numbers[births.who]
 
-    def binding_for(self, births: Births, who: int, team: str) -> PolicyBinding:
+    def controller_for(self, births: Births, who: int, team: str) -> Controller:
         agent, spaces = births.agents[who], births.spaces
         key = str(agent) if str(agent) in self.roster else prefix(agent), team, spaces
         if self.reads_ids or key not in self._by_prefix:
             name = self.roster.policy_name(agent, team, spaces, lambda: births.describe(who))
             if name is None:
                 return self.stand_in(agent, spaces, self.roster.why_missing(prefix(agent)))
-            self._by_prefix[key] = self.binding_of(name, spaces)
+            self._by_prefix[key] = self.controller_of(name, spaces)
         return self._by_prefix[key]
 
 
@@ -243,15 +243,15 @@ class TeamAssigner(PolicyAssigner):
         self._team, self._own, self._opponent = team, own, opponent
         self.reads_ids = own.reads_ids or opponent.reads_ids
 
-    def bindings(self, births: Births) -> Array:
+    def controllers(self, births: Births) -> Array:
         numbers, own = np.zeros(len(births.who), np.int64), births.team == self._team
         for assigner, chosen in ((self._own, own), (self._opponent, ~own)):
             if chosen.any():
-                numbers[chosen] = assigner.bindings(births.pick(chosen))
+                numbers[chosen] = assigner.controllers(births.pick(chosen))
         return numbers
 
-    def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
-        return self._own.binding_of(name, spaces)
+    def controller_of(self, name: str, spaces: Spaces) -> Controller:
+        return self._own.controller_of(name, spaces)
 
     def forget_names(self) -> None:
         self._own.forget_names()

@@ -6,14 +6,14 @@ from typing import Any
 from marl.distributed.communicator import Communicator
 from marl.errors import MarlError
 from marl.evaluation.referee import Referee, game_key
-from marl.league.entrants import Entrant, Game
-from marl.league.learners import part_name
+from marl.league.competitors import Competitor, Game
+from marl.league.learners import policy_name
 from marl.league.lineups import LineupAssigner, Scorer
 from marl.league.payoff import Results
 from marl.league.scheduler import GameScheduler
 from marl.league.store_sync import StoreSync
 from marl.policies.policy import Policy
-from marl.sampling.actor_table import ActorTable, PolicyBinding
+from marl.sampling.actor_table import ActorTable, Controller
 from marl.sampling.assigners import Births
 from marl.sampling.episodes import Episode
 from marl.sampling.naming import Teams
@@ -43,13 +43,13 @@ class LeagueAssigner(LineupAssigner):
         self._void: set[int] = set()
         """Worlds whose running game will have no result."""
         self._sample: list[int] = []
-        self._as_opponents: dict[str, PolicyBinding] = {}
+        self._as_opponents: dict[str, Controller] = {}
 
     def follow_store(self) -> None:
         if self._sync.follow():
             self._scheduler.refresh()
 
-    def fetch(self, player: Entrant) -> bool:
+    def fetch(self, player: Competitor) -> bool:
         self.follow_store()
         try:
             return self._pool.plays(player) and super().fetch(player)
@@ -57,44 +57,44 @@ class LeagueAssigner(LineupAssigner):
             # Another process may have deleted it just now.
             self._sync.follow()
             if self._pool.plays(player):
-                if not self._pool.entrants[player.name].external:
+                if not self._pool.competitors[player.name].external:
                     raise
                 self._sync.exclude(player.name, str(error))
             self._scheduler.refresh()
             return False
 
-    def binding_for(
-        self, player: Entrant, team: str, learns: bool, births: Births, who: int
-    ) -> PolicyBinding | None:
+    def controller_for(
+        self, player: Competitor, team: str, learns: bool, births: Births, who: int
+    ) -> Controller | None:
         if not player.live:
-            return super().binding_for(player, team, learns, births, who)
-        name = part_name(self._learner_group, player.name, births.spaces)
-        if name not in self._learner_group.bindings and not self._learner_group.full:
+            return super().controller_for(player, team, learns, births, who)
+        name = policy_name(self._learner_group, player.name, births.spaces)
+        if name not in self._learner_group.controllers and not self._learner_group.full:
             self._learner_group.create(
                 name, births.spaces, {} if births.infos is None else births.infos[0]
             )
-        own = self._learner_group.bindings.get(name)
+        own = self._learner_group.controllers.get(name)
         return own if learns or own is None else self._as_opponent(name)
 
-    def _as_opponent(self, name: str) -> PolicyBinding:
+    def _as_opponent(self, name: str) -> Controller:
         """The learner's own network, with no rows kept."""
         if name not in self._as_opponents:
-            own = self._learner_group.bindings[name]
+            own = self._learner_group.controllers[name]
             self._as_opponents[name] = self.actors.add(name + _AS_OPPONENT, own.policy, own.spaces)
         return self._as_opponents[name]
 
-    def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
+    def controller_of(self, name: str, spaces: Spaces) -> Controller:
         learner = name.removesuffix(_AS_OPPONENT)
-        if learner != name and learner in self._learner_group.bindings:
+        if learner != name and learner in self._learner_group.controllers:
             return self._as_opponent(learner)
-        return self._learner_group.bindings.get(name) or super().binding_of(name, spaces)
+        return self._learner_group.controllers.get(name) or super().controller_of(name, spaces)
 
     def prepare(self, policy: Policy) -> Policy:
         return self._learner_group.prepare(policy)
 
     def void_games(self, learner: str) -> None:
         """After a reset, the learner's running games would credit it with its old weights' play."""
-        player = self._pool.entrants[learner]
+        player = self._pool.competitors[learner]
         self._void.update(w for w, game in self.games.items() if player in game.players.values())
 
     def record(self, world: int, game: Game, episode_of: Callable[[int], Episode]) -> None:
@@ -129,10 +129,10 @@ class LeagueAssigner(LineupAssigner):
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        entrants = self._pool.entrants
+        competitors = self._pool.competitors
 
         def game(home: str, names: Mapping[str, str]) -> Game:
-            return Game(home, {team: entrants[name] for team, name in names.items()})
+            return Game(home, {team: competitors[name] for team, name in names.items()})
 
         for world, stored in saved["games"].items():
             self.seat(world, game(*stored))

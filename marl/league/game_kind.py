@@ -55,8 +55,8 @@ def find_game_kind(
             with suppress(EnvError):
                 for tick in range(_MOST_TICKS):
                     loop.tick()
-                    most_acting = max(most_acting, sum(len(turn.seen) for turn in loop.turns))
-                    members = np.bincount(loop.lives.team[loop.lives.binding >= 0])
+                    most_acting = max(most_acting, sum(len(each.seen) for each in loop.movers))
+                    members = np.bincount(loop.lives.team[loop.lives.controller >= 0])
                     largest_team = int(members[1:].max(initial=largest_team))  # 0 is no team.
                     games = loop.episodes.totals.tolist()[0]
                     if tick >= _FEWEST_TICKS and (most_acting > 1 or games >= _GAMES):

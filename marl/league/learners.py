@@ -11,7 +11,7 @@ import numpy as np
 from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
 from marl.evaluation.layout import Layout
-from marl.league.entrants import Entrant, Part
+from marl.league.competitors import Competitor, NamedPolicy
 from marl.league.matchmaking import PFSP, CurrentMains, Field, Forgotten, Latest, Matchmaker, Mix
 from marl.league.payoff import PayoffTable
 from marl.league.store_sync import StoreSync
@@ -33,7 +33,7 @@ _RESET_CHANCE = {"main": 0.0, "main_exploiter": 1.0, "league_exploiter": 0.25}
 class LeagueLearner:
     """How far a live player has come in its role."""
 
-    player: Entrant
+    player: Competitor
     snapshots: int = 0
     rows: int = 0
     """Its own decisions since its last snapshot."""
@@ -74,7 +74,7 @@ class LeagueLearner:
         return bool(rng.random() < _RESET_CHANCE[self.player.role])
 
 
-def live_entrants(layout: Layout, settings: LeagueSettings) -> list[Entrant]:
+def live_competitors(layout: Layout, settings: LeagueSettings) -> list[Competitor]:
     """The first main of a side has the side's name, and the others `<side>.<role>`."""
     counts = {
         "main": settings.mains,
@@ -87,14 +87,14 @@ def live_entrants(layout: Layout, settings: LeagueSettings) -> list[Entrant]:
             for line in (f"{role}{number if number > 1 else ''}" for number in range(1, count + 1)):
                 name = line if layout.symmetric else side if line == "main" else f"{side}.{line}"
                 found.append(
-                    Entrant(name, "live", sides=(side,), learner=name, role=role, line=line)
+                    Competitor(name, "live", sides=(side,), learner=name, role=role, line=line)
                 )
     return found
 
 
-def part_name(learner_group: LearnerGroup, learner: str, spaces: Spaces) -> str:
+def policy_name(learner_group: LearnerGroup, learner: str, spaces: Spaces) -> str:
     """The learner's first spaces get its name, and any others a variant of it."""
-    first = learner_group.bindings.get(learner)
+    first = learner_group.controllers.get(learner)
     return learner if first is None or first.spaces == spaces else variant(learner, spaces)
 
 
@@ -110,8 +110,8 @@ class LeagueLearners:
         self._sync, self._pool, self._learner_group = sync, sync.pool, learner_group
         self._comm, self._settings, self._seed = comm, settings, seed
         self._learners = [
-            LeagueLearner(self._pool.entrants.get(player.name, player))
-            for player in live_entrants(self._pool.layout, settings)
+            LeagueLearner(self._pool.competitors.get(player.name, player))
+            for player in live_competitors(self._pool.layout, settings)
         ]
 
     def __iter__(self) -> Iterator[LeagueLearner]:
@@ -129,20 +129,20 @@ class LeagueLearners:
         for learner in self:
             wanted, given = (
                 self._pool.layout.spaces_of(learner.player.sides[0]),
-                learner_group.bindings.get(learner.name),
+                learner_group.controllers.get(learner.name),
             )
             if given is not None and given.spaces not in wanted:
                 raise SettingsError(
                     f"the policy {learner.name!r} has {given.spaces}, but its team has {wanted[0]}"
                 )
             for spaces in wanted:
-                name = part_name(learner_group, learner.name, spaces)
-                if name not in learner_group.bindings:
+                name = policy_name(learner_group, learner.name, spaces)
+                if name not in learner_group.controllers:
                     learner_group.create(name, spaces, infos.get(spaces, {}))
 
     def begin(self) -> list[LeagueLearner]:
         """Enter the learners that are new. Returns those that are due a first snapshot."""
-        new = [learner for learner in self if learner.name not in self._pool.entrants]
+        new = [learner for learner in self if learner.name not in self._pool.competitors]
         for learner in new:
             learner.player.steps = self._pool.steps
             self._pool.add(learner.player)
@@ -177,17 +177,17 @@ class LeagueLearners:
         timed_out = learner.rows >= settings.exploiter_timeout
         return timed_out or learner.has_succeeded(fields, settings.exploiter_win_rate)
 
-    def snapshot(self, learner: LeagueLearner) -> Entrant:
+    def snapshot(self, learner: LeagueLearner) -> Competitor:
         """Put the learner in the pool as it is now."""
         pool = self._pool
-        while (name := f"{learner.name}@{learner.snapshots}") in pool.entrants:
+        while (name := f"{learner.name}@{learner.snapshots}") in pool.competitors:
             learner.snapshots += 1
-        parts = [
-            Part(f"{part}@{learner.snapshots}", policy.spaces.key, policy=policy)
-            for part, policy in self._networks(learner).items()
+        policies = [
+            NamedPolicy(f"{key}@{learner.snapshots}", policy.spaces.key, policy=policy)
+            for key, policy in self._networks(learner).items()
         ]
         snapshot = replace(
-            learner.player, name=name, kind="snapshot", parts=parts, steps=pool.steps
+            learner.player, name=name, kind="snapshot", policies=policies, steps=pool.steps
         )
         self._sync.write(snapshot)
         if not learner.player.main:

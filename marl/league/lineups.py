@@ -12,10 +12,10 @@ from marl.errors import SettingsError
 from marl.evaluation.layout import Layout
 from marl.evaluation.referee import Referee, won_and_drawn
 from marl.evaluation.seating import Roster
-from marl.league.entrants import Entrant, Game, Part
+from marl.league.competitors import Competitor, Game, NamedPolicy
 from marl.league.payoff import PayoffTable, Results
 from marl.policies.policy import Policy
-from marl.sampling.actor_table import ActorTable, PolicyBinding
+from marl.sampling.actor_table import ActorTable, Controller
 from marl.sampling.assigners import Births, PolicyAssigner, family
 from marl.sampling.episodes import Episode
 from marl.sampling.naming import Teams
@@ -32,7 +32,7 @@ _CAUSES = {
 _MANY = 1000
 _BY_TEAM = Roster({})
 _BY_AGENT = -1
-"""In place of a binding's number, for an entrant that has several policies for one team."""
+"""In place of a controller's number, for a competitor that has several policies for one team."""
 
 
 class _Tables(NamedTuple):
@@ -48,7 +48,7 @@ class Scorer:
         """`whole_games`: a game is one result, as there are two teams or the seats are swapped."""
         self.referee, self._whole_games = referee, whole_games
         self.unrated = Counter[str]()
-        """Games between different entrants that gave no result, by cause."""
+        """Games between different competitors that gave no result, by cause."""
         self._clear()
 
     def _clear(self) -> None:
@@ -77,10 +77,10 @@ class Scorer:
         # Two losers did not draw. Each winner still meets every loser, so ratings stay fair.
         for rival, score in (pair for pair in rivals if top in (own, pair[1])):
             tables.pairs.record(home, rival, own - score)
-        for entrant in (each for each in dict.fromkeys(game.players.values()) if each.live):
-            teams = [team for team, other in game.players.items() if other is entrant]
+        for competitor in (each for each in dict.fromkeys(game.players.values()) if each.live):
+            teams = [team for team, other in game.players.items() if other is competitor]
             won, drawn = won_and_drawn(scores, teams)
-            tables.games.record(entrant.name, "", 1 if won else 0 if drawn else -1)
+            tables.games.record(competitor.name, "", 1 if won else 0 if drawn else -1)
 
     def take(self, comm: Communicator) -> Results:
         """Every rank's results since the last call, after any warnings."""
@@ -151,16 +151,16 @@ class LineupAssigner(PolicyAssigner):
         self.games: dict[int, Game] = {}
         """By world."""
         self.waiting: Game | None = None
-        self.in_play: dict[Entrant, int] = {}
+        self.in_play: dict[Competitor, int] = {}
         """The stored players of running games, and how many games each is in."""
         self._teams, self._capacity = teams, capacity
         self._draw = draw
-        self._numbers: dict[Spaces, dict[tuple[Entrant, str, bool], int]] = {}
+        self._numbers: dict[Spaces, dict[tuple[Competitor, str, bool], int]] = {}
         """Binding numbers: by spaces, then by player, team and whether it learns."""
-        self._bindings: dict[Entrant, dict[tuple[str, Spaces], PolicyBinding]] = {}
-        """The bindings made here: by player, then by part and spaces."""
-        self._loaded: dict[Entrant, dict[str, Policy]] = {}
-        self._pinned: dict[Entrant, list[str]] = {}
+        self._controllers: dict[Competitor, dict[tuple[str, Spaces], Controller]] = {}
+        """The controllers made here: by player, then by policy and spaces."""
+        self._loaded: dict[Competitor, dict[str, Policy]] = {}
+        self._pinned: dict[Competitor, list[str]] = {}
 
     # Seating
 
@@ -196,7 +196,7 @@ class LineupAssigner(PolicyAssigner):
         return sum(player.places for player in self.in_play)
 
     def seat(self, world: int, game: Game) -> bool:
-        """False if one of the game's entrants has left the pool."""
+        """False if one of the game's competitors has left the pool."""
         for player in game.stored:
             if player not in self.in_play and not self.fetch(player):
                 for seated in game.stored[: game.stored.index(player)]:
@@ -207,32 +207,34 @@ class LineupAssigner(PolicyAssigner):
         self.reads_ids |= game.reads_ids
         return True
 
-    def fetch(self, player: Entrant) -> bool:
+    def fetch(self, player: Competitor) -> bool:
         """Bring a stored player into memory, for as long as it is in play."""
         store = player.store
         assert store is not None
         loaded, pinned = self._loaded.setdefault(player, {}), self._pinned.setdefault(player, [])
         try:
-            for part in player.parts:
+            for named in player.policies:
                 loads = store.stats.loads
                 try:
-                    loaded[part.name] = store.pin(part.name)
-                    pinned.append(part.name)
+                    loaded[named.name] = store.pin(named.name)
+                    pinned.append(named.name)
                 except SettingsError:
                     # A league's running games may have pinned every place of this store.
-                    loaded[part.name] = store[part.name]
+                    loaded[named.name] = store[named.name]
                 if store.stats.loads > loads:
-                    self._unbind_idle()
+                    self._remove_idle()
         except BaseException:
             self._release(player)
             raise
         return True
 
-    def _unbind_idle(self) -> None:
-        """Idle bindings would keep alive what the cache has evicted."""
-        for player in [m for m in self._bindings if m.store is not None and m not in self.in_play]:
-            for binding in self._bindings.pop(player).values():
-                self.actors.remove(binding)
+    def _remove_idle(self) -> None:
+        """Idle controllers would keep alive what the cache has evicted."""
+        for player in [
+            m for m in self._controllers if m.store is not None and m not in self.in_play
+        ]:
+            for controller in self._controllers.pop(player).values():
+                self.actors.remove(controller)
             for numbers in self._numbers.values():
                 for team in self._teams.names:
                     numbers.pop((player, team, False), None)
@@ -250,13 +252,13 @@ class LineupAssigner(PolicyAssigner):
         if game.rivals:
             self.scorer.record(game, episode_of(world))
 
-    def _leave(self, player: Entrant) -> None:
+    def _leave(self, player: Competitor) -> None:
         self.in_play[player] -= 1
         if not self.in_play[player]:
             del self.in_play[player]
             self._release(player)
 
-    def _release(self, player: Entrant) -> None:
+    def _release(self, player: Competitor) -> None:
         assert player.store is not None
         del self._loaded[player]
         for name in self._pinned.pop(player):
@@ -268,11 +270,11 @@ class LineupAssigner(PolicyAssigner):
             self._release(player)
         self.in_play.clear()
         self.games.clear()
-        self._unbind_idle()
+        self._remove_idle()
 
-    # Binding agents to policies
+    # Giving agents their controllers
 
-    def bindings(self, births: Births) -> Array:
+    def controllers(self, births: Births) -> Array:
         names, games, count = self._teams.names, self.games, len(self._teams.names)
         known = self._numbers.setdefault(births.spaces, {})
         # One look-up per world and team, however many are born there.
@@ -285,53 +287,57 @@ class LineupAssigner(PolicyAssigner):
             if key not in known and len(player.fitting(births.spaces)) > 1:
                 known[key] = _BY_AGENT
             elif key not in known:
-                known[key] = self._bind(*key, births, places.index(place)).number
+                known[key] = self._controller_at(*key, births, places.index(place)).number
             numbers[place] = known[key]
         chosen = np.array([numbers[place] for place in places])
         for birth in np.flatnonzero(chosen == _BY_AGENT).tolist():
             game, team = games[places[birth] // count], names[places[birth] % count]
             player = game.players.get(team) or _outsiders_player(game)
-            chosen[birth] = self._bind(player, team, False, births, birth).number
+            chosen[birth] = self._controller_at(player, team, False, births, birth).number
         return chosen
 
-    def _bind(
-        self, player: Entrant, team: str, learns: bool, births: Births, birth: int
-    ) -> PolicyBinding:
-        self._bindings.setdefault(player, {})
+    def _controller_at(
+        self, player: Competitor, team: str, learns: bool, births: Births, birth: int
+    ) -> Controller:
+        self._controllers.setdefault(player, {})
         who = int(births.who[birth])
-        if binding := self.binding_for(player, team, learns, births, who):
-            return binding
+        if controller := self.controller_for(player, team, learns, births, who):
+            return controller
         reason = f"{player.name!r} has no policy for its spaces"
         return self.stand_in(births.agents[who], births.spaces, reason)
 
-    def binding_for(
-        self, player: Entrant, team: str, learns: bool, births: Births, who: int
-    ) -> PolicyBinding | None:
+    def controller_for(
+        self, player: Competitor, team: str, learns: bool, births: Births, who: int
+    ) -> Controller | None:
         agent, rule = births.agents[who], _BY_TEAM if player.rule is None else player.rule
-        if len(parts := player.fitting(births.spaces)) > 1:
+        if len(policies := player.fitting(births.spaces)) > 1:
             assigned = rule.assigned(agent, lambda: births.describe(who))
             wanted = (family(name) for name in rule.wanted_names(agent, team, assigned) if name)
-            parts = [part for name in wanted for part in parts if part.team == name] or parts
-        return self._part_binding(player, parts[0], births.spaces) if parts else None
+            policies = [
+                named for name in wanted for named in policies if named.team == name
+            ] or policies
+        return self._policy_controller(player, policies[0], births.spaces) if policies else None
 
-    def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
+    def controller_of(self, name: str, spaces: Spaces) -> Controller:
         playing = (player for game in self.games.values() for player in game.players.values())
-        player, part = next((m, p) for m in playing for p in m.parts if p.name == name)
-        return self._part_binding(player, part, spaces)
+        player, named = next((m, p) for m in playing for p in m.policies if p.name == name)
+        return self._policy_controller(player, named, spaces)
 
-    def _part_binding(self, player: Entrant, part: Part, spaces: Spaces) -> PolicyBinding:
-        bindings = self._bindings.setdefault(player, {})
-        if (part.name, spaces) not in bindings:
-            policy = self._loaded[player][part.name] if part.policy is None else part.policy
+    def _policy_controller(
+        self, player: Competitor, named: NamedPolicy, spaces: Spaces
+    ) -> Controller:
+        controllers = self._controllers.setdefault(player, {})
+        if (named.name, spaces) not in controllers:
+            policy = self._loaded[player][named.name] if named.policy is None else named.policy
             ready = self.prepare(policy) if isinstance(policy, Policy) else policy
-            bindings[part.name, spaces] = self.actors.add(part.name, ready, spaces)
-        return bindings[part.name, spaces]
+            controllers[named.name, spaces] = self.actors.add(named.name, ready, spaces)
+        return controllers[named.name, spaces]
 
     def prepare(self, policy: Policy) -> Policy:
         """A frozen network, made ready to play."""
         return policy
 
 
-def _outsiders_player(game: Game) -> Entrant:
+def _outsiders_player(game: Game) -> Competitor:
     """Agents of no known team go with the opponent."""
     return next(player for team, player in game.players.items() if team != game.home)

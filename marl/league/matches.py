@@ -16,10 +16,10 @@ from marl.evaluation.layout import Layout
 from marl.evaluation.players import as_roster, name_players
 from marl.evaluation.referee import Outcome, ResultWarning, check_outcome, game_key
 from marl.evaluation.seating import Roster
-from marl.league.entrants import Entrant, Game, stored_entrants
+from marl.league.competitors import Competitor, Game, stored_competitors
 from marl.league.equilibrium import equilibrium
 from marl.league.lineups import LineupAssigner, Scorer
-from marl.league.opponents import fixed_entrant
+from marl.league.opponents import fixed_competitor
 from marl.league.payoff import PayoffTable
 from marl.league.ratings import Rating, fit_ratings
 from marl.policies.store import PolicyStore, index_of
@@ -81,7 +81,7 @@ def tournament(
     games = convert("games", games, Count)
     check_outcome(outcome)
     source = EnvSource(env, env_args, mask)
-    entered, rosters = _entrants(players, source)
+    entered, rosters = _competitors(players, source)
     inherit = any(roster.inherit for roster in rosters) if inherit is None else inherit
     if teams is None:
         teams = next((roster.teams for roster in rosters if roster.teams is not None), None)
@@ -117,7 +117,7 @@ def tournament(
     )
 
 
-def _round_robin(arena: Arena, worlds: Worlds, entered: list[Entrant], games: int) -> "_Matches":
+def _round_robin(arena: Arena, worlds: Worlds, entered: list[Competitor], games: int) -> "_Matches":
     episodes = Episodes(arena.run.num_envs, 0, arena.run.num_envs, arena.run.seed)
     layout = arena.layout_in(worlds, episodes)
     for player in entered:
@@ -173,7 +173,7 @@ class _Matches(LineupAssigner):
     played: dict[Game, set[int]]
     """The distinct games of each line-up."""
     returns: dict[str, dict[str, list[float]]]
-    """By entrant and team."""
+    """By competitor and team."""
 
     def record(self, world: int, game: Game, episode_of: Callable[[int], Episode]) -> None:
         episode = episode_of(world)
@@ -225,7 +225,7 @@ def repeated(ways: list[Game], games: int) -> Iterable[Game]:
     return itertools.chain.from_iterable(itertools.repeat(ways, -(-games // max(len(ways), 1))))
 
 
-def _seatings(layout: Layout, a: Entrant, b: Entrant) -> list[Game]:
+def _seatings(layout: Layout, a: Competitor, b: Competitor) -> list[Game]:
     """Each way that they can play with one team to `a` and the rest to `b`, or the reverse."""
     lineups = [
         (home, {team: one if team == home else other for team in layout.teams})
@@ -239,7 +239,7 @@ def _seatings(layout: Layout, a: Entrant, b: Entrant) -> list[Game]:
     ]
 
 
-def _pairs(players: Sequence[Entrant], capacity: int) -> Iterator[tuple[Entrant, Entrant]]:
+def _pairs(players: Sequence[Competitor], capacity: int) -> Iterator[tuple[Competitor, Competitor]]:
     """A block stays in the cache while everyone later passes by it once."""
     block = max(capacity // max(1, *(player.places for player in players)) - 2, 1)
     for start in range(0, len(players), block):
@@ -248,7 +248,7 @@ def _pairs(players: Sequence[Entrant], capacity: int) -> Iterator[tuple[Entrant,
                 yield players[held], players[later]
 
 
-def _entrants(players: Any, source: EnvSource) -> tuple[list[Entrant], list[Roster]]:
+def _competitors(players: Any, source: EnvSource) -> tuple[list[Competitor], list[Roster]]:
     named = name_players(players)
     if not all(isinstance(name, str) for name in named):
         raise SettingsError(f"players must be a list, or a dict by name, not {players!r}")
@@ -259,7 +259,7 @@ def _entrants(players: Any, source: EnvSource) -> tuple[list[Entrant], list[Rost
             entered += _snapshots(name, store, chosen)
         else:
             rosters.append(as_roster(player, source, name=name, argument=f"players[{name!r}]"))
-            entered.append(fixed_entrant(rosters[-1]))
+            entered.append(fixed_competitor(rosters[-1]))
     for name, count in Counter(player.name for player in entered).items():
         if count > 1:
             raise SettingsError(f"two players are both named {name!r}")
@@ -268,18 +268,18 @@ def _entrants(players: Any, source: EnvSource) -> tuple[list[Entrant], list[Rost
     return entered, rosters
 
 
-def _snapshots(name: str, store: PolicyStore, chosen: Any) -> list[Entrant]:
-    found = stored_entrants(index_of(store).entries())
+def _snapshots(name: str, store: PolicyStore, chosen: Any) -> list[Competitor]:
+    found = stored_competitors(index_of(store).entries())
     chosen = list(found if chosen is None else [chosen] if isinstance(chosen, str) else chosen)
     for key in chosen:
         if key not in found:
             hint = suggestion(key, found)
             raise SettingsError(f"the store at {store.path} has no snapshot {key!r}{hint}")
-    return [Entrant(f"{name}/{key}", "snapshot", found[key], store) for key in chosen]
+    return [Competitor(f"{name}/{key}", "snapshot", found[key], store) for key in chosen]
 
 
-def _reads_infos(player: Entrant) -> bool:
+def _reads_infos(player: Competitor) -> bool:
     if player.store is None:
         return False
     entries = index_of(player.store).entries()
-    return any(entries[part.name].infos for part in player.parts)
+    return any(entries[named.name].infos for named in player.policies)

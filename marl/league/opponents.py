@@ -9,7 +9,7 @@ from marl.errors import SettingsError
 from marl.evaluation.layout import SHARED_SIDE, Layout
 from marl.evaluation.players import as_roster, name_players
 from marl.evaluation.seating import UNNAMED, Roster
-from marl.league.entrants import Entrant, Part
+from marl.league.competitors import Competitor, NamedPolicy
 from marl.league.pool import Pool
 from marl.league.store_sync import StoreSync
 from marl.league.stored_pool import needs_code
@@ -33,22 +33,24 @@ class _Given(NamedTuple):
     """Whether the key's value was one player."""
 
 
-def fixed_entrant(roster: Roster) -> Entrant:
+def fixed_competitor(roster: Roster) -> Competitor:
     roster = roster.without_fixed()
     for name in roster.nested:
         raise SettingsError(
             f"the player {roster.name!r} has several policies with equal spaces under {name!r}; "
             "give it one policy for each team or prefix"
         )
-    parts = [
-        Part(key, policy.spaces.key if isinstance(policy, Policy) else None, family(key), policy)
+    policies = [
+        NamedPolicy(
+            key, policy.spaces.key if isinstance(policy, Policy) else None, family(key), policy
+        )
         for key, policy in roster.items()
     ]
-    # The first part that fits plays an agent that no part is named after.
-    parts.sort(key=lambda part: not getattr(part.policy, "plays_the_rest", False))
-    has_rule = len(parts) > 1 and (roster.assign is not None or not roster.by_team)
+    # The first policy that fits plays an agent that no policy is named after.
+    policies.sort(key=lambda named: not getattr(named.policy, "plays_the_rest", False))
+    has_rule = len(policies) > 1 and (roster.assign is not None or not roster.by_team)
     rule = Roster({}, roster.assign, name=roster.name, by_team=roster.by_team)
-    return Entrant(roster.name, "fixed", parts, rule=rule if has_rule else None)
+    return Competitor(roster.name, "fixed", policies, rule=rule if has_rule else None)
 
 
 class FixedOpponents:
@@ -103,7 +105,7 @@ class FixedOpponents:
         found = [*(own for _, own, _ in self._given), self._found_again]
         return any(roster.needs_infos for own in found for roster in own.values())
 
-    def entrants(self, pool: Pool) -> list[Entrant]:
+    def competitors(self, pool: Pool) -> list[Competitor]:
         """Each opponent, with its sides and the policies that these need."""
         layout, sides = pool.layout, dict[str, dict[str, None]]()
         # As in what `marl.load` gives, nameless policies under teams' names are one player.
@@ -116,9 +118,9 @@ class FixedOpponents:
         given += [_Given(None, {UNNAMED: as_roster(loose)}, False)] if loose else []
         wanted = [pair for each in given for pair in self._with_sides(*each, layout)]
         wanted += [
-            (roster, pool.entrants[name].sides)
+            (roster, pool.competitors[name].sides)
             for name, roster in self._found_again.items()
-            if name in pool.entrants
+            if name in pool.competitors
         ]
         for roster, own in wanted:
             if not _same(self.rosters.setdefault(roster.name, roster), roster):
@@ -142,31 +144,31 @@ class FixedOpponents:
             players = {key: as_roster(players, name=key)}
         return [(roster, _sides_for(roster, layout)) for roster in players.values()]
 
-    def enter(self, entrants: Sequence[Entrant], sync: StoreSync) -> None:
+    def enter(self, competitors: Sequence[Competitor], sync: StoreSync) -> None:
         """Networks go into the store, and load only to play. Code cannot, so it stays in memory."""
         pool = sync.pool
         for name, rule in self._rules.items():
-            if name in pool.entrants:
-                pool.entrants[name].rule = Roster({}, rule["assign"], by_team=rule["by_team"])
-        for entrant in entrants:
-            if (known := pool.entrants.get(entrant.name)) is None:
-                networks = [part.policy for part in entrant.parts]
+            if name in pool.competitors:
+                pool.competitors[name].rule = Roster({}, rule["assign"], by_team=rule["by_team"])
+        for competitor in competitors:
+            if (known := pool.competitors.get(competitor.name)) is None:
+                networks = [named.policy for named in competitor.policies]
                 if all(isinstance(p, Policy) and not runs_own_code(p) for p in networks):
-                    sync.write(entrant)
-                entrant.steps = pool.steps
-                pool.add(entrant)
+                    sync.write(competitor)
+                competitor.steps = pool.steps
+                pool.add(competitor)
                 continue
-            known.rule = entrant.rule
+            known.rule = competitor.rule
             if known.store is None:
-                known.parts = entrant.parts
-            elif entrant.name not in self._found_again:
+                known.policies = competitor.policies
+            elif competitor.name not in self._found_again:
                 store = PolicyStore(sync.store.path)  # The league's own cache is for its games.
-                for kept, given in zip(known.parts, entrant.parts, strict=False):
+                for kept, given in zip(known.policies, competitor.policies, strict=False):
                     warn_if_passed_over("opponents=", kept.name, store[kept.name], given.policy)
 
     def save(self, pool: Pool) -> dict[str, Any]:
         """A resume needs `bots` again, and finds those that `opponents` has a reference for."""
-        fixed = {name: each for name, each in pool.entrants.items() if each.kind == "fixed"}
+        fixed = {name: each for name, each in pool.competitors.items() if each.kind == "fixed"}
         rules = {name: each.rule for name, each in fixed.items() if each.rule is not None}
         plain = {name: rule for name, rule in rules.items() if not callable(rule.assign)}
         bots = [n for n, each in fixed.items() if needs_code(each) or n in rules.keys() - plain]
@@ -202,25 +204,25 @@ def _sides_for(roster: Roster, layout: Layout) -> list[str]:
     return [side for side in able if side in names] or able or [*layout.sides]
 
 
-def _on_sides(roster: Roster, sides: list[str], layout: Layout) -> Entrant:
-    """Parts take the opponent's name, since another run's "main" is not this league's."""
-    entrant, used = fixed_entrant(roster), set()
+def _on_sides(roster: Roster, sides: list[str], layout: Layout) -> Competitor:
+    """Policies take the opponent's name, since another run's "main" is not this league's."""
+    competitor, used = fixed_competitor(roster), set()
     prefixes = {prefix(starter.agent) for starter in layout.starters}
     for team in (team for side in sides for team in layout.sides[side]):
         for spaces in layout.teams[team]:
-            if not (fitting := {part.team for part in entrant.fitting(spaces)}):
+            if not (fitting := {named.team for named in competitor.fitting(spaces)}):
                 raise SettingsError(
-                    f"the opponent {entrant.name!r} cannot play {team!r}, which has {spaces}"
+                    f"the opponent {competitor.name!r} cannot play {team!r}, which has {spaces}"
                 )
-            if entrant.rule is None and {team, SHARED_SIDE} & fitting:
+            if competitor.rule is None and {team, SHARED_SIDE} & fitting:
                 fitting &= {team} if team in fitting else {SHARED_SIDE, *prefixes}
             used |= fitting
-    entrant.sides = tuple(sides)
-    entrant.parts = [
-        part._replace(
-            name=f"{entrant.name}/{part.name}" if place else entrant.name,
-            policy=part.policy.frozen() if isinstance(part.policy, Policy) else part.policy,
+    competitor.sides = tuple(sides)
+    competitor.policies = [
+        named._replace(
+            name=f"{competitor.name}/{named.name}" if place else competitor.name,
+            policy=named.policy.frozen() if isinstance(named.policy, Policy) else named.policy,
         )
-        for place, part in enumerate(part for part in entrant.parts if part.team in used)
+        for place, named in enumerate(named for named in competitor.policies if named.team in used)
     ]
-    return entrant
+    return competitor

@@ -38,7 +38,7 @@ class Results(NamedTuple):
 
     pairs: "PayoffTable"
     games: dict[str, Result]
-    """By entrant: the games that it won, drew for first place, and lost."""
+    """By competitor: the games that it won, drew for first place, and lost."""
     unrated: int
     rated_by: str
     """It is "outcome" if an outcome decided any of them, else "sums", or "" if none is rated."""

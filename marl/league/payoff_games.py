@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from marl.distributed.communicator import Communicator
 from marl.evaluation.referee import Referee
-from marl.league.entrants import Entrant, Game
+from marl.league.competitors import Competitor, Game
 from marl.league.lineups import Scorer
 from marl.league.matches import play, repeated
 from marl.league.pool import Pool
@@ -38,11 +38,11 @@ class PayoffGames:
         self._referee = Referee(self._worlds.name, run_config.outcome, default_cap)
         self._referee.sides_swap, self._league_referee = league_referee.sides_swap, league_referee
 
-    def measure(self, new: Entrant) -> None:
+    def measure(self, new: Competitor) -> None:
         """The snapshot's results replace those of its learner against the same rivals."""
         pool, run, share = self._pool, self._run_config.run, self._share
         # Seeds that no training episode has, and that a resumed run finds again.
-        seed = run.seed + (len(pool.entrants) << 64) + (pool.steps << 128)
+        seed = run.seed + (len(pool.competitors) << 64) + (pool.steps << 128)
         self._referee.sums = self._league_referee.sums
         assigner = play(
             self._worlds,
@@ -62,7 +62,7 @@ class PayoffGames:
             pool.payoff.forget(a, b)
         pool.payoff.merge(results.pairs)
 
-    def _rivals(self, new: Entrant) -> dict[str, list[Entrant]]:
+    def _rivals(self, new: Competitor) -> dict[str, list[Competitor]]:
         """By side: the equilibrium's players, then the newest others."""
         pool, chosen = self._pool, {}
         for side in pool.layout.rivals_of(new.sides[0]):
@@ -72,11 +72,11 @@ class PayoffGames:
                 names.sort(key=lambda name: shares.get(name, 0.0), reverse=True)
             chosen[side] = names[:_RIVALS]
         return {
-            side: [pool.entrants[name] for name in names if name in pool.entrants]
+            side: [pool.competitors[name] for name in names if name in pool.competitors]
             for side, names in self._comm.gather(chosen)[0].items()
         }
 
-    def _games(self, new: Entrant, rivals: dict[str, list[Entrant]]) -> Iterator[Game]:
+    def _games(self, new: Competitor, rivals: dict[str, list[Competitor]]) -> Iterator[Game]:
         """With more than two sides, each of the others is played by its first rival."""
         if not all(rivals.values()):
             return

@@ -7,7 +7,7 @@ import numpy as np
 
 from marl.data.batch import Array
 from marl.evaluation.layout import Layout
-from marl.league.entrants import Entrant
+from marl.league.competitors import Competitor
 from marl.league.equilibrium import equilibrium
 from marl.league.matchmaking import Field
 from marl.league.payoff import PayoffTable, Results
@@ -17,13 +17,13 @@ _KINDS = ("live", "fixed", "snapshot")
 
 
 class Side:
-    """The entrants that can play one side, as columns in the order of `Field.names`.
+    """The competitors that can play one side, as columns in the order of `Field.names`.
 
-    Joining copies the columns but runs no Python per entrant, which keeps a large pool cheap.
+    Joining copies the columns but runs no Python per competitor, which keeps a large pool cheap.
     """
 
     def __init__(self) -> None:
-        self.players: tuple[Entrant, ...] = ()
+        self.players: tuple[Competitor, ...] = ()
         self.names: tuple[str, ...] = ()
         self.snapshots: tuple[str, ...] = ()
         self.numbers = np.zeros(0, np.int64)
@@ -31,7 +31,7 @@ class Side:
         self.live = self.snapshot = self.main = self.stored = np.zeros(0, np.bool_)
         self._own: dict[str, Array] = {}
 
-    def extend(self, players: Sequence[Entrant], numbers: Mapping[str, int]) -> None:
+    def extend(self, players: Sequence[Competitor], numbers: Mapping[str, int]) -> None:
         def longer(column: Array, values: list[Any]) -> Array:
             return _read_only(np.append(column, np.array(values, column.dtype.type)))
 
@@ -66,7 +66,7 @@ def _read_only(array: Array) -> Array:
 class Pool:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.entrants: dict[str, Entrant] = {}
+        self.competitors: dict[str, Competitor] = {}
         self.payoff = PayoffTable()
         self.steps = self.games = self.unrated = 0
         """The league's totals, as of its last update."""
@@ -77,25 +77,27 @@ class Pool:
         self.recent_games: dict[str, Array] = {}
         """By learner: the games that it won, with a draw as half, and those it played, fading."""
         self._recent: dict[str, Array] = {}
-        """By learner: [(score, games), the number of an entrant], both fading."""
+        """By learner: [(score, games), the number of a competitor], both fading."""
         self._numbers: dict[str, int] = {}
         self._joined = 0
         self._sides: dict[str, Side] = {}
 
     # Joining and leaving
 
-    def add(self, entrant: Entrant) -> None:
-        name = entrant.name
+    def add(self, competitor: Competitor) -> None:
+        name = competitor.name
         for opponent in self.payoff.opponents(name):  # Of a deleted snapshot with this name.
             self.payoff.forget(name, opponent)
-        self.entrants[name], self._numbers[name] = entrant, self._joined
+        self.competitors[name], self._numbers[name] = competitor, self._joined
         self._joined += 1
-        if entrant.kind != "snapshot" or entrant.external:  # Rebuilt later, as many may follow.
+        if (
+            competitor.kind != "snapshot" or competitor.external
+        ):  # Rebuilt later, as many may follow.
             self._sides.clear()
-        for side in self._sides.keys() & entrant.sides:
-            self._sides[side].extend([entrant], self._numbers)
+        for side in self._sides.keys() & competitor.sides:
+            self._sides[side].extend([competitor], self._numbers)
 
-    def add_snapshot(self, snapshot: Entrant) -> None:
+    def add_snapshot(self, snapshot: Competitor) -> None:
         """The snapshot takes over its learner's games, and other learners' results against it."""
         self.add(snapshot)
         self.payoff.rename(snapshot.learner, snapshot.name)
@@ -103,23 +105,25 @@ class Pool:
             recent[:, self._numbers[snapshot.name]] = recent[:, self._numbers[snapshot.learner]]
 
     def remove(self, name: str) -> None:
-        """The entrant's games stay in the payoff table, since they link the ratings of others."""
-        del self.entrants[name], self._numbers[name]
+        """Its games stay in the payoff table, since they link the ratings of others."""
+        del self.competitors[name], self._numbers[name]
         self._sides.clear()
 
     def set_sides(self, name: str, sides: tuple[str, ...]) -> None:
-        self.entrants[name].sides = sides
+        self.competitors[name].sides = sides
         self._sides.clear()
 
-    def plays(self, player: Entrant) -> bool:
-        return self.entrants.get(player.name) is player and bool(player.sides)
+    def plays(self, player: Competitor) -> bool:
+        return self.competitors.get(player.name) is player and bool(player.sides)
 
     def side(self, side: str) -> Side:
         if side not in self._sides:
-            entrants = [entrant for entrant in self.entrants.values() if side in entrant.sides]
-            entrants.sort(key=lambda entrant: _KINDS.index(entrant.kind))
+            competitors = [
+                competitor for competitor in self.competitors.values() if side in competitor.sides
+            ]
+            competitors.sort(key=lambda competitor: _KINDS.index(competitor.kind))
             self._sides[side] = Side()
-            self._sides[side].extend(entrants, self._numbers)
+            self._sides[side].extend(competitors, self._numbers)
         return self._sides[side]
 
     # Recent results
@@ -132,7 +136,7 @@ class Pool:
         return recent
 
     def recent_results_in_order(self, learner: str) -> Array:
-        """A copy of a learner's recent results, with a column for each of `entrants` in order."""
+        """A copy of a learner's recent results, with a column for each competitor in order."""
         return self.recent_results(learner).take(list(self._numbers.values()), axis=1)
 
     def take_results(self, results: Results, fade: float) -> None:
@@ -141,7 +145,7 @@ class Pool:
         for recent in (*self._recent.values(), *self.recent_games.values()):
             recent *= 0.0 if self.no_winner else fade
         for learner, result in results.games.items():
-            if learner in self.entrants and self.entrants[learner].live:
+            if learner in self.competitors and self.competitors[learner].live:
                 recent = self.recent_games.setdefault(learner, np.zeros(2))
                 recent += result.win_rate * result.games, result.games
         self._add_results(results.pairs)
@@ -169,15 +173,15 @@ class Pool:
     def _add_results(self, results: PayoffTable) -> None:
         self.payoff.merge(results)
         for a, b, result in results.pairs():
-            if a in self.entrants and b in self.entrants:
+            if a in self.competitors and b in self.competitors:
                 for name, other, rate in ((a, b, result.win_rate), (b, a, 1 - result.win_rate)):
-                    if self.entrants[name].kind == "live":
+                    if self.competitors[name].kind == "live":
                         games = result.games
                         self.recent_results(name)[:, self._numbers[other]] += rate * games, games
 
     def field(self, learner: str, side: str) -> Field:
         """What a matchmaker may know of the learner's possible opponents on a side."""
-        entrant, rivals = self.entrants[learner], self.side(side)
+        competitor, rivals = self.competitors[learner], self.side(side)
         score, games = self.recent_results(learner).take(rivals.numbers, axis=1)
         return Field(
             learner=learner,
@@ -185,34 +189,36 @@ class Pool:
             live=rivals.live,
             snapshot=rivals.snapshot,
             main=rivals.main,
-            own=rivals.own(entrant.line),
+            own=rivals.own(competitor.line),
             win_rate=(score + 0.5) / (games + 1),
             games=games,
             payoff=PayoffTable() if self.no_winner else self.payoff,
-            allies=self.side(entrant.sides[0]).snapshots,
+            allies=self.side(competitor.sides[0]).snapshots,
             symmetric=self.layout.symmetric,
         )
 
     # Standings
 
     def ratings(self) -> dict[str, Rating]:
-        """Anchored at the oldest snapshot that has played. A player's parts share its rating."""
+        """Anchored at the oldest snapshot that has played. A player's policies share its rating."""
         if self.no_winner:
             return {}
-        entrants = self.entrants
-        names = sorted(entrants, key=lambda name: entrants[name].kind != "snapshot")
+        competitors = self.competitors
+        names = sorted(competitors, key=lambda name: competitors[name].kind != "snapshot")
         anchor = next((name for name in names if self.payoff.opponents(name)), None)
         fitted = fit_ratings(self.payoff, names, anchor)
         newest: dict[str, Rating] = {}
-        for name in (name for name in names if entrants[name].learner):
-            own, learner = fitted[name], entrants[name].learner
+        for name in (name for name in names if competitors[name].learner):
+            own, learner = fitted[name], competitors[name].learner
             if not own.games and (before := newest.get(learner)) is not None:
                 # With no games it stands where its learner last stood; a snapshot, give or take.
                 guess = Rating(before, before + own.low, before + own.high, 0)
-                fitted[name] = before if entrants[name].live else guess
+                fitted[name] = before if competitors[name].live else guess
             newest[learner] = fitted[name]
-        parts = {part.name: fitted[name] for name in names for part in entrants[name].parts}
-        return fitted | parts
+        policies = {
+            named.name: fitted[name] for name in names for named in competitors[name].policies
+        }
+        return fitted | policies
 
     def equilibrium(self) -> dict[str, float]:
         layout, shares = self.layout, dict[str, float]()

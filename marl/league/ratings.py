@@ -103,7 +103,7 @@ class _Model:
         games: NDArray[np.int64],
         size: int,
     ) -> Self:
-        """Entrant 0 is the anchor."""
+        """Competitor 0 is the anchor."""
         from scipy.sparse import csr_array
         from scipy.sparse.csgraph import connected_components
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from marl.league.entrants import Entrant, Game
+from marl.league.competitors import Competitor, Game
 from marl.league.matchmaking import Matchmaker, probabilities
 from marl.league.pool import Pool
 from marl.settings.run import LeagueSettings
@@ -22,7 +22,7 @@ class _Slot:
     """One learner's opponents on one side."""
 
     side: str
-    players: Sequence[Entrant] = ()
+    players: Sequence[Competitor] = ()
     odds: Any = ()
     """Their cumulative chances, as a memoryview, which bisects faster than an array."""
     owed: dict[int, int] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class _Slot:
 class _Schedule:
     """The games that one learner starts."""
 
-    learner: Entrant
+    learner: Competitor
     matchmaker: Matchmaker
     teams: list[str]
     slots: list[_Slot]
@@ -41,11 +41,11 @@ class _Schedule:
     """What each game adds to `progress`. It is inverse to the learner's share of games."""
     progress: int = 0
     drawn: int = 0
-    games: dict[tuple[str, tuple[Entrant, ...]], Game] = field(default_factory=dict)
+    games: dict[tuple[str, tuple[Competitor, ...]], Game] = field(default_factory=dict)
     """Line-ups built since the last refresh, by home team and opponents."""
 
 
-def _stride(learner: Entrant, settings: LeagueSettings) -> int:
+def _stride(learner: Competitor, settings: LeagueSettings) -> int:
     if learner.main:
         return round(1000 * settings.mains / (1 - settings.exploiter_share))
     exploiters = settings.main_exploiters + settings.league_exploiters
@@ -64,7 +64,7 @@ class GameScheduler:
     def __init__(
         self,
         pool: Pool,
-        matchmakers: Mapping[Entrant, Matchmaker],
+        matchmakers: Mapping[Competitor, Matchmaker],
         settings: LeagueSettings,
         worlds: int,
         seed: Sequence[int],
@@ -90,7 +90,7 @@ class GameScheduler:
 
     def refresh(self) -> None:
         """Ask the matchmakers again."""
-        capacity, wanted, places = self._settings.capacity, set[Entrant](), 0
+        capacity, wanted, places = self._settings.capacity, set[Competitor](), 0
         for schedule in self._schedules:
             schedule.games.clear()
             for slot in schedule.slots:
@@ -147,7 +147,7 @@ class GameScheduler:
         progress = [schedule.progress for schedule in self._schedules]
         return progress.index(min(progress))
 
-    def _opponent(self, slot: _Slot) -> Entrant:
+    def _opponent(self, slot: _Slot) -> Competitor:
         place = bisect_right(slot.odds, self._rng.random() * slot.odds[-1])
         if slot.players[place].store is None or self._quota == 1:
             return slot.players[place]

@@ -108,7 +108,7 @@ class SelfPlay(Scheme):
         starters = reversed(pool.layout.starters)
         self._learners.make_networks({starter.spaces: starter.info for starter in starters})
         allow_code_of(self.store, learner_group.policies.values())
-        self._opponents = self._fixed.entrants(pool)
+        self._opponents = self._fixed.competitors(pool)
         self._check_names()
 
         matchmakers = {each.player: each.matchmaker(self._matchmaking) for each in self._learners}
@@ -178,7 +178,7 @@ class SelfPlay(Scheme):
         return self._cleanup.enter_context(closing(worlds))
 
     def _check_names(self) -> None:
-        learners, entrants = {learner.name for learner in self._learners}, self.pool.entrants
+        learners, competitors = {learner.name for learner in self._learners}, self.pool.competitors
         stored = {*self.store} - {*self._sync.leftovers(self.launch.checkpoint is not None)}
         for name in (opponent.name for opponent in self._opponents):
             learner, at, number = name.rpartition("@")
@@ -186,7 +186,7 @@ class SelfPlay(Scheme):
                 raise SettingsError(
                     f"the opponent {name!r} is named like a learner or its snapshot; rename it"
                 )
-            if name in stored and (name not in entrants or entrants[name].kind != "fixed"):
+            if name in stored and (name not in competitors or competitors[name].kind != "fixed"):
                 raise SettingsError(f"the pool already has {name!r}; rename that opponent")
 
     def before_sampling(self) -> None:
@@ -285,11 +285,11 @@ class SelfPlay(Scheme):
 
     def _restore_league(self, saved: Mapping[str, Any]) -> bool:
         """Returns whether the games that were running can carry on."""
-        entrants = self.pool.entrants
-        before = dict(entrants)
+        competitors = self.pool.competitors
+        before = dict(competitors)
         self._learners.restore(saved["careers"])
         self._sync.follow()
-        if gone := [name for name in before if entrants.get(name) is not before[name]]:
+        if gone := [name for name in before if competitors.get(name) is not before[name]]:
             warnings.warn(
                 f"{len(gone)} snapshots have left the pool, such as {gone[0]!r}", stacklevel=2
             )
@@ -297,8 +297,8 @@ class SelfPlay(Scheme):
         self._sync.assign_sides([name for name, e in before.items() if e.external and not e.sides])
         try:
             for name in saved["in_play"]:
-                for part in entrants[name].parts:
-                    self.store[part.name]
+                for named in competitors[name].policies:
+                    self.store[named.name]
         except (KeyError, MarlError):
             return False
         return bool(saved["infos"] == self.needs_infos)

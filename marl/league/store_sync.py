@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 
 from marl.data.archive import reading, write_atomically, writing
 from marl.distributed.communicator import Communicator
-from marl.league.entrants import OPPONENT_MARK, Entrant, Part, stored_entrants
+from marl.league.competitors import OPPONENT_MARK, Competitor, NamedPolicy, stored_competitors
 from marl.league.pool import Pool
 from marl.policies.policy import Policy
 from marl.policies.store import PolicyStore, add_marked, index_of
@@ -39,21 +39,21 @@ class StoreSync:
         self._seen: dict[str, Entry | None] = {}
         """The store as last seen. None for what a restored pool has and the store lacks."""
         entries = self._index.entries()
-        for entrant in pool.entrants.values():
-            for part in entrant.parts if entrant.store is not None else ():
-                self._seen[part.name] = entries.get(part.name)
+        for competitor in pool.competitors.values():
+            for named in competitor.policies if competitor.store is not None else ():
+                self._seen[named.name] = entries.get(named.name)
 
-    def write(self, player: Entrant) -> None:
+    def write(self, player: Competitor) -> None:
         """Move its policies to the store. Each machine writes its own copy, and the rest wait."""
         self._comm.gather(None)
-        for part in player.parts if self._writes else ():
-            assert isinstance(part.policy, Policy)
+        for named in player.policies if self._writes else ():
+            assert isinstance(named.policy, Policy)
             side = player.sides[0] if player.learner else OPPONENT_MARK
-            add_marked(self.store, part.name, part.policy, side)
+            add_marked(self.store, named.name, named.policy, side)
         self._comm.gather(None)
         entries = self._index.entries()
-        self._seen |= {part.name: entries[part.name] for part in player.parts}
-        player.parts = [part._replace(policy=None) for part in player.parts]
+        self._seen |= {named.name: entries[named.name] for named in player.policies}
+        player.policies = [named._replace(policy=None) for named in player.policies]
         player.store = self.store
 
     def leftovers(self, resumed: bool) -> list[str]:
@@ -97,24 +97,24 @@ class StoreSync:
         gone = {name for name, seen in self._seen.items() if not seen or entries.get(name) != seen}
         new = {name: e for name, e in entries.items() if name in gone or name not in self._seen}
         self._seen = dict(entries)
-        for name, entrant in list(self.pool.entrants.items()) if gone else ():
-            if any(part.name in gone for part in entrant.parts):
+        for name, competitor in list(self.pool.competitors.items()) if gone else ():
+            if any(named.name in gone for named in competitor.policies):
                 self.pool.remove(name)
-        self._add_externals(stored_entrants(new))
+        self._add_externals(stored_competitors(new))
         return True
 
-    def _add_externals(self, players: Mapping[str, list[Part]]) -> None:
+    def _add_externals(self, players: Mapping[str, list[NamedPolicy]]) -> None:
         pool, externals = self.pool, []
-        learners = {name for name, entrant in pool.entrants.items() if entrant.live}
-        for name, parts in players.items():
-            earlier = pool.entrants.get(name)
+        learners = {name for name, competitor in pool.competitors.items() if competitor.live}
+        for name, policies in players.items():
+            earlier = pool.competitors.get(name)
             if family(name) in learners or (earlier and not earlier.external):
-                _warn([parts[0].name], f"the league already has a player called {name!r}")
+                _warn([policies[0].name], f"the league already has a player called {name!r}")
                 continue
             if earlier:
-                parts = earlier.parts + parts
+                policies = earlier.policies + policies
                 pool.remove(name)
-            pool.add(Entrant(name, "snapshot", parts, self.store, steps=pool.steps))
+            pool.add(Competitor(name, "snapshot", policies, self.store, steps=pool.steps))
             externals.append(name)
         self.assign_sides(externals)
 
@@ -122,11 +122,11 @@ class StoreSync:
         """Give each snapshot the sides whose spaces it covers, or warn why it has none."""
         entries, refused = self._index.entries(), dict[str, list[str]]()
         for name in externals:
-            player, reason = self.pool.entrants[name], ""
+            player, reason = self.pool.competitors[name], ""
             sides = tuple(side for side in self._needs if player.can_play(side, self._needs))
             if not sides:
                 reason = "it lacks a policy for some of the spaces of every team"
-            elif not self._infos and any(entries[part.name].infos for part in player.parts):
+            elif not self._infos and any(entries[named.name].infos for named in player.policies):
                 reason = "it reads infos, which the worlds give only once the run is resumed"
             self.pool.set_sides(name, () if reason else sides)
             if reason:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from marl.evaluation.layout import Layout
-from marl.league.entrants import Entrant, Part
+from marl.league.competitors import Competitor, NamedPolicy
 from marl.league.payoff import PayoffTable
 from marl.league.pool import Pool
 from marl.policies.scripted import Random
@@ -17,8 +17,10 @@ if TYPE_CHECKING:  # A report reads a pool, and needs no torch.
 
 
 def pool_to_tree(pool: Pool) -> dict[str, Any]:
-    entrants = list(pool.entrants.values())
-    parts = [(row, part) for row, entrant in enumerate(entrants) for part in entrant.parts]
+    competitors = list(pool.competitors.values())
+    policies = [
+        (row, named) for row, competitor in enumerate(competitors) for named in competitor.policies
+    ]
     sides = list(pool.layout.sides)
     return {
         "layout": pool.layout.save(),
@@ -29,22 +31,24 @@ def pool_to_tree(pool: Pool) -> dict[str, Any]:
         "rated_by": pool.rated_by,
         "recent_games": pool.recent_games,
         "entrants": {
-            "name": list(pool.entrants),
-            "kind": [entrant.kind for entrant in entrants],
-            "line": [entrant.line for entrant in entrants],
-            "steps": np.array([entrant.steps for entrant in entrants], np.int64),
-            "sides": np.array([[side in e.sides for side in sides] for e in entrants], np.bool_),
+            "name": list(pool.competitors),
+            "kind": [competitor.kind for competitor in competitors],
+            "line": [competitor.line for competitor in competitors],
+            "steps": np.array([competitor.steps for competitor in competitors], np.int64),
+            "sides": np.array([[side in e.sides for side in sides] for e in competitors], np.bool_),
         },
         "parts": {
-            "entrant": np.array([row for row, _ in parts], np.int64),
-            "name": [part.name for _, part in parts],
-            "spaces": [part.spaces for _, part in parts],
-            "team": [part.team for _, part in parts],
-            "source": [_source(part) for _, part in parts],
+            "entrant": np.array([row for row, _ in policies], np.int64),
+            "name": [named.name for _, named in policies],
+            "spaces": [named.spaces for _, named in policies],
+            "team": [named.team for _, named in policies],
+            "source": [_source(named) for _, named in policies],
         },
         "payoff": _payoff_to_tree(pool.payoff),
         "form": {
-            name: pool.recent_results_in_order(name) for name, e in pool.entrants.items() if e.live
+            name: pool.recent_results_in_order(name)
+            for name, e in pool.competitors.items()
+            if e.live
         },
     }
 
@@ -52,7 +56,7 @@ def pool_to_tree(pool: Pool) -> dict[str, Any]:
 def pool_from_tree(tree: Mapping[str, Any], store: "PolicyStore | None" = None) -> Pool:
     """Loads nothing. Without a store the pool is for reading only.
 
-    Parts that are the user's code come back with no policy, for the league to supply.
+    Policies that are the user's code come back with no policy, for the league to supply.
     """
     layout = tree["layout"]
     if store is None:  # A stranger's spaces may be of any size, and only playing needs them.
@@ -67,11 +71,13 @@ def pool_from_tree(tree: Mapping[str, Any], store: "PolicyStore | None" = None) 
         own = tuple(side for side, plays in zip(sides, flags, strict=True) if plays)
         # A learner joins before its snapshots, which have its line and its side.
         learner, role = line and learners.setdefault((line, own), name), line.rstrip(string.digits)
-        pool.add(Entrant(name, kind, sides=own, learner=learner, role=role, line=line, steps=steps))
-    players = list(pool.entrants.values())
+        pool.add(
+            Competitor(name, kind, sides=own, learner=learner, role=role, line=line, steps=steps)
+        )
+    players = list(pool.competitors.values())
     for row, name, spaces, team, source in _rows(tree["parts"], "entrant name spaces team source"):
-        players[row].parts.append(
-            Part(name, spaces, team, Random() if source == "random" else None)
+        players[row].policies.append(
+            NamedPolicy(name, spaces, team, Random() if source == "random" else None)
         )
         players[row].store = store if source == "store" else None
     names = tree["payoff"]["names"]
@@ -82,15 +88,15 @@ def pool_from_tree(tree: Mapping[str, Any], store: "PolicyStore | None" = None) 
     return pool
 
 
-def needs_code(player: Entrant) -> bool:
+def needs_code(player: Competitor) -> bool:
     """Whether the user must give it again to resume."""
-    return any(_source(part) == "code" for part in player.parts)
+    return any(_source(named) == "code" for named in player.policies)
 
 
-def _source(part: Part) -> str:
-    return (
-        "store" if part.policy is None else "random" if isinstance(part.policy, Random) else "code"
-    )
+def _source(named: NamedPolicy) -> str:
+    if named.policy is None:
+        return "store"
+    return "random" if isinstance(named.policy, Random) else "code"
 
 
 def _payoff_to_tree(payoff: PayoffTable) -> dict[str, Any]:

@@ -70,11 +70,11 @@ class Actor(ABC):
         """Hear of lives that end. `last` says whether their episode ends with them."""
         return
 
-    def load(self, binding: int, policy: Any) -> None:
+    def load(self, controller: int, policy: Any) -> None:
         """Hear that it acts for this policy under this number, or that the weights have changed."""
         return
 
-    def unload(self, binding: int) -> None:
+    def unload(self, controller: int) -> None:
         """Hear that the policy of this number no longer plays."""
         return
 

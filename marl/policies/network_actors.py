@@ -85,18 +85,18 @@ class StackActor(Actor):
         self._modified: dict[int, Actor] = {}
         """For policies that have been given a hook or another layer since they were bound."""
 
-    def load(self, binding: int, policy: "Policy") -> None:
-        self.unload(binding)
+    def load(self, controller: int, policy: "Policy") -> None:
+        self.unload(controller)
         self._unloaded = None
         if network := flat_network(policy, MOST_WEIGHTS):
-            self._stack.put(binding, network)
+            self._stack.put(controller, network)
             if (log_std := policy.action_log_std()) is not None:
                 self._gaussians = policy._radius, policy._centre, log_std.detach().numpy()
         else:
-            self._modified[binding] = NetworkActor(policy)
+            self._modified[controller] = NetworkActor(policy)
 
-    def unload(self, binding: int) -> None:
-        self._modified.pop(binding, None)
+    def unload(self, controller: int) -> None:
+        self._modified.pop(controller, None)
 
     def decide(
         self, seen: Observations, rng: np.random.Generator, greedy: bool
@@ -105,9 +105,9 @@ class StackActor(Actor):
             return self._unloaded.decide(seen, rng, greedy)
         if not self._modified:
             return self._stacked(seen, rng, greedy)
-        bindings, decided = seen.lives.binding[seen.seats], dict[str, Array]()
-        for binding in dict.fromkeys(bindings.tolist()):
-            own, actor = bindings == binding, self._modified.get(binding)
+        controllers, decided = seen.lives.controller[seen.seats], dict[str, Array]()
+        for controller in dict.fromkeys(controllers.tolist()):
+            own, actor = controllers == controller, self._modified.get(controller)
             decide = actor.decide if actor else self._stacked
             for name, values in decide(seen.pick(own), rng, greedy).items():
                 column = np.zeros((len(seen), *values.shape[1:]), values.dtype)
@@ -117,7 +117,9 @@ class StackActor(Actor):
     def _stacked(
         self, seen: Observations, rng: np.random.Generator, greedy: bool
     ) -> dict[str, Array]:
-        logits = self._stack.logits(self._flatten([seen.obs], ()), seen.lives.binding[seen.seats])
+        logits = self._stack.logits(
+            self._flatten([seen.obs], ()), seen.lives.controller[seen.seats]
+        )
         codec, greedy = seen.spaces.action, greedy or self._greedy
         log_std = None
         if self._gaussians:

@@ -42,7 +42,7 @@ def standings(pool: Pool, log: Log, x: str, exhibits: Exhibits, scope: str = "")
             chart = exhibits.chart("Learners' return per life, against the pool", returns, x, scope)
             parts.append(tag("div", chart, class_="pair"))
         return [*parts, *(responses if "exploit/return" in log.last else [])]
-    rated = [name for name in pool.entrants if ratings[name].games]
+    rated = [name for name in pool.competitors if ratings[name].games]
     if not rated:
         return [
             note("No rated games yet. Games of a learner against itself are not rated."),
@@ -81,9 +81,13 @@ def _best_responses(log: Log, x: str, exhibits: Exhibits, scope: str) -> list[Ma
 
 def _rating_curves(pool: Pool, ratings: Mapping[str, Rating]) -> dict[str, Curve]:
     points = defaultdict(list)
-    for name, entrant in pool.entrants.items():
-        if entrant.kind == "snapshot" and not entrant.external and (rating := ratings[name]).games:
-            points[entrant.learner].append((entrant.steps, rating, rating.low, rating.high))
+    for name, competitor in pool.competitors.items():
+        if (
+            competitor.kind == "snapshot"
+            and not competitor.external
+            and (rating := ratings[name]).games
+        ):
+            points[competitor.learner].append((competitor.steps, rating, rating.low, rating.high))
     curves = {}
     for learner, rows in points.items():
         steps, elo, low, high = map(thinned, np.array(rows, np.float64).T)
@@ -95,7 +99,7 @@ def _leaders(pool: Pool, ratings: Mapping[str, Rating], rated: list[str]) -> Mar
     """The best rated players, the fixed opponents, and the players in the equilibrium."""
     shares = defaultdict(float, pool.equilibrium())
     ranked = sorted(rated, key=ratings.__getitem__, reverse=True)
-    others = [n for n in ranked if shares[n] >= 0.005 or pool.entrants[n].kind == "fixed"]
+    others = [n for n in ranked if shares[n] >= 0.005 or pool.competitors[n].kind == "fixed"]
     others.sort(key=shares.__getitem__, reverse=True)
     chosen = {*ranked[:_LEADERS], *others[:_LEADERS]}
     rows = [
@@ -138,10 +142,10 @@ def _in_order(pool: Pool, sides: Sequence[str]) -> list[list[str]]:
     families: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for side in sides:
         played = filter(pool.payoff.opponents, pool.side(side).names)
-        for name in sorted(played, key=lambda name: not pool.entrants[name].main):
-            entrant = pool.entrants[name]
-            families[side, entrant.line, name if entrant.kind == "fixed" else ""].append(name)
-    ordered = [sorted(names, key=lambda n: pool.entrants[n].live) for names in families.values()]
+        for name in sorted(played, key=lambda name: not pool.competitors[name].main):
+            competitor = pool.competitors[name]
+            families[side, competitor.line, name if competitor.kind == "fixed" else ""].append(name)
+    ordered = [sorted(names, key=lambda n: pool.competitors[n].live) for names in families.values()]
     return ordered if len(ordered) <= _MAP_SIDE else [[n for names in ordered for n in names]]
 
 

@@ -67,7 +67,7 @@ class Explorer:
 
 @dataclass
 class LifeCounts:
-    """What happened to one binding's agents since the last update."""
+    """What happened to one controller's agents since the last update."""
 
     births: float = 0
     lives: float = 0
@@ -79,7 +79,7 @@ class LifeCounts:
 
 
 @dataclass(eq=False)
-class PolicyBinding:
+class Controller:
     """One policy playing agents of one pair of spaces."""
 
     number: int
@@ -105,21 +105,21 @@ class PolicyBinding:
 
 
 class ActorTable:
-    """Sends each agent that must act to its binding's actor."""
+    """Sends each agent that must act to its controller's actor."""
 
     def __init__(self, seed: int, worlds: int = 1, rank: int = 0, *, greedy: bool = False) -> None:
         self.lives = Lives(worlds, seed + (rank << 64))
         self.rng = np.random.default_rng([seed, rank, 3])
-        self.bindings: dict[int, PolicyBinding] = {}
-        self.recording: list[PolicyBinding] = []
-        self.exploring: list[PolicyBinding] = []
-        self.following: list[PolicyBinding] = []
+        self.controllers: dict[int, Controller] = {}
+        self.recording: list[Controller] = []
+        self.exploring: list[Controller] = []
+        self.following: list[Controller] = []
         self.need_history = False
         self._greedy = greedy
         self._shared: dict[Hashable, Actor] = {}
         self._explorers: dict[int, Explorer] = {}
         self._leaders = np.zeros(0, np.int64)
-        """For each binding, the first that shares its actor."""
+        """For each controller, the first that shares its actor."""
 
     def add(
         self,
@@ -131,7 +131,7 @@ class ActorTable:
         record: bool = False,
         exploration: EpsilonGreedy | None = None,
         greedy: bool = False,
-    ) -> PolicyBinding:
+    ) -> Controller:
         """`actor` decides in place of the policy's own. `greedy` holds for this policy alone."""
         greedy |= self._greedy
         actor = policy.make_actor() if actor is None else actor
@@ -139,80 +139,88 @@ class ActorTable:
             raise SettingsError(f"make_actor must give {name!r} a marl.Actor, not {actor!r:.100}")
         if actor.sharing_key is not None:
             actor = self._shared.setdefault((actor.sharing_key, greedy), actor)
-        number = next(free for free in range(len(self.bindings) + 1) if free not in self.bindings)
-        binding = PolicyBinding(number, name, policy, spaces, actor, greedy)
+        number = next(
+            free for free in range(len(self.controllers) + 1) if free not in self.controllers
+        )
+        controller = Controller(number, name, policy, spaces, actor, greedy)
         if exploration is None and isinstance(policy, Policy) and not greedy:
             epsilon = policy.evaluation_epsilon
-            binding.explorer = Explorer(EpsilonGreedy(epsilon)) if epsilon else None
+            controller.explorer = Explorer(EpsilonGreedy(epsilon)) if epsilon else None
         elif exploration is not None:
             if spaces.action.reals:
                 raise SettingsError(
                     f"EpsilonGreedy needs discrete actions, but {name!r} has {spaces.action.space}"
                 )
             # Shared, so that a per-episode draw is the same for every policy in the world.
-            binding.explorer = self._explorers.setdefault(id(exploration), Explorer(exploration))
+            controller.explorer = self._explorers.setdefault(id(exploration), Explorer(exploration))
         if record:
             info_columns = policy.layout.info_columns if isinstance(policy, Policy) else {}
-            binding.rows = RowTable(name or "", spaces, info_columns)
-        self.bindings[number] = binding
+            controller.rows = RowTable(name or "", spaces, info_columns)
+        self.controllers[number] = controller
         actor.load(number, policy)
         self._reindex()
-        return binding
+        return controller
 
-    def remove(self, binding: PolicyBinding) -> None:
+    def remove(self, controller: Controller) -> None:
         """Let go of a policy that no living agent uses."""
-        del self.bindings[binding.number]
-        binding.actor.unload(binding.number)
+        del self.controllers[controller.number]
+        controller.actor.unload(controller.number)
         self._reindex()
 
     def _reindex(self) -> None:
-        bindings = [self.bindings[number] for number in sorted(self.bindings)]
-        self.recording = [binding for binding in bindings if binding.rows is not None]
-        self.exploring = [binding for binding in bindings if binding.explorer is not None]
-        self.following = [binding for binding in bindings if binding.actor.follows_lives]
-        self.need_history = any(binding.actor.needs_history for binding in bindings)
-        self._leaders = grown(self._leaders[:0], max(self.bindings, default=0) + 1)
+        controllers = [self.controllers[number] for number in sorted(self.controllers)]
+        self.recording = [controller for controller in controllers if controller.rows is not None]
+        self.exploring = [
+            controller for controller in controllers if controller.explorer is not None
+        ]
+        self.following = [
+            controller for controller in controllers if controller.actor.follows_lives
+        ]
+        self.need_history = any(controller.actor.needs_history for controller in controllers)
+        self._leaders = grown(self._leaders[:0], max(self.controllers, default=0) + 1)
         first: dict[int, int] = {}
-        for binding in bindings:
+        for controller in controllers:
             # One call may serve several policies only where the actor says so.
-            key = binding.number if binding.actor.sharing_key is None else id(binding.actor)
-            self._leaders[binding.number] = first.setdefault(key, binding.number)
+            key = (
+                controller.number if controller.actor.sharing_key is None else id(controller.actor)
+            )
+            self._leaders[controller.number] = first.setdefault(key, controller.number)
 
     def refresh(self) -> None:
         """Take up any change to the weights of policies that are not frozen.
 
         A league has too many frozen ones to copy each time, and never changes them.
         """
-        for binding in self.bindings.values():
-            if isinstance(binding.policy, Policy) and binding.policy.trainable:
-                binding.reload()
+        for controller in self.controllers.values():
+            if isinstance(controller.policy, Policy) and controller.policy.trainable:
+                controller.reload()
 
     def act(self, seen: Observations, steps: int = 0) -> Array:
         """Decide for these agents, and fill in the open rows of those that have one."""
         lives, seats = self.lives, seen.seats
-        bindings = lives.binding[seats]
-        for binding in self.exploring:
-            if binding.explorer and binding.explorer.schedule:
-                epsilon = binding.explorer.schedule.at(steps - binding.started)
-                lives.epsilon[seats[bindings == binding.number]] = epsilon
+        controllers = lives.controller[seats]
+        for controller in self.exploring:
+            if controller.explorer and controller.explorer.schedule:
+                epsilon = controller.explorer.schedule.at(steps - controller.started)
+                lives.epsilon[seats[controllers == controller.number]] = epsilon
 
-        leaders = self._leaders[bindings]
+        leaders = self._leaders[controllers]
         if (leaders == leaders[0]).all():
-            actions = self._decide(self.bindings[leaders[0]], seen, bindings)
+            actions = self._decide(self.controllers[leaders[0]], seen, controllers)
         else:
             actions = np.zeros(len(seats), seen.spaces.action.dtype)
-            # In order of appearance, so that how bindings are numbered never changes a draw.
+            # In order of appearance, so that how controllers are numbered never changes a draw.
             waiting = np.ones(len(seats), np.bool_)
             while waiting.any():
-                leader = self.bindings[leaders[waiting.argmax()]]
+                leader = self.controllers[leaders[waiting.argmax()]]
                 served = leaders == leader.number
                 waiting ^= served
-                actions[served] = self._decide(leader, seen.pick(served), bindings[served])
+                actions[served] = self._decide(leader, seen.pick(served), controllers[served])
         lives.t[seats] += 1
         lives.earned[seats] = 0.0
         return actions
 
-    def _decide(self, leader: PolicyBinding, seen: Observations, bindings: Array) -> Array:
+    def _decide(self, leader: Controller, seen: Observations, controllers: Array) -> Array:
         actor, lives = leader.actor, self.lives
         if actor.needs_infos and seen.infos is None:
             raise SettingsError(
@@ -222,14 +230,18 @@ class ActorTable:
         try:
             decided: Mapping[str, Array] = actor.decide(seen, self.rng, leader.greedy)
             decided = check_decisions(decided, seen) if actor.checked else decided
-            for binding in self.recording:
-                if binding.actor is actor and binding.rows and binding.spaces == seen.spaces:
-                    own = np.flatnonzero(bindings == binding.number)
+            for controller in self.recording:
+                if (
+                    controller.actor is actor
+                    and controller.rows
+                    and controller.spaces == seen.spaces
+                ):
+                    own = np.flatnonzero(controllers == controller.number)
                     seats = seen.seats[own]
                     columns = {name: values[own] for name, values in decided.items()}
-                    if binding.explorer:
+                    if controller.explorer:
                         columns["epsilon"] = lives.epsilon[seats]
-                    binding.rows.fill(lives.row[seats], columns)
+                    controller.rows.fill(lives.row[seats], columns)
         except BadDecision as error:
             kind = "script" if hasattr(actor, "run_script") else "actor"
             raise SettingsError(f"an action of the {kind} {leader.name!r} {error}") from None

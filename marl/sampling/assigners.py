@@ -8,7 +8,7 @@ from typing import Any
 
 from marl.data.batch import Array
 from marl.policies.scripted import Random
-from marl.sampling.actor_table import ActorTable, PolicyBinding
+from marl.sampling.actor_table import ActorTable, Controller
 from marl.sampling.episodes import Episode
 from marl.sampling.naming import Birth
 from marl.settings.per_policy import VARIANT_SUFFIX
@@ -47,18 +47,18 @@ class PolicyAssigner(ABC):
 
     def __init__(self, actors: ActorTable) -> None:
         self.actors = actors
-        self._stand_ins: dict[Spaces, PolicyBinding] = {}
+        self._stand_ins: dict[Spaces, Controller] = {}
 
     @abstractmethod
-    def bindings(self, births: Births) -> Array:
-        """The binding of each newborn, for its whole life."""
+    def controllers(self, births: Births) -> Array:
+        """The controller of each newborn, for its whole life."""
 
     @abstractmethod
-    def binding_of(self, name: str, spaces: Spaces) -> PolicyBinding:
-        """The binding of a policy by name, as when a checkpoint is restored."""
+    def controller_of(self, name: str, spaces: Spaces) -> Controller:
+        """The controller of a policy by name, as when a checkpoint is restored."""
 
     def forget_names(self) -> None:
-        """Look every binding up afresh, after policies were renamed."""
+        """Look every controller up afresh, after policies were renamed."""
         return
 
     def admit(self, worlds: Array) -> Array:
@@ -76,12 +76,12 @@ class PolicyAssigner(ABC):
     def restore(self, saved: Mapping[str, Any]) -> None:
         return
 
-    def stand_in(self, agent: Hashable, spaces: Spaces, reason: str) -> PolicyBinding:
+    def stand_in(self, agent: Hashable, spaces: Spaces, reason: str) -> Controller:
         if not self._stand_ins:
             warnings.warn(f"agent {agent!r} plays randomly: {reason}", stacklevel=2)
-        return self.random_binding(spaces)
+        return self.random_controller(spaces)
 
-    def random_binding(self, spaces: Spaces) -> PolicyBinding:
+    def random_controller(self, spaces: Spaces) -> Controller:
         if spaces not in self._stand_ins:
             self._stand_ins[spaces] = self.actors.add(None, Random(), spaces)
         return self._stand_ins[spaces]

@@ -39,35 +39,35 @@ class LifeCycle:
         self._has_parents = self._warned_of_spaces = self._warned_of_orphans = False
         self._orphans = 0
 
-    def begin(self, seated: Sequence[Seated]) -> None:
+    def begin(self, groups: Sequence[Seated]) -> None:
         """Parents first, since one may itself be born in this tick, and in any group."""
-        waiting = [(part, np.flatnonzero(part.flags & BORN)) for part in seated]
-        while waiting := [(part, born) for part, born in waiting if len(born)]:
-            for place, (part, born) in enumerate(waiting):
-                group, parents, later = part.group, None, born[:0]
+        waiting = [(seated, np.flatnonzero(seated.flags & BORN)) for seated in groups]
+        while waiting := [(seated, born) for seated, born in waiting if len(born)]:
+            for place, (seated, born) in enumerate(waiting):
+                group, parents, later = seated.group, None, born[:0]
                 if group.parent is not None:
                     self._has_parents, slots = True, group.parent[born]
                     parents = np.where(slots < 0, -1, slots * self._count + group.world[born])
                     ready = (slots < 0) | self.lives.holds(np.maximum(parents, 0))
                     born, parents, later = born[ready], parents[ready], born[~ready]
                 if len(born):
-                    self._begin_lives(part, born, parents)
-                waiting[place] = part, later
+                    self._begin_lives(seated, born, parents)
+                waiting[place] = seated, later
         if self.log and (self.inherit or self._has_parents or self.actors.following):
-            self._log_births(self.log, seated)
+            self._log_births(self.log, groups)
 
-    def _begin_lives(self, part: Seated, born: Array, parents: Array | None) -> None:
+    def _begin_lives(self, seated: Seated, born: Array, parents: Array | None) -> None:
         """`parents` are seats, or -1."""
-        group, lives, teams = part.group, self.lives, self.teams
-        seats, worlds = part.seats[born], group.world[born]
+        group, lives, teams = seated.group, self.lives, self.teams
+        seats, worlds = seated.seats[born], group.world[born]
         named_teams = teams is not None and not teams.from_env
         ids = self._keep_ids or self.assigner.reads_ids or named_teams
         agents, who = identify(self.worlds, group, born, ids)
-        bindings, team = self._assign(part, born, parents, agents, who)
+        controllers, team = self._assign(seated, born, parents, agents, who)
         # Only now, since assigning may have made the first actor that reads them.
-        if not ids and any(each.actor.needs_ids for each in self.actors.bindings.values()):
+        if not ids and any(each.actor.needs_ids for each in self.actors.controllers.values()):
             ids, (agents, who) = True, identify(self.worlds, group, born, ids=True)
-        lives.begin(seats, bindings)
+        lives.begin(seats, controllers)
         lives.born[seats] = self.episodes.ticks[worlds]
         lives.parent[seats] = (
             -1 if parents is None else np.where(parents < 0, -1, lives.life[parents])
@@ -81,17 +81,17 @@ class LifeCycle:
             self.episodes.make_room(len(teams.names))
             self.episodes.present[worlds, team] = True
             if self.assigner.reads_results:
-                self.episodes.count_births(worlds, team, part.spaces.key)
+                self.episodes.count_births(worlds, team, seated.spaces.key)
             if self.assigner.reads_results and not teams.from_env:
                 self.episodes.note_teams(worlds, agents, [teams.names[t] for t in team.tolist()])
-        for binding in self.actors.exploring:
-            if binding.explorer and (own := bindings == binding.number).any():
-                lives.epsilon[seats[own]] = binding.explorer.at_birth(worlds[own], self.episodes)
-        for binding in self.actors.following:
-            if (own := bindings == binding.number).any():
+        for controller in self.actors.exploring:
+            if controller.explorer and (own := controllers == controller.number).any():
+                lives.epsilon[seats[own]] = controller.explorer.at_birth(worlds[own], self.episodes)
+        for controller in self.actors.following:
+            if (own := controllers == controller.number).any():
                 known = np.full(own.sum(), -1) if parents is None else parents[own]
                 ticks = lives.born[seats[own]]
-                binding.actor.begin_lives(seats[own], worlds[own], known, ticks, self.actors.rng)
+                controller.actor.begin_lives(seats[own], worlds[own], known, ticks, self.actors.rng)
         if not self._has_parents and (self.inherit or self.actors.following):
             self._notice_orphans(int(np.count_nonzero(lives.born[seats])))
 
@@ -107,19 +107,22 @@ class LifeCycle:
 
     def _assign(
         self,
-        part: Seated,
+        seated: Seated,
         born: Array,
         parents: Array | None,
         agents: Sequence[Hashable],
         who: Array,
     ) -> tuple[Array, Array]:
-        """The bindings and the teams of newborns: their parents', or the assigner's."""
-        group, lives, teams = part.group, self.lives, self.teams
-        bindings, team = np.zeros((2, len(born)), np.int64)
+        """The controllers and the teams of newborns: their parents', or the assigner's."""
+        group, lives, teams = seated.group, self.lives, self.teams
+        controllers, team = np.zeros((2, len(born)), np.int64)
         rest: Array | slice = slice(None)
         if self.inherit and parents is not None:
-            heirs = self._heirs(part, parents)
-            bindings[heirs], team[heirs] = lives.binding[parents[heirs]], lives.team[parents[heirs]]
+            heirs = self._heirs(seated, parents)
+            controllers[heirs], team[heirs] = (
+                lives.controller[parents[heirs]],
+                lives.team[parents[heirs]],
+            )
             rest = np.flatnonzero(~heirs)
         entries, who = born[rest], who[rest]
         if teams is not None and teams.from_env and group.team is not None:
@@ -133,23 +136,23 @@ class LifeCycle:
             def describe(index: int) -> Birth:
                 return self._birth(group, born[index], -1 if parents is None else parents[index])
 
-            births = Births(part.spaces, worlds, team[rest], who, agents, infos, describe)
-            bindings[rest] = self.assigner.bindings(births)
-        return bindings, team
+            births = Births(seated.spaces, worlds, team[rest], who, agents, infos, describe)
+            controllers[rest] = self.assigner.controllers(births)
+        return controllers, team
 
-    def _heirs(self, part: Seated, parents: Array) -> Array:
+    def _heirs(self, seated: Seated, parents: Array) -> Array:
         heirs: Array = parents >= 0
-        for number in np.unique(self.lives.binding[parents[heirs]]).tolist():
-            binding = self.actors.bindings[number]
-            if binding.spaces == part.spaces:
+        for number in np.unique(self.lives.controller[parents[heirs]]).tolist():
+            controller = self.actors.controllers[number]
+            if controller.spaces == seated.spaces:
                 continue
-            heirs[heirs] = self.lives.binding[parents[heirs]] != number
+            heirs[heirs] = self.lives.controller[parents[heirs]] != number
             if not self._warned_of_spaces:
                 self._warned_of_spaces = True
                 warnings.warn(
-                    f"{self.worlds.name}: a child with {part.spaces} cannot inherit the policy "
-                    f"{binding.name!r}, which plays {binding.spaces}; such children are assigned "
-                    "a policy as founders are",
+                    f"{self.worlds.name}: a child with {seated.spaces} cannot inherit the policy "
+                    f"{controller.name!r}, which plays {controller.spaces}; such children are "
+                    "assigned a policy as founders are",
                     stacklevel=2,
                 )
         return heirs
@@ -161,30 +164,32 @@ class LifeCycle:
             parent=lives.agent[parent] if known else None,
             info={} if group.infos is None else group.infos[entry],
             tick=int(self.episodes.ticks[world]),
-            parent_policy=self.actors.bindings[lives.binding[parent]].name if known else None,
+            parent_policy=self.actors.controllers[lives.controller[parent]].name if known else None,
         )
 
-    def _log_births(self, log: LifeLog, seated: Sequence[Seated]) -> None:
+    def _log_births(self, log: LifeLog, groups: Sequence[Seated]) -> None:
         if not log.open and self.episodes.running[0] and not self.episodes.ticks[0]:
             log.start()
-        for part in seated if log.open else ():
-            born = np.flatnonzero(part.flags[: part.group.world.searchsorted(1)] & BORN)
-            agents, _ = identify(self.worlds, part.group, born, ids=True)
-            log.add(self.lives, self.actors, part.seats[born], agents)
+        for seated in groups if log.open else ():
+            born = np.flatnonzero(seated.flags[: seated.group.world.searchsorted(1)] & BORN)
+            agents, _ = identify(self.worlds, seated.group, born, ids=True)
+            log.add(self.lives, self.actors, seated.seats[born], agents)
 
-    def end(self, part: Seated, ended: Array, done: Array) -> None:
-        lives, seats = self.lives, part.seats[ended]
+    def end(self, seated: Seated, ended: Array, done: Array) -> None:
+        lives, seats = self.lives, seated.seats[ended]
         if self._keep_lives:
-            self._note_lives(part, np.flatnonzero(ended & (part.flags & BORN == 0)))
+            self._note_lives(seated, np.flatnonzero(ended & (seated.flags & BORN == 0)))
         if self.teams is not None and self.assigner.reads_results:
-            self.episodes.count_ends(part.group.world[ended], lives.team[seats], lives.born[seats])
+            self.episodes.count_ends(
+                seated.group.world[ended], lives.team[seats], lives.born[seats]
+            )
         log = self.log if self.log and self.log.open else None
         if log or self.actors.following:
-            worlds, terminated = part.group.world[ended], part.flags[ended] & TERMINATED != 0
-            for binding in self.actors.following:
-                if (own := lives.binding[seats] == binding.number).any():
+            worlds, terminated = seated.group.world[ended], seated.flags[ended] & TERMINATED != 0
+            for controller in self.actors.following:
+                if (own := lives.controller[seats] == controller.number).any():
                     last = np.isin(worlds[own], done)
-                    binding.actor.end_lives(seats[own], worlds[own], last, terminated[own])
+                    controller.actor.end_lives(seats[own], worlds[own], last, terminated[own])
             if log:
                 log.end(seats[worlds == 0], terminated[worlds == 0], int(self.episodes.ticks[0]))
         lives.end(seats)
@@ -193,30 +198,30 @@ class LifeCycle:
         if self.log and self.log.open:
             self.log.finish_tick(int(self.episodes.ticks[0]), last=0 in done)
 
-    def count_population(self, bindings: Array) -> None:
-        """Count living agents by binding. The loop counts those of bindings that record rows."""
-        self.agent_ticks += len(bindings)
-        for number, count in enumerate(np.bincount(bindings).tolist()):
-            if count and self.actors.bindings[number].rows is None:
-                self.actors.bindings[number].counts.agent_ticks += count
+    def count_population(self, controllers: Array) -> None:
+        """Count living agents by controller. The loop counts those whose rows are recorded."""
+        self.agent_ticks += len(controllers)
+        for number, count in enumerate(np.bincount(controllers).tolist()):
+            if count and self.actors.controllers[number].rows is None:
+                self.actors.controllers[number].counts.agent_ticks += count
 
-    def _note_lives(self, part: Seated, entries: Array) -> None:
+    def _note_lives(self, seated: Seated, entries: Array) -> None:
         lives, episodes = self.lives, self.episodes
         for entry in entries.tolist():
-            seat, world = part.seats[entry], int(part.group.world[entry])
+            seat, world = seated.seats[entry], int(seated.group.world[entry])
             record: LifeRecord = {
                 "world": episodes.first_world + world,
                 "episode": int(episodes.number[world]),
                 "agent": lives.agent[seat],
-                "policy": self.actors.bindings[lives.binding[seat]].name,
+                "policy": self.actors.controllers[lives.controller[seat]].name,
                 "team": self.teams.names[lives.team[seat]] if self.teams else "",
                 "return": float(lives.total[seat]),
                 "length": int(lives.t[seat]),
-                "ended": "terminated" if part.flags[entry] & TERMINATED else "truncated",
+                "ended": "terminated" if seated.flags[entry] & TERMINATED else "truncated",
                 "life": int(lives.life[seat]),
                 "parent": int(lives.parent[seat]) if lives.parent[seat] >= 0 else None,
                 "born": int(lives.born[seat]),
                 "died": int(episodes.ticks[world]),
             }
             episodes.lives.setdefault(world, []).append(record)
-            episodes.spaces_of.setdefault(world, {})[record["life"]] = part.spaces.key
+            episodes.spaces_of.setdefault(world, {})[record["life"]] = seated.spaces.key

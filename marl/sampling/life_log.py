@@ -26,12 +26,12 @@ class LifeLog:
     def add(
         self, lives: Lives, actors: ActorTable, seats: Array, agents: Sequence[Hashable]
     ) -> None:
-        columns = (seats, lives.binding[seats], lives.life[seats], lives.parent[seats])
+        columns = (seats, lives.controller[seats], lives.life[seats], lives.parent[seats])
         rows = zip(agents, *(part.tolist() for part in (*columns, lives.born[seats])), strict=True)
-        for agent, seat, binding, life, parent, born in rows:
+        for agent, seat, controller, life, parent, born in rows:
             self._living[seat] = {
                 "agent": str(agent),
-                "policy": actors.bindings[binding].name,
+                "policy": actors.controllers[controller].name,
                 "life": life,
                 "parent": parent if parent >= 0 else None,
                 "born": born,

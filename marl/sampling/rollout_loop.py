@@ -13,7 +13,7 @@ from marl.data.history import History
 from marl.data.observations import Observations
 from marl.data.team_records import TeamRecords
 from marl.errors import EnvError
-from marl.sampling.actor_table import ActorTable, PolicyBinding
+from marl.sampling.actor_table import ActorTable, Controller
 from marl.sampling.assigners import PolicyAssigner
 from marl.sampling.episodes import Episodes
 from marl.sampling.life_cycle import LifeCycle
@@ -75,7 +75,7 @@ class RolloutLoop:
         self.actors = ActorTable(episodes.seed, self._count, rank, greedy=greedy)
         self.lives = self.actors.lives
         self.history = self.lives.history = History(worlds.source, self._count)
-        self.turns: list[Movers] = []
+        self.movers: list[Movers] = []
         self.steps = 0
         """The run's decisions before those now in the tables. Schedules read it."""
         self.env_seconds = 0.0
@@ -83,7 +83,7 @@ class RolloutLoop:
         self._max_ticks = max_ticks
         self.keep_lives = keep_lives
         """Whether episodes list their lives. `make_assigner` may still set it."""
-        self.on_infos: Callable[[PolicyBinding, Sequence[Any]], None] | None = None
+        self.on_infos: Callable[[Controller, Sequence[Any]], None] | None = None
         """Hears the infos that come with recorded decisions, and the last one of each life."""
         self.assigner = make_assigner(self)
         self._keep_ids = keep_ids or self.keep_lives
@@ -96,7 +96,9 @@ class RolloutLoop:
 
     @property
     def closed(self) -> int:
-        return sum(binding.rows.closed for binding in self.actors.recording if binding.rows)
+        return sum(
+            controller.rows.closed for controller in self.actors.recording if controller.rows
+        )
 
     def run(self, rows: int, interrupted: Callable[[], bool] = bool) -> bool:
         """Tick until this many rows have closed. False if interrupted; nothing is lost then."""
@@ -120,18 +122,18 @@ class RolloutLoop:
             f"a decision in {ticks:,} ticks; check `assign` and `policies`"
         )
 
-    def cut(self) -> dict[PolicyBinding, Rollout]:
+    def cut(self) -> dict[Controller, Rollout]:
         """Hand over every closed row."""
         self.steps += self.closed
         rollouts = {}
-        for binding in self.actors.recording:
-            assert binding.rows is not None
-            batch = binding.rows.cut(
-                self.lives, np.flatnonzero(self.lives.binding == binding.number)
+        for controller in self.actors.recording:
+            assert controller.rows is not None
+            batch = controller.rows.cut(
+                self.lives, np.flatnonzero(self.lives.controller == controller.number)
             )
-            awaited = binding.rows.save().get("record", np.zeros(0, np.int64))
-            rollouts[binding] = Rollout(
-                batch, binding.team_log.cut(awaited) if binding.team_log else None
+            awaited = controller.rows.save().get("record", np.zeros(0, np.int64))
+            rollouts[controller] = Rollout(
+                batch, controller.team_log.cut(awaited) if controller.team_log else None
             )
         return rollouts
 
@@ -139,15 +141,15 @@ class RolloutLoop:
         episodes = self.episodes
         steps = self.steps + self.closed * episodes.total_worlds // self._count
         orders = []
-        for turn in self.turns:
-            slot, world = np.divmod(turn.seen.seats, self._count)
-            action = self.actors.act(turn.seen, steps)
-            orders.append(Orders(kind=turn.kind, world=world, slot=slot, action=action))
-            if self.actors.need_history and turn.seen.spaces.action.discrete:
+        for movers in self.movers:
+            slot, world = np.divmod(movers.seen.seats, self._count)
+            action = self.actors.act(movers.seen, steps)
+            orders.append(Orders(kind=movers.kind, world=world, slot=slot, action=action))
+            if self.actors.need_history and movers.seen.spaces.action.discrete:
                 self.history.add(world, action)
             if self.assigner.reads_results:
                 episodes.add_to_fingerprints(world, slot, action)
-        self.turns = []
+        self.movers = []
 
         stepping = np.flatnonzero(episodes.running)
         if len(stepping) < self._count:
@@ -171,30 +173,33 @@ class RolloutLoop:
 
     def _absorb(self, tick: Tick, capped: Array | None) -> None:
         lives, episodes = self.lives, self.episodes
-        seated = [self._seat(group, capped) for group in tick.groups]
-        self.life_cycle.begin(seated)
-        paid = self._pay(tick, seated)
-        logs = [binding.team_log for binding in self.actors.recording if binding.team_log]
+        groups = [self._seat(group, capped) for group in tick.groups]
+        self.life_cycle.begin(groups)
+        paid = self._pay(tick, groups)
+        logs = [controller.team_log for controller in self.actors.recording if controller.team_log]
         for log in logs:
-            log.add(tick, seated, episodes, paid, lives)
+            log.add(tick, groups, episodes, paid, lives)
 
-        for part in seated:
-            group, flags = part.group, part.flags
+        for seated in groups:
+            group, flags = seated.group, seated.flags
             infos = None if group.infos is None else objects(group.infos)
-            seen = Observations(part.spaces, lives, part.seats, group.obs, group.mask, infos)
+            seen = Observations(seated.spaces, lives, seated.seats, group.obs, group.mask, infos)
             acts, ended = flags & ACTS != 0, flags & ENDED != 0
-            bindings = lives.binding[part.seats]
-            for binding in self.actors.recording:
-                if binding.spaces == part.spaces and (own := bindings == binding.number).any():
-                    self._record(binding, own, part, seen, acts, ended)
+            controllers = lives.controller[seated.seats]
+            for controller in self.actors.recording:
+                if (
+                    controller.spaces == seated.spaces
+                    and (own := controllers == controller.number).any()
+                ):
+                    self._record(controller, own, seated, seen, acts, ended)
                     if self.on_infos and infos is not None:
-                        self.on_infos(binding, infos[own & (acts | ended)].tolist())
+                        self.on_infos(controller, infos[own & (acts | ended)].tolist())
             if self.life_cycle.inherit:
-                self.life_cycle.count_population(bindings[~ended])
+                self.life_cycle.count_population(controllers[~ended])
             if acts.any():
-                self.turns.append(Movers(group.kind, seen.pick(acts)))
+                self.movers.append(Movers(group.kind, seen.pick(acts)))
             if ended.any():
-                self.life_cycle.end(part, ended, tick.done)
+                self.life_cycle.end(seated, ended, tick.done)
         self.life_cycle.finish_tick(tick.done)
 
         if len(tick.done):
@@ -230,16 +235,16 @@ class RolloutLoop:
         seats = group.slot.astype(np.int64) * self._count + group.world
         return Seated(group, self.worlds.kinds[group.kind], seats, flags)
 
-    def _pay(self, tick: Tick, seated: Sequence[Seated]) -> Array:
+    def _pay(self, tick: Tick, groups: Sequence[Seated]) -> Array:
         """Add the tick's rewards to lives and episodes. Returns them as [worlds, teams]."""
         lives, returns = self.lives, self.episodes.returns
         paid = np.zeros(returns.shape)
-        for part in seated:
-            reward, place = part.group.reward, part.group.world
-            lives.earned[part.seats] += reward
-            lives.total[part.seats] += reward
+        for seated in groups:
+            reward, place = seated.group.reward, seated.group.world
+            lives.earned[seated.seats] += reward
+            lives.total[seated.seats] += reward
             if self.teams is not None:
-                place = place * paid.shape[1] + lives.team[part.seats]
+                place = place * paid.shape[1] + lives.team[seated.seats]
             paid += np.bincount(place, reward, paid.size).reshape(paid.shape)
         for world, agent, amount in tick.strays:
             paid[world, self.teams.number_of(agent, may_add=False) if self.teams else 0] += amount
@@ -248,41 +253,41 @@ class RolloutLoop:
 
     def _record(
         self,
-        binding: PolicyBinding,
+        controller: Controller,
         own: Array,
-        part: Seated,
+        seated: Seated,
         seen: Observations,
         acts: Array,
         ended: Array,
     ) -> None:
-        lives, flags, counts = self.lives, part.flags, binding.counts
+        lives, flags, counts = self.lives, seated.flags, controller.counts
         newborn = flags & BORN != 0
         counts.births += int(np.count_nonzero(own & newborn & ~ended))
         counts.agent_ticks += int(np.count_nonzero(own & ~ended))
         due = own & acts
         if (ending := own & ended).any():
-            due |= ending & (lives.row[part.seats] >= 0)
+            due |= ending & (lives.row[seated.seats] >= 0)
             ending &= ~newborn
-            seats = part.seats[ending]
+            seats = seated.seats[ending]
             counts.lives += len(seats)
             counts.returns += lives.total[seats].sum()
             counts.lengths += lives.t[seats].sum()
             counts.deaths += int(np.count_nonzero(flags[ending] & TERMINATED))
         if not due.any():
             return
-        seen, worlds = seen.pick(due), part.group.world[due]
+        seen, worlds = seen.pick(due), seated.group.world[due]
         labels = {
             "world": worlds + self.episodes.first_world,
             "episode": self.episodes.number[worlds],
         }
         if self._keep_ids:
             labels["agent"] = lives.agent[seen.seats]
-        if binding.keeps_infos and seen.infos is not None:
+        if controller.keeps_infos and seen.infos is not None:
             labels["info"] = seen.infos
-        if binding.team_log:
-            labels["record"] = binding.team_log.numbers(worlds, lives.team[seen.seats])
-        assert binding.rows is not None
-        binding.rows.add(lives, seen.seats, flags[due], binding.actor.inputs(seen), labels)
+        if controller.team_log:
+            labels["record"] = controller.team_log.numbers(worlds, lives.team[seen.seats])
+        assert controller.rows is not None
+        controller.rows.add(lives, seen.seats, flags[due], controller.actor.inputs(seen), labels)
 
 
 def open_loop(

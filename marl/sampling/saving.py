@@ -28,7 +28,7 @@ def restore_counters(loop: RolloutLoop, saved: dict[str, int]) -> None:
 def save_loop(loop: RolloutLoop) -> dict[str, Any] | None:
     """Everything, between two ticks. None if the env cannot be saved.
 
-    "cast" and "roles" are the names under which stored runs have the assigner and the bindings.
+    "cast" and "roles" are the names under which stored runs have the assigner and the controllers.
     """
     worlds, assigner = loop.worlds.save(), loop.assigner.save()
     if worlds is None or assigner is None:
@@ -46,26 +46,26 @@ def save_loop(loop: RolloutLoop) -> dict[str, Any] | None:
         "teams": loop.teams.names if loop.teams else None,
         "rng": loop.actors.rng.bit_generator.state,
         "turns": [
-            (turn.kind, turn.seen.seats, turn.seen.obs, turn.seen.mask, turn.seen.infos)
-            for turn in loop.turns
+            (movers.kind, movers.seen.seats, movers.seen.obs, movers.seen.mask, movers.seen.infos)
+            for movers in loop.movers
         ],
         "roles": [
             {
-                "number": binding.number,
-                "name": binding.name,
-                "spaces": binding.spaces.description,
-                "totals": np.array(astuple(binding.counts), np.float64),
-                "rows": binding.rows.save() if binding.rows else None,
-                "team_log": binding.team_log.save() if binding.team_log else None,
+                "number": controller.number,
+                "name": controller.name,
+                "spaces": controller.spaces.description,
+                "totals": np.array(astuple(controller.counts), np.float64),
+                "rows": controller.rows.save() if controller.rows else None,
+                "team_log": controller.team_log.save() if controller.team_log else None,
             }
-            for binding in loop.actors.bindings.values()
-            if binding.rows or (loop.lives.binding == binding.number).any()
+            for controller in loop.actors.controllers.values()
+            if controller.rows or (loop.lives.controller == controller.number).any()
         ],
     }
 
 
 def restore_loop(loop: RolloutLoop, saved: dict[str, Any]) -> None:
-    binding_of = loop.assigner.binding_of
+    controller_of = loop.assigner.controller_of
     loop.assigner.restore(saved["cast"])
     loop.env_steps = saved["env_steps"]
     loop.life_cycle.agent_ticks = saved["agent_ticks"]
@@ -77,21 +77,21 @@ def restore_loop(loop: RolloutLoop, saved: dict[str, Any]) -> None:
     loop.actors.rng.bit_generator.state = saved["rng"]
     if loop.teams:
         loop.teams.restore(saved["teams"])
-    loop.turns = [
+    loop.movers = [
         Movers(kind, Observations(loop.worlds.kinds[kind], loop.lives, *seen))
         for kind, *seen in saved["turns"]
     ]
-    old_numbers = loop.lives.binding.copy()
-    for part in saved["roles"]:
-        spaces = Spaces.from_description(part["spaces"])
-        binding = (
-            binding_of(part["name"], spaces)
-            if part["name"]
-            else loop.assigner.random_binding(spaces)
+    old_numbers = loop.lives.controller.copy()
+    for stored in saved["roles"]:
+        spaces = Spaces.from_description(stored["spaces"])
+        controller = (
+            controller_of(stored["name"], spaces)
+            if stored["name"]
+            else loop.assigner.random_controller(spaces)
         )
-        loop.lives.binding[old_numbers == part["number"]] = binding.number
-        binding.counts = LifeCounts(*part["totals"].tolist())
-        if binding.rows:
-            binding.rows.restore(part["rows"])
-        if binding.team_log:
-            binding.team_log.restore(part["team_log"])
+        loop.lives.controller[old_numbers == stored["number"]] = controller.number
+        controller.counts = LifeCounts(*stored["totals"].tolist())
+        if controller.rows:
+            controller.rows.restore(stored["rows"])
+        if controller.team_log:
+            controller.team_log.restore(stored["team_log"])

@@ -39,8 +39,8 @@ class TeamLog:
     have no row in this policy's batch.
     """
 
-    def __init__(self, binding: int, worlds: int, with_state: States) -> None:
-        self._binding, self._with_state = binding, with_state
+    def __init__(self, controller: int, worlds: int, with_state: States) -> None:
+        self._controller, self._with_state = controller, with_state
         self._latest = np.full((worlds, 0), -1, np.int64)
         """[worlds, teams]: the open record, or -1."""
         self._made = self._length = 0
@@ -53,7 +53,7 @@ class TeamLog:
         return numbers
 
     def add(
-        self, tick: Tick, seated: Sequence[Seated], episodes: Episodes, paid: Array, lives: Lives
+        self, tick: Tick, groups: Sequence[Seated], episodes: Episodes, paid: Array, lives: Lives
     ) -> None:
         """Take in a tick of the running worlds, in which teams were `paid` [worlds, teams]."""
         if (extra := paid.shape[1] - self._latest.shape[1]) > 0:
@@ -62,11 +62,11 @@ class TeamLog:
         over[tick.done] = True
         followed = (self._latest >= 0) & episodes.running[:, None]
         listed, cut_short = np.zeros_like(followed), np.zeros_like(followed)
-        for part in seated:
-            place = part.group.world, lives.team[part.seats]
+        for seated in groups:
+            place = seated.group.world, lives.team[seated.seats]
             listed[place] = True
-            own = lives.binding[part.seats] == self._binding
-            truncated = part.flags & ENDED == TRUNCATED
+            own = lives.controller[seated.seats] == self._controller
+            truncated = seated.flags & ENDED == TRUNCATED
             followed[place[0][own], place[1][own]] = True
             cut_short[place[0][truncated], place[1][truncated]] = True
         # A team with nobody left at the end goes by what happened to the others.
@@ -86,8 +86,8 @@ class TeamLog:
         self._latest[worlds, teams] = added
         if self._with_state:
             self._add_states(added, worlds, tick)
-        for part in seated:
-            self._add_members(part, over, lives)
+        for seated in groups:
+            self._add_members(seated, over, lives)
 
     def forget(self, worlds: Array) -> None:
         self._latest[worlds] = -1
@@ -118,18 +118,18 @@ class TeamLog:
                     stacklevel=2,
                 )
 
-    def _add_members(self, part: Seated, over: Array, lives: Lives) -> None:
-        group, flags = part.group, part.flags
-        latest_obs = lives.memory(f"latest {part.spaces.key}", group.obs)
-        unseen = part.seats[flags & (BORN | OBSERVED) == BORN]
-        latest_obs[unseen] = part.spaces.obs.blank(len(unseen))
+    def _add_members(self, seated: Seated, over: Array, lives: Lives) -> None:
+        group, flags = seated.group, seated.flags
+        latest_obs = lives.memory(f"latest {seated.spaces.key}", group.obs)
+        unseen = seated.seats[flags & (BORN | OBSERVED) == BORN]
+        latest_obs[unseen] = seated.spaces.obs.blank(len(unseen))
         observed = flags & OBSERVED != 0
-        latest_obs[part.seats[observed]] = group.obs[observed]
+        latest_obs[seated.seats[observed]] = group.obs[observed]
 
-        records = self._latest[group.world, lives.team[part.seats]]
+        records = self._latest[group.world, lives.team[seated.seats]]
         ending = flags & ENDED
         alive = (records >= 0) & ((ending == 0) | ((ending == TRUNCATED) & over[group.world]))
-        entries, seats = self._members.setdefault(part.spaces, []), part.seats[alive]
+        entries, seats = self._members.setdefault(seated.spaces, []), seated.seats[alive]
         entries.append((records[alive], latest_obs[seats], lives.life[seats]))
 
     def cut(self, awaited: Array) -> TeamRecords:
@@ -161,11 +161,15 @@ class TeamLog:
             "latest": self._latest,
             "made": self._made,
             "columns": {name: column[: self._length] for name, column in self._columns.items()},
-            "members": [(key.description, part) for key, part in self._joined_members().items()],
+            "members": [
+                (key.description, columns) for key, columns in self._joined_members().items()
+            ],
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._latest, self._made = saved["latest"], saved["made"]
         self._length = len(saved["columns"]["next"])
         self._columns = saved["columns"]
-        self._members = {Spaces.from_description(key): [part] for key, part in saved["members"]}
+        self._members = {
+            Spaces.from_description(key): [columns] for key, columns in saved["members"]
+        }

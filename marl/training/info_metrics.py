@@ -11,7 +11,7 @@ import numpy as np
 
 from marl.distributed.communicator import Communicator
 from marl.runs.metric_lines import count_keys
-from marl.sampling.actor_table import PolicyBinding
+from marl.sampling.actor_table import Controller
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.settings.base import suggestion
 from marl.training.hooks import Hook, Metrics
@@ -43,7 +43,7 @@ class InfoMetrics(Hook):
         self._warned: set[str] = set()
         loop.on_infos = self._add
 
-    def _add(self, binding: PolicyBinding, infos: Sequence[Mapping[str, Any]]) -> None:
+    def _add(self, controller: Controller, infos: Sequence[Mapping[str, Any]]) -> None:
         for key in self._keys:
             total, count = 0.0, 0
             for info in infos:
@@ -55,7 +55,7 @@ class InfoMetrics(Hook):
                 else:
                     total, count = total + number, count + 1
             if count:
-                sums = self._sums[str(binding.name), key]
+                sums = self._sums[str(controller.name), key]
                 sums[:] = sums[0] + total, sums[1] + count
 
     def after_update(self, trainer: "Trainer", metrics: Metrics) -> Metrics:

@@ -22,7 +22,7 @@ from marl.policies.policy import Policy, seeded
 from marl.policies.serialization import set_weights
 from marl.runs.run_config import RunConfig
 from marl.runs.stored_state import load_stored_state, storable
-from marl.sampling.actor_table import AnyPolicy, PolicyBinding
+from marl.sampling.actor_table import AnyPolicy, Controller
 from marl.sampling.assigners import family, variant
 from marl.sampling.rollout_loop import Rollout, RolloutLoop
 from marl.sampling.team_log import TeamLog
@@ -43,14 +43,15 @@ def _kinds(learner: Learner[Any]) -> list[str]:
 
 
 class LearnerGroup:
-    """Each trainable policy has a binding and a learner, which an algorithm may share."""
+    """Each trainable policy has a controller and a learner, which an algorithm may share."""
 
     def __init__(
         self, run_config: RunConfig, loop: RolloutLoop, comm: Communicator, device: torch.device
     ) -> None:
         self.policies: dict[str, AnyPolicy] = {}
         self.trained: dict[str, Policy] = {}
-        self.bindings: dict[str, PolicyBinding] = {}
+        self.controllers: dict[str, Controller] = {}
+        self.bindings = self.controllers
         """Those of the trained policies."""
         self.steps = 0
         """The run's decisions up to the last update."""
@@ -72,9 +73,9 @@ class LearnerGroup:
     def refresh_frozen(self) -> None:
         """Take up what a hook or a callback has copied into a frozen policy."""
         frozen = {id(policy) for policy in self.networks.values() if not policy.trainable}
-        for binding in self._actors.bindings.values() if frozen else ():
-            if id(binding.policy) in frozen:
-                binding.reload()
+        for controller in self._actors.controllers.values() if frozen else ():
+            if id(controller.policy) in frozen:
+                controller.reload()
 
     @property
     def learners(self) -> dict[str, Learner[Any]]:
@@ -92,9 +93,9 @@ class LearnerGroup:
             with seeded(self._seed_for(name, policy.spaces) + 1):
                 if first != name:
                     self._learners[first].add_policy(name, policy)
-                    self.bindings[name].started = self.bindings[first].started
+                    self.controllers[name].started = self.controllers[first].started
                     continue
-                seed, actor = self._run_config.run.seed, self.bindings[name].actor
+                seed, actor = self._run_config.run.seed, self.controllers[name].actor
                 context = LearnerContext(name, policy, algo, self._comm, seed, actor, self.folder)
                 learner = algo.make_learner(context)
             if not (isinstance(learner, Learner) and hasattr(learner, "policies")):
@@ -134,18 +135,20 @@ class LearnerGroup:
         """The same on every rank, whichever variant of the name each one first gave it."""
         return zlib.crc32(f"{self._run_config.run.seed} {family(name)} {spaces.key}".encode())
 
-    def update(self, rollouts: Mapping[PolicyBinding, Rollout], fresh: int) -> dict[str, float]:
+    def update(self, rollouts: Mapping[Controller, Rollout], fresh: int) -> dict[str, float]:
         """Learn from rollouts that hold `fresh` decisions over all ranks. Returns metrics."""
         metrics: dict[str, float] = {}
         for first, learner in self.learners.items():
             others = [
-                rollouts[self.bindings[x]].batch for x in self.trained if x not in learner.policies
+                rollouts[self.controllers[x]].batch
+                for x in self.trained
+                if x not in learner.policies
             ]
             own = {
-                name: dataclasses.replace(rollouts[self.bindings[name]], others=others)
+                name: dataclasses.replace(rollouts[self.controllers[name]], others=others)
                 for name in learner.policies
             }
-            learned = run_update(learner, own, self.steps, self.bindings[first].started)
+            learned = run_update(learner, own, self.steps, self.controllers[first].started)
             metrics |= {policy_key(first, metric): value for metric, value in learned.items()}
         self.steps += fresh
         return metrics
@@ -155,18 +158,18 @@ class LearnerGroup:
         for name in weights:
             set_weights(self.trained[name], weights[name])
             self._learners.pop(self._first_of_learner(name), None)
-            self.bindings[name].started = self.steps
+            self.controllers[name].started = self.steps
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "learners": {name: storable(learner) for name, learner in self.learners.items()},
             "learner_kinds": {name: _kinds(learner) for name, learner in self.learners.items()},
-            "clocks": {name: binding.started for name, binding in self.bindings.items()},
+            "clocks": {name: controller.started for name, controller in self.controllers.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, started in state["clocks"].items():
-            self.bindings[name].started = started
+            self.controllers[name].started = started
         for name, saved in state["learners"].items():
             if name not in self.learners:  # The algorithm has changed to one that shares a learner.
                 continue
@@ -209,7 +212,7 @@ class LearnerGroup:
             return
         algo = self._algo(name)
         algo.check_policy(name, policy)
-        binding = self._actors.add(
+        controller = self._actors.add(
             name,
             policy,
             policy.spaces,
@@ -217,10 +220,12 @@ class LearnerGroup:
             record=True,
             exploration=algo.needs_exploration,
         )
-        binding.started, binding.keeps_infos = self.steps, algo.needs_infos
+        controller.started, controller.keeps_infos = self.steps, algo.needs_infos
         if algo.needs_team_records:
-            binding.team_log = TeamLog(binding.number, self._actors.lives.worlds, algo.needs_state)
-        self.trained[name], self.bindings[name] = policy, binding
+            controller.team_log = TeamLog(
+                controller.number, self._actors.lives.worlds, algo.needs_state
+            )
+        self.trained[name], self.controllers[name] = policy, controller
 
     def create(self, name: str, spaces: Spaces, info: Mapping[str, Any]) -> None:
         sizes = info_sizes(self._net(name), info)
@@ -245,9 +250,11 @@ class LearnerGroup:
         net, league, assign = self._run_config.net, self._run_config.league, self._run_config.assign
         known = {"*", *self.policies, *map(family, self.policies)}
         known |= {name.rpartition("/")[0] for name in self.policies}  # A run given under one name.
-        bindings = self._actors.bindings.values()
+        controllers = self._actors.controllers.values()
         played = {
-            binding.name for binding in bindings if binding.rows is None or binding.rows.length
+            controller.name
+            for controller in controllers
+            if controller.rows is None or controller.rows.length
         }
         nets = net.items() if isinstance(net, Mapping) else ()
         assigned = dict.fromkeys(assign.values()) if isinstance(assign, Mapping) else ()
@@ -277,8 +284,8 @@ class LearnerGroup:
         """Give every rank the same policies under the same names. The lowest rank names first."""
         own = {}
         for name, _, _ in newcomers[self._comm.rank]:
-            binding = self.bindings.pop(name)
-            own[family(name), binding.spaces] = binding, self.trained.pop(name)
+            controller = self.controllers.pop(name)
+            own[family(name), controller.spaces] = controller, self.trained.pop(name)
             del self.policies[name]
         for name, description, sizes in (each for made in newcomers for each in made):
             spaces = Spaces.from_description(description)
@@ -291,6 +298,10 @@ class LearnerGroup:
             if (family(name), spaces) not in own:
                 self._build(name, spaces, sizes)
                 continue
-            binding, policy = own[family(name), spaces]
-            binding.name = name
-            self.policies[name], self.trained[name], self.bindings[name] = policy, policy, binding
+            controller, policy = own[family(name), spaces]
+            controller.name = name
+            self.policies[name], self.trained[name], self.controllers[name] = (
+                policy,
+                policy,
+                controller,
+            )

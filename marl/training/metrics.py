@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from marl.data.batch import Array
-from marl.sampling.actor_table import LifeCounts, PolicyBinding
+from marl.sampling.actor_table import Controller, LifeCounts
 from marl.sampling.rollout_loop import RolloutLoop
 
 
@@ -25,24 +25,28 @@ class Counts:
 
     @classmethod
     def take(
-        cls, loop: RolloutLoop, bindings: Mapping[str, PolicyBinding], names: Iterable[str]
+        cls, loop: RolloutLoop, controllers: Mapping[str, Controller], names: Iterable[str]
     ) -> "Counts":
-        """`bindings` are those that train, and `names` are of all the run's policies."""
+        """`controllers` are those that train, and `names` are of all the run's policies."""
         shares = dict.fromkeys(names if loop.life_cycle.inherit else (), 0.0)
-        for binding in loop.actors.bindings.values():
-            if binding.name in shares:
-                shares[binding.name] += binding.counts.agent_ticks
+        for controller in loop.actors.controllers.values():
+            if controller.name in shares:
+                shares[controller.name] += controller.counts.agent_ticks
         counts = cls(
-            {name: binding.rows.closed for name, binding in bindings.items() if binding.rows},
-            {name: binding.counts for name, binding in bindings.items()},
+            {
+                name: controller.rows.closed
+                for name, controller in controllers.items()
+                if controller.rows
+            },
+            {name: controller.counts for name, controller in controllers.items()},
             loop.episodes.totals.copy(),
             loop.world_ticks,
             loop.env_steps,
             loop.life_cycle.agent_ticks,
             shares,
         )
-        for binding in loop.actors.bindings.values():
-            binding.counts = LifeCounts()
+        for controller in loop.actors.controllers.values():
+            controller.counts = LifeCounts()
         loop.life_cycle.agent_ticks = 0
         loop.episodes.totals[:], loop.world_ticks, loop.env_steps = 0, 0, 0
         return counts

@@ -13,7 +13,7 @@ from marl.errors import SettingsError
 from marl.evaluation.partners import find_partners
 from marl.evaluation.seating import Roster, RosterAssigner, trainers_roster
 from marl.runs.run_config import RunConfig
-from marl.sampling.actor_table import AnyPolicy, PolicyBinding
+from marl.sampling.actor_table import AnyPolicy, Controller
 from marl.sampling.assigners import Births, PolicyAssigner, variant
 from marl.sampling.naming import with_birth
 from marl.sampling.rollout_loop import RolloutLoop
@@ -108,18 +108,18 @@ class TrainingAssigner(RosterAssigner):
         self._kinds, self._most = loop.worlds.kinds, run_config.run.max_policies
         self._has_warned = False
 
-    def bind(self, name: str, spaces: Spaces) -> PolicyBinding:
-        trained = self._learner_group.bindings.get(name)
+    def new_controller(self, name: str, spaces: Spaces) -> Controller:
+        trained = self._learner_group.controllers.get(name)
         return trained or self.actors.add(name, self.roster[name], spaces)
 
-    def binding_for(self, births: Births, who: int, team: str) -> PolicyBinding:
+    def controller_for(self, births: Births, who: int, team: str) -> Controller:
         agent, spaces, roster = births.agents[who], births.spaces, self.roster
         assigned = roster.assigned(agent, lambda: births.describe(who))
         name = assigned or self._name or prefix(agent)
-        if binding := self._bindings.get((name, spaces)):
-            return binding
+        if controller := self._controllers.get((name, spaces)):
+            return controller
         if found := roster.named(name, agent, team, spaces, None):
-            return self.binding_of(found, spaces)
+            return self.controller_of(found, spaces)
         if name in roster or name in roster.nested:
             if assigned:
                 raise roster.cannot_play(assigned, agent, spaces)
@@ -127,17 +127,17 @@ class TrainingAssigner(RosterAssigner):
         if not self._learner_group.full and not self._rest_is_reserved(spaces):
             info = {} if births.infos is None else births.infos[np.argmax(births.who == who)]
             self._learner_group.create(name, spaces, info)
-            return self.binding_of(name, spaces)
+            return self.controller_of(name, spaces)
         reason = f"{name!r} would be more than max_policies={self._most} policies"
         if assigned:
             raise SettingsError(f"agent {agent!r} cannot play: {reason}")
         return self._shared_policy(agent, spaces, reason)
 
-    def _shared_policy(self, agent: Hashable, spaces: Spaces, reason: str) -> PolicyBinding:
+    def _shared_policy(self, agent: Hashable, spaces: Spaces, reason: str) -> Controller:
         """An agent beyond `max_policies` shares a policy that fits, and is trained with it."""
         for name in self.roster.fitting(spaces):
             if getattr(self.roster[name], "plays_the_rest", False):
-                return self.binding_of(name, spaces)
+                return self.controller_of(name, spaces)
         if not (fitting := self._trained_with(spaces)):
             return self.stand_in(agent, spaces, reason)
         self._learner_group.trained[name := min(fitting)].plays_the_rest = True
@@ -149,14 +149,16 @@ class TrainingAssigner(RosterAssigner):
                 "assign={'*': 'shared'}",
                 stacklevel=2,
             )
-        return self.binding_of(name, spaces)
+        return self.controller_of(name, spaces)
 
     def _trained_with(self, spaces: Spaces) -> list[str]:
-        return [name for name, own in self._learner_group.bindings.items() if own.spaces == spaces]
+        return [
+            name for name, own in self._learner_group.controllers.items() if own.spaces == spaces
+        ]
 
     def _rest_is_reserved(self, spaces: Spaces) -> bool:
         """Whether the last places must go to spaces that would otherwise have no policy."""
         if self.reads_ids or not self._trained_with(spaces):
             return False
-        served = {binding.spaces for binding in self.actors.bindings.values()}
-        return len(self._learner_group.bindings) + len({*self._kinds} - served) >= self._most
+        served = {controller.spaces for controller in self.actors.controllers.values()}
+        return len(self._learner_group.controllers) + len({*self._kinds} - served) >= self._most

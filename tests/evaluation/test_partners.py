@@ -114,4 +114,4 @@ def test_qmix_does_not_split_a_speaker_from_its_listener(env):
     with marl.Trainer(env, marl.QMIX(), net=NET, **ONE) as trainer:
         loop = trainer._loop
         assert loop.teams.names == ["", "speaker+listener"]
-        assert loop.lives.team[loop.lives.binding >= 0].tolist() == [1, 1]
+        assert loop.lives.team[loop.lives.controller >= 0].tolist() == [1, 1]

@@ -159,7 +159,7 @@ def test_a_resume_carries_on_exactly_and_ancestors_can_be_played(tmp_path):
 @pytest.mark.filterwarnings("ignore:the running episodes")
 def test_where_episodes_restart_the_living_found_the_new_ones(tmp_path):
     def living(trainer):
-        return kinds(trainer._learner_group.bindings["cell"].actor.population.sample(999, rng))
+        return kinds(trainer._learner_group.controllers["cell"].actor.population.sample(999, rng))
 
     rng, algo = np.random.default_rng(0), marl.Evolution(mutation=0, batch_size=100)
     with marl.Trainer(Dynasty, algo, num_envs=2, out=tmp_path) as trainer:

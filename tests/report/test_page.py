@@ -10,7 +10,7 @@ import pytest
 import marl
 from marl.evaluation.layout import Layout
 from marl.league import Uniform
-from marl.league.entrants import Entrant
+from marl.league.competitors import Competitor
 from marl.league.pool import Pool
 from marl.report import write_report
 from marl.report.comparison import over_seeds
@@ -102,12 +102,12 @@ def test_a_long_log_is_thinned_and_its_damage_skipped(tmp_path):
 def test_a_pool_of_thousands_makes_a_small_section():
     pool = Pool(Layout({"red": [], "blue": []}, solo=False, symmetric=True))
     main = {"sides": ("main",), "learner": "main", "role": "main", "line": "main"}
-    pool.add(Entrant("main", "live", **main))
+    pool.add(Competitor("main", "live", **main))
     for number in range(2000):
         pool.steps = number
         if number:
             pool.payoff.record("main", f"main@{number // 2}", 1.0)
-        pool.add_snapshot(Entrant(f"main@{number}", "snapshot", steps=number, **main))
+        pool.add_snapshot(Competitor(f"main@{number}", "snapshot", steps=number, **main))
     text = "".join(standings(pool, Log(), "decisions", Exhibits()))
     assert len(text) < 100_000
     cells = re.findall(r'title="main@(\d+) [^"]*against main@(\d+)[^"]*">(\d+)<', text)

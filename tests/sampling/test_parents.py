@@ -192,7 +192,9 @@ def test_parents_carry_on_exactly_after_a_resume(tmp_path):
         for steps in stops:
             with marl.Trainer.resume(out, steps=steps) as trainer:
                 metrics, lives = trainer.train(), trainer._loop.lives
-        return metrics["policy/even/share"], np.where(lives.binding < 0, -2, lives.parent).tolist()
+        return metrics["policy/even/share"], np.where(
+            lives.controller < 0, -2, lives.parent
+        ).tolist()
 
     whole = run(tmp_path / "a", [1500])
     assert whole == run(tmp_path / "b", [700, 1500]) and max(whole[1]) > 60

@@ -107,14 +107,14 @@ REPLAYS = {"batch_size": 32, "minibatch_size": 16, "warmup": 16, "replay_ratio":
 def test_a_resume_is_exact_before_and_just_after_an_exploiter_is_reset(options, tmp_path):
     options = SMALL | options | {"num_envs": 4, "main_exploiters": 1, "exploiter_timeout": 24}
     with marl.League(out=tmp_path / "whole", **options) as league:
-        bindings = league._learner_group.bindings.values()
+        controllers = league._learner_group.controllers.values()
         for reset in range(1, 20):
             shutil.copytree(tmp_path / "whole", tmp_path / str(reset - 1))
             updates(league, 1)
-            if any(binding.started for binding in bindings):
+            if any(controller.started for controller in controllers):
                 break
         shutil.copytree(tmp_path / "whole", tmp_path / str(reset))
-        assert league.steps in [binding.started for binding in bindings]
+        assert league.steps in [controller.started for controller in controllers]
         updates(league, 3)
         expected = outcome_of(league)
     for stop in (reset - 1, reset):

@@ -224,7 +224,7 @@ def test_memory_does_not_grow_with_the_ids_that_pass_through(tmp_path):
         before = held()
         trainer.train(100_000)
         assert held() - before < 2000
-        assert len(trainer._loop.lives.binding) < 1000
+        assert len(trainer._loop.lives.controller) < 1000
 
 
 @pytest.mark.filterwarnings("ignore:.*plays randomly")

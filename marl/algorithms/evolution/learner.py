@@ -95,7 +95,7 @@ class PopulationActor(NetworkActor):
         self.shown = np.zeros(0, np.float32)
         """The genome that the policy had when we last looked."""
 
-    def load(self, binding: int, policy: Any) -> None:
+    def load(self, controller: int, policy: Any) -> None:
         """Weights that someone else put into the policy found a new population."""
         genome, unevolved = self.policy.genome, self.policy.unevolved
         if not np.array_equal(genome, self.shown):

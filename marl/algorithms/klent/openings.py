@@ -26,25 +26,25 @@ class RandomOpenings(Actor):
     def inputs(self, seen: Observations) -> dict[str, Array]:
         return self._actor.inputs(seen)
 
-    def load(self, binding: int, policy: Any) -> None:
-        self._actor.load(binding, policy)
+    def load(self, controller: int, policy: Any) -> None:
+        self._actor.load(controller, policy)
 
-    def unload(self, binding: int) -> None:
-        self._actor.unload(binding)
+    def unload(self, controller: int) -> None:
+        self._actor.unload(controller)
 
     def decide(
         self, seen: Observations, rng: np.random.Generator, greedy: bool
     ) -> dict[str, Array]:
         lives = seen.lives
-        living = np.flatnonzero(lives.binding >= 0)
+        living = np.flatnonzero(lives.controller >= 0)
 
         def per_world(values: Array) -> Array:
             return np.bincount(living % lives.worlds, values[living]).astype(np.int64)[seen.world]
 
-        others = per_world(lives.binding != lives.binding[seen.seats[0]])
+        others = per_world(lives.controller != lives.controller[seen.seats[0]])
         # Hashed from the lives' numbers, so that there is no state for a checkpoint to keep.
         seat, length = np.divmod(_mixed(per_world(lives.life), lives.seed), self._most_moves + 1)
-        at_random = (seen.seats // lives.worlds - seat) % per_world(lives.binding >= 0) == 0
+        at_random = (seen.seats // lives.worlds - seat) % per_world(lives.controller >= 0) == 0
         left = np.where(others, 0, length - per_world(lives.t))
         lives.epsilon[seen.seats] = at_random & (left > 0)
         return {**self._actor.decide(seen, rng, greedy), "in_opening": (left > 1) & ~at_random}

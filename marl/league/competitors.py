@@ -1,4 +1,4 @@
-"""The entrants of a league or a tournament, and their line-ups."""
+"""The competitors of a league or a tournament, and their line-ups."""
 
 from __future__ import annotations
 
@@ -18,25 +18,25 @@ OPPONENT_MARK = "(opponent)"
 """In place of a side, it marks the networks that a league stored for its fixed opponents."""
 
 
-class Part(NamedTuple):
-    """One policy of an entrant. Teams whose members differ in spaces need several."""
+class NamedPolicy(NamedTuple):
+    """One policy of a competitor. Teams whose members differ in spaces need several."""
 
     name: str
     spaces: str | None
     """The key of its spaces. None for a bot, which fits any."""
     team: str = ""
-    """The team or the prefix that it is named after, which counts where several parts fit."""
+    """The team or the prefix that it is named after, which counts where several policies fit."""
     policy: AnyPolicy | None = None
     """None while it is in a store."""
 
 
 @dataclass(eq=False, slots=True)
-class Entrant:
+class Competitor:
     """A live learner, a fixed opponent or a snapshot."""
 
     name: str
     kind: Literal["live", "fixed", "snapshot"]
-    parts: list[Part] = field(default_factory=list)
+    policies: list[NamedPolicy] = field(default_factory=list)
     store: PolicyStore | None = None
     sides: tuple[str, ...] = ()
     """The sides that it plays in a league. Empty for an external snapshot that cannot play."""
@@ -66,26 +66,26 @@ class Entrant:
     @property
     def places(self) -> int:
         """The room that it takes in the cache."""
-        return len(self.parts) if self.store is not None else 0
+        return len(self.policies) if self.store is not None else 0
 
-    def fitting(self, spaces: Spaces) -> list[Part]:
-        return [part for part in self.parts if part.spaces in (None, spaces.key)]
+    def fitting(self, spaces: Spaces) -> list[NamedPolicy]:
+        return [named for named in self.policies if named.spaces in (None, spaces.key)]
 
     def can_play(self, team: str, teams: Mapping[str, Iterable[Spaces]]) -> bool:
         """A snapshot of one team's learner plays only that team, though others' spaces may fit."""
-        if self.external and (own := self.parts[0].team) in teams and own != team:
+        if self.external and (own := self.policies[0].team) in teams and own != team:
             return False
         return all(map(self.fitting, teams[team]))
 
 
-def stored_entrants(entries: Mapping[str, Entry]) -> dict[str, list[Part]]:
-    """Group a store's snapshots: `main-<key of its spaces>@3` is a part of the player `main@3`."""
-    players: dict[str, list[Part]] = {}
+def stored_competitors(entries: Mapping[str, Entry]) -> dict[str, list[NamedPolicy]]:
+    """Group a store's snapshots: `main-<key of its spaces>@3` belongs to the player `main@3`."""
+    players: dict[str, list[NamedPolicy]] = {}
     for name, entry in entries.items():
         player = name.replace(f"-{entry.spaces}", "")
         side = entry.side.removesuffix(OPPONENT_MARK) or _side_in_name(player)
-        part = Part(name, entry.spaces, side)
-        players.setdefault(player, []).append(part)
+        named = NamedPolicy(name, entry.spaces, side)
+        players.setdefault(player, []).append(named)
     return players
 
 
@@ -99,13 +99,13 @@ class Game:
 
     __slots__ = ("home", "players", "reads_ids", "rivals", "stored")
 
-    def __init__(self, home: str, players: dict[str, Entrant]) -> None:
+    def __init__(self, home: str, players: dict[str, Competitor]) -> None:
         self.home, self.players = home, players
         self.rivals = [(team, p.name) for team, p in players.items() if p is not players[home]]
         """(team, player) for each result. Empty when a learner plays itself."""
         self.stored = [p for p in dict.fromkeys(players.values()) if p.store is not None]
         self.reads_ids = any(p.rule is not None and p.rule.reads_ids for p in players.values())
 
-    def trains(self, player: Entrant) -> bool:
+    def trains(self, player: Competitor) -> bool:
         """A main does not learn from an exploiter's game, which its matchmaker did not choose."""
         return player.live and player.role == self.players[self.home].role
