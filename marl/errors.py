@@ -1,5 +1,9 @@
 """Errors whose message is meant for the user. The command line shows them without a traceback."""
 
+import sys
+
+ERROR_PREFIX, WARNING_PREFIX = "marl: error: ", "marl: warning: "
+
 
 class MarlError(Exception):
     """The base of every error that this library raises on purpose."""
@@ -32,3 +36,13 @@ class StorageError(MarlError, OSError):
 
 class TrainingError(MarlError, RuntimeError):
     """Training cannot go on: a loss is not finite, or a rank was lost."""
+
+
+def error_text(error: MarlError) -> str:
+    """As a command prints it: with its notes, and with no traceback."""
+    return "\n".join([f"{ERROR_PREFIX}{error}", *getattr(error, "__notes__", ())])
+
+
+def print_warning(message: Warning | str, *details: object, **more: object) -> None:
+    """A `warnings.showwarning` that prints one line."""
+    print(f"{WARNING_PREFIX}{' '.join(str(message).split())}", file=sys.stderr, flush=True)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from marl import __version__
-from marl.errors import MarlError, SettingsError
+from marl.errors import MarlError, SettingsError, error_text, print_warning
 
 __all__ = ["main"]
 
@@ -36,12 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
+        warnings.showwarning = print_warning
         try:
             return _dispatch(list(sys.argv[1:] if argv is None else argv))
         except MarlError as error:
-            notes = getattr(error, "__notes__", ())
-            print(f"marl: error: {error}", *notes, sep="\n", file=sys.stderr)
+            print(error_text(error), file=sys.stderr)
             return 2 if isinstance(error, SettingsError) else 1
         except KeyboardInterrupt:
             print("marl: interrupted", file=sys.stderr)
@@ -107,7 +106,3 @@ def _usage() -> str:
             "\n`marl COMMAND --help` lists a command's options, and `marl --version` the version.",
         ]
     )
-
-
-def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
-    print(f"marl: warning: {' '.join(str(message).split())}", file=sys.stderr)

@@ -44,6 +44,8 @@ class SweepOptions(Settings):
     """Train leagues."""
     jobs: Some | None = None
     """Runs at a time. By default as many as fit the cores."""
+    trust: bool = False
+    """Import and call the code that unfinished runs from elsewhere name, to carry them on."""
 
 
 def read_arguments(argv: Sequence[str]) -> dict[str, Any]:

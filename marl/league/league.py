@@ -64,7 +64,7 @@ class League(Trainer):
     def _choose_settings(self, launch: Launch) -> None:
         super()._choose_settings(launch)
         if not (launch.checkpoint or launch.policies or "algo" in launch.settings_given):
-            launch.run_config, self._chosen_method = with_default_method(
+            launch.run_config, self._display.chosen_method = with_default_method(
                 launch.run_config, launch.settings_given, has_opponents=bool(launch.opponents)
             )
 

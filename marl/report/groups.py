@@ -17,6 +17,8 @@ BESIDE_THE_RESULT = (
 )
 """Run settings that say where and how a run is carried out, and not what it learns."""
 
+_FOLDER_OF_ENV = re.compile(r".*[/\\](?=[^/\\]*\.py:)|(?<=\w)@.*")
+"""In "folder/file.py:Name" and in "module:Name@folder"."""
 _Key = TypeVar("_Key", bound=Hashable)
 _ONLY_WATCHING = ("log_infos", "eval_every", "eval_episodes", "eval_metric")
 _IGNORED = {f"run.{name}" for name in (*BESIDE_THE_RESULT, "seed", *_ONLY_WATCHING)}
@@ -48,7 +50,7 @@ def _is_of_task(name: str) -> bool:
 def _task_names(runs: Sequence[LoggedRun]) -> dict[str, str]:
     names: dict[str, str] = {}
     by_env = _split(runs, lambda run: run.settings["env"])
-    short = {env: re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", env) for env in by_env}
+    short = {env: _FOLDER_OF_ENV.sub("", env) for env in by_env}
     for env, same in by_env.items():
         shown = short[env] if Counter(short.values())[short[env]] == 1 else env
         keys = _differing_settings([same], _is_of_task)

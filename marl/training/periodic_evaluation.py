@@ -82,7 +82,7 @@ class PeriodicEvaluation(Hook):
         known: dict[str, Any] = {**scheme.opponents(), **launch.eval_opponents}
         player = known.get(name, name)
         # A stored reference only says where a path was, so it runs no code that `name` would not.
-        found = "" if "eval_against" in launch.given_again else self._references.get(name, "")
+        found = "" if "eval_against" in launch.settings_given else self._references.get(name, "")
         if name not in known and found.rpartition(":")[1:] == name.rpartition(":")[1:]:
             player = found or name
         elif name not in known and os.path.isdir(found):

@@ -14,13 +14,15 @@ from rich.table import Table
 from rich.text import Text
 
 from marl.runs.metric_lines import MetricLine, weighted_mean
-from marl.runs.run_config import RunConfig
 from marl.settings.per_policy import each
-from marl.terminal import Display, clock, number, percent, say, table
+from marl.terminal import Display, clock, is_watched, number, percent, say, table
+from marl.training.launch import Launch
 from marl.worlds import EnvSource
 from marl_envs.registry import is_native, make_native
 
 _LINE_SECONDS = 5.0
+_QUIET_SECONDS = 2.0
+"""At the start of each later `train`, so that a loop of short calls does not fill the screen."""
 _RECENT_UPDATES, _MOST_UPDATES = 20, 500
 _MAX_POLICIES_SHOWN = 8
 _PHASES = ("env", "act", "learn", "other")
@@ -137,32 +139,49 @@ class Progress:
         ).format_map(self._lines[-1])
 
 
-@contextlib.contextmanager
-def showing(steps: int, target: int, delay: float) -> Iterator[Callable[[MetricLine], None]]:
-    """Yields the function to call with each update's metrics. It is silent for `delay` seconds."""
-    progress, shown_from = Progress(steps, target), time.monotonic() + delay
+class ProgressDisplay:
+    """Shows each call of `train`, and before the first what is being trained."""
 
-    def update(metrics: MetricLine) -> None:
-        progress.add(metrics)
-        if time.monotonic() >= shown_from:
-            display.update()
+    def __init__(self, launch: Launch, source: EnvSource, *, allowed: bool) -> None:
+        self._launch, self._source, self._allowed = launch, source, allowed
+        self._has_shown = False
+        self.chosen_method = ""
+        """A league's sentence on the method that it chose."""
 
-    with contextlib.closing(Display(progress.panel, progress.line, _LINE_SECONDS)) as display:
-        if display.redraws and not delay:
-            display.update()
-        yield update
+    @contextlib.contextmanager
+    def showing(
+        self, steps: int, target: int, wanted: bool | None
+    ) -> Iterator[Callable[[MetricLine], None]]:
+        """Yields the function to call with each update's metrics."""
+        if not self._allowed or not (is_watched() if wanted is None else wanted):
+            yield lambda _: None
+            return
+        delay = _QUIET_SECONDS if self._has_shown and wanted is None else 0.0
+        if not self._has_shown:
+            self._introduce()
+        self._has_shown = True
+        progress, shown_from = Progress(steps, target), time.monotonic() + delay
 
+        def update(metrics: MetricLine) -> None:
+            progress.add(metrics)
+            if time.monotonic() >= shown_from:
+                display.update()
 
-def introduce(config: RunConfig, source: EnvSource, out: Path | None, chosen_method: str) -> None:
-    method = ", ".join(dict.fromkeys(type(algo).__name__ for algo in each(config.algo)))
-    if out and out.is_relative_to(Path.cwd()):
-        out = out.relative_to(Path.cwd())
-    say(
-        f"{method}{' league' if config.league else ''} on {source.name}: {config.run.num_envs} "
-        f"worlds, {config.run.workers} workers{f', folder {out}' if out else ''}"
-    )
-    for line in filter(None, (chosen_method, twin_hint(source))):
-        say(line)
+        with contextlib.closing(Display(progress.panel, progress.line, _LINE_SECONDS)) as display:
+            if display.redraws and not delay:
+                display.update()
+            yield update
+
+    def _introduce(self) -> None:
+        config, out = self._launch.run_config, self._launch.out
+        method = ", ".join(dict.fromkeys(type(algo).__name__ for algo in each(config.algo)))
+        if out and out.is_relative_to(Path.cwd()):
+            out = out.relative_to(Path.cwd())
+        league, folder = " league" if config.league else "", f", folder {out}" if out else ""
+        sizes = f"{config.run.num_envs} worlds, {config.run.workers} workers"
+        say(f"{method}{league} on {self._source.name}: {sizes}{folder}")
+        for line in filter(None, (self.chosen_method, twin_hint(self._source))):
+            say(line)
 
 
 def twin_hint(source: EnvSource) -> str | None:

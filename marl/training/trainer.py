@@ -1,12 +1,10 @@
 """Collect, learn, log, repeat."""
 
 import contextlib
-import dataclasses
 import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -14,17 +12,11 @@ from typing import Any, Self
 import numpy as np
 
 from marl.algorithms.base import Algorithm
-from marl.data.archive import why_unstorable
-from marl.data.genealogy import write_lives
 from marl.distributed import ranks
 from marl.distributed.communicator import Communicator
 from marl.errors import MarlError, SettingsError, TrainingError
-from marl.runs.checkpoint_files import Checkpoint, write_checkpoint
-from marl.runs.checkpoints import stored_policies
-from marl.runs.config_file import write_config
-from marl.runs.metrics_log import MetricsLog
+from marl.runs.checkpoint_files import Checkpoint
 from marl.runs.plan import make_plan
-from marl.runs.run_config import RunConfig, encode_run_config
 from marl.runs.run_folder import RunFolder, check_unused
 from marl.sampling import saving
 from marl.sampling.actor_table import AnyPolicy
@@ -35,7 +27,6 @@ from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.net import NetLike
 from marl.settings.per_policy import Naming, each
-from marl.terminal import is_watched
 from marl.training.best import BestCheckpoint
 from marl.training.env_calls import EnvArgsWatch, EnvCalls
 from marl.training.hooks import (
@@ -51,16 +42,14 @@ from marl.training.launch import Launch, new_launch, resumed_launch
 from marl.training.learner_group import LearnerGroup
 from marl.training.metrics import Counts, sampling_metrics
 from marl.training.periodic_evaluation import PeriodicEvaluation
-from marl.training.progress import introduce, showing
+from marl.training.progress import ProgressDisplay
 from marl.training.rank_sync import RankSync, join_ranks
+from marl.training.run_writer import RunWriter
 from marl.training.scheme import Scheme
 from marl.training.signals import StopSignals
 from marl.training.warm_start import WarmStart
-from marl.training.workers import with_workers
+from marl.training.workers import choose_workers
 from marl.worlds import EnvSource, Mask, strictest
-
-_QUIET_SECONDS = 2.0
-"""Of each later call of `train`, so that a loop of short calls does not fill the screen."""
 
 
 class Trainer:
@@ -172,7 +161,7 @@ class Trainer:
             StopSignals() as signals,
             torch_threads(self._run.threads),
             self._rank_sync.together(),
-            self._showing(progress) as show,
+            self._display.showing(self.steps, target, progress) as show,
         ):
             with self._saving_on_fault():
                 self._rank_sync.meet()
@@ -182,7 +171,8 @@ class Trainer:
             while self.steps < self._target and self._update(signals, stop):
                 with self._between_updates():
                     self._run_hooks()
-                    self._save_if_due()
+                    if self._writer.is_due():
+                        self.save()
                     show(self._metrics)
                     stop = callback is not None and self._call(callback)
                     if self._folder:
@@ -212,7 +202,7 @@ class Trainer:
             raise SettingsError("there is nowhere to save: give the trainer out='runs/name'")
         if self._closed:
             raise MarlError("this trainer is closed, so it no longer owns its run folder")
-        self._write_checkpoint(exact=self._comm.size == 1)
+        self._writer.save(exact=self._comm.size == 1)
 
     def close(self) -> None:
         """Stop workers and ranks, and release the run folder."""
@@ -235,9 +225,7 @@ class Trainer:
     ) -> None:
         self._cleanup, self._closed = contextlib.ExitStack(), False
         self._folder: RunFolder | None = None
-        self._log: MetricsLog | None = None
-        writes = self._may_show = comm is None and ranks.first_on_machine()
-        self._chosen_method, self._has_shown = "", False
+        writes = comm is None and ranks.first_on_machine()
         try:
             # The lock comes first, so that we never read a run that is still being written.
             if resumed and writes:
@@ -247,6 +235,7 @@ class Trainer:
                 check_unused(launch.out)
             config = launch.run_config
             self._source = EnvSource(config.env, config.env_args, config.mask)
+            self._display = ProgressDisplay(launch, self._source, allowed=writes)
             if comm is None:
                 self._choose_settings(launch)
             self._scheme = self._scheme_class(launch, self._source)
@@ -258,7 +247,10 @@ class Trainer:
                 if launch.out and writes and not resumed:
                     self._open_folder(launch.out, new=True)
                 self._begin_run(launch)
-                self._begin_logs(resumed is not None)
+                if self._folder and not resumed:
+                    self.save()
+                self._writer.begin()
+                self._scheme.after_first_checkpoint()
         except BaseException:
             if self._folder:
                 self._folder.abandon()
@@ -267,16 +259,7 @@ class Trainer:
 
     def _choose_settings(self, launch: Launch) -> None:
         """Settle what the caller has left open, before other ranks get the launch."""
-        config, given = launch.run_config, "workers" in launch.settings_given
-        if (size := ranks.torchrun_size()) == 1:
-            timed = not given and launch.checkpoint is None
-            launch.run_config = with_workers(config, self._source, given=given, timed=timed)
-            launch.same_worlds &= launch.run_config.run == config.run
-        elif ranks.first_on_machine():  # It tries the env for all, and so can only refuse it.
-            run = dataclasses.replace(config.run, ranks=size)
-            with_workers(
-                dataclasses.replace(config, run=run), self._source, given=True, timed=False
-            )
+        choose_workers(launch, self._source)
 
     def _open_folder(self, path: Path, *, new: bool) -> None:
         self._folder = RunFolder(path, new=new)
@@ -324,6 +307,9 @@ class Trainer:
         if self._folder:
             self._learner_group.folder = self._folder.checkpoint_home
             self._loop.life_cycle.log = LifeLog()
+        self._writer = RunWriter(
+            self._folder, self._scheme, self._learner_group, self._loop, self._state
+        )
         self._hooks = self._built_in_hooks()
         self._scheme.before_sampling()
         restarts = launch.checkpoint is not None and not self._restore(launch.checkpoint)
@@ -341,7 +327,7 @@ class Trainer:
         if run.log_infos:
             hooks.append(InfoMetrics(run.log_infos, self._loop, comm))
         if run.eval_every:
-            best = BestCheckpoint(self._folder, self._stored_config) if self._folder else None
+            best = BestCheckpoint(self._folder, self._writer.run_config) if self._folder else None
             hooks.append(PeriodicEvaluation(self._scheme, self._rank_sync, best))
         hooks += self._scheme.built_in_hooks(self._rank_sync)
         if env_args and (run.workers or comm.size > 1) and not comm.rank:
@@ -364,26 +350,6 @@ class Trainer:
                 self._cleanup.callback(hook.close)
                 hook.start(self)
             self._rank_sync.meet()
-
-    def _begin_logs(self, resumed: bool) -> None:
-        if self._folder:
-            if not resumed:
-                self.save()
-            write_config(self._folder.path / "config.toml", self._stored_config())
-            self._log = MetricsLog(self._folder.path, self.steps)
-        self._saved_at, self._saved_steps = time.monotonic(), self.steps
-        self._scheme.after_first_checkpoint()
-
-    # Showing progress
-
-    def _showing(self, wanted: bool | None) -> AbstractContextManager[Callable[[Metrics], None]]:
-        if not self._may_show or not (is_watched() if wanted is None else wanted):
-            return contextlib.nullcontext(lambda _: None)
-        delay = _QUIET_SECONDS if self._has_shown and wanted is None else 0.0
-        if not self._has_shown:
-            introduce(self._launch.run_config, self._source, self._launch.out, self._chosen_method)
-        self._has_shown = True
-        return showing(self.steps, self._target, delay)
 
     # Updating
 
@@ -441,7 +407,7 @@ class Trainer:
 
     def _is_worth_saving(self, error: BaseException, *, learned: bool) -> bool:
         """After an error within an update. Between two gradient steps the weights are sound."""
-        if self.steps == self._saved_steps or not isinstance(error, Exception):
+        if self.steps == self._writer.saved_steps or not isinstance(error, Exception):
             return False  # An interruption may have come in the middle of a step.
         if isinstance(error, ranks.RankLost):
             return not learned  # Later, a snapshot may have reached some machines only.
@@ -480,51 +446,19 @@ class Trainer:
             for hook in self._hooks:
                 self._metrics |= run_hook(hook, self, self._metrics)
         finally:
-            if self._folder and self._log:
-                if not self._folder.is_in_place():
-                    self._log = MetricsLog(self._folder.checkpoint_home(), self.steps)
-                self._log.write(self._metrics)
+            self._writer.log(self._metrics)
 
     # Saving
 
-    def _save_if_due(self) -> None:
-        if self._folder and time.monotonic() - self._saved_at >= self._run.checkpoint_every:
-            self.save()
-
     def _save_before_raising(self, error: BaseException, *, exact: bool) -> None:
         try:
-            self._write_checkpoint(exact=exact)
+            self._writer.save(exact=exact)
         except Exception as failure:
             if self._folder and not self._folder.is_in_place() and isinstance(error, MarlError):
                 self.close()
                 raise failure from error  # The likely cause, and it says where the run now is.
             if str(failure) != str(error):
                 error.add_note(f"While saving the run: {failure}")
-
-    def _write_checkpoint(self, *, exact: bool) -> None:
-        if self._folder is None:
-            return
-        state = self._state() | {"running": self._running_episodes() if exact else None}
-        policies = stored_policies(self._learner_group.policies)
-        checkpoint = Checkpoint(
-            self.steps, encode_run_config(self._stored_config()), policies, state
-        )
-        write_checkpoint(self._folder.checkpoint_home(), checkpoint, self._run.keep_checkpoints)
-        if (log := self._loop.life_cycle.log) and (lives := log.latest()):
-            write_lives(self._folder.checkpoint_home(), lives)
-        self._saved_at, self._saved_steps = time.monotonic(), self.steps
-        self._folder.check_in_place()
-
-    def _running_episodes(self) -> dict[str, Any] | None:
-        running = saving.save_loop(self._loop)
-        if cause := why_unstorable(running):
-            warnings.warn(
-                f"a resume will restart the running episodes of {self._source.name}, since "
-                f"{cause}; keep its infos and saved state to plain values and arrays of numbers",
-                stacklevel=1,
-            )
-            return None
-        return running
 
     def _restore(self, checkpoint: Checkpoint) -> bool:
         """Returns whether the running episodes carry on too."""
@@ -545,14 +479,6 @@ class Trainer:
         for learner in self._learner_group.learners.values():
             learner.forget_open_rows()
         return False
-
-    def _stored_config(self) -> RunConfig:
-        env, env_args = self._source.reference or self._launch.run_config.env, self._source.args
-        mask = self._source.mask.given if self._source.mask else None
-        run_config = dataclasses.replace(
-            self._launch.run_config, env=env, env_args=env_args, mask=mask
-        )
-        return self._scheme.stored_config(run_config)
 
     def _state(self) -> dict[str, Any]:
         return {

@@ -3,21 +3,14 @@
 import dataclasses
 import math
 import os
-import sys
-from collections.abc import Iterator
-from enum import Enum
-from functools import partial
-from numbers import Number
-from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
 
+from marl.distributed import ranks
 from marl.errors import SettingsError
 from marl.limits import usable_cores
 from marl.runs.run_config import RunConfig
-from marl.settings.imports import is_installed
-from marl.settings.per_world import PerWorld
 from marl.settings.run import RunSettings
+from marl.settings.variables import shares_a_variable
+from marl.training.launch import Launch
 from marl.worlds import EnvSource
 from marl.worlds.trial import needs_own_processes, pickled, remembered_verdict
 
@@ -28,8 +21,18 @@ _PACKING_A_TICK = 100e-6
 """The trial pays this for one world, and a run only once for all."""
 _WAKING_A_WORKER = 100e-6
 _STARTING_WORKERS = 2.0
-_IMMUTABLE = str | bytes | Number | Enum | PurePath | PerWorld | None
-_ENV_INTERFACE = {"metadata", "possible_agents", "render_mode", "observation_space", "action_space"}
+
+
+def choose_workers(launch: Launch, source: EnvSource) -> None:
+    """Settle the launch's number of workers. A resume changes it only to keep worlds apart."""
+    config, given = launch.run_config, "workers" in launch.settings_given
+    if (size := ranks.torchrun_size()) == 1:
+        timed = not given and launch.checkpoint is None
+        launch.run_config = with_workers(config, source, given=given, timed=timed)
+        launch.same_worlds &= launch.run_config.run == config.run
+    elif ranks.first_on_machine():  # It tries the env for all ranks, and so can only refuse it.
+        config = dataclasses.replace(config, run=dataclasses.replace(config.run, ranks=size))
+        with_workers(config, source, given=True, timed=False)
 
 
 def with_workers(config: RunConfig, source: EnvSource, *, given: bool, timed: bool) -> RunConfig:
@@ -90,62 +93,4 @@ def _is_within_reach(config: RunConfig) -> bool:
     """
     if isinstance(config.env, EnvSource):
         return False
-    seen: set[int] = set()
-    arguments = (config.env, config.mask, *config.env_args.values())
-    return any(_shares_a_variable(argument, seen) for argument in arguments)
-
-
-def _shares_a_variable(value: Any, seen: set[int]) -> bool:
-    if isinstance(value, _IMMUTABLE) or id(value) in seen:
-        return False
-    seen.add(id(value))
-    if isinstance(value, tuple):
-        return any(_shares_a_variable(item, seen) for item in value)
-    if isinstance(value, partial):
-        parts = (value.func, *value.args, *value.keywords.values())
-        return any(_shares_a_variable(part, seen) for part in parts)
-    if isinstance(value, ModuleType):
-        return not is_library(value)
-    if not callable(value):
-        return True
-    if is_library(sys.modules.get(getattr(value, "__module__", None) or "builtins")):
-        return False
-    if not isinstance(value, type | FunctionType):
-        return True
-    # The program can assign to any of these, so a number counts as much as a list.
-    return any(
-        not (callable(part) or isinstance(part, ModuleType)) or _shares_a_variable(part, seen)
-        for part in variables_of(value)
-    )
-
-
-def is_library(module: ModuleType | None) -> bool:
-    return module is not None and module.__name__ != "__main__" and is_installed(module)
-
-
-def variables_of(code: type | FunctionType) -> Iterator[Any]:
-    """A class's bases and attributes, or a function's globals, cells and mutable defaults."""
-    if isinstance(code, type):
-        yield from code.__bases__
-        for name, value in vars(code).items():
-            value = getattr(value, "fget", getattr(value, "__wrapped__", value))
-            if callable(value) or not (name.startswith(("__", "_abc")) or name in _ENV_INTERFACE):
-                yield value
-        return
-    yield from (
-        code.__globals__[name] for name in _names(code.__code__) if name in code.__globals__
-    )
-    for cell in code.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # The variable has no value yet.
-            yield None
-    defaults = (*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values())
-    yield from (value for value in defaults if not isinstance(value, _IMMUTABLE | tuple))
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)
+    return shares_a_variable((config.env, config.mask, *config.env_args.values()), set())

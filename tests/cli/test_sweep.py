@@ -31,12 +31,12 @@ def grid(line):
 
 
 def configs(made):
-    return [make_plan(*pickle.loads(made.job(trial))).run_config for trial in made.trials]
+    return [make_plan(*pickle.loads(made.job(planned))).run_config for planned in made.runs]
 
 
-def train_here(folder, made, trial):
-    resumes = bool(folder.prepare(trial))
-    process.train(made.job(trial), folder.path / trial.name, resumes, threading.Event())
+def train_here(folder, made, planned):
+    resumes = bool(folder.prepare(planned))
+    process.train(made.job(planned), folder.path / planned.name, resumes, threading.Event())
 
 
 @pytest.fixture
@@ -44,9 +44,9 @@ def in_process(cli, monkeypatch):
     """Trains a sweep's runs in the test's process, which has torch imported already."""
 
     class Finished:
-        def __init__(self, folder, trial, job):
-            self.trial, resumes = trial, bool(folder.prepare(trial))
-            process.train(job, folder.path / trial.name, resumes, threading.Event())
+        def __init__(self, folder, planned, job, trust):
+            self.planned, resumes = planned, bool(folder.prepare(planned))
+            process.train(job, folder.path / planned.name, resumes, threading.Event(), trust=trust)
 
         has_ended, warnings, error, close = lambda _: True, list, lambda _: None, lambda _: None
 
@@ -64,8 +64,8 @@ def test_each_combination_gets_the_settings_that_its_flags_would_give():
         "a b --seeds 3,4 --vary lr=1e-3,'linear(1e-2,0,2M)' --vary hidden=[8],[8,4] --steps 2k "
         """--vary fused=true,false --vary 'env-arg.size=[1,2],"3,4"' --env-arg other=1"""
     )
-    assert len({trial.name.lower() for trial in made.trials}) == len(made.trials) == 2**6
-    assert [trial.seed for trial in made.trials] == [3] * 32 + [4] * 32
+    assert len({planned.name.lower() for planned in made.runs}) == len(made.runs) == 2**6
+    assert [planned.seed for planned in made.runs] == [3] * 32 + [4] * 32
     first, *_, last = configs(made)
     assert (first.env, first.algo.lr, first.net.hidden, first.run.fused) == ("a", 1e-3, (8,), True)
     assert (last.env, last.net.hidden, last.run.fused, last.run.seed) == ("b", (8, 4), False, 4)
@@ -89,8 +89,8 @@ def test_leagues_and_odd_values_stay_inside_the_folder():
         "--league --vary env=../x.py:A,../x.py:a --vary \"matchmaking=pfsp,'latest:1,pfsp:1'\""
     )
     assert configs(made)[1].matchmaking == "latest:1,pfsp:1"
-    assert len({trial.name.lower() for trial in made.trials}) == 4
-    assert all(len(Path(t.name).parts) == 3 and ".." not in Path(t.name).parts for t in made.trials)
+    assert len({planned.name.lower() for planned in made.runs}) == 4
+    assert all(len(Path(t.name).parts) == 3 and ".." not in Path(t.name).parts for t in made.runs)
 
 
 def test_a_league_that_chose_its_method_is_not_taken_for_one_with_the_defaults(cli, in_process):
@@ -124,8 +124,8 @@ def test_a_mistake_is_named_before_anything_is_trained(cli, line, words):
 def test_a_sweep_finishes_what_is_missing_and_goes_on_after_a_failure(cli):
     line = f"--vary env=@nothing,churn/rps-v0 --seeds 0 {NATIVE}"
     with open_sweep(Path("sweep"), made := grid(line)):
-        half = Path("sweep", made.trials[1].name)
-        arguments = make_plan(*pickle.loads(made.job(made.trials[1]))).arguments
+        half = Path("sweep", made.runs[1].name)
+        arguments = make_plan(*pickle.loads(made.job(made.runs[1]))).arguments
         with marl.Trainer(**arguments, out=half) as trainer:
             trainer.train(callback=lambda *_: False)
     before = (half / "metrics.jsonl").read_bytes()
@@ -140,6 +140,19 @@ def test_a_sweep_finishes_what_is_missing_and_goes_on_after_a_failure(cli):
 
     status, out, _ = cli(f"sweep churn/rps-v0 --seeds 0 {NATIVE} --out sweep")
     assert status == 0 and "0 to train" in out and results() == [finished]
+
+
+def test_an_unfinished_run_from_elsewhere_goes_on_with_trust(cli, in_process, become_another_user):
+    line = f"tests.training.envs:Arena --seeds 0 {NATIVE}"
+    with open_sweep(Path("sweep"), made := grid(line)):
+        arguments = make_plan(*pickle.loads(made.job(made.runs[0]))).arguments
+        with marl.Trainer(**arguments, out=Path("sweep", made.runs[0].name)) as trainer:
+            trainer.train(callback=lambda *_: False)
+    become_another_user()
+    assert "give --trust" in cli(f"sweep {line} --out sweep").err
+    assert results()[0]["status"] == "unfinished"
+    assert cli(f"sweep {line} --out sweep --trust").status == 0
+    assert results()[0]["status"] == "finished"
 
 
 def test_python_sweeps_a_lambda_in_processes_of_their_own(tmp_path, capfd):
@@ -208,15 +221,15 @@ def test_a_run_that_fails_in_its_last_evaluation_is_tried_again(cli, monkeypatch
         raise marl.EnvError("in the evaluation")
 
     made = grid(f"churn/rps-v0 {NATIVE} --eval-every 1M --eval-episodes 1 --checkpoint-every 0")
-    (trial,) = made.trials
+    (planned,) = made.runs
     with open_sweep(Path("sweep"), made) as folder:
         with monkeypatch.context() as broken, pytest.raises(marl.EnvError):
             broken.setattr(PeriodicEvaluation, "_evaluate", fail)
-            train_here(folder, made, trial)
-        assert folder.saved_steps(trial) >= trial.steps and not folder.is_finished(trial)
-        assert 0 < folder.prepare(trial) < trial.steps
-        train_here(folder, made, trial)
-        assert folder.is_finished(trial)
+            train_here(folder, made, planned)
+        assert folder.saved_steps(planned) >= planned.steps and not folder.is_finished(planned)
+        assert 0 < folder.prepare(planned) < planned.steps
+        train_here(folder, made, planned)
+        assert folder.is_finished(planned)
 
 
 def test_varying_mains_says_that_the_chosen_matchmaking_may_vary_too():

@@ -70,7 +70,7 @@ def test_progress_is_shown_where_someone_watches(capsys, monkeypatch, terminal, 
 
 def test_a_loop_of_short_calls_shows_one_panel(capsys, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
-    monkeypatch.setattr("marl.training.trainer._QUIET_SECONDS", 1e9)
+    monkeypatch.setattr("marl.training.progress._QUIET_SECONDS", 1e9)
     with marl.Trainer(Arena, QUICK, **SMALL) as trainer:
         trainer.train(1)
         assert capsys.readouterr().out

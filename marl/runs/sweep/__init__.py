@@ -16,7 +16,7 @@ from rich.text import Text
 from marl.errors import SettingsError, StorageError
 from marl.limits import usable_cores
 from marl.runs.sweep.folder import SweepFolder, open_sweep
-from marl.runs.sweep.grid import Grid, Trial
+from marl.runs.sweep.grid import Grid, PlannedRun
 from marl.runs.sweep.process import RunProcess
 from marl.settings.base import convert
 from marl.settings.run import Some
@@ -36,6 +36,7 @@ def sweep(
     league: bool = False,
     jobs: int | None = None,
     progress: bool | None = None,
+    trust: bool = False,
     **settings: Any,
 ) -> list[dict[str, Any]]:
     """Train the runs that `out` lacks, and return the rows of its results.csv.
@@ -43,14 +44,17 @@ def sweep(
     `env` is one env or a list. `settings` are what `Trainer.from_config` takes, and `config`.
     `vary` gives any of those, or "env_args.NAME", a list of values or a dict of them by label.
     A run that fails has the status "failed" in its row, and the others go on.
+    `trust` is passed to the resume of each unfinished run.
     """
     if not os.fspath(convert("out", out, str | os.PathLike)).strip():
         raise SettingsError("out must name the sweep's folder")
     jobs, progress = convert("jobs", jobs, Some | None), convert("progress", progress, bool | None)
+    trust = convert("trust", trust, bool)
     grid = Grid(env, seeds, {} if vary is None else vary, convert("league", league, bool), settings)
     with open_sweep(Path(out).expanduser(), grid) as folder:
-        jobs = jobs or max(usable_cores() // max(trial.cores for trial in grid.trials), 1)
-        schedule = _Schedule(grid, folder, jobs, is_watched() if progress is None else progress)
+        jobs = jobs or max(usable_cores() // max(planned.cores for planned in grid.runs), 1)
+        shown = is_watched() if progress is None else progress
+        schedule = _Schedule(grid, folder, jobs, shown=shown, trust=trust)
         try:
             schedule.train()
         finally:
@@ -61,11 +65,14 @@ def sweep(
 class _Schedule:
     """Starts the missing runs in turn, and shows how far they are."""
 
-    def __init__(self, grid: Grid, folder: SweepFolder, jobs: int, shown: bool) -> None:
+    def __init__(
+        self, grid: Grid, folder: SweepFolder, jobs: int, *, shown: bool, trust: bool
+    ) -> None:
         self._grid, self._folder, self._jobs, self._shown = grid, folder, jobs, shown
-        self._waiting = deque(trial for trial in grid.trials if not folder.is_finished(trial))
+        self._trust = trust
+        self._waiting = deque(planned for planned in grid.runs if not folder.is_finished(planned))
         self._running: list[RunProcess] = []
-        self._total = len(grid.trials)
+        self._total = len(grid.runs)
         self._finished = self._total - len(self._waiting)
         self._steps_at_start = sum(t.steps - folder.saved_steps(t) for t in self._waiting)
         self._started = time.monotonic()
@@ -98,11 +105,12 @@ class _Schedule:
 
     def _start_more(self) -> None:
         while self._waiting and len(self._running) < self._jobs:
-            trial = self._waiting.popleft()
+            planned = self._waiting.popleft()
             try:
-                self._running.append(RunProcess(self._folder, trial, self._grid.job(trial)))
+                job = self._grid.job(planned)
+                self._running.append(RunProcess(self._folder, planned, job, self._trust))
             except StorageError as error:
-                self._note_end(trial, str(error))
+                self._note_end(planned, str(error))
 
     def _collect_ended(self) -> None:
         for process in [process for process in self._running if process.has_ended()]:
@@ -111,17 +119,17 @@ class _Schedule:
             for warning in process.warnings():
                 if warning not in self._warned:
                     self._warned.add(warning)
-                    self._tell(f"warning from {process.trial.name}: {warning}")
-            self._note_end(process.trial, process.error())
+                    self._tell(f"warning from {process.planned.name}: {warning}")
+            self._note_end(process.planned, process.error())
 
-    def _note_end(self, trial: Trial, error: str | None) -> None:
+    def _note_end(self, planned: PlannedRun, error: str | None) -> None:
         count = f"[{self._finished + len(self.errors) + 1}/{self._total}]"
         if error is not None:
-            self.errors[trial.name] = error
-            return self._tell(f"{count} FAILED {trial.name}: {error}")
+            self.errors[planned.name] = error
+            return self._tell(f"{count} FAILED {planned.name}: {error}")
         self._finished += 1
         if self._shown:
-            say(f"{count} finished {trial.name}")
+            say(f"{count} finished {planned.name}")
 
     def _tell(self, trouble: str) -> None:
         if self._shown:
@@ -133,8 +141,8 @@ class _Schedule:
         return time.monotonic() - self._started
 
     def _summary(self) -> str:
-        left = sum(trial.steps for trial in self._waiting)
-        left += sum(max(run.trial.steps - run.steps, 0) for run in self._running)
+        left = sum(planned.steps for planned in self._waiting)
+        left += sum(max(run.planned.steps - run.steps, 0) for run in self._running)
         done = self._steps_at_start - left
         return (
             f"{self._finished} of {self._total} runs finished, {len(self.errors)} failed, "
@@ -151,6 +159,8 @@ class _Schedule:
         grid.add_column(justify="right", no_wrap=True)
         grid.caption, grid.caption_justify = Text(self._summary()), "left"
         for run in self._running[:_MAX_BARS]:
-            count = Text(f"{run.steps:,}/{run.trial.steps:,}")
-            grid.add_row(Text(run.trial.name), ProgressBar(run.trial.steps or 1, run.steps), count)
+            count = Text(f"{run.steps:,}/{run.planned.steps:,}")
+            grid.add_row(
+                Text(run.planned.name), ProgressBar(run.planned.steps or 1, run.steps), count
+            )
         return grid

@@ -26,7 +26,7 @@ from marl.report.markup import write_csv
 from marl.report.runs import final_results, last_evaluation_failed
 from marl.runs.checkpoint_files import drop_checkpoints, read_checkpoint
 from marl.runs.migrations import upgrade_sweep
-from marl.runs.sweep.grid import Grid, Trial, words
+from marl.runs.sweep.grid import Grid, PlannedRun, words
 
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d{1,2})?")
 _REMEDY = "give the same settings to finish or extend the sweep, or choose another folder"
@@ -38,25 +38,28 @@ class SweepFolder:
     def __init__(self, path: Path, grid: Grid) -> None:
         self.path, self._record = path, path / "sweep.json"
         earlier = {t.name: t for t in self._recorded() if self.saved_steps(t)}
-        for trial in earlier.values():
-            self._check_same(trial, grid)
-        by_settings = {str(_compared(trial.settings)): trial for trial in earlier.values()}
-        for trial in grid.trials:
-            if trial.name not in earlier and self.saved_steps(trial):
-                raise StorageError(f"{path / trial.name} is not a run of this sweep; move it away")
-            if (same := by_settings.get(str(_compared(trial.settings)), trial)).name != trial.name:
+        for planned in earlier.values():
+            self._check_same(planned, grid)
+        by_settings = {str(_compared(planned.settings)): planned for planned in earlier.values()}
+        for planned in grid.runs:
+            if planned.name not in earlier and self.saved_steps(planned):
+                raise StorageError(
+                    f"{path / planned.name} is not a run of this sweep; move it away"
+                )
+            same = by_settings.get(str(_compared(planned.settings)), planned)
+            if same.name != planned.name:
                 raise SettingsError(
-                    f"{words(trial.varied)} would repeat {path / same.name}; write the value as "
+                    f"{words(planned.varied)} would repeat {path / same.name}; write the value as "
                     f"it was written then: {words(same.varied)}"
                 )
-        self.trials = earlier | {trial.name: trial for trial in grid.trials}
+        self.runs = earlier | {planned.name: planned for planned in grid.runs}
         """This sweep's, and those of earlier ones that have a checkpoint."""
-        runs = [dataclasses.asdict(trial) for trial in self.trials.values()]
+        runs = [dataclasses.asdict(planned) for planned in self.runs.values()]
         write_atomically(
             self._record, json.dumps({"version": FORMAT_VERSION, "runs": runs}).encode()
         )
 
-    def _recorded(self) -> list[Trial]:
+    def _recorded(self) -> list[PlannedRun]:
         refuse_link(self._record)
         if not self._record.exists():
             return []
@@ -64,13 +67,13 @@ class SweepFolder:
             record = json.loads(self._record.read_bytes())
             if check_version(record["version"], self._record) < FORMAT_VERSION:
                 upgrade_sweep(record)
-            return [Trial(**run) for run in record["runs"]]
+            return [PlannedRun(**run) for run in record["runs"]]
         except (ValueError, KeyError, TypeError) as error:
             raise StorageError(
                 f"{self._record} is damaged ({error}); choose another folder"
             ) from None
 
-    def _check_same(self, earlier: Trial, grid: Grid) -> None:
+    def _check_same(self, earlier: PlannedRun, grid: Grid) -> None:
         """Every trained run must be what this sweep would train for its values and seed."""
         trained = f"{self.path / earlier.name} was trained with"
         try:
@@ -85,9 +88,9 @@ class SweepFolder:
                     f"{new.get(key, '(unset)')}; {_REMEDY}"
                 )
 
-    def saved_steps(self, trial: Trial) -> int:
+    def saved_steps(self, planned: PlannedRun) -> int:
         """0 if there is no checkpoint. With damaged ones it is 1, and resuming tells the cause."""
-        run = self.path / trial.name
+        run = self.path / planned.name
         if not any(run.glob("checkpoints/[!.]*")):
             return 0
         try:
@@ -96,13 +99,13 @@ class SweepFolder:
         except StorageError:
             return 1
 
-    def prepare(self, trial: Trial) -> int:
+    def prepare(self, planned: PlannedRun) -> int:
         """Make a run ready to be finished. Returns the steps that it goes on from."""
-        run = self.path / trial.name
-        if self._lacks_last_evaluation(trial):  # Only the update that leads to it can repeat it.
+        run = self.path / planned.name
+        if self._lacks_last_evaluation(planned):  # Only the update that leads to it can repeat it.
             with _locked(run / "lock", run):
-                drop_checkpoints(run, trial.steps)
-        steps = self.saved_steps(trial)
+                drop_checkpoints(run, planned.steps)
+        steps = self.saved_steps(planned)
         # Nothing is lost by starting again, which is exact on every env, as resuming is not.
         if not steps and run.exists():
             with _locked(run / "lock", run):
@@ -111,41 +114,41 @@ class SweepFolder:
                 shutil.rmtree(run)
         return steps
 
-    def is_finished(self, trial: Trial) -> bool:
-        started = any((self.path / trial.name).glob("checkpoints/[!.]*"))
-        reached = started and self.saved_steps(trial) >= trial.steps
-        return reached and not self._lacks_last_evaluation(trial)
+    def is_finished(self, planned: PlannedRun) -> bool:
+        started = any((self.path / planned.name).glob("checkpoints/[!.]*"))
+        reached = started and self.saved_steps(planned) >= planned.steps
+        return reached and not self._lacks_last_evaluation(planned)
 
-    def _lacks_last_evaluation(self, trial: Trial) -> bool:
-        every = int(trial.settings.get("eval_every", 0))
-        if not every or self.saved_steps(trial) < trial.steps:
+    def _lacks_last_evaluation(self, planned: PlannedRun) -> bool:
+        every = int(planned.settings.get("eval_every", 0))
+        if not every or self.saved_steps(planned) < planned.steps:
             return False
-        return last_evaluation_failed(self.path / trial.name, every, trial.steps)
+        return last_evaluation_failed(self.path / planned.name, every, planned.steps)
 
     def write_results(self, errors: Mapping[str, str]) -> list[dict[str, Any]]:
         """Write results.csv and return its rows. No column depends on the clock."""
-        trials = sorted(self.trials.values(), key=lambda t: (t.name.rpartition("/")[0], t.seed))
-        results = [self._results(trial) for trial in trials]
+        runs = sorted(self.runs.values(), key=lambda t: (t.name.rpartition("/")[0], t.seed))
+        results = [self._results(planned) for planned in runs]
         found = sorted({key for result in results for key in result})
         measured = list(dict.fromkeys(["steps", "metric", "final", "best", *found]))
         rows = []
-        for trial, result in zip(trials, results, strict=True):
-            row: dict[str, Any] = {"run": trial.name, "env": trial.env}
-            for key in [key for key in trial.varied if key != "env"]:
+        for planned, result in zip(runs, results, strict=True):
+            row: dict[str, Any] = {"run": planned.name, "env": planned.env}
+            for key in [key for key in planned.varied if key != "env"]:
                 # The column "steps" is what a run did, and a varied one what it was asked to do.
-                row[f"{key} (setting)" if key in measured else key] = _cell(trial.varied[key])
-            status = "finished" if self.is_finished(trial) else "unfinished"
-            row |= {"seed": trial.seed, "status": "failed" if trial.name in errors else status}
+                row[f"{key} (setting)" if key in measured else key] = _cell(planned.varied[key])
+            status = "finished" if self.is_finished(planned) else "unfinished"
+            row |= {"seed": planned.seed, "status": "failed" if planned.name in errors else status}
             row |= {key: result.get(key) for key in measured}
-            rows.append(row | {"error": errors.get(trial.name)})
+            rows.append(row | {"error": errors.get(planned.name)})
         cells = [[str(v).lower() if type(v) is bool else v for v in row.values()] for row in rows]
         write_csv(self.path / "results.csv", [*rows[0]], cells)
         return rows
 
-    def _results(self, trial: Trial) -> Mapping[str, Any]:
+    def _results(self, planned: PlannedRun) -> Mapping[str, Any]:
         try:
             with warnings.catch_warnings(action="ignore"):
-                return final_results(self.path / trial.name)
+                return final_results(self.path / planned.name)
         except StorageError:
             return {}
 

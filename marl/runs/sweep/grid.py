@@ -23,7 +23,7 @@ from marl.runs.plan import Plan, make_plan
 from marl.settings.base import Settings, Whole, convert, field_values, from_numpy
 from marl.settings.encoding import Unstored, decode, encode, is_whole
 from marl.settings.per_world import PerWorld
-from marl.training.workers import variables_of
+from marl.settings.variables import variables_of
 from marl.worlds.workers.serialization import dumps
 
 MAX_RUNS = 10_000
@@ -32,7 +32,7 @@ _REFUSED = {"seed": "give --seeds (seeds=) instead", "out": "each run gets a fol
 
 
 @dataclass(frozen=True)
-class Trial:
+class PlannedRun:
     """One run of a sweep, as sweep.json records it."""
 
     name: str
@@ -62,26 +62,26 @@ class Grid:
             raise SettingsError(f"seeds takes one or more different seeds, not {seeds}")
         if (count := len(seeds) * math.prod(map(len, self._axes.values()))) > MAX_RUNS:
             raise SettingsError(f"this sweep has {count:,} runs, and the most is {MAX_RUNS:,}")
-        combinations: dict[str, list[Trial]] = {}
+        combinations: dict[str, list[PlannedRun]] = {}
         for labels in itertools.product(*self._axes.values()):
-            trials = self._trials(dict(zip(self._axes, labels, strict=True)), seeds)
-            if (same := combinations.setdefault(str(trials[0].settings), trials)) is not trials:
+            runs = self._planned_runs(dict(zip(self._axes, labels, strict=True)), seeds)
+            if (same := combinations.setdefault(str(runs[0].settings), runs)) is not runs:
                 raise SettingsError(
-                    f"{words(same[0].varied)} and {words(trials[0].varied)} are the same settings"
+                    f"{words(same[0].varied)} and {words(runs[0].varied)} are the same settings"
                 )
         # Seed by seed, so that a sweep that is under way already compares every combination.
-        self.trials = [t for row in zip(*combinations.values(), strict=True) for t in row]
-        self.job(self.trials[0])
+        self.runs = [t for row in zip(*combinations.values(), strict=True) for t in row]
+        self.job(self.runs[0])
 
-    def job(self, trial: Trial) -> bytes:
+    def job(self, planned: PlannedRun) -> bytes:
         """What a run's process needs to make its plan."""
-        given = self._given(self._values(trial.varied)) | {"seed": trial.seed}
+        given = self._given(self._values(planned.varied)) | {"seed": planned.seed}
         remedy = "Create such objects inside the env's factory"
         return dumps(
             (given, self._league), "the settings cannot be sent to a run's process", remedy
         )
 
-    def settings_for(self, earlier: Trial) -> dict[str, str]:
+    def settings_for(self, earlier: PlannedRun) -> dict[str, str]:
         """What this sweep would resolve to with the varied values of an earlier one's run."""
         if earlier.varied.keys() - {"env"} != self._axes.keys() - {"env"}:
             raise SettingsError(f"this sweep varies {', '.join(self._axes) or 'nothing'}")
@@ -113,7 +113,7 @@ class Grid:
             given["config"] = self._files[path] = self._files.get(path) or ConfigFile.read(path)
         return given
 
-    def _trials(self, varied: dict[str, str], seeds: Iterable[int]) -> list[Trial]:
+    def _planned_runs(self, varied: dict[str, str], seeds: Iterable[int]) -> list[PlannedRun]:
         values = self._values(varied)
         try:
             plan = make_plan(self._given(values), self._league)
@@ -130,7 +130,7 @@ class Grid:
         run, settings = plan.run_config.run, _settings(plan)
         folder = "/".join(_folder_name(key, label) for key, label in varied.items())
         return [
-            Trial(
+            PlannedRun(
                 f"{folder}/seed={seed}".lstrip("/"),
                 varied.get("env") or _label(plan.run_config.env),
                 varied,

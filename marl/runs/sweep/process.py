@@ -16,23 +16,22 @@ from io import BufferedReader
 from pathlib import Path
 
 from marl.data.archive import refuse_link, writing
-from marl.errors import MarlError
+from marl.errors import ERROR_PREFIX, WARNING_PREFIX, MarlError, error_text, print_warning
 from marl.runs.metric_lines import updates_with_ends
 from marl.runs.plan import make_plan
 from marl.runs.sweep.folder import SweepFolder
-from marl.runs.sweep.grid import Trial
+from marl.runs.sweep.grid import PlannedRun
 from marl.settings.encoding import encode, is_whole
 from marl.worlds import EnvSource
 
-_ERROR, _WARNING = "marl: error: ", "marl: warning: "
 _PROGRAM = "from marl.runs.sweep.process import main; main()"
 
 
 class RunProcess:
-    def __init__(self, folder: SweepFolder, trial: Trial, job: bytes) -> None:
-        self.trial, self._log = trial, folder.path / f"{trial.name}.log"
-        self.steps = folder.prepare(trial)
-        run = (folder.path / trial.name).absolute()
+    def __init__(self, folder: SweepFolder, planned: PlannedRun, job: bytes, trust: bool) -> None:
+        self.planned, self._log = planned, folder.path / f"{planned.name}.log"
+        self.steps = folder.prepare(planned)
+        run = (folder.path / planned.name).absolute()
         self._metrics, self._read_to = run / "metrics.jsonl", 0
         refuse_link(self._log)
         with writing(self._log):
@@ -47,7 +46,7 @@ class RunProcess:
                     env={"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONIOENCODING": "utf-8"}
                     | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 )
-        self._send(pickle.dumps((job, run, bool(self.steps))))
+        self._send(pickle.dumps((job, run, bool(self.steps), trust)))
 
     def _send(self, data: bytes) -> None:
         assert self._process.stdin
@@ -78,12 +77,14 @@ class RunProcess:
             return f"killed by signal {-status} ({signal.strsignal(-status)})"
         if status == 0:
             return None
-        own = [line.removeprefix(_ERROR) for line in lines if line.startswith(_ERROR)]
+        own = [line.removeprefix(ERROR_PREFIX) for line in lines if line.startswith(ERROR_PREFIX)]
         return (own or lines or [f"exit status {status}"])[-1]
 
     def warnings(self) -> list[str]:
         return [
-            line.removeprefix(_WARNING) for line in self._printed() if line.startswith(_WARNING)
+            line.removeprefix(WARNING_PREFIX)
+            for line in self._printed()
+            if line.startswith(WARNING_PREFIX)
         ]
 
     def _printed(self) -> list[str]:
@@ -91,7 +92,7 @@ class RunProcess:
             log.seek(self._log_start)
             kept, last = [], ""
             for line in (line.decode(errors="replace").strip() for line in log):
-                kept += [line] if line.startswith((_ERROR, _WARNING)) else []
+                kept += [line] if line.startswith((ERROR_PREFIX, WARNING_PREFIX)) else []
                 last = line or last
         return [*kept, last] if last else kept
 
@@ -101,19 +102,21 @@ def main() -> None:
     # On a file of its own, so that neither the env nor its simulator reads from the sweep.
     orders = open(os.dup(0), "rb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    job, run, resumes = pickle.load(orders)
+    job, run, resumes, trust = pickle.load(orders)
     stop = threading.Event()
     threading.Thread(target=_obey, args=(orders, stop), daemon=True).start()
-    warnings.showwarning = _show_warning
+    warnings.showwarning = print_warning
     try:
-        train(job, run, resumes, stop)
+        train(job, run, resumes, stop, trust=trust)
     except MarlError as error:
-        sys.exit("\n".join([f"{_ERROR}{error}", *getattr(error, "__notes__", ())]))
+        sys.exit(error_text(error))
     except (KeyboardInterrupt, SystemExit) as stopped:  # Even with status 0, it is not finished.
-        sys.exit(f"{_ERROR}the run was stopped by {stopped!r}")
+        sys.exit(f"{ERROR_PREFIX}the run was stopped by {stopped!r}")
 
 
-def train(job: bytes, run: Path, resumes: bool, stop: threading.Event) -> None:
+def train(
+    job: bytes, run: Path, resumes: bool, stop: threading.Event, *, trust: bool = False
+) -> None:
     plan = make_plan(*pickle.loads(job))
     EnvSource(plan.run_config.env)  # A mistyped env is refused before the wait for torch.
 
@@ -126,7 +129,7 @@ def train(job: bytes, run: Path, resumes: bool, stop: threading.Event) -> None:
     unstored = {name: value for name, value in arguments.items() if not is_whole(encode(value))}
     unstored.pop("out", None)
     arguments["out"] = run
-    with kind.resume(run, **unstored) if resumes else kind(**arguments) as trainer:
+    with kind.resume(run, trust=trust, **unstored) if resumes else kind(**arguments) as trainer:
         if not stop.is_set():
             trainer.train(callback=lambda *_: not stop.is_set(), progress=True)
 
@@ -137,7 +140,3 @@ def _obey(orders: BufferedReader, stop: threading.Event) -> None:
         stop.set()
     # The sweep was killed. A run that went on would hold its folder against the next attempt.
     os._exit(1)
-
-
-def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
-    print(f"{_WARNING}{' '.join(str(message).split())}", file=sys.stderr, flush=True)
