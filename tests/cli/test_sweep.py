@@ -210,6 +210,7 @@ def test_a_sweep_whose_record_has_command_lines_goes_on(cli, in_process):
     line = "sweep churn/rps-v0 --num-envs 2 --batch-size 16 --steps 16 --out sweep --seeds 0"
     assert cli(f"{line} --vary lr=0.1").status == 0
     record = json.loads(Path("sweep/sweep.json").read_text())
+    record["version"] = 2
     record["runs"][0] |= {"argv": ["train", "churn/rps-v0"]}
     del record["runs"][0]["values"]
     Path("sweep/sweep.json").write_text(json.dumps(record))
