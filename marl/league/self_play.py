@@ -85,7 +85,7 @@ class SelfPlay(Scheme):
             pool = pool_from_tree(launch.checkpoint.state["pool"], self.store)
             self._check_sides(pool.layout, loop)
             saved = launch.checkpoint.state["league"]
-            referee.partners = () if "teams" in launch.given_again else saved["partners"]
+            referee.partners = () if "teams" in launch.settings_given else saved["partners"]
             if launch.run_config.outcome is None:
                 referee.sums = Sums(**saved["sums"])
         else:
@@ -159,7 +159,7 @@ class SelfPlay(Scheme):
                 f"a resume cannot change symmetric, which is {layout.symmetric} in this league; "
                 "leave it out, or start a new run"
             )
-        if "teams" in self.launch.given_again:
+        if "teams" in self.launch.settings_given:
             found = self._find_layout(loop)
             if not (found.solo and layout.solo) and not found.teams.keys() <= layout.teams.keys():
                 raise SettingsError(

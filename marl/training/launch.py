@@ -51,9 +51,7 @@ class Launch:
     passed: Mapping[str, AnyPolicy] = field(default_factory=dict)
     """The policies given to a resume."""
     settings_given: frozenset[str] = frozenset()
-    """The settings that the caller named. The others may be chosen for the env."""
-    given_again: frozenset[str] = frozenset()
-    """The names of a resume's arguments."""
+    """The arguments that the caller named. The others are chosen for the env, or stay as stored."""
     trust: bool = False
     """Whether code that a stored run names may run, even if another user stored it."""
     hooks: list[Hook] = field(default_factory=list)
@@ -185,7 +183,7 @@ def resumed_launch(
     launch.target = run_config.run.steps if "steps" in run else read_target(path)
     launch.same_worlds = _same_worlds(checkpoint.run_config, before, run_config)
     launch.eval_opponents = eval_opponents
-    launch.given_again = launch.settings_given = frozenset(given)
+    launch.settings_given = frozenset(given)
     launch.go_on_from(checkpoint)
     check_changes(before, run_config, launch.policies)
     for name, passed in policies.items():
