@@ -2,7 +2,7 @@
 
 On a minibatch, torch spends longer on a node of its graph, or on handing over a gradient for each
 weight, than a kernel does on a small layer. So kernels add weights' gradients straight to a
-`GradientBuffer`, and those that come before the first torch operation stay out of the graph.
+`GradientBuffer`. Prepared networks, which no user's code sees, also stay out of the graph.
 """
 
 import itertools
@@ -19,6 +19,8 @@ from marl.kernels import Array, f32
 
 Backward = Callable[..., Sequence[Array | None]]
 """From a gradient for each output, to one for each input that needs it."""
+InTorch = Callable[..., Sequence[Tensor]]
+"""A kernel's outputs from its inputs, in torch, for second derivatives."""
 _ENGINE: Any = torch.autograd.Variable._execution_engine
 _filling: ContextVar["GradientBuffer | None"] = ContextVar("filling", default=None)
 
@@ -84,12 +86,11 @@ def as_node(
     outputs: Sequence[Array],
     backward: Backward,
     inputs: Sequence[Tensor | None] = (),
-    in_torch: Callable[[], Sequence[Tensor]] | None = None,
+    in_torch: InTorch | None = None,
 ) -> Sequence[Tensor]:
     """A kernel's outputs as tensors, whose gradient `backward` takes to the inputs.
 
     Without inputs, it is called only by `GradientBuffer.add_gradient`, for weights that it knows.
-    `in_torch` computes the outputs again, for `create_graph=True`, as in a gradient penalty.
     """
     needed = [id(each) for each in inputs if each is not None and each.requires_grad]
     if not torch.is_grad_enabled() or (inputs and not needed):
@@ -106,23 +107,45 @@ def as_node(
     return leaves
 
 
-def gradient_target(weights: Sequence[Tensor], size: int) -> tuple[Array, Sequence[Array | None]]:
-    """A flat array to add these weights' gradient to, and what `Backward` returns for them."""
-    buffer = _filling.get()
-    if buffer and buffer._backward_pass == torch._C._current_graph_task_id():
-        part = buffer.part_for(weights, size)
-        if part is not None:
-            return part, [None] * len(weights)
-    flat, ends = np.zeros(size, f32), itertools.accumulate(weight.numel() for weight in weights)
-    pairs = zip(weights, ends, strict=True)
-    return flat, [flat[end - weight.numel() : end].reshape(weight.shape) for weight, end in pairs]
+class WeightGradient:
+    """Where a kernel's backward pass adds some weights' gradient. Make it in the forward pass."""
+
+    def __init__(self, weights: Sequence[Tensor], size: int) -> None:
+        self._weights, self._size = weights, size
+        # A weight that is frozen now gets no gradient, even if it is thawed before `target`.
+        self._all_trained = all(weight.requires_grad for weight in weights)
+
+    def target(self) -> tuple[Array, Sequence[Array | None]]:
+        """A flat array to add the gradient to, and what `Backward` returns for the weights."""
+        weights, buffer = self._weights, self._all_trained and _filling.get()
+        if buffer and buffer._backward_pass == torch._C._current_graph_task_id():
+            part = buffer.part_for(weights, self._size)
+            if part is not None:
+                return part, [None] * len(weights)
+        flat, ends = np.zeros(self._size, f32), itertools.accumulate(w.numel() for w in weights)
+        pairs = zip(weights, ends, strict=True)
+        return flat, [flat[end - w.numel() : end].reshape(w.shape) for w, end in pairs]
+
+
+def differentiable_gradients(
+    in_torch: InTorch, inputs: Sequence[Tensor | None], gradients: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """The inputs' gradients, given the outputs', as tensors that have a gradient in turn."""
+    # Through views, or an input that is tied to another, or made from one, would count twice.
+    views = [None if each is None else each.view_as(each) for each in inputs]
+    needed = [view for view in views if view is not None and view.requires_grad]
+    pairs = zip(in_torch(*views), gradients, strict=True)
+    outputs, given = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+    found = torch.autograd.grad(outputs, needed, given, create_graph=True, allow_unused=True)
+    by_view = dict(zip(map(id, needed), found, strict=True))
+    return [by_view.get(id(view)) for view in views]
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, given: Any, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         outputs, ctx.run_backward, ctx.in_torch = given
-        ctx.inputs = inputs
+        ctx.save_for_backward(*inputs)
         return tuple(map(torch.from_numpy, outputs))
 
     @staticmethod
@@ -132,9 +155,5 @@ class _Node(torch.autograd.Function):
             return None, *(None if each is None else torch.from_numpy(each) for each in found)
         if ctx.in_torch is None:
             raise RuntimeError("this compiled function has no second derivative; set fused=False")
-        pairs = zip(ctx.in_torch(), gradients, strict=True)
-        outputs, given = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
-        needs = ctx.needs_input_grad[1:]
-        needed = list(itertools.compress(ctx.inputs, needs))
-        again = list(torch.autograd.grad(outputs, needed, given, None, True, allow_unused=True))
-        return None, *(again.pop(0) if need else None for need in needs)
+        # Torch refuses saved tensors that have changed since. The kernels above keep copies.
+        return None, *differentiable_gradients(ctx.in_torch, ctx.saved_tensors, gradients)

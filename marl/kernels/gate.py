@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 
 def takes(module: Any, values: Tensor) -> bool:
@@ -17,8 +18,13 @@ def suits(values: Tensor) -> bool:
 
 
 def is_tracing() -> bool:
-    """A tracer cannot see into a kernel, and would record its result as a constant."""
-    return torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined,no-untyped-call]
+    """A tracer or `torch.func` cannot see into a kernel, and would take its result as constant."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 def replaces(module: nn.Module) -> bool:

@@ -91,6 +91,7 @@ class Distribution:
         self._fused = fused
 
     @cached_property
+    @torch.enable_grad()  # The first use may be for a log, and a later one for the loss.
     def log_p(self) -> Tensor:
         """Log-probabilities [rows, options] of every option of every choice."""
         codec = self._codec
@@ -137,9 +138,11 @@ class Distribution:
             )
             return of_outputs, None if log_std is None else of_log_std
 
-        log_prob, entropy = as_node(
-            both, backward, (outputs, log_std), lambda: self._in_torch(chosen, reals)
-        )
+        def in_torch(outputs: Tensor, log_std: Tensor | None) -> tuple[Tensor, Tensor]:
+            plain = Distribution(self._codec, outputs, log_std, self._mask, False)
+            return plain._in_torch(chosen, reals)
+
+        log_prob, entropy = as_node(both, backward, (outputs, log_std), in_torch)
         return log_prob, entropy
 
     def _in_torch(self, chosen: Array, reals: Array) -> tuple[Tensor, Tensor]:

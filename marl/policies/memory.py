@@ -1,16 +1,22 @@
 """The recurrent core."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from marl.data.batch import Array
 from marl.data.sequences import starts_of
 from marl.kernels import check_indices, check_shape, dense, f32, gate, recurrent
+from marl.kernels.autograd import InTorch, differentiable_gradients
 from marl.kernels.simd import NARROW
+
+Layer = Callable[..., Any]
 
 
 class Memory(nn.Module):
@@ -31,14 +37,41 @@ class Memory(nn.Module):
 
         Takes one state per sequence. Returns features per row, and each sequence's last state.
         """
-        fits = self.core.hidden_size % NARROW == 0
-        if fits and gate.takes(self, rows) and gate.are_plain((self.embed, self.core)):
-            self._check(rows, state, lengths)
-            both: tuple[Tensor, Tensor] = _CompiledMemory.apply(  # type: ignore[no-untyped-call]
-                rows, state, lengths, *self.parameters()
-            )
-            return both
-        embedded = self.embed(rows).tanh()
+        if lengths is not None:
+            lengths = _checked_lengths(lengths, len(rows))
+        weights = list(self.parameters())
+        if not (gate.takes(self, rows) and self._is_plain(weights)):
+            return self._in_torch(self.embed, self.core, rows, state, lengths)
+        lengths = np.ones(len(rows), np.int64) if lengths is None else lengths
+        check_shape("the state", state, (len(lengths), self.state_size))
+        in_torch = partial(self._with_weights, lengths)
+        both: tuple[Tensor, Tensor] = _CompiledMemory.apply(  # type: ignore[no-untyped-call]
+            lengths, in_torch, rows, state, *weights
+        )
+        return both
+
+    def _is_plain(self, weights: Sequence[Tensor]) -> bool:
+        """Whether the kernel's sizes suit it, and it has no hook and no tied or replaced layer."""
+        shapes_fit = [weight.shape for weight in weights] == self._shapes
+        parts = self.embed, self.core
+        return shapes_fit and self.core.hidden_size % NARROW == 0 and gate.are_plain(parts)
+
+    def _with_weights(
+        self, lengths: Array, rows: Tensor, state: Tensor, *weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        named = dict(zip(dict(self.core.named_parameters()), weights[2:], strict=True))
+        return self._in_torch(
+            lambda rows: functional.linear(rows, *weights[:2]),
+            lambda *given: torch.func.functional_call(self.core, named, given),
+            rows,
+            state,
+            lengths,
+        )
+
+    def _in_torch(
+        self, embed: Layer, core: Layer, rows: Tensor, state: Tensor, lengths: Array | None
+    ) -> tuple[Tensor, Tensor]:
+        embedded = embed(rows).tanh()
         is_lstm = isinstance(self.core, nn.LSTM)
         if lengths is None and torch.compiler.is_compiling():
             # One cell is exported as plain products, and many times faster than a loop over time.
@@ -49,27 +82,23 @@ class Memory(nn.Module):
             return torch.cat([embedded, state], dim=1), state
         start = tuple(part[None].contiguous() for part in state.chunk(2 if is_lstm else 1, dim=1))
         if lengths is None:
-            steps, last = self.core(embedded[None], start if is_lstm else start[0])
+            steps, last = core(embedded[None], start if is_lstm else start[0])
             remembered = steps[0]
         else:
             packed, order = _pack(embedded, lengths)
-            steps, last = self.core(packed, start if is_lstm else start[0])
+            steps, last = core(packed, start if is_lstm else start[0])
             remembered = steps.data[order.argsort()]
         # The present passes by the core, so a memory never makes a simple task harder.
         features = torch.cat([embedded, remembered], dim=1)
         return features, (torch.cat(last, dim=2) if is_lstm else last)[0]
 
-    def _check(self, rows: Tensor, state: Tensor, lengths: Array | None) -> None:
-        sequences = len(rows) if lengths is None else len(lengths)
-        check_shape("the state", state, (sequences, self.state_size))
-        for weight, shape in zip(self.parameters(), self._shapes, strict=True):
-            check_shape("a weight of the memory", weight, shape)
-        if lengths is not None:
-            check_indices("lengths", lengths, (sequences,), len(rows) + 1, 1)
-            if lengths.sum() != len(rows):
-                raise ValueError(
-                    f"lengths add up to {lengths.sum()}, but there are {len(rows)} rows"
-                )
+
+def _checked_lengths(given: Array, rows: int) -> Array:
+    lengths = np.array(given)  # A copy, since the backward pass reads it too.
+    check_indices("lengths", lengths, (len(lengths),), rows + 1, 1)
+    if lengths.sum() != rows:
+        raise ValueError(f"lengths add up to {lengths.sum()}, but there are {rows} rows")
+    return lengths
 
 
 def _pack(rows: Tensor, lengths: Array) -> tuple[PackedSequence, Tensor]:
@@ -87,10 +116,10 @@ class _CompiledMemory(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, state: Tensor, lengths: Array | None, *weights: Tensor
+        ctx: Any, lengths: Array, in_torch: InTorch, rows: Tensor, state: Tensor, *weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         embed, embed_bias, of_input, of_state, input_bias, state_bias = weights
-        lengths = np.ones(len(rows), np.int64) if lengths is None else lengths
+        ctx.in_torch = in_torch
         ctx.sequences = starts_of(lengths), lengths, np.argsort(-lengths, kind="stable")
         embedded, size = rows @ embed.T, len(embed)
         dense.bias_activate(embedded.numpy(), embed_bias.detach().numpy(), False)
@@ -108,12 +137,15 @@ class _CompiledMemory(torch.autograd.Function):
             features,
             ctx.kept,
         )
-        ctx.save_for_backward(rows, embedded, embed, of_input, of_state)
+        ctx.save_for_backward(embedded, rows, state, *weights)
         return torch.from_numpy(features), torch.from_numpy(last)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        rows, embedded, embed, of_input, of_state = ctx.saved_tensors
+        embedded, *inputs = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return None, None, *differentiable_gradients(ctx.in_torch, inputs, gradients)
+        rows, _, embed, _, of_input, of_state, _, _ = inputs
         of_features, state_gradient = gradients[0].contiguous(), gradients[1].numpy().copy()
         size = len(embed)
         recurrent_weight = of_state.detach().contiguous().numpy()
@@ -124,9 +156,10 @@ class _CompiledMemory(torch.autograd.Function):
         earlier = torch.addmm(of_features[:, :size], to_input, of_input)
         embed_bias = dense.activation_gradient(earlier.numpy(), embedded.numpy(), False)
         return (
-            earlier @ embed if ctx.needs_input_grad[0] else None,
-            torch.from_numpy(state_gradient),
             None,
+            None,
+            earlier @ embed if ctx.needs_input_grad[2] else None,
+            torch.from_numpy(state_gradient),
             earlier.T @ rows,
             torch.from_numpy(embed_bias),
             to_input.T @ embedded,

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from marl.data.batch import Array
 from marl.kernels import check_shape, gate, patterns
-from marl.kernels.autograd import as_node, gradient_target
+from marl.kernels.autograd import WeightGradient, as_node
 from marl.kernels.simd import NARROW
 from marl.worlds.codecs import leaves
 
@@ -103,26 +103,28 @@ class PatternEncoder(nn.Module):
         by_cell = np.ascontiguousarray(flags.transpose(1, 2, 0))
         return patterns.entries(by_cell, self._windows, self._digits, self._patterns)
 
-    def _compiled_sums(self, entries: Array, starts: Array) -> Tensor:
+    def _summed(self, boards: Tensor) -> Tensor:
         table = self.table
+        if not self.compiled:
+            return self._in_torch(boards, table)
+        entries = self._entries(boards.detach().numpy())
+        gradient = WeightGradient([table], table.numel())
 
         def backward(given: Array) -> Sequence[Array | None]:
-            flat, of_table = gradient_target([table], table.numel())
-            patterns.add_to_rows(flat.reshape(table.shape), entries, starts, given)
+            flat, of_table = gradient.target()
+            patterns.add_to_rows(flat.reshape(table.shape), *entries, given)
             return of_table
 
-        sums = patterns.sum_rows(table.detach().numpy(), entries, starts)
-        return as_node([sums], backward, [table])[0]
+        sums = patterns.sum_rows(table.detach().numpy(), *entries)
+        return as_node([sums], backward, [table], lambda table: [self._in_torch(boards, table)])[0]
 
-    def _summed(self, boards: Tensor) -> Tensor:
-        if self.compiled:
-            return self._compiled_sums(*self._entries(boards.detach().numpy()))
+    def _in_torch(self, boards: Tensor, table: Tensor) -> Tensor:
         device, flags = boards.device, (boards.flatten(1, 2) != 0).long()
         first = flags * (flags.cumsum(2) == 1)
         cells = (first * torch.arange(1, flags.shape[2] + 1, device=device)).sum(2)
         places, digits = (torch.tensor(a, device=device) for a in (self._windows, self._digits))
         found = (cells[:, places] * digits).sum(2)
         rows = found + torch.arange(len(self._windows), device=device) * self._patterns
-        looked_up = (self.table[rows] * (found != 0).unsqueeze(2)).sum(1)
-        further = (flags - first).flatten(1).to(self.table.dtype)
-        return self.table[0] + looked_up + further @ self.table[self._first_flag :]
+        looked_up = (table[rows] * (found != 0).unsqueeze(2)).sum(1)
+        further = (flags - first).flatten(1).to(table.dtype)
+        return table[0] + looked_up + further @ table[self._first_flag :]

@@ -44,7 +44,7 @@ def _compiled_pool(members: Tensor, owners: Tensor, count: int) -> Tensor:
         [pooled.copy()],
         lambda given: [pooling.backward(rows, index, pooled, counts, given)],
         [members],
-        lambda: [pool(members, owners, count)],
+        lambda members: [pool(members, owners, count)],
     )[0]
 
 

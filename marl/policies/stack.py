@@ -18,7 +18,7 @@ def _padded(values: Array) -> Array:
 
 def packed(layers: MLP, scaling: Array, scaled: bool) -> Array:
     """One row of a Stack."""
-    if layers.whole.weights() is None:
+    if layers.plain_weights() is None:
         raise ValueError("a layer has a hook, or weights of another shape than it was made with")
     baseline = np.zeros_like(scaling[:1])
     if scaled and layers.widths[0] >= NARROWEST:

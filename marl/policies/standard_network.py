@@ -12,7 +12,7 @@ from marl.policies.encoders import Encoder
 from marl.policies.inputs import Columns
 from marl.policies.legal_actions import FEWEST_ACTIONS, LISTED
 from marl.policies.memory import Memory
-from marl.policies.mlp import MLP, run_together
+from marl.policies.mlp import MLP
 from marl.policies.network import Network, NetworkSpec, Outputs
 from marl.policies.normaliser import Total
 from marl.policies.patterns import has_board
@@ -58,14 +58,8 @@ class StandardNetwork(Network):
     ) -> Outputs:
         features, state = self.features(inputs, state, lengths)
         actor, critic = self.actor, self.critic if value else None
-        if LISTED in inputs:
-            logits = actor.at(features, inputs[LISTED])
-            values = critic(features) if critic else None
-        elif critic:
-            logits, values = run_together((actor, critic), features)
-        else:
-            logits, values = actor(features), None
-        return Outputs(features, logits, None if values is None else values.squeeze(1), state)
+        logits = actor.at(features, inputs[LISTED]) if LISTED in inputs else actor(features)
+        return Outputs(features, logits, critic(features).squeeze(1) if critic else None, state)
 
     def unroll(
         self, inputs: Mapping[str, Tensor], state: Tensor | None, lengths: Array | None, value: bool
@@ -89,7 +83,7 @@ def flat_network(policy: "Policy", most_weights: int) -> StandardNetwork | None:
     network = policy.network
     if not (isinstance(network, StandardNetwork) and gate.replaces(policy)):
         return None
-    if network.actor.whole.weights() is None:
+    if network.actor.plain_weights() is None:
         return None
     small = sum(layer.weight.numel() for layer in network.actor.linears) <= most_weights
     return network if small and network.memory is None and not network.encoder.parts else None

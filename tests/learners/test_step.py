@@ -11,7 +11,7 @@ from torch import nn
 import marl
 from marl.algorithms.common.step import GradientStep, microbatches
 from marl.distributed.communicator import Communicator
-from marl.policies.mlp import MLP, run_together
+from marl.policies.mlp import MLP
 from marl.policies.policy import seeded_build
 from tests.policies.helpers import assert_close, weights
 
@@ -107,7 +107,7 @@ def penalised(module, rows):
         lambda module, rows: (module(rows) * module(2 * rows))[:, 0],
         lambda module, rows: module(rows)[:, 0] + module.linears[0].weight.square().sum(),
         lambda module, rows: Slope.apply(module(rows)[:, 0], module),
-        lambda module, rows: run_together([module], module(rows).expand(-1, 3), True)[0][:, 0],
+        lambda module, rows: module.frozen_call(module(rows).expand(-1, 3))[:, 0],
         penalised,
     ],
     ids=["two passes", "weight decay", "nested backward", "frozen pass", "gradient penalty"],

@@ -14,7 +14,7 @@ from marl.data.team_records import TeamRecords
 from marl.distributed.communicator import Communicator
 from marl.kernels.gate import set_fused
 from marl.policies.encoders import Encoder
-from marl.policies.mlp import MLP, run_together
+from marl.policies.mlp import MLP
 from marl.policies.normaliser import InputNormaliser, PopArt, Total
 from marl.policies.policy import Policy, seeded_build
 from marl.policies.serialization import set_weights, weights_of
@@ -186,8 +186,9 @@ class Critic(nn.Module):
     ) -> Tensor:
         """Normalised values [heads, rows]. With `frozen`, the heads' weights get no gradient."""
         inputs = inputs if actions is None else torch.cat([inputs, actions], dim=1)
-        values = run_together(cast(list[MLP], list(self.heads)), inputs, frozen)
-        return torch.cat(list(values), dim=1).T
+        heads = cast(list[MLP], list(self.heads))
+        values = [head.frozen_call(inputs) if frozen else head(inputs) for head in heads]
+        return torch.cat(values, dim=1).T
 
     def observe_targets(self, targets: Array, total: Total) -> None:
         """Change the units of values to suit these targets, keeping every value as it is."""

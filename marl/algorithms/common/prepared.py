@@ -60,7 +60,11 @@ class PreparedMLP:
 
     def __init__(self, mlp: MLP, weights: Sequence[Tensor], gradient: Array) -> None:
         self._views = [weight.detach().numpy().reshape(-1) for weight in weights]
-        self._widths, self._relu, self._gradient = mlp.whole.widths, mlp.relu, gradient
+        self._widths, self._relu, self._gradient = (
+            np.array(mlp.widths, np.int64),
+            mlp.relu,
+            gradient,
+        )
         self._width = mlp.widths[0]
 
     @classmethod
@@ -68,11 +72,11 @@ class PreparedMLP:
         """None unless kernels may stand in for all of them. Without a step, none is trained."""
         found = []
         for mlp in mlps:
-            plain = type(mlp) is MLP and gate.are_plain([mlp]) and mlp.whole.size <= MOST_WEIGHTS
-            weights = mlp.whole.weights() if plain else None
+            plain = type(mlp) is MLP and gate.are_plain([mlp]) and mlp.size <= MOST_WEIGHTS
+            weights = mlp.plain_weights() if plain else None
             if not (weights and all(gate.takes(mlp, w) and w.is_contiguous() for w in weights)):
                 return None
-            gradient = step.gradient_of(weights, mlp.whole.size) if step else NO_GRADIENT
+            gradient = step.gradient_of(weights, mlp.size) if step else NO_GRADIENT
             if gradient is None:
                 return None
             found.append(cls(mlp, weights, gradient))
@@ -133,17 +137,18 @@ class PreparedPolicy:
     def of(
         cls, learner: Learner[Any], step: GradientStep, batch: Batch, heads: Sequence[MLP] = ()
     ) -> Self | None:
-        """None unless only plain layers lie between the rows and the loss."""
+        """None unless only plain layers lie between the rows and the loss.
+
+        Not for auxiliary losses either: torch's graph would not lead from outputs to weights.
+        """
         policy, columns = learner.policy, table_of(batch)[0].columns
-        if LISTED in batch or not len(batch):
+        if LISTED in batch or not len(batch) or has_auxiliary_losses(learner.algo):
             return None
         network = flat_network(policy, MOST_WEIGHTS)
         mlps = network and PreparedMLP.of([network.actor, network.critic, *heads], step)
         if not (network and mlps):
             return None
         inputs = FlatInputs.of(network.encoder, *policy.layout.split_columns(columns))
-        if inputs and inputs.sparse is not layers.DENSE and has_auxiliary_losses(learner.algo):
-            return None  # They may read the features.
         return inputs and cls(policy, step, inputs, mlps)
 
     def values(self, batch: Batch) -> Tensor:
