@@ -1,8 +1,6 @@
 """A policy as a tree of plain values and arrays."""
 
 import contextlib
-import pkgutil
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -14,6 +12,7 @@ from marl.data.batch import Array
 from marl.errors import MarlError, SettingsError, StorageError, TrustError
 from marl.policies.policy import Policy, seeded
 from marl.policies.size_check import TooLarge, WeightBudget, check_inputs
+from marl.policies.stored_code import built_in_class, is_net_safe, is_subclass_safe, subclass_code
 from marl.settings.base import Share, convert
 from marl.settings.encoding import (
     Unstored,
@@ -32,6 +31,11 @@ from marl.settings.net import Net
 from marl.settings.own_code import class_path
 from marl.settings.signature import is_signed, sign
 from marl.worlds.spaces import describe, rebuild
+
+_WITHOUT_TRUST = (
+    "Without trust, give a network or an encoder as net= or --net. Or import the class, if it is a "
+    "marl.Network, Policy or Net, or an encoder that takes `space`, and has no arguments of its own"
+)
 
 
 def weights_of(module: nn.Module) -> dict[str, Array]:
@@ -91,24 +95,6 @@ def is_own(tree: Mapping[str, Any]) -> bool:
     return is_signed(_signed_part(tree), [tree.get("signature")])
 
 
-def subclass_code(tree: Mapping[str, Any]) -> list[str]:
-    """The policy's own class and its arguments, less the spaces and seed that each has anew."""
-    if _built_in_class(tree):
-        return []
-    match tree["subclass"]:
-        case {"class": where, "args": [*args], "kwargs": {**kwargs}}:
-            args = [arg for arg in args if not (isinstance(arg, dict) and [*arg] == ["space"])]
-            if (seed := kwargs.get("seed")) and re.fullmatch(r"{'value': \w+}", str(seed)):
-                del kwargs["seed"]
-            return code_in({"class": where, "args": args, "kwargs": kwargs})
-    return [str(tree["subclass"])]
-
-
-def policy_code(tree: Mapping[str, Any]) -> list[str]:
-    """All the code that making this policy would call."""
-    return subclass_code(tree) + code_in(tree.get("net"))
-
-
 def policy_from_tree(
     tree: Mapping[str, Any],
     name: str,
@@ -119,12 +105,13 @@ def policy_from_tree(
 ) -> Policy:
     """Code is taken from `given`, or else found in the process. It is never imported here.
 
-    Unless the tree is the user's own or trusted, it may name only the `allowed` code, as
-    `policy_code` lists it, and is built only as far as its weights go.
+    Unless the tree is the user's own or trusted, it may name only safe classes and the `allowed`
+    code, as `policy_code` lists it, and is built only as far as its weights go.
     """
     try:
         trusted = trust or is_own(tree)
-        net = _stored_net(tree, name, given, trusted, allowed)
+        stored = tree["net"] if trusted else _untrusted_net(tree, name, given, allowed)
+        net = _decoded_net(stored, name, given)
         if not trusted:
             check_inputs(_stored_spaces(tree), net, tree["weights"])
         with contextlib.nullcontext() if trusted else WeightBudget(tree["weights"]):
@@ -156,16 +143,23 @@ def policy_from_tree(
     return policy if policy.trainable else policy.requires_grad_(False)
 
 
-def _stored_net(
-    tree: Mapping[str, Any], name: str, given: Net | None, trusted: bool, allowed: Collection[str]
-) -> Net:
-    stored = tree["net"]
-    if not trusted and (foreign := [code for code in policy_code(tree) if code not in allowed]):
-        stored = without_code(stored)
-        if {*subclass_code(tree)} & {*foreign} or why_undecodable(stored, given) is not None:
-            error = TrustError.listing(f"the policy {name!r}", foreign)
-            error.add_note("A network or an encoder can be given as net= or --net instead.")
-            raise error
+def _untrusted_net(
+    tree: Mapping[str, Any], name: str, given: Net | None, allowed: Collection[str]
+) -> Any:
+    """The stored net, less the code that `given` must replace. Refuses code that needs trust."""
+    net = tree["net"]
+    in_class = [] if is_subclass_safe(tree) else subclass_code(tree)
+    refused = [code for code in in_class if code not in allowed]
+    in_net = [code for code in code_in(net) if code not in allowed]
+    if in_net and not is_net_safe(net):
+        net = without_code(net)
+        refused += [] if why_undecodable(net, given) is None else in_net
+    if refused:
+        raise TrustError(f"{TrustError.listing(f'the policy {name!r}', refused)}\n{_WITHOUT_TRUST}")
+    return net
+
+
+def _decoded_net(stored: Any, name: str, given: Net | None) -> Net:
     try:
         net = decode(stored, given)
     except Unstored as error:
@@ -186,27 +180,14 @@ def _lacks_code(name: str, part: str, why: Unstored, remedy: str) -> SettingsErr
 
 def _stored_spaces(tree: Mapping[str, Any]) -> list[Any]:
     """The policy's two, and any others that its own class is made with."""
-    subclass = {} if _built_in_class(tree) else tree["subclass"]
+    subclass = {} if built_in_class(tree) else tree["subclass"]
     arguments = [*subclass.get("args", ()), *subclass.get("kwargs", {}).values()]
     others = [part["space"] for part in arguments if "space" in part]
     return [*tree["spaces"], *(space for space in others if space not in tree["spaces"])]
 
 
-def _built_in_class(tree: Mapping[str, Any]) -> type[Policy] | None:
-    """None if the policy is of a user's class. Ours are all made as `Policy` is."""
-    match tree.get("subclass"):
-        case None:
-            return Policy
-        case {"class": {"import": str(path)}}:
-            if re.fullmatch(r"marl\.algorithms(\.[a-z]\w*)+:\w+", path):
-                with contextlib.suppress(ImportError, AttributeError):
-                    kind = pkgutil.resolve_name(path)
-                    return kind if isinstance(kind, type) and issubclass(kind, Policy) else None
-    return None
-
-
 def _rebuilt(tree: Mapping[str, Any], net: Net) -> Policy:
-    if built_in := _built_in_class(tree):
+    if built_in := built_in_class(tree):
         observation_space, action_space = map(rebuild, tree["spaces"])
         return built_in(observation_space, action_space, net, head=tree["head"], seed=None)
 

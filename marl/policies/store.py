@@ -11,8 +11,9 @@ from typing import Any
 from marl.data.archive import NewerFormatError, read_archive, reading, write_archive, writing
 from marl.errors import SettingsError, StorageError
 from marl.policies.policy import Policy, runs_own_code
-from marl.policies.serialization import policy_code, policy_from_tree, policy_to_tree
+from marl.policies.serialization import policy_from_tree, policy_to_tree
 from marl.policies.store_index import Entry, StoreIndex
+from marl.policies.stored_code import policy_code
 from marl.runs.migrations import upgrade_policy
 from marl.settings.base import Count, convert, suggestion
 from marl.settings.encoding import import_own_code

@@ -58,9 +58,9 @@ def load(
 ) -> dict[str, Policy]:
     """The networks of a run's newest checkpoint, or its best in evaluation, by name, on the CPU.
 
-    It is safe on a folder from anyone. A class that a run of your own names must be imported
-    already, or be given as `net`. One that a run from elsewhere names must be given as `net`.
-    With `trust`, whatever the networks name is imported and called.
+    It is safe on a folder from anyone. A class that the run names must be imported already, or be
+    given as `net`. A run from elsewhere gets only classes that were written for their role, and
+    cannot choose their arguments. With `trust`, whatever the networks name is imported and called.
     """
     best = convert("checkpoint", checkpoint, Which) == "best"
     stored = read_checkpoint(path, best=best)

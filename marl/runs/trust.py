@@ -46,7 +46,8 @@ def admit(
     `given` are the caller's own arguments by name. What they replace needs no trust, and is taken
     out of the checkpoint. Of the state only what has been read counts, and of the settings `only`.
     """
-    from marl.policies.serialization import is_own, subclass_code  # A report imports no torch.
+    from marl.policies.serialization import is_own  # A report imports no torch.
+    from marl.policies.stored_code import subclass_code
 
     config, refused = checkpoint.run_config, list[str]()
     is_own_run = trust or is_signed(_signed_settings(config), checkpoint.signatures)
@@ -64,7 +65,7 @@ def admit(
             continue
         if trust or is_own(tree):
             networks.append([tree.get("net"), tree.get("subclass")])  # The rest is not signed.
-        else:
+        elif only is None:  # A player's networks are judged as they are built, as in `load`.
             net = for_policy(given.get("net"), name)
             named = subclass_code(tree) + _unreplaced(tree, "net", net)
             refused += [f"policy {name}: {code}" for code in named]

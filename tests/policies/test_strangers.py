@@ -44,11 +44,46 @@ class OwnNet(marl.Net):
         BUILT.append("settings")
 
 
+class OwnNetwork(marl.Network):
+    def __init__(self, spec, note=""):
+        super().__init__()
+        self.layer = nn.Linear(5, spec.logits)
+        BUILT.append(note)
+
+    def forward(self, inputs, state):
+        return marl.Outputs(inputs["obs"], self.layer(inputs["obs"]))
+
+
+class OfSpace(Encoder):
+    def __init__(self, obs_space, width=3):
+        super().__init__(width)
+
+
+class OfAnnotatedSpace(Encoder):
+    def __init__(self, seen: Box):
+        super().__init__()
+
+
+class OfWorkspace(Encoder):
+    def __init__(self, workspace):
+        super().__init__()
+
+
+FOR_THEIR_ROLE = {
+    "network": lambda: marl.Policy(UNIT_BOX, FOUR, OwnNetwork),
+    "encoder": lambda: marl.Policy(UNIT_BOX, FOUR, marl.Net(encoder=OfSpace)),
+    "settings": lambda: marl.Policy(UNIT_BOX, FOUR, OwnNet(encoder=OfAnnotatedSpace)),
+    "subclass": lambda: Subclass(UNIT_BOX, FOUR, OwnNet(network=OwnNetwork), seed=3),
+}
 OWN_CODE = {
     "module": lambda: marl.Policy(UNIT_BOX, FOUR, marl.Net(encoder=Encoder)),
     "function": lambda: marl.Policy(UNIT_BOX, FOUR, marl.Net(encoder=encoder)),
     "partial": lambda: marl.Policy(UNIT_BOX, FOUR, marl.Net(encoder=partial(Encoder, width=7))),
-    "settings": lambda: marl.Policy(UNIT_BOX, FOUR, OwnNet()),
+    "network": lambda: marl.Policy(UNIT_BOX, FOUR, partial(OwnNetwork, note="mine")),
+    "space and keyword": lambda: marl.Policy(
+        UNIT_BOX, FOUR, marl.Net(encoder=partial(OfSpace, width=7))
+    ),
+    "no space": lambda: marl.Policy(UNIT_BOX, FOUR, marl.Net(encoder=OfWorkspace)),
     "subclass": lambda: Subclass(UNIT_BOX, FOUR, note="mine"),
 }
 
@@ -77,13 +112,30 @@ def test_code_is_built_for_its_owner_and_for_others_only_with_trust(
         assert torch.equal(weights(given), weights(policy))
 
 
+@pytest.mark.parametrize("kind", FOR_THEIR_ROLE)
+def test_an_imported_class_that_was_written_for_its_role_needs_no_trust(
+    kind, tmp_path, become_another_user
+):
+    marl.PolicyStore(tmp_path).add("a", policy := FOR_THEIR_ROLE[kind]())
+    become_another_user()
+    loaded = marl.PolicyStore(tmp_path)["a"]
+    assert (type(loaded), loaded.net) == (type(policy), policy.net)
+    assert torch.equal(weights(loaded), weights(policy))
+
+
 EDITS = {
     "keywords": lambda tree: tree["net"]["fields"].update(
         encoder=encode_argument(partial(Encoder, width=9))
     ),
     "another setting": lambda tree: tree["net"]["fields"].update(hidden=encode(OwnNet())),
     "subclass": lambda tree: tree.update(
-        subclass={"class": code_location(Subclass), "args": [], "kwargs": {}}
+        subclass={"class": code_location(Subclass), "args": [], "kwargs": {"note": {"net": True}}}
+    ),
+    "a network as encoder": lambda tree: tree["net"]["fields"].update(
+        encoder=encode_argument(OwnNetwork)
+    ),
+    "an encoder as network": lambda tree: tree["net"]["fields"].update(
+        encoder=None, network=encode_argument(OfSpace)
     ),
 }
 

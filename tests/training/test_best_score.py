@@ -38,7 +38,7 @@ def test_an_older_best_is_compared_as_it_was_scored(tmp_path):
     keeper = best_of(tmp_path, "return")
     keeper.consider(results(1, 9), 0, {})
     older = read_checkpoint(tmp_path, best=True)
-    older.state = {"score": [(8 + 1) / 2]}
+    older.state = {"score": [(8 + 1) / 2], "weighted": False}
     write_checkpoint(tmp_path, older, keep=1, best=True)
     for steps, outcome, best in ((1, (6, 99), 0), (2, (0, 9), 2), (3, (2, 9), 3)):
         keeper.consider(results(*outcome), steps, {})
