@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from marl.data.batch import Array
 from marl.errors import SettingsError
-from marl.policies.normaliser import InputNormaliser, Total
+from marl.policies.normaliser import AllReduce, InputNormaliser
 from marl.policies.patterns import PatternEncoder, is_board
 from marl.policies.set_encoders import AttentionEncoder, Frames, GraphEncoder, SetEncoder
 from marl.policies.tensors import FlatParts, input_name, is_image, observation_tensors
@@ -83,13 +83,15 @@ class Encoder(nn.Module):
         device = self.normaliser.scaling.device
         return self.forward([observation_tensors(self._codec, packed, self._net, device)], ())
 
-    def observe(self, frames: Sequence[Array], extras: Sequence[Array], total: Total) -> None:
+    def observe(
+        self, frames: Sequence[Array], extras: Sequence[Array], all_reduce: AllReduce
+    ) -> None:
         """Update the running statistics, from packed observations."""
         if self.normaliser.active:
-            self.normaliser.observe(self.flat_parts.flatten(frames, extras), total)
+            self.normaliser.observe(self.flat_parts.flatten(frames, extras), all_reduce)
         for path, part in self._parts.items():
             if hasattr(part, "observe"):
-                part.observe(field(frames[0], path), total)
+                part.observe(field(frames[0], path), all_reduce)
 
 
 def _is_flat(space: Space[Any], net: Net) -> bool:
@@ -141,10 +143,12 @@ class _ImageEncoder(nn.Module):
         features: Tensor = self.layers(stacked)
         return features
 
-    def observe(self, pictures: Array, total: Total) -> None:
+    def observe(self, pictures: Array, all_reduce: AllReduce) -> None:
         if self.brightest < 1:
             # Ranks can only add up, so each says which levels it has exceeded.
-            exceeded = total((pictures.max(initial=0) / self._top > _LEVELS[:-1]).astype(float))
+            exceeded = all_reduce(
+                (pictures.max(initial=0) / self._top > _LEVELS[:-1]).astype(float)
+            )
             self.brightest.clamp_(min=_LEVELS[np.count_nonzero(exceeded)])
 
 

@@ -10,7 +10,7 @@ from marl.data.batch import Array
 from marl.errors import TrainingError
 from marl.kernels import check_shape, dense, gate, kernel
 
-Total = Callable[[Array], Array]
+AllReduce = Callable[[Array], Array]
 """Sums an array over all ranks."""
 
 _CLIP = 5.0
@@ -34,18 +34,18 @@ class Moments(nn.Module):
         self.register_buffer("mean", torch.zeros(width, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(width, dtype=torch.float64))
 
-    def update(self, values: Array, total: Total) -> None:
+    def update(self, values: Array, all_reduce: AllReduce) -> None:
         """Take in values [rows, width]. Every rank must call this, with or without rows."""
         values = np.ascontiguousarray(values)
         check_shape("the values to standardise", values, (len(values), len(self.mean)))
-        sums = total(np.append(_column_sums(values), len(values)))
+        sums = all_reduce(np.append(_column_sums(values), len(values)))
         rows = sums[-1]
         if not rows:
             return
         if self._skips_infinity and not np.isfinite(sums).all():
-            values, sums[:-1] = self._without_infinity(values, rows, total)
+            values, sums[:-1] = self._without_infinity(values, rows, all_reduce)
         new_mean = sums[:-1] / rows
-        new_variance = total(_squared_deviations(values, new_mean)) / rows
+        new_variance = all_reduce(_squared_deviations(values, new_mean)) / rows
         if not np.isfinite(new_variance).all():
             raise TrainingError("observations or returns are too large to have a finite variance")
         old_mean, old_variance = self.mean.cpu().numpy(), self.variance.cpu().numpy()
@@ -56,11 +56,13 @@ class Moments(nn.Module):
         self.variance.copy_(torch.from_numpy(variance))
         self.count += rows
 
-    def _without_infinity(self, values: Array, rows: float, total: Total) -> tuple[Array, Array]:
+    def _without_infinity(
+        self, values: Array, rows: float, all_reduce: AllReduce
+    ) -> tuple[Array, Array]:
         """Values with the mean and variance of each column's finite ones, and their sums."""
         finite = ~np.isinf(values)
         own = np.r_[finite.sum(axis=0), values.sum(axis=0, dtype=np.float64, where=finite)]
-        counts, sums = np.split(total(own), 2)
+        counts, sums = np.split(all_reduce(own), 2)
         mean = np.where(counts > 0, sums / np.maximum(counts, 1), self.mean.cpu().numpy())
         deviations = np.where(finite, values - mean, 0.0)
         return mean + deviations * np.sqrt(rows / np.maximum(counts, 1)), mean * rows
@@ -93,9 +95,9 @@ class InputNormaliser(Moments):
         shift, scale, limit = scaling.unbind()
         return ((values - shift) * scale).clamp(-limit, limit)
 
-    def observe(self, values: Array, total: Total) -> None:
+    def observe(self, values: Array, all_reduce: AllReduce) -> None:
         every = len(self._chosen) == values.shape[1]
-        self.update(values if every else values.take(self._chosen, axis=1), total)
+        self.update(values if every else values.take(self._chosen, axis=1), all_reduce)
         # The relative term keeps float32 rounding in a constant column from looking like signal.
         spread = (self.variance + 1e-12 * self.mean**2 + 1e-16).sqrt()
         self.scaling[0, self._chosen] = self.mean.float()
@@ -113,7 +115,7 @@ class PopArt(Moments):
         centre = self.mean.item()
         return centre, max(self.variance.item() ** 0.5, 1e-3 * abs(centre), 1e-8)
 
-    def guess(self, reward: Array, terminated: Array, gamma: float, total: Total) -> None:
+    def guess(self, reward: Array, terminated: Array, gamma: float, all_reduce: AllReduce) -> None:
         """Start an untrained critic at the constant value that best fits these rows.
 
         From 0, values take hundreds of updates to build up through bootstraps. Until they have,
@@ -121,17 +123,17 @@ class PopArt(Moments):
         """
         if not self.count:
             fading = 1 - min(gamma, _LONGEST_GUESS) * ~terminated
-            earned, faded = total(np.array([reward.sum(), fading.sum()]))
+            earned, faded = all_reduce(np.array([reward.sum(), fading.sum()]))
             self.mean.fill_(earned / faded if faded else 0.0)
 
-    def observe(self, targets: Array, total: Total) -> tuple[float, float]:
+    def observe(self, targets: Array, all_reduce: AllReduce) -> tuple[float, float]:
         """Take in targets. Returns the (scale, shift) of outputs that keeps values as they were.
 
         An untrained critic has no values worth keeping, and starts at the first targets' mean.
         From 0, targets such as 100 +- 1 would take it thousands of steps to reach.
         """
         (old_centre, old_spread), untrained = self.units(), not self.count
-        self.update(targets[:, None], total)
+        self.update(targets[:, None], all_reduce)
         if untrained:
             return 1.0, 0.0
         centre, spread = self.units()

@@ -23,7 +23,7 @@ from marl.policies.legal_actions import LISTED, listed_codec
 from marl.policies.mlp import MLP
 from marl.policies.network import Network, NetworkSpec, Outputs, check_outputs
 from marl.policies.network_actors import fastest_actor
-from marl.policies.normaliser import PopArt, Total
+from marl.policies.normaliser import AllReduce, PopArt
 from marl.policies.standard_network import StandardNetwork
 from marl.policies.tensors import tensor
 from marl.settings.net import NetLike, as_net, has_own_code
@@ -261,13 +261,13 @@ class Policy(RemembersArguments, nn.Module):
             chances.append(own + self.evaluation_epsilon * (uniform - own))
         return torch.cat(chosen, dim=1), reals, torch.cat(chances, dim=1)
 
-    def observe_inputs(self, columns: Columns, total: Total) -> None:
+    def observe_inputs(self, columns: Columns, all_reduce: AllReduce) -> None:
         # A table gets its input columns with its first row, which a rank may not have had.
-        self.network.observe(columns if len(columns["t"]) else self.layout.blank(0), total)
+        self.network.observe(columns if len(columns["t"]) else self.layout.blank(0), all_reduce)
 
-    def observe_targets(self, targets: Array, total: Total) -> None:
+    def observe_targets(self, targets: Array, all_reduce: AllReduce) -> None:
         """Change the units of values to suit these targets, keeping every value as it is."""
-        self.network.rescale_values(*self.value_normaliser.observe(targets, total))
+        self.network.rescale_values(*self.value_normaliser.observe(targets, all_reduce))
 
     @torch.no_grad()
     def probabilities(

@@ -11,7 +11,7 @@ from marl.data.batch import Array
 from marl.kernels import check_indices, gate, pooling
 from marl.kernels.autograd import as_node
 from marl.policies.mlp import MLP
-from marl.policies.normaliser import Total
+from marl.policies.normaliser import AllReduce
 from marl.settings.net import Net
 from marl.worlds.codecs import ObsCodec
 
@@ -59,8 +59,8 @@ class SetEncoder(nn.Module):
     def width(self, frames: int) -> int:
         return frames * _POOLED
 
-    def observe(self, cells: Array, total: Total) -> None:
-        self.items.observe([np.concatenate([self._codec.blank(0), *cells])], (), total)
+    def observe(self, cells: Array, all_reduce: AllReduce) -> None:
+        self.items.observe([np.concatenate([self._codec.blank(0), *cells])], (), all_reduce)
 
     def embed(self, frame: Mapping[str, Tensor], name: str) -> tuple[Tensor, Tensor, Tensor]:
         """The real items [n, width], and the row and the place of each."""
@@ -136,10 +136,10 @@ class GraphEncoder(nn.Module):
     def width(self, frames: int) -> int:
         return frames * _POOLED
 
-    def observe(self, graphs: Array, total: Total) -> None:
-        self.nodes.observe(graphs["nodes"], total)
+    def observe(self, graphs: Array, all_reduce: AllReduce) -> None:
+        self.nodes.observe(graphs["nodes"], all_reduce)
         if self.edges:
-            self.edges.observe(graphs["edges"], total)
+            self.edges.observe(graphs["edges"], all_reduce)
 
     def forward(self, frames: Frames, name: str, flat: Tensor) -> Tensor:
         return torch.cat([self._encode(frame, name) for frame in frames], dim=1)

@@ -14,7 +14,7 @@ from marl.policies.legal_actions import FEWEST_ACTIONS, LISTED
 from marl.policies.memory import Memory
 from marl.policies.mlp import MLP
 from marl.policies.network import Network, NetworkSpec, Outputs
-from marl.policies.normaliser import Total
+from marl.policies.normaliser import AllReduce
 from marl.policies.patterns import has_board
 from marl.settings.net import has_own_code
 
@@ -67,9 +67,9 @@ class StandardNetwork(Network):
         outputs: Outputs = self(inputs, state, lengths, value)
         return outputs
 
-    def observe(self, columns: Columns, total: Total) -> None:
+    def observe(self, columns: Columns, all_reduce: AllReduce) -> None:
         if self.encoder.normaliser.active or self.encoder.parts:
-            self.encoder.observe(*self._layout.split_columns(columns), total)
+            self.encoder.observe(*self._layout.split_columns(columns), all_reduce)
 
     def rescale_values(self, scale: float, shift: float) -> None:
         if self.critic:
