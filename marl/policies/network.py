@@ -16,7 +16,7 @@ from marl.settings.net import Net
 
 if TYPE_CHECKING:
     from marl.policies.inputs import Columns, InputLayout
-    from marl.policies.normaliser import Total
+    from marl.policies.normaliser import AllReduce
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ class Network(nn.Module):
             {name: joined([each.extras[name] for each in steps]) for name in steps[0].extras},
         )
 
-    def observe(self, columns: "Columns", total: "Total") -> None:
-        """Update running statistics from fresh rows. `total` sums an array over all ranks."""
+    def observe(self, columns: "Columns", all_reduce: "AllReduce") -> None:
+        """Update running statistics from fresh rows. `all_reduce` sums an array over all ranks."""
 
     def rescale_values(self, scale: float, shift: float) -> None:
         """Values have new units: make them `scale * value + shift`, so that none of them jumps.

@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from marl.data.batch import Array
-from marl.policies.normaliser import Total
+from marl.policies.normaliser import AllReduce
 from marl.policies.policy import Policy
 from marl.policies.standard_network import StandardNetwork
 
@@ -31,12 +31,14 @@ def needs_floor(policy: Policy) -> bool:
     return many and sum(sizes) >= _FEWEST_INPUTS
 
 
-def rarity_bonus(actions: Array, legal: Array, floor: float, total: Total) -> Array:
+def rarity_bonus(actions: Array, legal: Array, floor: float, all_reduce: AllReduce) -> Array:
     """Per row, for an action taken less often than `floor` times its share under random play.
 
     `legal` is [rows, actions].
     """
     by_chance = np.einsum("r,ra->a", 1 / legal.sum(axis=1), legal)  # `@` would copy it as floats.
-    taken, expected = total(np.stack([np.bincount(actions, minlength=legal.shape[1]), by_chance]))
+    taken, expected = all_reduce(
+        np.stack([np.bincount(actions, minlength=legal.shape[1]), by_chance])
+    )
     bonus: Array = _STIFFNESS * np.log(np.maximum(floor * expected[actions] / taken[actions], 1))
     return bonus

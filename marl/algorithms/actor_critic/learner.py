@@ -163,8 +163,8 @@ class ActorCriticLearner(Learner[Algo]):
     @torch.no_grad()
     def _own_advantages(self, batch: Batch) -> tuple[Array, Array]:
         """Advantages and values of the batch's rows, from one pass over them and their tails."""
-        critic, algo, total = self._central or self.policy, self.algo, self.comm.all_reduce_sum
-        critic.value_normaliser.guess(batch["reward"], batch["terminated"], algo.gamma, total)
+        critic, algo, all_reduce = self._central or self.policy, self.algo, self.comm.all_reduce_sum
+        critic.value_normaliser.guess(batch["reward"], batch["terminated"], algo.gamma, all_reduce)
         table, index = table_of(batch)
         reward, following, terminated = (table.columns[x] for x in ("reward", "next", "terminated"))
         value, needed = np.zeros(len(table)), np.ones(len(table), np.bool_)
@@ -175,7 +175,7 @@ class ActorCriticLearner(Learner[Algo]):
         centre, spread = critic.value_normaliser.units()
         value = centre + spread * value
         advantage = advantages(reward, value, following, terminated, algo.gamma, algo.gae_lambda)
-        critic.observe_targets((advantage + value)[index], total)
+        critic.observe_targets((advantage + value)[index], all_reduce)
         return advantage[index], value[index]
 
     def _with_targets(

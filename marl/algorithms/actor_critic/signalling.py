@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from marl.data.batch import Array, Batch, table_of
-from marl.policies.normaliser import Total
+from marl.policies.normaliser import AllReduce
 from marl.policies.policy import Policy
 
 _PATIENCE = 20_000
@@ -30,8 +30,8 @@ the mutual information, which lets a word fall out of use while two views share 
 
 
 class Signalling:
-    def __init__(self, policy: Policy, total: Total) -> None:
-        self._policy, self._total = policy, total
+    def __init__(self, policy: Policy, all_reduce: AllReduce) -> None:
+        self._policy, self._all_reduce = policy, all_reduce
         self.babbled = 0.0
 
     @property
@@ -40,10 +40,12 @@ class Signalling:
 
     def bonus(self, batch: Batch, others: Sequence[Batch], weight: float) -> Array | float:
         """What to add to each row's advantage. `others` are the other learning policies' rows."""
-        codec, total = self._policy.spaces.action, self._total
+        codec, all_reduce = self._policy.spaces.action, self._all_reduce
         if not (weight and others and codec.discrete):
             return 0.0
-        counts = total(np.bincount(batch["action"], minlength=codec.mask_width).astype(np.float64))
+        counts = all_reduce(
+            np.bincount(batch["action"], minlength=codec.mask_width).astype(np.float64)
+        )
         rows = counts.sum()
         rarity = -np.log(counts[batch["action"]] / rows)
         if self.is_speaker:
@@ -51,9 +53,11 @@ class Signalling:
             return paid
         information = rarity + batch["log_prob"]  # Its mean is that between action and view.
         babbles = (
-            total(np.array([information.sum()]))[0] / rows
+            all_reduce(np.array([information.sum()]))[0] / rows
             < _LITTLE_INFORMATION * np.log(len(counts))
-            and any(reward_correlation(batch, other, total) > _SHARED_REWARD for other in others)
+            and any(
+                reward_correlation(batch, other, all_reduce) > _SHARED_REWARD for other in others
+            )
             and not self._changes_its_view(batch, counts)
         )
         self.babbled = max(self.babbled + float(rows if babbles else -rows), 0.0)
@@ -70,19 +74,19 @@ class Signalling:
             change = (then - now).double().cpu().numpy()
         by_action = np.zeros((len(counts), change.shape[1]))
         np.add.at(by_action, batch["action"], change)
-        sums = self._total(np.vstack([by_action, np.square(change).sum(axis=0)]))
+        sums = self._all_reduce(np.vstack([by_action, np.square(change).sum(axis=0)]))
         common = sums[:-1].sum(axis=0) ** 2 / counts.sum()
         explained = (sums[:-1] ** 2 / np.maximum(counts, 1)[:, None]).sum(axis=0) - common
         by_chance = 4 * len(counts) / counts.sum()
         return bool((explained > (_LITTLE_EFFECT + by_chance) * (sums[-1] - common) + 1e-9).any())
 
 
-def reward_correlation(one: Batch, other: Batch, total: Total) -> float:
+def reward_correlation(one: Batch, other: Batch, all_reduce: AllReduce) -> float:
     """Of two policies' mean rewards, over the episodes that both have rows in."""
     (episodes, x), (other_episodes, y) = _mean_rewards(one), _mean_rewards(other)
     _, own, theirs = np.intersect1d(episodes, other_episodes, return_indices=True)
     values = np.stack([np.ones(len(own)), x[own], y[theirs]])
-    moments = total((values @ values.T).ravel()).reshape(3, 3)
+    moments = all_reduce((values @ values.T).ravel()).reshape(3, 3)
     spread = moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:]) / max(moments[0, 0], 1)
     varies = (spread.diagonal() > 1e-12 * moments.diagonal()[1:]).all()
     return float(spread[0, 1] / np.sqrt(spread.diagonal().prod())) if varies else 0.0

@@ -16,7 +16,7 @@ from marl.data.batch import Array
 from marl.data.team_records import TeamRecords
 from marl.kernels.gate import set_fused
 from marl.policies.mlp import MLP
-from marl.policies.normaliser import InputNormaliser, PopArt, Total
+from marl.policies.normaliser import AllReduce, InputNormaliser, PopArt
 from marl.policies.policy import Policy, seeded_build
 from marl.policies.serialization import set_weights, weights_of
 from marl.policies.set_encoders import pool
@@ -95,18 +95,18 @@ class TeamLearner:
         self, rollout: Rollout, epochs: int, minibatches: int, lr: float
     ) -> tuple[Array, Array]:
         """Returns the advantage and the value of each row."""
-        records, algo, total = rollout.team, self._algo, self._comm.all_reduce_sum
+        records, algo, all_reduce = rollout.team, self._algo, self._comm.all_reduce_sum
         assert records is not None
         critic = self._critic
         descriptions, state_width = new_inputs(records, critic.known if critic else (), self._comm)
         critic = self._fit_to(descriptions, state_width) if descriptions else critic
         if critic is None:
             return np.zeros(0), np.zeros(0)
-        self._observe_inputs(critic, records, total)
+        self._observe_inputs(critic, records, all_reduce)
 
         closed = np.flatnonzero(records.next >= 0)
         ends = records.terminated[closed]
-        critic.value_normaliser.guess(records.reward[closed], ends, algo.gamma, total)
+        critic.value_normaliser.guess(records.reward[closed], ends, algo.gamma, all_reduce)
         every, sizes = np.arange(len(records.next)), 1 + records.head_counts()
         value, values_of = np.zeros(len(every)), critic.on(records, self._step)
         with torch.no_grad():
@@ -117,7 +117,9 @@ class TeamLearner:
         advantage = advantages(
             records.reward, value, records.next, records.terminated, algo.gamma, algo.gae_lambda
         )
-        critic.head.rescale(*critic.value_normaliser.observe((advantage + value)[closed], total))
+        critic.head.rescale(
+            *critic.value_normaliser.observe((advantage + value)[closed], all_reduce)
+        )
         centre, spread = critic.value_normaliser.units()
         target = ((advantage + value - centre) / spread).astype(np.float32)
 
@@ -142,11 +144,15 @@ class TeamLearner:
         of_rows[:, found] = known[1:, np.searchsorted(known[0], decided[found])]
         return of_rows[0], of_rows[1]
 
-    def _observe_inputs(self, critic: TeamCritic, records: TeamRecords, total: Total) -> None:
-        critic.observe_members(records, total)
+    def _observe_inputs(
+        self, critic: TeamCritic, records: TeamRecords, all_reduce: AllReduce
+    ) -> None:
+        critic.observe_members(records, all_reduce)
         if critic.state_normaliser.active:
             none = np.zeros((0, len(critic.state_normaliser.mean)))
-            critic.state_normaliser.observe(none if records.state is None else records.state, total)
+            critic.state_normaliser.observe(
+                none if records.state is None else records.state, all_reduce
+            )
 
     def state_dict(self) -> dict[str, Any] | None:
         if self._critic is None:

@@ -15,7 +15,7 @@ from marl.distributed.communicator import Communicator
 from marl.kernels.gate import set_fused
 from marl.policies.encoders import Encoder
 from marl.policies.mlp import MLP
-from marl.policies.normaliser import InputNormaliser, PopArt, Total
+from marl.policies.normaliser import AllReduce, InputNormaliser, PopArt
 from marl.policies.policy import Policy, seeded_build
 from marl.policies.serialization import set_weights, weights_of
 from marl.policies.tensors import tensor
@@ -52,11 +52,11 @@ class MemberEncoders(nn.Module):
     def parts_for(self, spaces: Spaces) -> tuple[Encoder, MLP]:
         return cast(Encoder, self.encoders[spaces.key]), cast(MLP, self.embeddings[spaces.key])
 
-    def observe_members(self, records: TeamRecords, total: Total) -> None:
+    def observe_members(self, records: TeamRecords, all_reduce: AllReduce) -> None:
         seen = {members.spaces.key: members.obs for members in records.members}
         for key, spaces in self.known.items():
             encoder, _ = self.parts_for(spaces)
-            encoder.observe([seen.get(key, spaces.obs.blank(0))], (), total)
+            encoder.observe([seen.get(key, spaces.obs.blank(0))], (), all_reduce)
 
 
 def new_inputs(
@@ -190,9 +190,9 @@ class Critic(nn.Module):
         values = [head.frozen_call(inputs) if frozen else head(inputs) for head in heads]
         return torch.cat(values, dim=1).T
 
-    def observe_targets(self, targets: Array, total: Total) -> None:
+    def observe_targets(self, targets: Array, all_reduce: AllReduce) -> None:
         """Change the units of values to suit these targets, keeping every value as it is."""
-        change = self.value_normaliser.observe(targets, total)
+        change = self.value_normaliser.observe(targets, all_reduce)
         for head in self.heads:
             cast(MLP, head).rescale(*change)
 

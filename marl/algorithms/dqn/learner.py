@@ -147,11 +147,13 @@ class DQNLearner(Learner[DQN]):
 
     def _start_values(self) -> None:
         """Start every value at the constant that fits the replay best, and set their units."""
-        columns, total = self.replay.table.columns, self.comm.all_reduce_sum
+        columns, all_reduce = self.replay.table.columns, self.comm.all_reduce_sum
         rows, units = np.flatnonzero(columns["next"] >= 0), self.policy.value_normaliser
-        units.guess(columns["reward"][rows], columns["terminated"][rows], self.algo.gamma, total)
+        units.guess(
+            columns["reward"][rows], columns["terminated"][rows], self.algo.gamma, all_reduce
+        )
         earned, _, discount = self._n_step_returns(rows)
-        self.policy.observe_targets(earned + discount * units.units()[0], total)
+        self.policy.observe_targets(earned + discount * units.units()[0], all_reduce)
 
     def _n_step_returns(self, rows: Array) -> tuple[Array, Array, Array]:
         algo, columns = self.algo, self.replay.table.columns

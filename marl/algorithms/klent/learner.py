@@ -127,7 +127,7 @@ class KLENTLearner(Learner[KLENT]):
 
     def _with_targets(self, prepared: PreparedPolicy | None, batch: Batch) -> Batch:
         """Add the columns that `_loss` reads."""
-        policy, algo, total = self.policy, self.algo, self.comm.all_reduce_sum
+        policy, algo, all_reduce = self.policy, self.algo, self.comm.all_reduce_sum
         table, index = table_of(batch)
         needed = np.ones(len(table), np.bool_)
         needed[batch["next"][batch["terminated"]]] = False
@@ -139,7 +139,7 @@ class KLENTLearner(Learner[KLENT]):
         centring = -p
         centring[np.arange(len(at)), records["action"]] += 1
 
-        policy.value_normaliser.guess(batch["reward"], batch["terminated"], algo.gamma, total)
+        policy.value_normaliser.guess(batch["reward"], batch["terminated"], algo.gamma, all_reduce)
         centre, spread = policy.value_normaliser.units()
         values, taken = np.zeros((2, len(table)))
         values[at] = centre + spread * value.astype(np.float64)
@@ -150,7 +150,7 @@ class KLENTLearner(Learner[KLENT]):
         )[index]
 
         counted = ~batch["in_opening"] if "in_opening" in batch else np.ones(len(batch), np.bool_)
-        policy.observe_targets(returns[counted], total)
+        policy.observe_targets(returns[counted], all_reduce)
         new_centre, new_spread = policy.value_normaliser.units()
         self.advantages.rescale(spread / new_spread, 0.0)
         target, own = (returns - new_centre) / new_spread, np.searchsorted(at, index)

@@ -52,16 +52,16 @@ class TeamQLearner(Learner[TeamQLearning]):
             self._join_networks(policy)
 
     def update_all(self, rollouts: Mapping[str, Rollout]) -> dict[str, float]:
-        algo, total = self.algo, self.comm.all_reduce_sum
+        algo, all_reduce = self.algo, self.comm.all_reduce_sum
         fresh = self.replay.add([rollouts[name] for name in self.policies])
         counts = [fresh["decides"].sum(), *(len(rollouts[name].batch) for name in self.policies)]
-        ticks, *rows = total(np.array(counts, np.float64)).tolist()
+        ticks, *rows = all_reduce(np.array(counts, np.float64)).tolist()
         if not (ticks and sum(rows)):
             return {}
         if not self._has_mixer:
             self._make_networks(max(self.comm.gather(self.replay.state_width)))
         for name in itertools.compress(self.policies, rows):
-            self.policies[name].observe_inputs(rollouts[name].batch, total)
+            self.policies[name].observe_inputs(rollouts[name].batch, all_reduce)
         self._observe_states(fresh)
 
         steps_per_row = ticks / sum(rows) * algo.replay_ratio / algo.minibatch_size
@@ -198,17 +198,17 @@ class TeamQLearner(Learner[TeamQLearning]):
             self.online.mixer.state_normaliser.observe(states, self.comm.all_reduce_sum)
 
     def _guess_value(self) -> None:
-        columns, total = self.replay.columns, self.comm.all_reduce_sum
+        columns, all_reduce = self.replay.columns, self.comm.all_reduce_sum
         reward, ends = (columns[name][columns["next"] >= 0] for name in ("reward", "terminated"))
-        self.online.mixer.value_normaliser.guess(reward, ends, self.algo.gamma, total)
+        self.online.mixer.value_normaliser.guess(reward, ends, self.algo.gamma, all_reduce)
 
     def _observe_targets(self, targets: Array) -> tuple[float, float]:
         """Change the units of values to suit these. Returns the new (centre, spread)."""
-        mixer, total = self.online.mixer, self.comm.all_reduce_sum
+        mixer, all_reduce = self.online.mixer, self.comm.all_reduce_sum
         units = mixer.value_normaliser
         # Before any reward there is no scale, and a change from none would wipe the mixer out.
-        if units.count or total(np.array([np.abs(targets).sum()]))[0]:
-            mixer.rescale(*units.observe(targets, total), self.online.policies)
+        if units.count or all_reduce(np.array([np.abs(targets).sum()]))[0]:
+            mixer.rescale(*units.observe(targets, all_reduce), self.online.policies)
         return units.units()
 
     def state_dict(self) -> dict[str, Any]:

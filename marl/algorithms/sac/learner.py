@@ -57,11 +57,11 @@ class SACLearner(Learner[SAC]):
         """Turns the temperature from the rewards' spread into the values' units."""
 
     def update(self, rollout: Rollout) -> dict[str, float]:
-        algo, batch, total = self.algo, rollout.batch, self.comm.all_reduce_sum
+        algo, batch, all_reduce = self.algo, rollout.batch, self.comm.all_reduce_sum
         self.remember(rollout)
         if rows := self.count_rows(batch):
             self.observe_inputs(batch)
-            self.reward_units.update(batch["reward"][:, None], total)
+            self.reward_units.update(batch["reward"][:, None], all_reduce)
         steps = self._pace.take_steps(rows, algo.warmup, algo.replay_ratio / algo.minibatch_size)
         if not steps:
             return {}
@@ -81,7 +81,7 @@ class SACLearner(Learner[SAC]):
         self.log(td_loss=critic_loss(q, target) / 2, q_values=centre + spread * q.double())
         targets, log_density = torch.stack([target, density]).double().cpu().numpy()
         self._observe_targets(centre + spread * targets)
-        summed, count = total(np.array([log_density.sum(), len(log_density)]))
+        summed, count = all_reduce(np.array([log_density.sum(), len(log_density)]))
         self.entropy = float(-summed / max(count, 1))
         return {
             "entropy": self.entropy,
@@ -183,8 +183,10 @@ class SACLearner(Learner[SAC]):
     def _start_values(self) -> None:
         """Start every value at the constant that fits the replay best, and set their units."""
         columns, units = self.replay.table.columns, self.critic.value_normaliser
-        rows, total = np.flatnonzero(columns["next"] >= 0), self.comm.all_reduce_sum
-        units.guess(columns["reward"][rows], columns["terminated"][rows], self.algo.gamma, total)
+        rows, all_reduce = np.flatnonzero(columns["next"] >= 0), self.comm.all_reduce_sum
+        units.guess(
+            columns["reward"][rows], columns["terminated"][rows], self.algo.gamma, all_reduce
+        )
         self.target_critic.value_normaliser.load_state_dict(units.state_dict())
         earned, _, discount = n_step_returns(rows, columns, self.algo.gamma, self.algo.n_step)
         self._observe_targets(earned + discount * units.units()[0])
