@@ -133,6 +133,8 @@ def _flat(name: str, stored: Any) -> dict[str, str]:
             own = {}
         case {"tuple": items}:
             return {name: str(items)}
+        case {"code": {"import": path}}:
+            own, parts = {name: str(path)}, stored.get("keywords", {}).get("dict", ())
         case {"unstored": _}:
             return {name: "(code)"}
         case _:

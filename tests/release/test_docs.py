@@ -1,4 +1,4 @@
-"""The manual's links, and its table of defaults."""
+"""The manual's links."""
 
 import re
 from pathlib import Path

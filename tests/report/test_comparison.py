@@ -1,6 +1,7 @@
 import csv
 import subprocess
 import sys
+from textwrap import shorten
 from xml.etree import ElementTree
 
 import numpy as np
@@ -83,6 +84,15 @@ def test_settings_tuned_for_each_env_make_no_new_method(tmp_path):
     comparison = compared(tmp_path)
     assert {*comparison.aggregates} == {"PPO clip=0.1", "PPO clip=0.3"}
     assert any("left out of the interquartile mean: DQN" in text for text in comparison.caveats)
+
+
+def test_names_show_code_by_its_path_and_an_env_without_its_folder(tmp_path):
+    for name, loss in (("plain", None), ("own", shorten)):
+        made_up(tmp_path / name, [1], env="game:Duel@/home", algo=marl.PPO(extra_loss=loss))
+    assert {(row.task, row.method) for row in compared(tmp_path).results} == {
+        ("game:Duel", "PPO extra_loss=None"),
+        ("game:Duel", "PPO extra_loss=textwrap:shorten"),
+    }
 
 
 def test_evaluations_are_the_score_only_if_every_run_has_them(tmp_path):
