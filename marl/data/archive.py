@@ -30,10 +30,8 @@ _DTYPES = {"BOOL": np.dtype(np.bool_)} | {
 }
 """By their names in safetensors."""
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_DAMAGE = (
-    *(SafetensorError, OSError, ValueError, LookupError),
-    *(TypeError, AttributeError, ArithmeticError, RecursionError),
-)
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+"""What a tree of the wrong shape raises as it is read or upgraded."""
 
 
 class NewerFormatError(StorageError):
@@ -107,9 +105,9 @@ def _naming_faults(verb: str, path: Path) -> Iterator[None]:
         raise StorageError(f"cannot {verb} {path}: {error.strerror or error}") from error
 
 
-def write_atomically(path: Path, *chunks: bytes) -> None:
+def write_atomically(path: Path, data: bytes) -> None:
     """After a crash, the file is either whole or as it was."""
-    _write_chunks(path, chunks)
+    _write_chunks(path, [data])
 
 
 def _write_chunks(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
@@ -205,7 +203,7 @@ def read_archive(
         raise
     except MemoryError as error:
         raise StorageError(f"{path} does not fit in memory: {error}") from error
-    except _DAMAGE as error:
+    except (SafetensorError, OSError, *_MALFORMED) as error:
         raise StorageError(f"{path} is damaged: {error}") from error
 
 
@@ -315,7 +313,7 @@ class _Reader:
             self._check_whole_file()
 
     def stored_tree(self) -> Any:
-        """As JSON has it. A tensor that is named many times would be allocated as often."""
+        """The tree without its arrays. No tensor may be named twice, as each use is allocated."""
         named = {"tree"}
 
         def check(node: dict[str, Any]) -> dict[str, Any]:
@@ -384,10 +382,8 @@ class _Reader:
 
     def _split(self, stored: Any) -> list[Array]:
         """An array for each cell. Views of one would keep it all until the last is dropped."""
-        lengths, (dtype, shape) = (
-            self.inflate(stored["lengths"]).tolist(),
-            self._layout(stored["joined"]),
-        )
+        lengths = self.inflate(stored["lengths"]).tolist()
+        dtype, shape = self._layout(stored["joined"])
         if sum(lengths) != shape[0] or min(lengths) < 0:
             raise ValueError("an array's shape does not fit its data")
         cells = [np.zeros((length, *shape[1:]), dtype) for length in lengths]
@@ -402,7 +398,7 @@ class _Reader:
             yield chunk
 
     def _check_whole_file(self) -> None:
-        """Formats 1 and 2 have one checksum for all tensors. None of them is kept here."""
+        """Formats 1 and 2 have one checksum for all tensors, so all are read, block by block."""
         total = 0
         for name in sorted(self._header):
             dtype, shape = self._layout({"array": name})

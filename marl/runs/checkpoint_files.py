@@ -62,7 +62,7 @@ def write_checkpoint(run: Path, checkpoint: Checkpoint, keep: int, *, best: bool
             draft.mkdir(parents=True)
             head = {
                 "steps": checkpoint.steps,
-                "recipe": checkpoint.run_config,  # The key that every stored run has.
+                "recipe": checkpoint.run_config,  # Its name since format 1.
                 "policies": checkpoint.policies,
                 "signatures": signatures(checkpoint),
             }
@@ -140,11 +140,9 @@ def _read(folder: Path, steps: int, with_state: bool | Collection[str]) -> Check
         return tree
 
     refuse_link(folder)
-    head = read_tree(
-        "policies.safetensors", "recipe", "policies", "signatures", upgrade=upgrade_head
-    )
+    head = read_tree("policies.safetensors", "recipe", "policies", upgrade=upgrade_head)
     state = {}
     if with_state:
         part = {"full_length": True} if with_state is True else {"only": {"state": with_state}}
         state = read_tree("state.safetensors", "state", upgrade=upgrade_state, **part)["state"]
-    return Checkpoint(steps, head["recipe"], head["policies"], state, head["signatures"])
+    return Checkpoint(steps, head["recipe"], head["policies"], state, head.get("signatures", []))

@@ -1,11 +1,14 @@
-"""Policies into a checkpoint, and out of one."""
+"""Policies, and the state of learners and hooks, into a checkpoint and out of one."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
+from marl.data.archive import why_unstorable
 from marl.errors import TrainingError
 from marl.policies.policy import Policy
 from marl.policies.scripted import Random
@@ -15,9 +18,12 @@ from marl.sampling.actor_table import AnyPolicy
 from marl.settings.base import convert
 from marl.settings.encoding import import_own_code
 from marl.settings.net import Net, NetLike, as_nets
+from marl.settings.own_code import is_built_in
 from marl.settings.per_policy import for_policy
 
 Which = Literal["newest", "best"]
+_TENSOR = "torch.Tensor"
+_LOST = "marl.unsaved"
 
 
 def restored_policies(
@@ -68,3 +74,53 @@ def load(
         import_own_code(stored.policies)
     policies = restored_policies(stored, as_nets(net), trust=trust)
     return {name: policy for name, policy in policies.items() if isinstance(policy, Policy)}
+
+
+def storable(owner: Any) -> Any:
+    """Its `state_dict`, with its tensors as arrays that say what they were.
+
+    One that cannot be kept is left out with a warning, so that the weights are saved all the same.
+    """
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return {_TENSOR: value.detach().cpu().numpy()}
+        if isinstance(value, Mapping):
+            return {key: convert(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(convert, value))
+        return value
+
+    try:
+        state = convert(owner.state_dict())
+        cause = None if is_built_in(owner) else why_unstorable(state)
+    except Exception as error:
+        if is_built_in(owner):
+            raise
+        cause = f"it raised {type(error).__name__}: {error}"
+    if cause is None:
+        return state
+    warnings.warn(
+        f"the run is saved without {type(owner).__name__}.state_dict(), as {cause}; "
+        "it must give plain values, arrays and tensors, in dicts and lists",
+        stacklevel=1,
+    )
+    return {_LOST: cause}
+
+
+def load_stored_state(owner: Any, stored: Any) -> None:
+    if isinstance(stored, dict) and _LOST in stored:
+        warnings.warn(
+            f"{type(owner).__name__} starts afresh: its state was not saved, as {stored[_LOST]}",
+            stacklevel=1,
+        )
+    else:
+        owner.load_state_dict(_with_tensors(stored))
+
+
+def _with_tensors(value: Any) -> Any:
+    if isinstance(value, dict):
+        if _TENSOR in value:
+            return torch.from_numpy(value[_TENSOR])
+        return {key: _with_tensors(item) for key, item in value.items()}
+    return type(value)(map(_with_tensors, value)) if type(value) in (list, tuple) else value

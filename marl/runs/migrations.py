@@ -63,7 +63,6 @@ def _upgrade_settings(stored: Any) -> None:
 
 def upgrade_head(head: Tree) -> None:
     """A checkpoint's settings and policies."""
-    _add_missing(head, signatures=[])
     _add_missing(head["recipe"], mask=None, opponents=None)
     _upgrade_settings(head["recipe"])
     for policy in head["policies"].values():
@@ -72,7 +71,7 @@ def upgrade_head(head: Tree) -> None:
 
 
 def upgrade_policy(tree: Tree) -> None:
-    _add_missing(tree, subclass=None, plays_the_rest=False, signature=None)
+    _add_missing(tree, subclass=None, plays_the_rest=False)
     _upgrade_settings([tree["net"], tree["subclass"]])
     net = tree["net"].get("fields", {})
     if tree.pop("own_encoder", False):  # Format 1 recorded no path.
@@ -221,10 +220,14 @@ def upgrade_index_line(line: Tree) -> None:
 
 
 def upgrade_sweep(record: Tree) -> None:
-    """A run had its command line, from which each varied value is read as its label."""
+    """A run had its command line, so each varied value is the text of its label."""
     for run in record["runs"]:
         run.pop("argv", None)
         _add_missing(run, values=dict(run["varied"]))
+        for table in ("assign.", "teams."):  # The order of their patterns was only implied.
+            patterns = [key.removeprefix(table) for key in run["settings"] if key.startswith(table)]
+            if len(patterns) > 1:
+                run["settings"].setdefault(f"{table}(order)", repr(patterns))
 
 
 def upgrade_metrics(line: dict[str, float], ticks_before: float) -> None:

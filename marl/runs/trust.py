@@ -9,7 +9,7 @@ from marl.settings.encoding import (
     UNSTORED,
     code_in,
     import_own_code,
-    leaves,
+    texts_in,
     why_undecodable,
     without_code,
 )
@@ -43,8 +43,8 @@ def admit(
 ) -> None:
     """Import the code that a run names, or raise a TrustError that lists it.
 
-    `given` are the caller's own arguments by name. What they replace needs no trust, and is taken
-    out of the checkpoint. Of the state only what has been read counts, and of the settings `only`.
+    `given` are the caller's arguments by name. Code that they replace needs no trust, and is taken
+    out of the checkpoint. For a run that is only a player, `only` names the settings that are used.
     """
     from marl.policies.serialization import is_own  # A report imports no torch.
     from marl.policies.stored_code import subclass_code
@@ -90,9 +90,9 @@ def _foreign_settings(config: dict[str, Any], given: Mapping[str, Any]) -> Itera
     is_known = isinstance(env, str) and _ID.fullmatch(env) and is_registered(env)
     if not (is_known or "env" in given or env == UNSTORED):
         yield f"env: {env}"
-    for text in leaves(config.get("env_args")):
+    for text in texts_in(config.get("env_args")):
         # An env may open or import whatever its arguments name.
-        if isinstance(text, str) and not _WORD.fullmatch(text):
+        if not _WORD.fullmatch(text):
             yield f"env argument: {text}"
     for name, stored in config.items():
         yield from (f"{name}: {code}" for code in _unreplaced(config, name, given.get(name)))
@@ -117,4 +117,4 @@ def _import_paths(name: str, stored: Any) -> list[str]:
     match stored:
         case {"settings": _, "fields": dict(fields)}:
             return [text for key in fields for text in _import_paths(key, fields[key])]
-    return [text for text in leaves(stored) if isinstance(text, str) and ":" in text]
+    return [text for text in texts_in(stored) if ":" in text]

@@ -67,20 +67,20 @@ def code_location(code: Any) -> dict[str, Any] | None:
     return {"import": path, "script": code.__module__ == "__main__"} if path else None
 
 
+def _walk(stored: Any) -> Iterator[Any]:
+    """A stored value, and every value inside it."""
+    yield stored
+    if isinstance(stored, Mapping | list | tuple):
+        for part in stored.values() if isinstance(stored, Mapping) else stored:
+            yield from _walk(part)
+
+
 def _nodes(stored: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(stored, Mapping):
-        yield stored
-    if isinstance(stored, Mapping | list | tuple):
-        for part in stored.values() if isinstance(stored, Mapping) else stored:
-            yield from _nodes(part)
+    return (part for part in _walk(stored) if isinstance(part, Mapping))
 
 
-def leaves(stored: Any) -> Iterator[Any]:
-    if isinstance(stored, Mapping | list | tuple):
-        for part in stored.values() if isinstance(stored, Mapping) else stored:
-            yield from leaves(part)
-    else:
-        yield stored
+def texts_in(stored: Any) -> list[str]:
+    return [part for part in _walk(stored) if isinstance(part, str)]
 
 
 def code_in(stored: Any) -> list[str]:
@@ -97,7 +97,7 @@ def code_in(stored: Any) -> list[str]:
 
 
 def without_code(stored: Any) -> Any:
-    """As if its code had not been kept, so that `decode` can only take that from `given`."""
+    """Marks its classes and functions as unstored, so that `decode` takes them from `given`."""
     if isinstance(stored, Mapping):
         is_settings = stored.keys() == {"settings", "fields", "class"}  # Its fields stay.
         if "import" in stored or (_names_code(stored) and not is_settings):
@@ -139,7 +139,7 @@ def unstored_parts(stored: Any) -> list[str]:
 
 
 def why_undecodable(stored: Any, given: Any = None) -> str | None:
-    """None if it can be decoded. Empty if something was never kept, else what was not found."""
+    """None if it can be decoded. Else which code was not found, or "" if a part was unstored."""
     try:
         decode(stored, given)
     except Unstored as error:
@@ -223,7 +223,7 @@ def is_plain(stored: Any) -> bool:
 
 
 def completed_fields(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """As they were stored. Only code, and what was not kept, is taken from `given`."""
+    """The fields that can be decoded. Only code and unstored parts are taken from `given`."""
     fields = {}
     for name, value in stored.items():
         with contextlib.suppress(Unstored):

@@ -26,9 +26,9 @@ def sign(value: object) -> str:
 
 def is_signed(value: object, signatures: Iterable[object]) -> bool:
     try:
-        own = sign(value).encode()
-        return any(hmac.compare_digest(own, ascii(found)[1:-1].encode()) for found in signatures)
-    except TypeError:  # Nothing that we signed has such keys.
+        own = sign(value)
+        return any(hmac.compare_digest(own, str(found)) for found in signatures)
+    except TypeError:  # A key that JSON cannot hold, or a signature that is not ASCII: not ours.
         return False
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from marl.algorithms.common.update import checked_metrics
 from marl.errors import SettingsError
-from marl.runs.stored_state import load_stored_state, storable
+from marl.runs.checkpoints import load_stored_state, storable
 from marl.settings.encoding import Unstored, code_location, decode, encode_argument, found_class
 from marl.settings.own_code import RemembersArguments
 

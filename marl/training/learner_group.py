@@ -20,8 +20,8 @@ from marl.kernels.gate import set_fused
 from marl.policies.extra_inputs import info_sizes
 from marl.policies.policy import Policy, seeded
 from marl.policies.serialization import set_weights
+from marl.runs.checkpoints import load_stored_state, storable
 from marl.runs.run_config import RunConfig
-from marl.runs.stored_state import load_stored_state, storable
 from marl.sampling.actor_table import AnyPolicy, Controller
 from marl.sampling.assigners import family, variant
 from marl.sampling.rollout_loop import Rollout, RolloutLoop

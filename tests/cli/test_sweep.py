@@ -208,11 +208,12 @@ def test_an_edit_to_the_config_during_a_sweep_reaches_no_run(cli):
 
 def test_a_sweep_whose_record_has_command_lines_goes_on(cli, in_process):
     line = "sweep churn/rps-v0 --num-envs 2 --batch-size 16 --steps 16 --out sweep --seeds 0"
+    line += " --assign player_1=second --assign *=first"
     assert cli(f"{line} --vary lr=0.1").status == 0
     record = json.loads(Path("sweep/sweep.json").read_text())
     record["version"] = 2
     record["runs"][0] |= {"argv": ["train", "churn/rps-v0"]}
-    del record["runs"][0]["values"]
+    del record["runs"][0]["values"], record["runs"][0]["settings"]["assign.(order)"]
     Path("sweep/sweep.json").write_text(json.dumps(record))
     assert cli(f"{line} --vary lr=0.2").status == 0 and len(results()) == 2
 
