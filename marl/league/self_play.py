@@ -64,7 +64,9 @@ class SelfPlay(Scheme):
         if folder is None:
             self.store = temporary_store(self._settings.capacity, run_config.net)
         else:
-            self.store = PolicyStore(folder, self._settings.capacity, net=run_config.net)
+            self.store = PolicyStore(
+                folder, self._settings.capacity, net=run_config.net, trust=launch.trust
+            )
         launch.pool = self.store.path
         self.needs_infos = (
             self.needs_infos

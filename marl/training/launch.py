@@ -63,14 +63,14 @@ class Launch:
         hooks = [hook for hook in self.hooks if hook.every_rank]
         return vars(self) | {"hooks": hooks, "eval_opponents": {}}
 
-    def go_on_from(self, checkpoint: Checkpoint) -> None:
+    def go_on_from(self, checkpoint: Checkpoint, trust: bool) -> None:
         self.checkpoint = checkpoint
         # Trained weights win over a network that is passed again, which only lends its code.
         nets = {name: for_policy(self.run_config.net, name) for name in checkpoint.policies}
         for name, policy in self.passed.items():
             if isinstance(policy, Policy) and has_own_code(policy.net):
                 nets[name] = policy.net
-        restored = restored_policies(checkpoint, nets, trust=self.trust)
+        restored = restored_policies(checkpoint, nets, trust=trust)
         networks = {name: each for name, each in restored.items() if isinstance(each, Policy)}
         policies = {**restored, **self.passed, **networks}
         self.policies = {name: policies[name] for name in {**checkpoint.policies, **policies}}
@@ -184,7 +184,7 @@ def resumed_launch(
     launch.same_worlds = _same_worlds(checkpoint.run_config, before, run_config)
     launch.eval_opponents = eval_opponents
     launch.settings_given = frozenset(given)
-    launch.go_on_from(checkpoint)
+    launch.go_on_from(checkpoint, trust)
     check_changes(before, run_config, launch.policies)
     for name, passed in policies.items():
         if isinstance(kept := launch.policies[name], Policy) and kept is not passed:

@@ -43,8 +43,7 @@ def join_ranks(launch: Launch, kind: type) -> Communicator:
         checkpoint, launch.target = comm.gather(own)[0]
         if checkpoint:
             # Rank 0 has admitted it, and another machine cannot check that user's signature.
-            launch.trust |= comm.rank > 0
-            launch.go_on_from(checkpoint)
+            launch.go_on_from(checkpoint, launch.trust or comm.rank > 0)
         return comm
     if run.ranks == 1:
         return Communicator()

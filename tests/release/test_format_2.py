@@ -47,7 +47,11 @@ def run(request, tmp_path):
 
 
 def test_it_acts_as_it_did_keeps_its_settings_and_trains_on(run, capsys):
-    expected, found = json.loads((STORED / "expected.json").read_text())[run.name], played(run)
+    check_stored_run(run, json.loads((STORED / "expected.json").read_text())[run.name], 2, capsys)
+
+
+def check_stored_run(run, expected, version, capsys):
+    found = played(run)
     assert list(found) == list(expected["outputs"])
     for name, outputs in expected["outputs"].items():
         assert np.array(found[name]) == pytest.approx(np.array(outputs), abs=1e-5)
@@ -56,7 +60,7 @@ def test_it_acts_as_it_did_keeps_its_settings_and_trains_on(run, capsys):
     kind, command = (marl.League, "league") if "league" in old else (marl.Trainer, "train")
     assert main([command, "--config", str(run / "config.toml"), "--print-config"]) == 0
     new = tomllib.loads(capsys.readouterr().out)
-    assert old.pop("version") == 2
+    assert old.pop("version") == version
     for key, value in old.items():
         assert value.items() <= new[key].items() if isinstance(value, dict) else value == new[key]
 
