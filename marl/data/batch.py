@@ -40,7 +40,7 @@ class Table:
     """The records behind a batch: its rows, and the tails that they bootstrap from.
 
     `next` links a row to a later record: its life's next row, or a tail. A tail holds inputs
-    only, and its `next` is -1.
+    only, and its `next` is -1. A column with wide masks is a `PackedColumn`.
     """
 
     columns: dict[str, Array]
@@ -173,7 +173,7 @@ def objects(values: Sequence[Any]) -> Array:
 
 
 def _env_form(table: Table) -> tuple[Array, Array]:
-    obs, actions = table.columns["obs"], table.columns["action"]
+    obs, actions = table.columns["obs"][:], table.columns["action"]
     if table.spaces is None:
         return obs, actions
     unpacked = [table.spaces.obs.unpack(obs, row) for row in range(len(obs))]

@@ -9,6 +9,10 @@ from marl.kernels import Array, f32, kernel
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 ILLEGAL = -1e9
 """The logit of an illegal option. Not -inf, whose product with a probability of 0 is NaN."""
+_LOWEST_LOGIT = np.finfo(f32).min
+"""Stands for a network's own -inf."""
+_LOWEST_EXPONENT = f32(-80)
+"""Below it, probabilities count as 0, since subnormal numbers are slow."""
 
 
 @kernel
@@ -51,6 +55,20 @@ def draw_choices(probabilities: Array, uniform: Array) -> tuple[Array, Array]:
 
 
 @kernel
+def _exponentials(values: Array, out: Array) -> None:
+    """Of values up to 0, to float32 rounding. Unlike libm's exp, this vectorises."""
+    for i in range(len(values)):
+        x = values[i] if values[i] > _LOWEST_EXPONENT else _LOWEST_EXPONENT
+        halvings = np.int32(f32(0.5) - x * f32(1 / math.log(2)))
+        rest, series = x + f32(halvings) * f32(math.log(2)), f32(1)
+        for term in range(7, 0, -1):
+            series = f32(1) + series * rest * f32(1 / term)
+        scale = np.int32((127 - halvings) << 23).view(f32)
+        # The last term is 0, or passes a NaN on.
+        out[i] = f32(0) if values[i] < x else series * scale + (values[i] - x)
+
+
+@kernel
 def log_prob_and_entropy(
     outputs: Array, log_std: Array, mask: Array, sizes: Array, chosen: Array, reals: Array
 ) -> tuple[Array, Array, Array, Array]:
@@ -59,39 +77,45 @@ def log_prob_and_entropy(
     `chosen` is [rows, choices], `reals` is [rows, means], and `mask` is [rows, options] or empty.
     """
     log_prob, entropy = np.zeros(len(outputs), f32), np.zeros(len(outputs), f32)
-    of_log_prob, of_entropy = np.zeros(outputs.shape, f32), np.zeros(outputs.shape, f32)
-    log_p, p = np.empty(outputs.shape[1], f32), np.empty(outputs.shape[1], f32)
+    # First the logits less their largest, and the exponentials of those. Then the derivatives.
+    log_p, p = np.zeros(outputs.shape, f32), np.empty(outputs.shape, f32)
     masked, precision, log_spread = len(mask) > 0, np.exp(-log_std), log_std.sum()
     for row in range(len(outputs)):
         start = np.uint64(0)  # Unsigned, so numba need not wrap negative indices.
         for choice in range(len(sizes)):
-            end, top, total, own = start + np.uint64(sizes[choice]), f32(-np.inf), f32(0), f32(0)
+            end, top = start + np.uint64(sizes[choice]), f32(-np.inf)
             for i in range(start, end):
-                log_p[i] = outputs[row, i] if not masked or mask[row, i] else f32(ILLEGAL)
-                top = max(top, log_p[i])
+                log_p[row, i] = outputs[row, i] if not masked or mask[row, i] else f32(ILLEGAL)
+                top = max(top, log_p[row, i])
             for i in range(start, end):
-                log_p[i] -= top
-                p[i] = f32(0) if log_p[i] < -80 else math.exp(log_p[i])
-                total += p[i]
+                log_p[row, i] -= top
+            start = end
+    _exponentials(log_p.reshape(-1), p.reshape(-1))
+    of_log_prob, of_entropy = p, log_p
+    for row in range(len(outputs)):
+        start = np.uint64(0)
+        for choice in range(len(sizes)):
             if not 0 <= chosen[row, choice] < sizes[choice]:
                 raise IndexError("an action is outside its space")
+            end, total, mean = start + np.uint64(sizes[choice]), f32(0), f32(0)
+            for i in range(start, end):
+                total += p[row, i]
+                log_p[row, i] = max(log_p[row, i], _LOWEST_LOGIT)
+                mean += p[row, i] * log_p[row, i]
             log_total, taken = f32(math.log(total)), start + np.uint64(chosen[row, choice])
+            mean /= total
+            log_prob[row] += log_p[row, taken] - log_total
+            entropy[row] += log_total - mean
             for i in range(start, end):
-                log_p[i] -= log_total
-                p[i] /= total
-                own -= p[i] * log_p[i]
-            for i in range(start, end):
-                if not masked or mask[row, i]:
-                    of_log_prob[row, i] = f32(i == taken) - p[i]
-                    of_entropy[row, i] = -p[i] * (log_p[i] + own)
-            log_prob[row] += log_p[taken]
-            entropy[row] += own
+                chance, legal = p[row, i] / total, not masked or mask[row, i]
+                of_log_prob[row, i] = f32(i == taken) - chance if legal else f32(0)
+                of_entropy[row, i] = chance * (mean - log_p[row, i]) if legal else f32(0)
             start = end
         for i in range(len(log_std)):
-            mean = start + np.uint64(i)
-            noise = (reals[row, i] - outputs[row, mean]) * precision[i]
+            column = start + np.uint64(i)
+            noise = (reals[row, i] - outputs[row, column]) * precision[i]
             log_prob[row] -= f32(0.5) * noise * noise
-            of_log_prob[row, mean] = noise * precision[i]
+            of_log_prob[row, column] = noise * precision[i]
         log_prob[row] -= log_spread + len(log_std) * HALF_LOG_TAU
         entropy[row] += log_spread + len(log_std) * (HALF_LOG_TAU + 0.5)
     return log_prob, entropy, of_log_prob, of_entropy

@@ -23,10 +23,15 @@ class NetworkActor(Actor):
     """Runs one policy in torch, and keeps what its lives remember."""
 
     checked = False
+    _lists: bool | None = None
+    """Whether it may list the legal actions. If it is never loaded, it looks each time."""
 
     def __init__(self, policy: "Policy") -> None:
         self.policy, self.needs_infos = policy, policy.needs_infos
         self.needs_ids = policy.net.agent_id
+
+    def load(self, controller: int, policy: "Policy") -> None:
+        self._lists = self._may_list()
 
     def inputs(self, seen: Observations) -> dict[str, Array]:
         return super().inputs(seen) | self.policy.layout.read(seen)
@@ -48,9 +53,12 @@ class NetworkActor(Actor):
         policy.layout.remember(seen, columns | decided | state)
         return decided
 
+    def _may_list(self) -> bool:
+        return type(self).sample is NetworkActor.sample and takes_listed_actions(self.policy)
+
     def _listed(self, seen: Observations) -> Array | None:
-        plain = type(self).sample is NetworkActor.sample and takes_listed_actions(self.policy)
-        return list_legal(seen.mask) if plain and seen.mask is not None else None
+        lists = self._may_list() if self._lists is None else self._lists
+        return list_legal(seen.mask) if lists and seen.mask is not None else None
 
     def sample(
         self, logits: torch.Tensor, seen: Observations, rng: np.random.Generator, greedy: bool

@@ -7,6 +7,7 @@ import numpy as np
 
 from marl.data.batch import Array, Batch, Table
 from marl.data.lives import Lives, grown
+from marl.data.packed_masks import MaskPacking
 from marl.worlds.spaces import Spaces
 from marl_envs.ticks import ACTS, ENDED, OBSERVED, TERMINATED, TRUNCATED
 
@@ -20,7 +21,6 @@ class RowTable:
 
     def __init__(self, name: str, spaces: Spaces, info_columns: Mapping[str, slice]) -> None:
         self.name, self._spaces, self._info_columns = name, spaces, info_columns
-        self.length = self.closed = 0
         dtypes: dict[str, Any] = {
             "obs": spaces.obs.dtype,
             "action": spaces.action.dtype,
@@ -31,7 +31,7 @@ class RowTable:
             "epsilon": np.float64,
             **dict.fromkeys(("world", "episode", "life", "t", "next"), np.int64),
         }
-        self.columns = {name: np.zeros(0, dtype) for name, dtype in dtypes.items()}
+        self.restore({name: np.zeros(0, dtype) for name, dtype in dtypes.items()})
 
     def add(
         self,
@@ -42,6 +42,7 @@ class RowTable:
         labels: Mapping[str, Array],
     ) -> None:
         """Add a record for each seat. Each must act, or be ending with a row open."""
+        inputs = self._packing.pack(inputs, self.columns)
         start, stop = self.length, self.length + len(seats)
         if stop > len(self.columns["next"]):
             self._resize(self.columns, 2 * stop)
@@ -51,11 +52,11 @@ class RowTable:
             if name not in columns:
                 columns[name] = grown(values[:0], len(columns["next"]))
                 if name == "mask":
-                    columns[name][:start] = True
+                    columns[name][:start] = self._packing.all_legal
             columns[name][start:stop] = values
-        # Spare rows stay zero, which takes no memory until they are written. Masks can be huge.
+        # Spare rows stay zero, which takes no memory until they are written.
         if "mask" in columns and "mask" not in inputs:
-            columns["mask"][start:stop] = True
+            columns["mask"][start:stop] = self._packing.all_legal
 
         added, previous = np.arange(start, stop), lives.row[seats]
         lives.row[seats] = added
@@ -96,7 +97,7 @@ class RowTable:
     def cut(self, lives: Lives, seats: Array) -> Batch:
         """Hand over the closed rows. The open rows of `seats` stay, and are the batch's tails."""
         columns = {name: column[: self.length] for name, column in self.columns.items()}
-        table = Table(columns, self.name, self._spaces, self._info_columns)
+        table = Table(self._packing.readable(columns), self.name, self._spaces, self._info_columns)
         batch = Batch(table, np.flatnonzero(columns["next"] >= 0))
 
         seats = seats[lives.row[seats] >= 0]
@@ -109,8 +110,11 @@ class RowTable:
         return batch
 
     def save(self) -> dict[str, Array]:
-        return {name: column[: self.length] for name, column in self.columns.items()}
+        columns = self._packing.readable(self.columns)
+        return {name: column[: self.length] for name, column in columns.items()}
 
     def restore(self, saved: dict[str, Array]) -> None:
-        self.columns = saved
-        self.length, self.closed = len(saved["next"]), int((saved["next"] >= 0).sum())
+        self._packing = MaskPacking(self._spaces.obs.dtype, self._spaces.action.mask_width)
+        self.columns: dict[str, Array] = dict(self._packing.pack(saved, {}))
+        self.length: int = len(saved["next"])
+        self.closed = int((saved["next"] >= 0).sum())

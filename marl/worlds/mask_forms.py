@@ -205,8 +205,8 @@ def _are_coordinates(moves: Any) -> bool:
 
 
 def _in_space(actions: set[Any], space: Discrete) -> bool:
-    first = int(space.start)
-    return all(first <= action < first + space.n and action % 1 == 0 for action in actions)
+    first, end = int(space.start), int(space.start) + int(space.n)
+    return all(first <= action < end and action % 1 == 0 for action in actions)
 
 
 def _checked(value: Any, codec: ActionCodec) -> Any:

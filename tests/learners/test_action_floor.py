@@ -4,15 +4,23 @@ from gymnasium.spaces import Box, Discrete
 
 import marl
 from marl.algorithms.actor_critic.action_floor import rarity_bonus
+from marl.data.batch import Batch, Table
+from marl.policies.legal_actions import LISTED, with_listed_actions
+from marl.worlds.codecs import ActionCodec
 from tests.learners.helpers import learner_for, update
 from tests.learners.test_fused_gradient import one_step_lives
 
 
-def test_only_actions_below_the_floor_earn_a_bonus():
-    actions, legal = np.array([0] * 18 + [1, 2]), np.ones((20, 3), bool)
-    legal[:18, 2] = False
-    # Random play would take action 1 in 9 + 2/3 rows, and action 2 in 2/3 of a row.
-    bonus = rarity_bonus(actions, legal, 0.6, lambda sums: sums)
+@pytest.mark.parametrize("listed", [False, True])
+def test_only_actions_below_the_floor_earn_a_bonus(listed):
+    actions, legal = np.array([0] * 18 + [1, 2]), np.zeros((20, 300), bool)
+    legal[:, 100:102] = legal[18:, 102] = True
+    columns = {"obs": np.zeros(20), "action": actions + 100, "mask": legal, "next": np.full(20, 19)}
+    batch = Batch(Table(columns), np.arange(20))
+    batch = with_listed_actions(batch) if listed else batch
+    assert (LISTED in batch) == listed
+    # Random play would take action 101 in 9 + 2/3 rows, and action 102 in 2/3 of a row.
+    bonus = rarity_bonus(batch, ActionCodec(Discrete(300)), 0.6, lambda sums: sums)
     np.testing.assert_allclose(bonus, [0] * 18 + [3 * np.log(0.6 * (9 + 2 / 3)), 0])
 
 

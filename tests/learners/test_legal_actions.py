@@ -7,6 +7,8 @@ from pettingzoo import ParallelEnv
 from torch.overrides import TorchFunctionMode
 
 import marl
+from marl.data import packed_masks
+from marl.data.batch import table_of
 from marl.policies import legal_actions
 from tests.policies.helpers import assert_close, weights
 
@@ -100,3 +102,50 @@ def test_lists_by_hand():
     listed = legal_actions.list_legal(mask, np.array([0, 2]))
     assert listed.tolist() == [[0, 64, 199], [-1, -1, -1], [63, -1, -1]]
     assert legal_actions.list_legal(mask) is None
+
+
+class CountsInMask(FewLegal):
+    """From each episode's third move on, a legal action has a 3 in the mask."""
+
+    def _deal(self):
+        dealt = super()._deal()
+        self.mask *= 3 if self.left < 4 else 1
+        return dealt
+
+
+class FloatMask(FewLegal):
+    space = Dict(observation=Box(-1, 1, (3,)), action_mask=Box(0, 1, (ACTIONS,)))
+
+
+@pytest.mark.parametrize("env", [FewLegal, CountsInMask, FloatMask])
+def test_masks_that_are_kept_as_bits_read_back_the_same(env, monkeypatch):
+    def collected():
+        policy = marl.Policy(env.space, env.actions, marl.Net(hidden=(4,)))
+        with marl.Sampler(env, {"main": policy}, num_envs=2, workers=0) as sampler:
+            return [sampler.collect(14)["main"] for _ in range(2)]
+
+    packed = collected()
+    assert table_of(packed[0])[0].columns["mask"].packed[0].nbytes < ACTIONS / 7
+    monkeypatch.setattr(packed_masks, "FEWEST_PACKED", ACTIONS + 1)
+    plain = collected()
+    joined = marl.Batch.join(packed), marl.Batch.join(plain)
+    for found, expected in [*zip(packed, plain, strict=True), joined]:
+        for name in ("obs", "next_obs", "mask", "next_mask", "action"):
+            assert found[name].dtype == expected[name].dtype
+            assert np.array_equal(found[name], expected[name])
+        first, other = (next(batch.transitions()).obs for batch in (found, expected))
+        assert np.array_equal(first["action_mask"], other["action_mask"])
+
+
+@pytest.mark.parametrize(
+    "algo", [ALGORITHMS[0], marl.DQN(warmup=16, replay_size=200, replay_ratio=1, **SIZES)]
+)
+@pytest.mark.filterwarnings("ignore:the running episodes")
+def test_a_run_with_wide_masks_resumes(algo, tmp_path):
+    options = {"net": marl.Net(hidden=(4,)), "num_envs": 3, "workers": 0, "device": "cpu"}
+    with marl.Trainer(FewLegal, algo, out=tmp_path / "run", **options) as trainer:
+        trainer.train(algo.batch_size)
+    before = weights(*trainer.policies.values())
+    with marl.Trainer.resume(tmp_path / "run") as resumed:
+        resumed.train(algo.batch_size)  # The env asserts that each action is legal.
+    assert (weights(*resumed.policies.values()) != before).any()

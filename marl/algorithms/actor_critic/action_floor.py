@@ -11,10 +11,14 @@ import math
 
 import numpy as np
 
-from marl.data.batch import Array
+from marl.data.batch import Array, Batch
+from marl.policies.distribution import full_mask
+from marl.policies.inputs import mask_of
+from marl.policies.legal_actions import LISTED
 from marl.policies.normaliser import AllReduce
 from marl.policies.policy import Policy
 from marl.policies.standard_network import StandardNetwork
+from marl.worlds.codecs import ActionCodec
 
 _FEWEST_ACTIONS = 12
 _FEWEST_INPUTS = 96
@@ -31,14 +35,17 @@ def needs_floor(policy: Policy) -> bool:
     return many and sum(sizes) >= _FEWEST_INPUTS
 
 
-def rarity_bonus(actions: Array, legal: Array, floor: float, all_reduce: AllReduce) -> Array:
-    """Per row, for an action taken less often than `floor` times its share under random play.
-
-    `legal` is [rows, actions].
-    """
-    by_chance = np.einsum("r,ra->a", 1 / legal.sum(axis=1), legal)  # `@` would copy it as floats.
-    taken, expected = all_reduce(
-        np.stack([np.bincount(actions, minlength=legal.shape[1]), by_chance])
-    )
+def rarity_bonus(batch: Batch, codec: ActionCodec, floor: float, all_reduce: AllReduce) -> Array:
+    """Per row, for an action taken less often than `floor` times its share under random play."""
+    actions, legal = batch["action"], full_mask(mask_of(batch), len(batch), codec)
+    share = 1 / legal.sum(axis=1)
+    if LISTED in batch:
+        listed = batch[LISTED]
+        actions = listed[np.arange(len(batch)), actions]
+        by_chance = np.bincount(listed[legal], share.repeat(legal.sum(axis=1)), codec.mask_width)
+    else:
+        by_chance = np.einsum("r,ra->a", share, legal)  # `@` would copy it as floats.
+    taken = np.bincount(actions, minlength=codec.mask_width)
+    taken, expected = all_reduce(np.stack([taken, by_chance]))
     bonus: Array = _STIFFNESS * np.log(np.maximum(floor * expected[actions] / taken[actions], 1))
     return bonus

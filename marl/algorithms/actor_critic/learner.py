@@ -21,8 +21,6 @@ from marl.algorithms.common.prepared import PreparedPolicy
 from marl.algorithms.common.step import Part, parts_of, slices
 from marl.data.batch import Array, Batch, table_of, with_columns
 from marl.errors import SettingsError
-from marl.policies.distribution import full_mask
-from marl.policies.inputs import mask_of
 from marl.policies.network import Outputs
 from marl.policies.policy import Policy
 from marl.policies.serialization import set_weights, weights_of
@@ -190,7 +188,7 @@ class ActorCriticLearner(Learner[Algo]):
         variance = np.maximum(sums[2:4] / sums[4] - mean**2, 0.0)
         deviation = variance[0] ** 0.5 + 1e-6 * abs(mean[0]) + 1e-12
         normalised = ((advantage - mean[0]) / deviation).astype(np.float32)
-        normalised += self._advantage_bonus(rollout.batch)
+        normalised += self._advantage_bonus(batch)
         weight = value_at(self.algo.signal_bonus, self.steps)
         normalised += self._signalling.bonus(rollout.batch, rollout.others, weight)
         centre, spread = (self._central or self.policy).value_normaliser.units()
@@ -218,10 +216,10 @@ class ActorCriticLearner(Learner[Algo]):
         loss = check_per_row("policy_loss", policy_loss, len(batch))
         loss = loss.add(entropy, alpha=-coefficients.entropy)
         if outputs.value is not None:
-            value_loss = squared_error(outputs.value, tensor(batch["target"], device))
-            loss = loss.add(value_loss, alpha=coefficients.value)
+            error = squared_error(outputs.value, tensor(batch["target"], device))
+            loss = loss.add(error, alpha=0.5 * coefficients.value)
             if logged:
-                self.log(value_loss=value_loss)
+                self.log(value_loss=0.5 * error.detach())
         if self._reference:
             with torch.no_grad():
                 anchor = self._reference(batch, lengths, value=False)
@@ -302,8 +300,7 @@ class PPOLearner(ActorCriticLearner[PPO]):
         floor = value_at(self.algo.action_floor, self.steps)
         if not (floor and needs_floor(self.policy)):
             return 0.0
-        legal = full_mask(mask_of(batch), len(batch), self.policy.spaces.action)
-        return rarity_bonus(batch["action"], legal, floor, self.comm.all_reduce_sum)
+        return rarity_bonus(batch, self.policy.spaces.action, floor, self.comm.all_reduce_sum)
 
     def _optimise(self, batch: Batch, epochs: int, minibatches: int, lr: float) -> None:
         actor = self._context.actor

@@ -125,8 +125,9 @@ class TeamLearner:
 
         def loss(chosen: Array) -> Tensor:
             wanted = tensor(target[chosen], self._policy.device)
-            self._learner.log(value_loss=(error := squared_error(values_of(chosen), wanted)))
-            weighted: Tensor = algo.value_coef * error
+            error = squared_error(values_of(chosen), wanted)
+            self._learner.log(value_loss=0.5 * error.detach())
+            weighted: Tensor = 0.5 * algo.value_coef * error
             return weighted
 
         for _ in range(epochs):

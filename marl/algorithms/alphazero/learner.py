@@ -84,7 +84,7 @@ class AlphaZeroLearner(Learner[AlphaZero]):
         centre, spread = policy.value_normaliser.units()
         target = ((batch["value_target"] - centre) / spread).astype(np.float32)
         assert values is not None, "the search has used them"
-        value_loss = squared_error(values, tensor(target, device))
+        value_loss = 0.5 * squared_error(values, tensor(target, device))
         entropy = -(log_chances.detach().exp() * log_chances.detach()).sum(dim=1)
         self.log(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
         return self.with_auxiliary_losses(policy_loss + value_loss, batch, outputs)

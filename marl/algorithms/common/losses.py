@@ -5,7 +5,6 @@ Targets run over records that link forward: `following[i]` is a later record, or
 
 import numpy as np
 from torch import Tensor
-from torch.nn import functional
 
 from marl.data.batch import Array
 from marl.kernels import check_indices, check_shape
@@ -13,8 +12,9 @@ from marl_envs.compiled import kernel
 
 
 def squared_error(prediction: Tensor, target: Tensor) -> Tensor:
-    """(prediction - target)^2 / 2, for values and Q-values. All are [rows]."""
-    return 0.5 * functional.mse_loss(prediction, target, reduction="none")
+    """Of values or Q-values, whose loss is half of this. All are [rows]."""
+    error = prediction - target
+    return error * error  # In torch's graph, a product costs less than `square`.
 
 
 def advantages(

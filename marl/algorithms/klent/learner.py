@@ -173,7 +173,7 @@ class KLENTLearner(Learner[KLENT]):
             for name in ("mask", "old_log_p", "centring", "target", "counted")
         )
         q = value + (centring * advantage).sum(dim=1)
-        value_loss = squared_error(q, target) * counted
+        value_loss = squared_error(q, target) * (0.5 * counted)
         wanted = regularised_greedy(old_log_p, advantage.detach(), legal, entropy_coef, kl_coef)
         policy_loss = (-wanted * self.policy.distribution(batch, outputs).log_p).sum(dim=1)
         self.log(policy_loss=policy_loss, value_loss=value_loss)
