@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from marl.data.batch import Array
 from marl.data.history import History
 from marl.data.lives import Lives
@@ -77,9 +75,8 @@ class Observations:
 
     def pick(self, chosen: Array) -> "Observations":
         """The agents where `chosen` is true. No copy is made if that is all of them."""
-        if chosen.all():
+        if len(index := chosen.nonzero()[0]) == len(chosen):
             return self
-        index = np.flatnonzero(chosen)
         return Observations(
             self.spaces,
             self.lives,

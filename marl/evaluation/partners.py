@@ -58,7 +58,7 @@ class SharedRewards:
         self.candidates = [group for group in groups.values() if len(group) > 1]
 
     def add(self, episode: Episode, scores: Mapping[str, float]) -> None:
-        """`scores` are the env's own, which can part teams whose rewards are equal."""
+        """`scores` are the env's own, which can tell apart teams whose rewards are equal."""
         returns = shared_returns(episode)
         self.split({t: (min(own), scores.get(t)) for t, own in returns.items() if len(own) == 1})
         self.games.append(({team: fmean(own) for team, own in returns.items()}, episode.ticks))
@@ -68,14 +68,25 @@ class SharedRewards:
 
     def _is_evident(self, group: list[str]) -> bool:
         """Rivals get equal rewards too: in draws, as losers, or from a cost for each tick."""
-        own = [returns[group[0]] for returns, _ in self.games]
-        per_tick = [round(returns[group[0]] / max(ticks, 1), 5) for returns, ticks in self.games]
-        counts = [len(own) - max(Counter(each).values(), default=0) for each in (own, per_tick)]
-        if len(group) < len(self._teams):
-            games = [(returns[group[0]], returns.values()) for returns, _ in self.games]
-            counts += [sum(mine > min(every) for mine, every in games)]
-            counts += [sum(mine < max(every) for mine, every in games)]
-        return min(counts) >= _EVIDENCE
+        own = [(returns[group[0]], ticks) for returns, ticks in self.games]
+        per_tick = [round(total / max(ticks, 1), 5) for total, ticks in own]
+        if not _varies([total for total, _ in own]) or not _varies(per_tick):
+            return False
+        if len(group) == len(self._teams):
+            return True
+        ahead = [returns[group[0]] > min(returns.values()) for returns, _ in self.games]
+        behind = [returns[group[0]] < max(returns.values()) for returns, _ in self.games]
+        if min(sum(ahead), sum(behind)) >= _EVIDENCE:
+            return True
+        # Partners that are paid on a scale of their own may never be ahead, or never behind.
+        # Unlike fellow losers, they share many different returns in games of one length.
+        more_returns = len({*own}) - len({ticks for _, ticks in own})
+        return more_returns >= _EVIDENCE and 2 * max(sum(ahead), sum(behind)) > len(own)
+
+
+def _varies(values: list[float]) -> bool:
+    """Whether enough of them differ from the commonest."""
+    return len(values) - max(Counter(values).values(), default=0) >= _EVIDENCE
 
 
 def find_partners(

@@ -91,10 +91,11 @@ class Sums:
     def add(self, episode: Episode) -> None:
         returns = episode.returns
         values, total = list(returns.values()), math.fsum(returns.values())
-        self.alike &= episode._like_sides
+        self.alike = self.alike and _has_like_sides(episode)
         _keep_two(self.leaders, sorted(leaders(returns)))
         if self.shared:
-            each = {round(returns[team] / max(n, 1), 5) for team, n in episode._lives_of.items()}
+            census = episode._census.items()
+            each = {round(returns[team] / max(lives, 1), 5) for team, (lives, _, _) in census}
             self.shared, share = len(each) == 1, min(each, default=0.0)
             _keep_two(self.shares, share)
             _keep_two(self.per_tick, round(share / max(episode.ticks, 1), 5))
@@ -126,6 +127,12 @@ class Sums:
             return self.constant
         pays_one = self.total == 1 and set(self.splits[0]) == {0, 1}
         return (pays_one or not self.total) and set(self.draws) <= {self.total}
+
+
+def _has_like_sides(episode: Episode) -> bool:
+    """As many agents, with the same spaces, for as many ticks. A side of one may leave early."""
+    sides = episode._census.values()
+    return len({(lives, spaces, lives > 1 and ticks) for lives, spaces, ticks in sides}) < 2
 
 
 def _keep_two(values: list[Any], value: object) -> None:

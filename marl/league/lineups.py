@@ -65,10 +65,8 @@ class Scorer:
                 self._warn_unrated(self.unrated)
             return
         by_sums = self.referee.way(episode) == "rewards"
-        tables, self._by_sums = (
-            self._tables["sums" if by_sums else "outcome"],
-            self._by_sums + by_sums,
-        )
+        tables = self._tables["sums" if by_sums else "outcome"]
+        self._by_sums += by_sums
         home, own = game.players[game.home].name, scores[game.home]
         if self._whole_games:
             tables.pairs.record(home, rivals[0][0], own - max([score for _, score in rivals]))
@@ -156,7 +154,7 @@ class LineupAssigner(PolicyAssigner):
         self._teams, self._capacity = teams, capacity
         self._draw = draw
         self._numbers: dict[Spaces, dict[tuple[Competitor, str, bool], int]] = {}
-        """Binding numbers: by spaces, then by player, team and whether it learns."""
+        """Controller numbers: by spaces, then by player, team and whether it learns."""
         self._controllers: dict[Competitor, dict[tuple[str, Spaces], Controller]] = {}
         """The controllers made here: by player, then by policy and spaces."""
         self._loaded: dict[Competitor, dict[str, Policy]] = {}
@@ -230,9 +228,8 @@ class LineupAssigner(PolicyAssigner):
 
     def _remove_idle(self) -> None:
         """Idle controllers would keep alive what the cache has evicted."""
-        for player in [
-            m for m in self._controllers if m.store is not None and m not in self.in_play
-        ]:
+        stored = [player for player in self._controllers if player.store is not None]
+        for player in (player for player in stored if player not in self.in_play):
             for controller in self._controllers.pop(player).values():
                 self.actors.remove(controller)
             for numbers in self._numbers.values():
@@ -313,9 +310,8 @@ class LineupAssigner(PolicyAssigner):
         if len(policies := player.fitting(births.spaces)) > 1:
             assigned = rule.assigned(agent, lambda: births.describe(who))
             wanted = (family(name) for name in rule.wanted_names(agent, team, assigned) if name)
-            policies = [
-                named for name in wanted for named in policies if named.team == name
-            ] or policies
+            by_name = [named for name in wanted for named in policies if named.team == name]
+            policies = by_name or policies
         return self._policy_controller(player, policies[0], births.spaces) if policies else None
 
     def controller_of(self, name: str, spaces: Spaces) -> Controller:

@@ -55,12 +55,12 @@ class StoreIndex:
             )
 
     def entries(self) -> dict[str, Entry]:
-        refuse_link(self._path)
         self._lost = False
         try:
-            stat = self._path.stat()
+            stat = self._path.lstat()  # The only system call, as a league asks before many games.
             state = stat.st_ino, stat.st_size, stat.st_mtime_ns
             if state != self._seen or stat.st_size != self._read:
+                refuse_link(self._path)
                 with self._path.open("rb") as file:
                     self._catch_up(file)
                 self._seen = None if self._lost else state

@@ -205,7 +205,7 @@ class ActorTable:
                 lives.epsilon[seats[controllers == controller.number]] = epsilon
 
         leaders = self._leaders[controllers]
-        if (leaders == leaders[0]).all():
+        if not np.count_nonzero(leaders != leaders[0]):
             actions = self._decide(self.controllers[leaders[0]], seen, controllers)
         else:
             actions = np.zeros(len(seats), seen.spaces.action.dtype)
@@ -231,17 +231,14 @@ class ActorTable:
             decided: Mapping[str, Array] = actor.decide(seen, self.rng, leader.greedy)
             decided = check_decisions(decided, seen) if actor.checked else decided
             for controller in self.recording:
-                if (
-                    controller.actor is actor
-                    and controller.rows
-                    and controller.spaces == seen.spaces
-                ):
-                    own = np.flatnonzero(controllers == controller.number)
+                rows = controller.rows
+                if rows and controller.actor is actor and controller.spaces == seen.spaces:
+                    own = (controllers == controller.number).nonzero()[0]
                     seats = seen.seats[own]
                     columns = {name: values[own] for name, values in decided.items()}
                     if controller.explorer:
                         columns["epsilon"] = lives.epsilon[seats]
-                    controller.rows.fill(lives.row[seats], columns)
+                    rows.fill(lives.row[seats], columns)
         except BadDecision as error:
             kind = "script" if hasattr(actor, "run_script") else "actor"
             raise SettingsError(f"an action of the {kind} {leader.name!r} {error}") from None

@@ -52,26 +52,18 @@ class Episode:
     """By agent id. Empty where a native env names the teams."""
     _fingerprint: int = 0
     """Equal for episodes with the same first observations of lives, and the same actions."""
-    _lives_of: Mapping[str, int] = field(default_factory=dict)
-    """By team. This and the next are only for episodes with no `scores`."""
-    _like_sides: bool = True
-    """Whether the teams had as many agents, with the same spaces, for as many ticks."""
+    _census: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """By team, its row of `Episodes.census`. Only for episodes with no `scores`."""
     _spaces_of: dict[int, str] = field(default_factory=dict)
     """By the number of each of `lives`, the key of its spaces."""
 
-    def _compare_sides(self, census: Mapping[str, Sequence[int]]) -> None:
-        """`census` has rows of `Episodes.census`. A side of one agent may leave early."""
-        self._lives_of = {team: lives for team, (lives, _, _) in census.items()}
-        sides = {(lives, spaces, lives > 1 and lived) for lives, spaces, lived in census.values()}
-        self._like_sides = len(sides) < 2
-
     def _count_lives(self) -> None:
-        """Compare the sides afresh, after `lives` were given other teams."""
+        """Take the census afresh, after `lives` were given other teams."""
         census = {team: np.zeros(3, np.int64) for team in self.returns}
         for life in (life for life in self.lives if life["team"] in census):
             spaces = _spaces_hash(self._spaces_of.get(life["life"], "0"))
             census[life["team"]] += 1, spaces, life["died"] - life["born"]
-        self._compare_sides({team: row.tolist() for team, row in census.items()})
+        self._census = {team: row.tolist() for team, row in census.items()}
 
 
 def _spaces_hash(key: str) -> int:
@@ -139,11 +131,18 @@ class Episodes:
             self.team_of.setdefault(world, {})[str(agent)] = team
 
     def count_births(self, worlds: Array, teams: Array, spaces_key: str) -> None:
-        np.add.at(self.census[..., 0], (worlds, teams), 1)
-        np.add.at(self.census[..., 1], (worlds, teams), _spaces_hash(spaces_key))
+        births = self._by_team(worlds, teams)
+        self.census[..., 0] += births
+        self.census[..., 1] += births * _spaces_hash(spaces_key)
 
     def count_ends(self, worlds: Array, teams: Array, born: Array) -> None:
-        np.add.at(self.census[..., 2], (worlds, teams), self.ticks[worlds] - born)
+        lived = self._by_team(worlds, teams, self.ticks[worlds] - born)
+        self.census[..., 2] += lived.astype(np.int64)
+
+    def _by_team(self, worlds: Array, teams: Array, amounts: Array | None = None) -> Array:
+        """Sums, or counts, as [worlds, teams]."""
+        places = worlds * self.returns.shape[1] + teams
+        return np.bincount(places, amounts, self.returns.size).reshape(self.returns.shape)
 
     def make_room(self, teams: int) -> None:
         if (extra := teams - self.returns.shape[1]) > 0:
@@ -161,24 +160,25 @@ class Episodes:
 
     def describe(self, world: int, teams: Teams, tick: Tick, *, cut: bool) -> Episode:
         answer = tick.outcomes.get(world)
-        rows = zip(teams.names, self.returns[world].tolist(), self.present[world], strict=True)
+        returns, present = self.returns[world].tolist(), self.present[world].tolist()
+        rows = zip(teams.names, returns, present, strict=True)
         episode = Episode(
             world=self.first_world + world,
-            number=int(self.number[world]),
-            ticks=int(self.ticks[world]),
-            returns={name: total for name, total, present in rows if name and present},
+            number=self.number.item(world),
+            ticks=self.ticks.item(world),
+            returns={name: total for name, total, played in rows if name and played},
             scores=None if isinstance(answer, str) else answer,
             lives=self.lives.get(world, []),
             broken=world in tick.broken,
             cut=cut,
             _problem=answer if isinstance(answer, str) else "",
             _team_of=self.team_of.get(world, {}),
-            _fingerprint=int(self.fingerprints[world]),
+            _fingerprint=self.fingerprints.item(world),
             _spaces_of=self.spaces_of.get(world, {}),
         )
         if episode.scores is None:
             census = zip(teams.names, self.census[world].tolist(), strict=False)
-            episode._compare_sides({team: row for team, row in census if team and row[0]})
+            episode._census = {team: row for team, row in census if team and row[0]}
         return episode
 
     def save(self) -> dict[str, Any]:

@@ -151,9 +151,9 @@ class RolloutLoop:
                 episodes.add_to_fingerprints(world, slot, action)
         self.movers = []
 
-        stepping = np.flatnonzero(episodes.running)
+        stepping = episodes.running.nonzero()[0]
         if len(stepping) < self._count:
-            resetting = self.assigner.admit(np.flatnonzero(~episodes.running))
+            resetting = self.assigner.admit((~episodes.running).nonzero()[0])
         else:
             resetting = stepping[:0]
         episodes.ticks[stepping] += 1
@@ -187,18 +187,17 @@ class RolloutLoop:
             acts, ended = flags & ACTS != 0, flags & ENDED != 0
             controllers = lives.controller[seated.seats]
             for controller in self.actors.recording:
-                if (
-                    controller.spaces == seated.spaces
-                    and (own := controllers == controller.number).any()
-                ):
+                own = controllers == controller.number
+                # On small arrays, count_nonzero is several times as fast as any().
+                if np.count_nonzero(own) and controller.spaces == seated.spaces:
                     self._record(controller, own, seated, seen, acts, ended)
                     if self.on_infos and infos is not None:
                         self.on_infos(controller, infos[own & (acts | ended)].tolist())
             if self.life_cycle.inherit:
                 self.life_cycle.count_population(controllers[~ended])
-            if acts.any():
+            if np.count_nonzero(acts):
                 self.movers.append(Movers(group.kind, seen.pick(acts)))
-            if ended.any():
+            if np.count_nonzero(ended):
                 self.life_cycle.end(seated, ended, tick.done)
         self.life_cycle.finish_tick(tick.done)
 
@@ -262,10 +261,10 @@ class RolloutLoop:
     ) -> None:
         lives, flags, counts = self.lives, seated.flags, controller.counts
         newborn = flags & BORN != 0
-        counts.births += int(np.count_nonzero(own & newborn & ~ended))
-        counts.agent_ticks += int(np.count_nonzero(own & ~ended))
-        due = own & acts
-        if (ending := own & ended).any():
+        living, ending, due = own & ~ended, own & ended, own & acts
+        counts.births += int(np.count_nonzero(living & newborn))
+        counts.agent_ticks += int(np.count_nonzero(living))
+        if np.count_nonzero(ending):
             due |= ending & (lives.row[seated.seats] >= 0)
             ending &= ~newborn
             seats = seated.seats[ending]
@@ -273,7 +272,7 @@ class RolloutLoop:
             counts.returns += lives.total[seats].sum()
             counts.lengths += lives.t[seats].sum()
             counts.deaths += int(np.count_nonzero(flags[ending] & TERMINATED))
-        if not due.any():
+        if not np.count_nonzero(due):
             return
         seen, worlds = seen.pick(due), seated.group.world[due]
         labels = {

@@ -51,7 +51,6 @@ class LearnerGroup:
         self.policies: dict[str, AnyPolicy] = {}
         self.trained: dict[str, Policy] = {}
         self.controllers: dict[str, Controller] = {}
-        self.bindings = self.controllers
         """Those of the trained policies."""
         self.steps = 0
         """The run's decisions up to the last update."""

@@ -62,10 +62,10 @@ def _as_table(contest: Contest, env: OpenSpielGame, tree: GameTree) -> Table:
 def _result(
     agent: str, agents: list[str], endings: Mapping[tuple[float, ...], float], referee: Referee
 ) -> TeamResult:
-    totals = np.zeros(3)
+    totals, census = np.zeros(3), dict.fromkeys(agents, (1, 0, 1))
     for payoffs, chance in endings.items():
         returns = dict(zip(agents, payoffs, strict=True))
-        ending = Episode(0, 0, 1, returns, None, [], False, _lives_of=dict.fromkeys(agents, 1))
+        ending = Episode(0, 0, 1, returns, None, [], False, _census=census)
         totals += chance * np.array(
             [returns[agent], *won_and_drawn(referee.scores(ending), [agent])]
         )
