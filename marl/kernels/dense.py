@@ -30,32 +30,14 @@ def activate(values: Array, count: int, relu: bool) -> None:
 
 
 @kernel
-def bias_activate(hidden: Array, bias: Array, relu: bool) -> None:
-    """In place: hidden [rows, width] = activation(hidden + bias)."""
-    for row in range(hidden.shape[0]):
-        for i in range(hidden.shape[1]):
-            hidden[row, i] += bias[i]
-    activate(hidden.reshape(-1), hidden.size, relu)
-
-
-@kernel
-def activation_gradient(gradient: Array, hidden: Array, relu: bool) -> Array:
-    """Take a gradient back through the activation that gave `hidden`, in place.
-
-    Returns the bias's gradient.
-    """
-    flat, outputs = gradient.reshape(-1), hidden.reshape(-1)
+def through_activation(gradient: Array, outputs: Array, relu: bool) -> None:
+    """Take a flat gradient back through the activation that gave `outputs`, in place."""
     if relu:
-        for i in range(len(flat)):
-            flat[i] = flat[i] if outputs[i] > 0 else f32(0)
+        for i in range(len(gradient)):
+            gradient[i] = gradient[i] if outputs[i] > 0 else f32(0)
     else:
-        for i in range(len(flat)):
-            flat[i] *= f32(1) - outputs[i] * outputs[i]
-    bias = np.zeros(gradient.shape[1], f32)
-    for row in range(gradient.shape[0]):
-        for i in range(gradient.shape[1]):
-            bias[i] += gradient[row, i]
-    return bias
+        for i in range(len(gradient)):
+            gradient[i] *= f32(1) - outputs[i] * outputs[i]
 
 
 @inline

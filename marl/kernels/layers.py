@@ -11,7 +11,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from marl.kernels import Array, f32, kernel, simd
-from marl.kernels.dense import activate
+from marl.kernels.dense import activate, through_activation
 from marl.kernels.simd import NARROW, WIDE, add_rows, differences, transpose_tile
 
 BLOCK = 64
@@ -305,7 +305,7 @@ def backward(
                 multiply(lower, zeros, upper, weights[places[layer] :], shape, strides)
                 upper, lower = lower, upper
             if layer:
-                _through_activation(upper[: count * below], block[rooms[layer] :], relu)
+                through_activation(upper[: count * below], block[rooms[layer] :], relu)
         if len(input_gradient):
             target = input_gradient.reshape(-1)[first * widths[0] :]
             _add(target, widths[0], upper, padded[0], count, widths[0])
@@ -323,16 +323,6 @@ def backward(
                     weight[i, j] += baseline[i] * own[j]
             _transpose(weights, below, own[width:], width, below, above)
             _add(out, below, weights, below, above, below)
-
-
-@kernel
-def _through_activation(gradient: Array, outputs: Array, relu: bool) -> None:
-    if relu:
-        for i in range(len(gradient)):
-            gradient[i] = gradient[i] if outputs[i] > 0 else f32(0)
-    else:
-        for i in range(len(gradient)):
-            gradient[i] *= f32(1) - outputs[i] * outputs[i]
 
 
 @kernel

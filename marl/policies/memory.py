@@ -121,8 +121,8 @@ class _CompiledMemory(torch.autograd.Function):
         embed, embed_bias, of_input, of_state, input_bias, state_bias = weights
         ctx.in_torch = in_torch
         ctx.sequences = starts_of(lengths), lengths, np.argsort(-lengths, kind="stable")
-        embedded, size = rows @ embed.T, len(embed)
-        dense.bias_activate(embedded.numpy(), embed_bias.detach().numpy(), False)
+        embedded, size = torch.addmm(embed_bias, rows, embed.T), len(embed)
+        dense.activate(embedded.view(-1).numpy(), embedded.numel(), False)
         features, last = np.empty((len(rows), 2 * size), f32), state.detach().numpy().copy()
         features[:, :size] = embedded.numpy()
         ctx.kept = recurrent.Unrolled(
@@ -154,14 +154,14 @@ class _CompiledMemory(torch.autograd.Function):
         )
         to_input, to_state = map(torch.from_numpy, found)
         earlier = torch.addmm(of_features[:, :size], to_input, of_input)
-        embed_bias = dense.activation_gradient(earlier.numpy(), embedded.numpy(), False)
+        dense.through_activation(earlier.view(-1).numpy(), embedded.view(-1).numpy(), False)
         return (
             None,
             None,
             earlier @ embed if ctx.needs_input_grad[2] else None,
             torch.from_numpy(state_gradient),
             earlier.T @ rows,
-            torch.from_numpy(embed_bias),
+            earlier.sum(0),
             to_input.T @ embedded,
             to_state.T @ torch.from_numpy(ctx.kept.before)[:, :size],
             to_input.sum(0),

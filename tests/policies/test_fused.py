@@ -77,7 +77,7 @@ def test_pooling():
 def test_tanh_over_its_whole_range():
     values = np.r_[np.linspace(-12, 12, 20_001), 1e-20, 1e30, -np.inf].astype(np.float32)
     found = values[:, None].copy()
-    dense.bias_activate(found, np.zeros(1, np.float32), False)
+    dense.activate(found.reshape(-1), found.size, False)
     np.testing.assert_allclose(found[:, 0], np.tanh(values), rtol=1e-6)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from marl.algorithms.base import Algorithm, has_auxiliary_losses
 from marl.algorithms.common.attributes import load_attributes, save_attributes
-from marl.algorithms.common.step import GradientStep, Part, parts_of
+from marl.algorithms.common.step import GradientStep, Part, parts_of, sum_of
 from marl.data.batch import Batch
 from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
@@ -51,7 +51,7 @@ class Means:
 
     def add(self, per_row: Mapping[str, Tensor]) -> None:
         for name, values in per_row.items():
-            self.add_sum(name, values.detach().sum().item(), values.numel())
+            self.add_sum(name, sum_of(values), values.numel())
 
     def add_sum(self, name: str, total: float, rows: float) -> None:
         self._sums[name][0] += total

@@ -113,7 +113,7 @@ class GradientStep:
         rows, total = 0, 0.0
         for part in parts:
             per_row = self._buffer.add_gradient(functools.partial(self._checked, loss, part))
-            rows, total = rows + per_row.shape[0], total + per_row.detach().sum().item()
+            rows, total = rows + per_row.shape[0], total + sum_of(per_row)
         self._finish(total, rows, lr)
 
     def _checked(self, loss: Callable[[AnyPart], Tensor], part: AnyPart) -> Tensor:
@@ -219,6 +219,13 @@ def _adam(
             first[i] += f32(1 - _BETAS[0]) * (gradient[i] - first[i])
             second[i] = f32(_BETAS[1]) * second[i] + f32(1 - _BETAS[1]) * gradient[i] * gradient[i]
             weight[i] -= size * first[i] / (math.sqrt(second[i]) * correction + f32(_EPSILON))
+
+
+def sum_of(values: Tensor) -> float:
+    """On a minibatch, numpy's sum costs a fraction of torch's."""
+    if values.is_cpu and values.dtype in (torch.float32, torch.bool):
+        return float(np.add.reduce(values.numpy(force=True), None))
+    return values.detach().sum().item()
 
 
 def parts_of(units: Batch | Sequences, size: int | None) -> Iterator[Part]:
