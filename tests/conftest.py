@@ -3,6 +3,7 @@ import os
 import tempfile
 
 import pytest
+from tqdm import tqdm
 
 from tests.training.processes import Processes
 
@@ -18,6 +19,9 @@ def pytest_configure(config):
     os.environ["XDG_CONFIG_HOME"] = folder.name
     # Torch and numba keep millions of objects, which the collector would otherwise scan often.
     gc.set_threshold(50_000)
+    # An export leaves tqdm's thread behind. Beside a thread, each trial of an env cannot fork, and
+    # starts a new interpreter.
+    tqdm.monitor_interval = 0
 
 
 def pytest_collection_modifyitems(items):
