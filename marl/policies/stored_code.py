@@ -78,7 +78,7 @@ def is_net_safe(net: Any) -> bool:
     return False
 
 
-def _is_policy_argument(name: str, stored: Any) -> bool:
+def _is_policy_argument(name: object, stored: Any) -> bool:
     match name:
         case "observation_space" | "action_space":
             return _is_only(stored, "space")
