@@ -15,6 +15,7 @@ from marl_envs.native import Indices, Kind
 from marl_envs.ticks import Orders
 
 Arrays = Mapping[str, NDArray[Any]]
+_INT64 = np.dtype(np.int64)
 
 
 @kernel
@@ -23,6 +24,23 @@ def _first_outside(values: Indices, start: int, stop: int) -> int:
         if not start <= value < stop:
             return index
     return -1
+
+
+@kernel
+def _all_inside(worlds: Indices, slots: Indices, actions: Indices, ranges: Indices) -> bool:
+    """`ranges` has a start and a stop for each of the three, whose lengths must agree."""
+    if not len(worlds) == len(slots) == len(actions):
+        return False
+    inside = True
+    for index in range(len(worlds)):
+        inside &= (worlds[index] >= ranges[0, 0]) & (worlds[index] < ranges[0, 1])
+        inside &= (slots[index] >= ranges[1, 0]) & (slots[index] < ranges[1, 1])
+        inside &= (actions[index] >= ranges[2, 0]) & (actions[index] < ranges[2, 1])
+    return inside
+
+
+def _are_indices(values: Any) -> bool:
+    return type(values) is np.ndarray and values.dtype == _INT64 and values.ndim == 1
 
 
 def check_range(name: str, given: ArrayLike, start: int, stop: int) -> Indices:
@@ -43,6 +61,11 @@ class InputChecks:
     def __init__(self, num_worlds: int, kinds: Sequence[Kind], slots: Sequence[range]) -> None:
         self._num_worlds, self._slots = num_worlds, slots
         self._spaces = [kind.action_space for kind in kinds]
+        self._ranges = {
+            kind: np.array([(0, num_worlds), (own.start, own.stop), _actions(space)])
+            for kind, (space, own) in enumerate(zip(self._spaces, slots, strict=True))
+            if isinstance(space, Discrete)
+        }
 
     def worlds(self, worlds: ArrayLike) -> Indices:
         return check_range("A world", worlds, 0, self._num_worlds)
@@ -60,11 +83,18 @@ class InputChecks:
     ) -> Indices:
         """Returns the worlds. `over` marks those that must be reset before they are stepped."""
         for order in orders:
-            self._check(order)
+            if not self._is_plainly_right(order):
+                self._check(order)
         chosen = self.worlds(worlds)
-        if over is not None and (ended := chosen[over[chosen]]).size:
+        if over is not None and (ended := chosen[over.take(chosen)]).size:
             raise ValueError(f"No episode is under way in world {ended[0]}: reset it first")
         return chosen
+
+    def _is_plainly_right(self, order: Orders) -> bool:
+        """One compiled pass for the usual orders, since this runs in every tick."""
+        columns: Any = order.world, order.slot, order.action
+        usual = order.kind in self._ranges and all(map(_are_indices, columns))
+        return usual and _all_inside(columns[0], columns[1], columns[2], self._ranges[order.kind])
 
     def _check(self, order: Orders) -> None:
         if not 0 <= order.kind < len(self._spaces):
@@ -79,9 +109,13 @@ class InputChecks:
             )
         check_range("A slot", order.slot, slots.start, slots.stop)
         if isinstance(space, Discrete):
-            check_range("An action", action, int(space.start), int(space.start + space.n))
+            check_range("An action", action, *_actions(space))
         elif not np.isfinite(action).all():
             raise ValueError("An action must not be NaN or infinite")
+
+
+def _actions(space: Discrete[Any]) -> tuple[int, int]:
+    return int(space.start), int(space.start + space.n)
 
 
 def copy_arrays(arrays: Arrays) -> dict[str, NDArray[Any]]:

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from marl.worlds.faults import Fault
-from marl.worlds.spaces import Spaces
-from marl_envs.ticks import OBSERVED, Group
+from marl_envs.ticks import Group
 
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
 _IMMUTABLE = frozenset({bool, bytes, float, int, str, type(None), np.float32, np.float64, np.int64})
@@ -56,20 +55,10 @@ def as_reward(value: Any, agent: Hashable) -> float:
 
 def first_bad_reward(group: Group) -> tuple[int, str] | None:
     """The first entry with a reward that no network could use, and why."""
-    if float(np.abs(group.reward).max()) <= _LARGEST_REWARD:
+    usable = np.abs(group.reward) <= np.float64(_LARGEST_REWARD)
+    if usable[entry := int(usable.argmin())]:
         return None
-    entry = int(np.argmin(np.abs(group.reward) <= _LARGEST_REWARD))
     return entry, f"the reward {group.reward[entry]} is not a finite number"
-
-
-def first_bad_observation(group: Group, pair: Spaces) -> tuple[int, str] | None:
-    if pair.obs.problem(group.obs) is None:
-        return None
-    seen = np.flatnonzero(group.flags & OBSERVED)
-    if pair.obs.problem(group.obs[seen]) is None:
-        return None
-    problems = ((entry, pair.obs.problem(group.obs[entry : entry + 1])) for entry in seen.tolist())
-    return next((entry, f"the observation {problem}") for entry, problem in problems if problem)
 
 
 def as_state(value: Any) -> NDArray[np.float32]:

@@ -136,6 +136,12 @@ def test_spaces_compare_by_value():
     assert len({Spaces(space, Discrete(2)) for space in OBSERVATIONS}) == len(OBSERVATIONS)
 
 
+@pytest.mark.parametrize("given", [{}, {"mvoe": [1, 0]}, {"move": [1, 0], "jump": [0, 1]}])
+def test_a_mask_with_other_keys_than_its_action_is_refused(given):
+    with pytest.raises(ValueError, match="the action's parts"):
+        ActionCodec(Dict(move=Discrete(2), fire=Discrete(2))).pack_masks([given])
+
+
 def test_spaces_that_are_refused():
     deep = Discrete(2)
     for _ in range(20):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +21,16 @@ from marl.worlds.calls import call_method, dict_outcome, optional_state
 from marl.worlds.faults import ENV_ERRORS, Fault, Warner
 from marl.worlds.source import EnvSource
 from marl.worlds.spaces import KindTable
-from marl.worlds.values import first_bad_observation, first_bad_reward
+from marl.worlds.values import first_bad_reward
 from marl_envs.native import Indices
 from marl_envs.ticks import Group, Orders, Tick
+
+_open: "WeakSet[DictWorlds]" = WeakSet()
+
+
+def is_open_here(source: EnvSource) -> bool:
+    """Whether this process holds open worlds of an env of that name."""
+    return any(worlds.name == source.name for worlds in _open)
 
 
 class DictWorlds(Worlds):
@@ -55,6 +63,7 @@ class DictWorlds(Worlds):
                 closers.callback(styles.close_env, env)
                 self._worlds.append(make_world(env, number, shared))
             self._closers = closers.pop_all()
+        _open.add(self)
 
     def advance(
         self,
@@ -114,7 +123,7 @@ class DictWorlds(Worlds):
     def _checked(self, entries: Entries) -> Group:
         group = entries.group()
         bad_reward = first_bad_reward(group) if entries.paid else None
-        if bad := bad_reward or first_bad_observation(group, entries.pair):
+        if bad := bad_reward or entries.pair.obs.first_bad_row(group.obs, group.flags):
             entry, problem = bad
             assert group.ids is not None
             raise self._worlds[group.world[entry]].explain(Fault(problem, group.ids[entry]))
@@ -146,4 +155,5 @@ class DictWorlds(Worlds):
         return picture if isinstance(picture, str) else None
 
     def close(self) -> None:
+        _open.discard(self)
         self._closers.close()

@@ -1,8 +1,8 @@
 """The worlds of a native env: its ticks, checked and completed."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from marl.worlds.codecs import as_flags
 from marl.worlds.faults import ENV_ERRORS, Fault
 from marl.worlds.groups import ARRAYS, select
 from marl.worlds.spaces import Spaces
-from marl.worlds.values import as_state, copy_info, first_bad_observation, first_bad_reward
+from marl.worlds.values import as_state, copy_info, first_bad_reward
 from marl_envs.masks import space_mask
 from marl_envs.native import Indices, NativeEnv
 from marl_envs.parents import parent_entries
@@ -38,7 +38,8 @@ _FLAGS = np.arange(256)
 _ENDS = _FLAGS & ENDED > 0
 _ILLEGAL = (_FLAGS & ACTS > 0) & (_ENDS | (_FLAGS & OBSERVED == 0))
 _STILLBORN = _ENDS & (_FLAGS & BORN > 0)
-_UNUSUAL = _ILLEGAL | _STILLBORN | (_FLAGS & ENDED == ENDED)
+_USUAL = bytes(_FLAGS[~(_ILLEGAL | _STILLBORN | (_FLAGS & ENDED == ENDED))].tolist())
+_COLUMNS = attrgetter(*ARRAYS)
 _CLOCKS = "worlds.clocks"
 """The key under which each world's tick and seed are saved beside the env's own arrays."""
 
@@ -125,7 +126,7 @@ class NativeWorlds(Worlds):
             raise Fault("observe() gave two groups of one kind")
         for group in groups:
             group = self._checked(self._shaped(group))
-            if _UNUSUAL[group.flags].any():
+            if group.flags.tobytes().translate(None, _USUAL):  # Quicker than numpy.
                 group = self._with_plain_flags(group, tick)
             if group.mask is not None:
                 group.mask = self.kinds[group.kind].action.open_empty_masks(group.mask)
@@ -161,7 +162,7 @@ class NativeWorlds(Worlds):
         if not 0 <= given.kind < len(self.kinds):
             raise Fault(f"observe() gave a group of kind {given.kind}, which is not in `kinds`")
         pair, count = self.kinds[given.kind], len(given.world)
-        group = replace(given)
+        group = Group(kind=given.kind, **dict(zip(ARRAYS, _COLUMNS(given), strict=True)))
         if group.number is None:
             group.number = group.slot
         if group.team is None:
@@ -174,9 +175,9 @@ class NativeWorlds(Worlds):
                     f"the column `{name}` of the agents {self._env.kinds[group.kind].name!r} "
                     f"must be an array of shape {shape}, not {np.shape(column)}"
                 )
-        if (group.world[1:] < group.world[:-1]).any():
+        if np.count_nonzero(group.world[1:] < group.world[:-1]):
             raise Fault("the entries of a group must be ordered by world")
-        if group.team.min() < 0 or group.team.max() >= len(self.teams):
+        if np.count_nonzero(group.team.astype(np.uint64) >= len(self.teams)):  # Or negative.
             raise Fault(f"the column `team` must hold indices into {list(self.teams)}")
         group.flags = group.flags.astype(np.uint8, copy=False)
         if group.parent is not None:
@@ -201,7 +202,7 @@ class NativeWorlds(Worlds):
     def _checked(self, group: Group) -> Group:
         pair = self.kinds[group.kind]
         if group.obs.dtype != pair.obs.dtype.base or pair.obs.problem(group.obs):
-            if bad := first_bad_observation(group, pair):
+            if bad := pair.obs.first_bad_row(group.obs, group.flags):
                 raise self._blame(group, *bad)
             # Rows without OBSERVED may hold anything.
             seen = group.flags & OBSERVED > 0

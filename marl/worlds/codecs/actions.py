@@ -182,7 +182,12 @@ class ActionCodec:
         plain = self.discrete and type(mask) is np.ndarray and mask.dtype.kind in "biu"
         if plain and mask.size == self.mask_width:
             given: bytes = mask.tobytes()
-            if not given.translate(None, b"\0\1"):  # So no value is negative, or a coordinate.
+            # So no value is negative, or a coordinate. Numpy is quicker only for a wide mask.
+            if len(given) > 2048:
+                only_flags = np.frombuffer(given, np.uint8).max() <= 1
+            else:
+                only_flags = not given.translate(None, b"\0\1")
+            if only_flags:
                 row = given if mask.itemsize == 1 else (mask != 0).tobytes()
                 return row if 1 in row else b"\1" * len(row)
         return self.pack_masks([mask]).tobytes()
@@ -191,6 +196,10 @@ class ActionCodec:
         """Allow every option of a choice that has none. The argument is not changed."""
         if not masks.size:
             return masks
+        if self.discrete and masks.dtype == np.bool_ and masks.flags.c_contiguous:
+            # As one value a row, which numpy compares many times faster than it reduces.
+            empty = masks.view(f"S{self.mask_width}") == b""
+            return masks | empty if np.count_nonzero(empty) else masks
         possible = np.logical_or.reduceat(masks, self.starts, axis=1)
         return masks if possible.all() else masks | np.repeat(~possible, self.sizes, axis=1)
 
@@ -234,6 +243,8 @@ def _masks_by_key(mask: Any, space: Space[Any]) -> Mapping[Any, Any]:
     if isinstance(mask, Mapping):
         if unknown := [key for key in mask if key not in keys]:
             raise ValueError(f"has the key {unknown[0]!r}, but the action's parts are {keys}")
+        if keys and not mask:
+            raise ValueError(f"has none of the action's parts, {keys}")
         return mask
     if isinstance(space, spaces.Tuple) and _has_rows(mask) and len(mask) == len(keys):
         return dict(enumerate(mask))

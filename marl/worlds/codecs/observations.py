@@ -26,6 +26,7 @@ from marl.worlds.codecs.parts import (
     stack_values,
     value_problem,
 )
+from marl_envs.ticks import OBSERVED
 
 _FEW = 4
 _INNER_KEYS = ("observation", "observations", "obs")
@@ -117,6 +118,16 @@ class ObsCodec:
             if problem := _graph_problem(field(rows, path)):
                 return problem
         return None
+
+    def first_bad_row(self, rows: Array, flags: Array) -> tuple[int, str] | None:
+        """The first row with the flag OBSERVED that has a `problem`, and a sentence on it."""
+        if self.problem(rows) is None:
+            return None
+        seen = np.flatnonzero(flags & OBSERVED)
+        if self.problem(rows[seen]) is None:
+            return None
+        problems = ((row, self.problem(rows[row : row + 1])) for row in seen.tolist())
+        return next((row, f"the observation {problem}") for row, problem in problems if problem)
 
     def copy_rows(self, values: Sequence[Any] | Array) -> Array:
         """`pack` for a caller that asks for the `problem` later, of many rows at once."""
