@@ -14,7 +14,7 @@ from pettingzoo import AECEnv
 _SHARED: ContextVar[list[Any]] = ContextVar("shared")
 
 
-class EnvCopy:
+class SavedEnv:
     """An env as it is now. Raises whatever pickle raises for an env that cannot be copied.
 
     `copy.deepcopy` will not do: most PettingZoo envs copy only their constructor's arguments, and

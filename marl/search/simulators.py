@@ -10,7 +10,7 @@ import numpy as np
 
 from marl.data.batch import Array
 from marl.errors import SettingsError
-from marl.search.copies import EnvCopy
+from marl.search.copies import SavedEnv
 from marl.search.probe import Payoffs, Refuted, probe, require_declaration
 from marl.search.turns import Position, Positions, TurnReader, as_aec
 from marl.worlds import EnvSource, Spaces
@@ -19,7 +19,7 @@ from marl_envs.boards.game import BoardFace, BoardGame
 from marl_envs.boards.rules import Rules, States, observe_one, play_one
 from marl_envs.compiled import kernel
 
-Line = tuple[int | EnvCopy, tuple[int, ...]]
+Line = tuple[int | SavedEnv, tuple[int, ...]]
 """A position: a seed or a copy of the env, and the moves from there."""
 
 
@@ -64,7 +64,7 @@ class EnvSimulator(Simulator):
         return [(seed, tuple(played[:length])) for seed, played, length in games]
 
     def root_of(self, env: Any) -> list[Line]:
-        return [(EnvCopy(env), ())]
+        return [(SavedEnv(env), ())]
 
     def begin(self, roots: Sequence[Line], size: int) -> Positions:
         self._lines = [{0: root} for root in roots]
@@ -78,7 +78,7 @@ class EnvSimulator(Simulator):
 
     def _position(self, line: Line, is_root: bool = False) -> Position:
         (start, moves), env, before = line, self._spare, np.zeros(len(self._reader.agents))
-        if isinstance(start, EnvCopy):
+        if isinstance(start, SavedEnv):
             env = start.open()
             before += self._paid_before_a_copy
         else:
@@ -185,14 +185,14 @@ def simulator_for_env(env: Any, mask: Any = None) -> Simulator:
     if own in _BY_ENV:
         return _BY_ENV[own]
     try:
-        spare = EnvCopy(env).open()
+        spare = SavedEnv(env).open()
     except Exception as error:
         raise SettingsError(
             f"search.act cannot copy {name} ({type(error).__name__}: {error}). Make the env "
             "picklable, or use marl.evaluate, which replays games in place of copying them"
         ) from error
     spare.reset(seed=0)
-    key = hashlib.sha256(EnvCopy(spare).identity() + settings.encode()).digest()
+    key = hashlib.sha256(SavedEnv(spare).identity() + settings.encode()).digest()
     if key not in _BY_START:
         if len(_BY_START) == _MOST_KEPT:
             del _BY_START[next(iter(_BY_START))]

@@ -1,5 +1,6 @@
 """What a game declares about itself. Random play can refute these facts, and cannot prove them."""
 
+import inspect
 from collections.abc import Mapping
 from itertools import takewhile
 from numbers import Real
@@ -13,8 +14,8 @@ from marl.worlds.styles import layers, unwrapped
 from marl_envs import NativeEnv
 
 HOW_TO_DECLARE = (
-    "If it has no chance and hides nothing from any player, add this to its class: "
-    'metadata = {"perfect_information": True}'
+    "If it has no chance and hides nothing from any player, add this to its class, and to any "
+    'wrapper that has its own observe(): metadata = {"perfect_information": True}'
 )
 _CLASSIC_BOARD_GAMES = {
     f"pettingzoo.classic.{game}.{game}.raw_env"
@@ -22,6 +23,7 @@ _CLASSIC_BOARD_GAMES = {
 }
 """Only these very classes: a subclass may add dice, or hide the board."""
 _CLASSIC_METADATA = {"perfect_information": True, "return_bounds": (-1, 1)}
+_LIBRARY = "pettingzoo.utils."
 _KEEP_REWARDS = (
     wrappers.AssertOutOfBoundsWrapper,
     wrappers.BaseWrapper,
@@ -43,7 +45,8 @@ class Declaration(NamedTuple):
 def read_declaration(env: Any) -> Declaration:
     """The env's `metadata`, or what is known of PettingZoo's board games, through any wrappers.
 
-    What is said of rewards does not pass through a wrapper that may change them.
+    What is said of rewards does not pass through a wrapper that may change them, nor what is said
+    of information through one that may hide some.
     """
     # An env that is no wrapper makes a game of its own out of any env that it holds.
     game = unwrapped(env)
@@ -56,7 +59,8 @@ def read_declaration(env: Any) -> Declaration:
             pays_at_end = _is_classic(layer) or getattr(_native(layer), "pays_at_end", False)
         elif type(layer) not in _KEEP_REWARDS:
             bounds, pays_at_end = None, False
-        perfect = said.get("perfect_information", perfect)
+        own = said if layer is game else _own_metadata(layer)
+        perfect = own.get("perfect_information", not _observes_anew(layer) and perfect)
         # A wrapper shows the metadata of its env, so only another value is its own word.
         if said.get("return_bounds") is not inner.get("return_bounds"):
             bounds = said.get("return_bounds", bounds)
@@ -77,10 +81,27 @@ def _native(env: Any) -> NativeEnv | None:
     return native if isinstance(native, NativeEnv) else None
 
 
+def _observes_anew(wrapper: Any) -> bool:
+    method = inspect.getattr_static(wrapper, "observe", None)
+    return method is not None and not str(getattr(method, "__module__", "")).startswith(_LIBRARY)
+
+
 def _metadata(env: Any) -> dict[str, Any]:
-    metadata = getattr(env, "metadata", None)
-    own = dict(metadata) if isinstance(metadata, Mapping) else {}
-    return _CLASSIC_METADATA | own if _is_classic(env) else own
+    """With its class's, which a constructor that sets `self.metadata` would otherwise hide."""
+    known = _CLASSIC_METADATA if _is_classic(env) else {}
+    return known | _entries(type(env)) | _entries(env)
+
+
+def _own_metadata(wrapper: Any) -> dict[str, Any]:
+    """Without what it only shows of an env inside it."""
+    _, *inside = (getattr(layer, "metadata", None) for layer in layers(wrapper))
+    borrowed = any(getattr(wrapper, "metadata", None) is metadata for metadata in inside)
+    return _entries(type(wrapper)) if borrowed else _metadata(wrapper)
+
+
+def _entries(holder: Any) -> dict[str, Any]:
+    metadata = getattr(holder, "metadata", None)
+    return dict(metadata) if isinstance(metadata, Mapping) else {}
 
 
 def _pair(bounds: Any) -> tuple[float, float]:

@@ -206,6 +206,36 @@ def test_a_known_game_is_declared_through_wrappers_but_its_bounds_only_through_p
             read_declaration(Tree([], **wrong))
 
 
+def test_a_wrapper_that_observes_anew_must_declare_for_itself():
+    class Foggy(BaseWrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.metadata = env.metadata
+
+        def observe(self, agent):
+            return self.env.observe(agent)
+
+    class Clear(Foggy):
+        metadata = {"perfect_information": True}  # noqa: RUF012
+
+    for game in (pettingzoo.make("aec", "classic/tictactoe-v3"), Tree([(1, []), (0, [])])):
+        search, foggy = marl.Search(untrained(started(game))), OrderEnforcingWrapper(Foggy(game))
+        with pytest.raises(marl.SettingsError, match=r'any wrapper.*\{"perfect_information'):
+            search.act(started(foggy))
+        assert read_declaration(OrderEnforcingWrapper(Clear(game))).perfect_information
+
+
+def test_the_line_to_add_works_though_the_constructor_sets_metadata():
+    class Own(tictactoe.raw_env):
+        metadata = tictactoe.raw_env.metadata | {"perfect_information": True}
+
+        def __init__(self):
+            super().__init__()
+            self.metadata = {"name": "own"}
+
+    assert read_declaration(OrderEnforcingWrapper(Own())).perfect_information
+
+
 def rare_prize(depth):
     """The first player may win 1 at once, or win 3 by choosing its last move every time."""
     onward = (0, [(0, rare_prize(depth - 1))]) if depth else (3, [])

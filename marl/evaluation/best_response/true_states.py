@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from marl.data.batch import Array
-from marl.search.copies import EnvCopy
+from marl.search.copies import SavedEnv
 from marl.search.turns import as_aec, pass_ended_agents
 from marl.worlds import EnvSource, Spaces, close_env, env_style
 from marl_envs.boards.game import BoardFace, BoardGame
@@ -61,7 +61,7 @@ class _Boards(Routes):
 class _Copies(Routes):
     """States are equal if pickled copies of the env are, and each agent has earned as much."""
 
-    def __init__(self, start: EnvCopy) -> None:
+    def __init__(self, start: SavedEnv) -> None:
         self._start, self._known, self._bytes = start, dict[Hashable, State](), 0
 
     def after(self, steps: Sequence[Step]) -> list[State]:
@@ -80,7 +80,7 @@ class _Copies(Routes):
             pass_ended_agents(env)
         if step.spaces.obs.pack([env.observe(env.agent_selection)]).tobytes() != step.obs.tobytes():
             raise CannotCopy
-        copy = EnvCopy(env)
+        copy = SavedEnv(env)
         identity = copy.identity()
         key = hashlib.sha256(identity).digest(), frozenset(earned.items())
         if key not in self._known:
@@ -102,7 +102,7 @@ def true_states(source: EnvSource, *, may_crash: bool) -> Routes:
         if env_style(env) != "aec":
             return Routes()
         env.reset(seed=0)
-        return _Copies(EnvCopy(env))
+        return _Copies(SavedEnv(env))
     except Exception:  # It holds something that pickle refuses.
         return Routes()
     finally:
