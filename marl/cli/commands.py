@@ -227,6 +227,8 @@ class Check(Settings):
     """Ticks to play, over as many episodes as that takes."""
     seed: Whole = 0
     """Episode n is reset with seed + n."""
+    timeout: Annotated[float, Bounds(0, 10**6, above_low=True)] = 60.0
+    """Seconds in one call after which the env counts as hung."""
     json: bool = False
     """Print only JSON."""
 

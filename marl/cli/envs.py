@@ -29,7 +29,8 @@ def run_envs(options: Envs) -> int:
 def run_check(options: Check) -> int:
     with stdout_kept_clean():
         env = EnvSource(options.env, mask=options.mask) if options.mask else options.env
-        report = check_env(env, env_args(options.env_arg), options.ticks, options.seed)
+        arguments = env_args(options.env_arg)
+        report = check_env(env, arguments, options.ticks, options.seed, timeout=options.timeout)
     if options.json:
         show_json(report.to_json())
     else:

@@ -1,40 +1,71 @@
 """Plays an env with random legal actions and reports where it breaks the lifecycle rules."""
 
 import math
+import signal
 import traceback
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import dropwhile, islice
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from marl.errors import SettingsError
+from marl.errors import MarlError, SettingsError
 from marl.testing.findings import KINDS, CheckReport, Finding, Oddity, Place
 from marl.testing.ledger import Ledger
 from marl.testing.random_play import SEEDS, RandomPlay, Trace, play
 from marl.testing.subject import EnvCopy, Subject
 from marl.worlds.adapters.drivers import plain_id
+from marl.worlds.child import Child, Exit, attempts
 from marl.worlds.faults import ENV_ERRORS, BadMask, Fault, outdated_api_hint, what_it_did
 from marl.worlds.sharing import Verdict
+from marl.worlds.source import EnvSource
 from marl.worlds.trial import try_env
 
 _PACKAGE = Path(__file__).parents[1]
 _MAX_CRASHES = 5
 _SHARING_TICKS = 100
+_LONGEST_TIMEOUT = 10**8
 
 
 def check_env(
-    env: Any, env_args: Mapping[str, Any] | None = None, ticks: int = 1000, seed: int = 0
+    env: Any,
+    env_args: Mapping[str, Any] | None = None,
+    ticks: int = 1000,
+    seed: int = 0,
+    *,
+    timeout: float | None = None,
 ) -> CheckReport:
     """Play `ticks` ticks, over as many episodes as that takes, and report faults and notes.
 
     `env` is anything that a Trainer takes, or an env object. Episode n is reset with `seed + n`.
     The episodes are then played twice more, to see whether a seed fixes their course. Another
     process plays a few beside a second copy, to see whether the two share state.
+
+    With `timeout`, the whole check runs in a child process. It is then a fault, and not the end
+    of your program, if the env crashes or spends more than these seconds in one call.
     """
     require_run_settings(ticks, seed)
-    return _Check(env, env_args, int(ticks), int(seed)).report()
+    if timeout is not None and not (isinstance(timeout, Real) and 0 < timeout <= _LONGEST_TIMEOUT):
+        raise SettingsError(f"timeout must be from 0 to {_LONGEST_TIMEOUT:,} s, not {timeout!r}")
+    subject, verdict = Subject(env, env_args), Verdict()
+    if not subject.made:
+        # First, since a copy in this process could block the trial's, even once it is closed.
+        few, patience = min(int(ticks), _SHARING_TICKS), timeout or math.inf
+        verdict = try_env(subject.source, few, int(seed), seconds=math.inf, timeout=patience)
+    named = "env" if subject.reference is None else repr(subject.reference)
+    arguments = f"{named}, {dict(env_args)!r}" if env_args else named
+    plan = _Plan(subject.name, arguments, int(ticks), int(seed), verdict, timeout)
+    if timeout is None:
+        return _Check(plan, env, env_args).run()
+    job = partial(_check_in_child, plan, subject.made)
+    for ended in attempts(job, subject.source, silent=False):
+        if isinstance(ended.reply, MarlError):
+            raise ended.reply
+        if ended.reply:
+            return _report_of(ended, plan)
+    raise SettingsError(f"env {subject.name} cannot run in a child process; leave out `timeout`")
 
 
 def assert_env_ok(
@@ -69,21 +100,69 @@ class _Difference(NamedTuple):
     what: str
 
 
+class _Plan(NamedTuple):
+    name: str
+    arguments: str
+    """The text of the env and its arguments, in a call that repeats the check."""
+    ticks: int
+    seed: int
+    verdict: Verdict
+    timeout: float | None
+
+    def finding(self, oddity: Oddity, seed: int, tick: int, ticks: int | None = None) -> Finding:
+        """`ticks` is how much of the check shows it again, if not all."""
+        kind, agent, message, _ = oddity
+        severity, fix = KINDS[kind]
+        settings = f"ticks={ticks or self.ticks}, seed={self.seed}"
+        replay = f"marl.testing.check_env({self.arguments}, {settings})"
+        return Finding(severity, kind, message, plain_id(agent), tick, seed, replay, fix)
+
+
+class _Progress(NamedTuple):
+    """A child's reply: the report so far, and the call of the env that is under way, if any."""
+
+    report: CheckReport
+    method: str = ""
+    seed: int = 0
+    tick: int = 0
+
+
+def _check_in_child(plan: _Plan, made: bool, source: EnvSource, child: Child) -> None:
+    try:
+        child.reply(_Progress(_Check(plan, source.make() if made else source, None, child).run()))
+    except MarlError as error:
+        child.reply(error)
+
+
+def _report_of(ended: Exit, plan: _Plan) -> CheckReport:
+    progress: _Progress = ended.reply
+    if progress.method:
+        if ended.hung:
+            problem = f"did not return from {progress.method}() within {plan.timeout:g} seconds"
+        elif ended.status < 0:
+            problem = f"crashed in {progress.method}(): {signal.strsignal(-ended.status)}"
+        else:
+            problem = f"ended its process in {progress.method}(), with exit code {ended.status}"
+        oddity = Oddity("hung" if ended.hung else "crashed", None, f"The env {problem}.")
+        progress.report.findings.insert(0, plan.finding(oddity, progress.seed, progress.tick))
+    return progress.report
+
+
 class _Check:
-    def __init__(self, env: Any, env_args: Mapping[str, Any] | None, ticks: int, seed: int) -> None:
-        self._subject = Subject(env, env_args, self._add_failed_close)
-        self._env_args, self._ticks, self._seed = env_args, ticks, seed
+    def __init__(
+        self, plan: _Plan, env: Any, env_args: Mapping[str, Any] | None, child: Child | None = None
+    ) -> None:
+        self._subject = Subject(env, env_args, self._add_failed_close, self._before_call)
+        self._plan, self._child, self._ticks, self._seed = plan, child, plan.ticks, plan.seed
         self._ledger = Ledger()
         self._episodes: list[_PlayedEpisode] = []
         self._findings: dict[tuple[str, str], Finding] = {}
         self._played = self._crashes = 0
+        self._place = plan.seed, 0
+        """The seed and tick that are being played."""
 
-    def report(self) -> CheckReport:
-        verdict = Verdict()
-        if not self._subject.made:
-            # First, since a copy in this process could block the trial's, even once it is closed.
-            ticks = min(self._ticks, _SHARING_TICKS)
-            verdict = try_env(self._subject.source, ticks, self._seed, seconds=math.inf)
+    def run(self) -> CheckReport:
+        verdict = self._plan.verdict
         with self._subject.open() as run:
             while self._played < self._ticks and self._crashes < _MAX_CRASHES:
                 self._inspect_episode(run)
@@ -100,8 +179,16 @@ class _Check:
             self._judge_repeats(after_others, one_copy)
             self._judge_sharing(verdict)
             self._judge_coverage()
+        return self._report()
+
+    def _before_call(self, method: str) -> None:
+        if self._child and self._plan.timeout:
+            self._child.reply(_Progress(self._report(), method, *self._place))
+            self._child.end_after(self._plan.timeout)
+
+    def _report(self) -> CheckReport:
         return CheckReport(
-            env=self._subject.name,
+            env=self._plan.name,
             seed=self._seed,
             ticks=self._played,
             episodes=len(self._episodes),
@@ -116,7 +203,7 @@ class _Check:
         course = play(run, episode.seed, self._ticks - self._played)
         while True:
             tick = len(episode.traces)
-            ticks = episode.ticks_before + max(tick, 1)
+            ticks, self._place = episode.ticks_before + max(tick, 1), (episode.seed, tick)
             try:
                 bad_masks = next(course, None)
             except ENV_ERRORS as error:
@@ -141,19 +228,11 @@ class _Check:
     def _add(
         self, oddity: Oddity, seed: int, tick: int, ticks: int | None = None, count: int = 1
     ) -> None:
-        """`ticks` is how much of the check shows it again, if not all."""
-        kind, agent, message, cause = oddity
-        if (kind, cause) in self._findings:
-            self._findings[kind, cause].count += count
-            return
-        severity, fix = KINDS[kind]
-        env = "env" if self._subject.reference is None else repr(self._subject.reference)
-        env_args = f", {dict(self._env_args)!r}" if self._env_args else ""
-        settings = f"ticks={ticks or self._ticks}, seed={self._seed}"
-        replay = f"marl.testing.check_env({env}{env_args}, {settings})"
-        self._findings[kind, cause] = Finding(
-            severity, kind, message, plain_id(agent), tick, seed, replay, fix, count
-        )
+        if known := self._findings.get(key := (oddity.kind, oddity.cause)):
+            known.count += count
+        else:
+            self._findings[key] = self._plan.finding(oddity, seed, tick, ticks)
+            self._findings[key].count = count
 
     def _repeat(self, run: EnvCopy, episodes: list[_PlayedEpisode]) -> _Difference | None:
         """Play the episodes again, up to the first difference in more than the ids."""
@@ -161,6 +240,7 @@ class _Check:
         for episode in episodes:
             course = play(run, episode.seed, len(episode.traces) - 1)
             for tick, first in enumerate(episode.traces):
+                self._place = episode.seed, tick
                 try:
                     next(course)
                 except ENV_ERRORS as error:

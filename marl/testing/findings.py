@@ -53,6 +53,16 @@ KINDS: dict[str, tuple[Severity, str]] = {
         "deals and dice.",
     ),
     "raised": ("fault", "Mend the env at the last line of the traceback. Its actions were legal."),
+    "crashed": (
+        "fault",
+        "Raise an exception in place of os._exit(). For a crash in compiled code, run the replay "
+        "under `python -X faulthandler`, which shows the line.",
+    ),
+    "hung": (
+        "fault",
+        "Run the replay and press Ctrl-C, to see where the env waits. If it is only slow, give a "
+        "longer --timeout.",
+    ),
     "broken-api": ("fault", "Follow the current PettingZoo, Gymnasium or RLlib API."),
     "ignored-seed": (
         "fault",

@@ -1,5 +1,6 @@
 """Follows the lives of an env that is being checked, and says what is odd in each tick."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,7 @@ class Ledger:
     def __init__(self) -> None:
         self.patterns = Patterns()
         self._counts = Population()
-        self._lifetimes: list[int] = []
+        self._lifetimes: Counter[int] = Counter()
         self._lives: dict[Hashable, Life] = {}
         self._past: dict[Hashable, int] = {}
         """The tick in which each id's last life ended."""
@@ -30,7 +31,7 @@ class Ledger:
     def population(self) -> Population:
         if not (spans := self._lifetimes):
             return self._counts
-        mean = sum(spans) / len(spans)
+        mean = sum(span * lives for span, lives in spans.items()) / spans.total()
         return replace(
             self._counts, shortest_life=min(spans), mean_life=mean, longest_life=max(spans)
         )
@@ -183,7 +184,7 @@ class Ledger:
             if unpaid and not all(map(np.any, frame.rewards.values())):
                 message = "In the tick of its end, it is not in the rewards."
                 yield Oddity("missing-entry", agent, message, "reward")
-            self._lifetimes.append(tick - life.born)
+            self._lifetimes[tick - life.born] += 1
             self._past[agent] = tick
             self._counts.deaths += frame.running
 

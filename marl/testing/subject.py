@@ -26,6 +26,12 @@ from marl_envs import TERMINATED, as_pettingzoo
 SpacePair = tuple[Space[Any], Space[Any]]
 
 _STYLES: dict[type[drivers.Driver], str] = {drivers.ParallelDriver: "parallel", TurnDriver: "aec"}
+Watcher = Callable[[str], object]
+"""Is told the name of each method of the env, just before it is called."""
+
+
+def _unwatched(method: str) -> None:
+    pass
 
 
 @dataclass(kw_only=True)
@@ -89,8 +95,10 @@ class _WatchedSteps:
 class EnvCopy:
     """One copy of the env. Its own errors pass through; a Fault means that it broke its API."""
 
-    def __init__(self, env: Any, mask: MaskChoice | None = None) -> None:
-        self.env = env
+    def __init__(
+        self, env: Any, mask: MaskChoice | None = None, before_call: Watcher = _unwatched
+    ) -> None:
+        self.env, self._before_call = env, before_call
         self.oddities: list[Oddity] = []
         """Oddities that no frame shows. The checker empties the list."""
         self.samples: dict[int, list[Any]] = {}
@@ -107,6 +115,7 @@ class EnvCopy:
 
     def reset(self, seed: int) -> Frame:
         self._living, self.spaces, self._codecs, self.frame = {}, {}, {}, Frame()
+        self._before_call("reset")
         if self._driver_class is None:
             self._driver_class, result = first_reset(self.env, seed)
         else:
@@ -124,6 +133,7 @@ class EnvCopy:
         return self.frame
 
     def step(self, actions: dict[Hashable, Any]) -> Frame:
+        self._before_call("step")
         return self._read(self._driver.step(actions | self.extra_actions))
 
     def _note_unused_mask(self, topic: str, problem: str, agent: Hashable) -> None:
@@ -222,6 +232,7 @@ class Subject:
         env: Any,
         env_args: Mapping[str, Any] | None,
         on_failed_close: Callable[[str], object] = warnings.warn,
+        before_call: Watcher = _unwatched,
     ) -> None:
         self.made = styles.is_env(env) and not isinstance(env, type)
         if self.made and env_args:
@@ -229,18 +240,20 @@ class Subject:
         self.source = EnvSource((lambda: env) if self.made else env, env_args)
         self.name = type(env).__name__ if self.made else self.source.name
         self.reference = None if self.made else self.source.reference
-        self._on_failed_close = on_failed_close
+        self._on_failed_close, self._before_call = on_failed_close, before_call
         self._samples: dict[int, list[Any]] = {}
 
     @contextmanager
     def open(self) -> Iterator[EnvCopy]:
+        self._before_call("__init__")
         env = self.source.make()
         if styles.env_style(env) == "native":
             env = as_pettingzoo(env)
         try:
-            copy = EnvCopy(env, self.source.mask)
+            copy = EnvCopy(env, self.source.mask, self._before_call)
             copy.samples = self._samples
             yield copy
         finally:
             if not self.made:
+                self._before_call("close")
                 styles.close_env(env, self._on_failed_close)

@@ -12,7 +12,8 @@ from marl.settings.run import RunSettings
 from marl.settings.variables import shares_a_variable
 from marl.training.launch import Launch
 from marl.worlds import EnvSource
-from marl.worlds.trial import needs_own_processes, pickled, remembered_verdict
+from marl.worlds.child import pickled
+from marl.worlds.trial import needs_own_processes, remembered_verdict
 
 # Rough costs in seconds. A wrong guess loses some speed, and never changes a result.
 _LEARNING_A_DECISION = 15e-6

@@ -26,7 +26,7 @@ def starting_groups(worlds: Worlds, seeds: Indices) -> list[Group]:
     for _ in range(_LONGEST_ROUND):
         if not len(stepping := np.setdiff1d(stepping, tick.done)):
             break
-        orders = [random_orders(worlds, group, stepping, rng) for group in tick.groups]
+        orders = random_orders(worlds, tick, stepping, rng)
         waited = _seats(tick, ACTS, 0)
         tick = worlds.advance(stepping, orders, NO_WORLDS, NO_WORLDS)
         moving_again = _seats(tick, ACTS | BORN, ACTS)
@@ -49,10 +49,15 @@ def _seats(tick: Tick, flags: int, value: int) -> set[tuple[int, int]]:
 
 
 def random_orders(
-    worlds: Worlds, group: Group, stepping: Indices, rng: np.random.Generator
-) -> Orders:
-    """A random legal action for each agent of the group that must act in these worlds."""
-    acts = (group.flags & ACTS > 0) & np.isin(group.world, stepping)
-    mask = None if group.mask is None else group.mask[acts]
-    action = worlds.kinds[group.kind].action.random(int(acts.sum()), mask, rng)
-    return Orders(kind=group.kind, world=group.world[acts], slot=group.slot[acts], action=action)
+    worlds: Worlds, tick: Tick, stepping: Indices, rng: np.random.Generator
+) -> list[Orders]:
+    """A random legal action for each agent that must act in these worlds."""
+    orders = []
+    for group in tick.groups:
+        acts = (group.flags & ACTS > 0) & np.isin(group.world, stepping)
+        if acts.any():
+            mask = None if group.mask is None else group.mask[acts]
+            action = worlds.kinds[group.kind].action.random(int(acts.sum()), mask, rng)
+            world, slot = group.world[acts], group.slot[acts]
+            orders.append(Orders(kind=group.kind, world=world, slot=slot, action=action))
+    return orders

@@ -17,14 +17,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from marl.worlds.adapters import open_local
-from marl.worlds.base import NO_WORLDS, Worlds
-from marl.worlds.faults import Warner
+from marl.worlds.base import NO_WORLDS
+from marl.worlds.faults import ENV_ERRORS, Warner
+from marl.worlds.first_round import random_orders
 from marl.worlds.source import EnvSource
 from marl.worlds.styles import unwrapped
-from marl_envs.ticks import ACTS, OBSERVED, Orders, Tick
+from marl_envs.ticks import OBSERVED, Tick
 
 _SEEDS = 2**31
-_CONFIRMATIONS = 3
+_CONFIRMATIONS = 4
 """Rounds that must all agree, so that an env which ignores its seed is not accused by chance."""
 _SHORT_EPISODE = 3
 """The second copy resets this often, because some envs write their shared state only then."""
@@ -63,12 +64,6 @@ class _Step(NamedTuple):
     seconds: float = 0.0
     error: str = ""
 
-    def difference(self, other: "_Step") -> str | None:
-        if bool(self.error) != bool(other.error):
-            return "outcome"
-        parts = zip(_COMPARED, self.trace, other.trace, strict=False)
-        return next((what for what, own, others in parts if own != others), None)
-
 
 class Comparison:
     """Plays one copy alone, and then in turns with another.
@@ -86,7 +81,7 @@ class Comparison:
 
     def judge(self, ticks: int, seconds: float, plays_native: bool) -> Verdict:
         """The first pass stops after `seconds`. An env that does not repeat itself passes."""
-        generators, alone = _GlobalGenerators(self._seed), list[_Step]()
+        generators, alone = _GlobalGenerators(self._seed, watching=True), list[_Step]()
         with closing(self._steps(0, generators)) as steps:
             while len(alone) < ticks + 2 and not (alone and alone[-1].error):
                 self._before_step(self._verdict, None)
@@ -99,6 +94,9 @@ class Comparison:
                     self._verdict = replace(self._verdict, played=True)
                 if len(alone) > _SHORT_EPISODE + 2 and sum(s.seconds for s in alone[3:]) > seconds:
                     break
+            self._before_step(self._verdict, None)
+            started = time.monotonic()
+        self._slowest = max(self._slowest, time.monotonic() - started)  # That of `close()`.
         # The first reset and step often load or compile something, and the median ignores the
         # ticks in which another process had the core.
         if timed := [step for step in alone[3:] if step.trace]:
@@ -112,37 +110,40 @@ class Comparison:
         return replace(self._verdict, sharing=sharing, cut_short=False)
 
     def _find_sharing(self, alone: list[_Step]) -> Sharing | None:
-        def played(*worlds: int) -> list[list[_Step]]:
-            return self._in_turns(worlds, len(alone))
-
-        for world, together in enumerate(played(0, 1)):
-            expected = played(1)[0] if world else alone
-            found = _first_difference(expected, together)
-            if found and all(
-                not _first_difference(expected, played(world)[0])
-                and not _first_difference(together, played(0, 1)[world])
-                for _ in range(_CONFIRMATIONS)
-            ):
-                return _describe(*found)
+        both = dict.fromkeys((0, 1), len(alone))
+        for world, together in self._in_turns(both).items():
+            apart = {world: len(alone)}
+            if world and not together[-1].error:
+                # The first copy is made, and not played: the second may know that it is second.
+                apart = {0: 1} | apart
+            expected = self._in_turns(apart)[world] if world else alone
+            found = _differences(expected, together)
+            # Only a part that repeats itself is evidence. Another may hold unseeded noise.
+            for lengths, before in [(apart, expected), (both, together)] * _CONFIRMATIONS:
+                if found:
+                    noisy = _differences(before, self._in_turns(lengths)[world])
+                    found = {what: step for what, step in found.items() if what not in noisy}
+            if found:
+                return _describe(*next(iter(found.items())))
         return None
 
-    def _in_turns(self, worlds: tuple[int, ...], length: int) -> list[list[_Step]]:
-        """As the sampler does it: all are made, then all are reset, then each steps in its turn."""
-        copies = [self._steps(world, _GlobalGenerators(self._seed + world)) for world in worlds]
-        taken: list[list[_Step]] = [[] for _ in worlds]
+    def _in_turns(self, lengths: dict[int, int]) -> dict[int, list[_Step]]:
+        """So many steps of each world. All are made, then all are reset, then they take turns."""
+        copies = {w: self._steps(w, _GlobalGenerators(self._seed + w)) for w in lengths}
+        taken: dict[int, list[_Step]] = {world: [] for world in lengths}
         verdict = self._verdict
         try:
-            for place in range(length):
-                if len(worlds) > 1:
+            for place in range(max(lengths.values())):
+                if len(copies) > 1:
                     # After the first step, a crash is more likely the env's own doing.
                     stuck = Sharing(_STUCK, True, self._seed, max(place - 1, 0))
                     verdict = replace(self._verdict, sharing=stuck, cut_short=place > 2)
-                for copy, steps in zip(copies, taken, strict=True):
+                for world, copy in copies.items():
                     self._before_step(verdict, self._slowest)
-                    steps.extend(islice(copy, 1))
+                    taken[world].extend(islice(copy, place < lengths[world]))
         finally:
-            self._before_step(verdict, self._slowest)
-            for copy in copies:
+            for copy in copies.values():
+                self._before_step(verdict, self._slowest)
                 copy.close()
         return taken
 
@@ -154,12 +155,12 @@ class Comparison:
                 try:
                     with generators.in_use():
                         step = next(steps)
-                except (Exception, SystemExit) as error:
+                except ENV_ERRORS as error:
                     cause = error.__cause__ or error
                     step = _Step(step.seed, step.tick, error=f"{type(cause).__name__}: {cause}")
                 yield step
         finally:
-            with suppress(Exception, SystemExit):
+            with suppress(*ENV_ERRORS):
                 steps.close()
 
     def _play(self, world: int) -> Generator[_Step]:
@@ -177,7 +178,7 @@ class Comparison:
                     started = time.perf_counter()
                     tick = worlds.advance(*move)
                     seconds = time.perf_counter() - started
-                    orders = _random_orders(worlds, tick, rng)
+                    orders = random_orders(worlds, tick, _ONLY_WORLD, rng)
                     decisions = sum(len(order.slot) for order in orders)
                     yield _Step(seed, number, _trace(tick), decisions, seconds)
                     if len(tick.done):
@@ -188,17 +189,6 @@ class Comparison:
 def is_one_object(source: EnvSource) -> bool:
     """Whether the factory returns the same env each time. The copies are left open."""
     return unwrapped(source.make(0)) is unwrapped(source.make(1))
-
-
-def _random_orders(worlds: Worlds, tick: Tick, rng: np.random.Generator) -> list[Orders]:
-    orders = []
-    for group in tick.groups:
-        if len(acting := np.flatnonzero(group.flags & ACTS)):
-            masks = None if group.mask is None else group.mask[acting]
-            actions = worlds.kinds[group.kind].action.random(len(acting), masks, rng)
-            who = {"world": group.world[acting], "slot": group.slot[acting]}
-            orders.append(Orders(kind=group.kind, **who, action=actions))
-    return orders
 
 
 def _trace(tick: Tick) -> tuple[Any, ...]:
@@ -223,14 +213,19 @@ def _content(value: Any) -> Any:
     return _content(list(value.items())) if isinstance(value, dict) else value
 
 
-def _first_difference(expected: list[_Step], found: list[_Step]) -> tuple[_Step, str] | None:
+def _differences(expected: list[_Step], found: list[_Step]) -> dict[str, _Step]:
+    """For each part that differs, the first step at which it does, from the earliest on."""
+    differences: dict[str, _Step] = {}
     for old, new in zip(expected, found, strict=False):
-        if what := old.difference(new):
-            return new, what
-    return None
+        if bool(old.error) != bool(new.error):
+            differences.setdefault("outcome", new)
+        for what, before, after in zip(_COMPARED, old.trace, new.trace, strict=False):
+            if before != after:
+                differences.setdefault(what, new)
+    return differences
 
 
-def _describe(step: _Step, what: str) -> Sharing:
+def _describe(what: str, step: _Step) -> Sharing:
     message = (
         f"A copy that works alone fails beside another in one process: {step.error}"
         if step.error
@@ -246,8 +241,8 @@ class _GlobalGenerators:
     Copies that share only those still give sound episodes, so that must not count as shared state.
     """
 
-    def __init__(self, seed: int) -> None:
-        self.used = ""
+    def __init__(self, seed: int, *, watching: bool = False) -> None:
+        self.used, self._seed, self._watching = "", seed, watching
         self._states: dict[str, Any] = {
             "random": random.Random(seed).getstate(),
             "numpy": np.random.RandomState(seed % _SEEDS).get_state(),
@@ -264,14 +259,15 @@ class _GlobalGenerators:
                 lambda: torch.get_rng_state().numpy(),
                 lambda state: torch.set_rng_state(torch.from_numpy(state)),
             )
-        outer = {name: get() for name, (get, _) in access.items()}
+            if "torch" not in self._states:  # The env itself may be what imports torch.
+                own = torch.Generator().manual_seed(self._seed)
+                self._states["torch"] = own.get_state().numpy()
         for name, (_, put) in access.items():
-            put(self._states.setdefault(name, outer[name]))
+            put(self._states[name])
         try:
             yield
         finally:
-            for name, (get, put) in access.items():
+            for name, (get, _) in access.items():
                 before, self._states[name] = self._states[name], get()
-                put(outer[name])
-                if pickle.dumps(before) != pickle.dumps(self._states[name]):
+                if self._watching and pickle.dumps(before) != pickle.dumps(self._states[name]):
                     self.used = name

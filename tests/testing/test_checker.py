@@ -67,6 +67,8 @@ TESTED_APART = {
     "idle-seat",
     "unused-mask",
     "untried-sharing",
+    "crashed",
+    "hung",
 }
 
 

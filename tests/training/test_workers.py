@@ -1,10 +1,13 @@
 """The trial for shared state, and the choice of workers."""
 
+import importlib
 import os
 import random
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,7 +18,7 @@ from marl.runs.run_config import RunConfig
 from marl.settings.run import RunSettings
 from marl.testing import check_env
 from marl.training import workers
-from marl.worlds import EnvSource, trial
+from marl.worlds import EnvSource, open_worlds, trial
 from tests.testing.simulators import Junction
 from tests.training.envs import Arena
 from tests.training.runs import QUICK, SMALL
@@ -82,6 +85,34 @@ def test_one_world_is_kept_apart_from_those_of_evaluation():
     assert chosen(Junction, SHARED, num_envs=1) == 0
     with pytest.warns(UserWarning, match="share state"):
         assert chosen(Junction, SHARED, num_envs=1, eval_every=100) == 1
+
+
+def test_one_world_is_kept_apart_from_an_open_one():
+    source = EnvSource(Junction, SHARED)
+    with closing(open_worlds(source, 1)), pytest.warns(UserWarning, match="share state"):
+        assert trial.safe_workers(source, 1, None) == 1
+    assert trial.safe_workers(source, 1, None) == 0
+
+
+def test_an_env_that_needs_a_thread_of_the_program_delays_it_little(monkeypatch):
+    monkeypatch.setattr(trial, "_BLOCKED_SECONDS", 0.2)
+    with ThreadPoolExecutor(1) as server, pytest.warns(UserWarning, match="not known whether"):
+        server.submit(int).result()
+        assert chosen(lambda: server.submit(Junction).result(), given=True) == 0
+
+
+def test_a_module_that_is_being_imported_is_not_imported_again_by_a_worker(tmp_path, monkeypatch):
+    (tmp_path / "eager.py").write_text(
+        "from gymnasium.envs.classic_control import CartPoleEnv\n"
+        "from marl.worlds import EnvSource, open_worlds\n"
+        "import os\n"
+        f"assert os.getpid() == {os.getpid()}\n"
+        "def make(): return CartPoleEnv()\n"
+        "worlds = open_worlds(EnvSource(make), 1, workers=1)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with closing(importlib.import_module("eager").worlds) as worlds:
+        assert worlds.call("close") == [None]
 
 
 def test_an_env_that_cannot_be_pickled_is_tried_and_the_program_sees_nothing_of_it():

@@ -87,7 +87,7 @@ def dumps(value: Any, failure: str, remedy: str = "Use plain data, or workers=0"
                     module = sys.modules.get(thing.__module__)
                 if module and module.__name__ not in seen and module.__name__ in sys.modules:
                     seen.add(module.__name__)
-                    if "__file__" in vars(module) and not is_importable(module):
+                    if _goes_by_value(module.__name__):
                         cloudpickle.register_pickle_by_value(module)
                         undo.callback(cloudpickle.unregister_pickle_by_value, module)
                 return super().reducer_override(thing)
@@ -103,7 +103,9 @@ def _goes_by_value(module_name: str) -> bool:
     module = sys.modules.get(module_name)
     if module is None or module_name == "__main__":
         return True
-    return "__file__" in vars(module) and not is_importable(module)
+    # A module that trains while it is imported would train again in a worker that imported it.
+    running = getattr(vars(module).get("__spec__"), "_initializing", False)
+    return "__file__" in vars(module) and (running or not is_importable(module))
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
