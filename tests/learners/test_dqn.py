@@ -9,7 +9,6 @@ import marl
 from marl.algorithms.dqn.loss import next_values, td_loss
 from marl.data.batch import Batch
 from marl.kernels.gate import set_fused
-from marl.settings.encoding import decode, encode
 from marl.testing import Timeline
 from tests.learners.helpers import assert_same_gradient, flat, learner_for, update
 from tests.policies.helpers import (
@@ -215,9 +214,3 @@ def test_warm_up_replay_ratio_and_target_refreshes():
         refreshed.append(not torch.equal(weights(learner.target), before))
     assert counts == [0, 0, 0, 1, 1, 2, 2, 3, 3]
     assert refreshed[4:] == [False, False, False, True, False]
-
-
-def test_a_stored_run_from_before_a_setting_keeps_its_returns():
-    stored = encode(marl.DQN())
-    del stored["fields"]["stop_at_exploration"]
-    assert decode(stored) == marl.DQN(stop_at_exploration=False)

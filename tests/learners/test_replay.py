@@ -142,6 +142,7 @@ def traced_peak(work):
 @pytest.mark.parametrize("kind", [marl.DQN, marl.QMIX])
 def test_a_replay_is_saved_and_resumed_with_no_copy_of_it(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(archive, "_BLOCK_BYTES", 2**16)
+    monkeypatch.setattr("marl.runs.config_reading.MAX_CONFIG_BYTES", 2**16)  # A buffer's size too.
     algo = kind(replay_size=2000, batch_size=1500, warmup=10**9)
     with marl.Trainer(Pictures, algo, out=tmp_path, **SMALL) as trainer:
         trainer.train(1)

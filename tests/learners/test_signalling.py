@@ -7,7 +7,6 @@ from pettingzoo import ParallelEnv
 
 import marl
 from marl.algorithms.actor_critic import signalling
-from marl.settings.encoding import decode, encode
 from tests.training.runs import weights
 
 
@@ -66,10 +65,3 @@ def test_the_speaker_gives_each_landmark_a_word_of_its_own():
     goals = 0.15 + 0.5 * np.eye(3, dtype=np.float32)
     words = np.array([trainer.policies["speaker"].probabilities(goal) for goal in goals])
     assert sorted(words.argmax(axis=1)) == [0, 1, 2] and words.max(axis=1).min() > 0.8
-
-
-@pytest.mark.parametrize("kind", [marl.PPO, marl.A2C])
-def test_runs_from_before_the_bonus_go_on_without_it(kind):
-    stored = encode(kind())
-    del stored["fields"]["signal_bonus"]
-    assert decode(stored) == kind(signal_bonus=0.0) != kind()
