@@ -24,10 +24,20 @@ from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
 from marl.worlds import EnvSource, Spaces, Worlds, open_worlds
 from marl.worlds.calls import dict_outcome
+from marl.worlds.trial import safe_workers
 
 _WORLDS_TO_LOOK_AT = 4
 
 MakeAssigner = Callable[[RolloutLoop], PolicyAssigner]
+
+
+def play_settings(
+    source: EnvSource, *, workers: int | None, most_worlds: int | None = None, **settings: Any
+) -> RunSettings:
+    """Checked settings, with enough workers that no two open worlds share a simulator."""
+    run = RunSettings(workers=workers or 0, **settings)
+    worlds = min(run.num_envs, most_worlds or run.num_envs)
+    return replace(run, workers=safe_workers(source, worlds, workers and run.workers))
 
 
 @dataclass(frozen=True, kw_only=True)

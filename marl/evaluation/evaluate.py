@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from marl.errors import SettingsError
-from marl.evaluation.arena import Arena
+from marl.evaluation.arena import Arena, play_settings
 from marl.evaluation.layout import PARTNERS
 from marl.evaluation.partners import SharedRewards
 from marl.evaluation.players import as_roster, whole_roster
@@ -20,9 +20,7 @@ from marl.evaluation.seating import Roster
 from marl.sampling.episodes import Episode, LifeRecord
 from marl.settings.base import Count, convert
 from marl.settings.per_policy import Naming
-from marl.settings.run import RunSettings
 from marl.worlds import EnvSource, Mask
-from marl.worlds.trial import safe_workers
 
 Games = list[tuple[Episode, Mapping[str, float] | None]]
 """The episodes of one line-up, with their scores. None for a game that nobody could judge."""
@@ -101,11 +99,14 @@ def evaluate(
     else:
         roster = as_roster(policies, source, assign=assign, argument="policies")
     inherit = roster.inherit if inherit is None else inherit
-    run = RunSettings(
-        num_envs=num_envs, workers=workers or 0, seed=seed, max_ticks=max_ticks, inherit=inherit
-    )
-    run = replace(
-        run, workers=safe_workers(source, min(run.num_envs, episodes), workers and run.workers)
+    run = play_settings(
+        source,
+        num_envs=num_envs,
+        workers=workers,
+        seed=seed,
+        max_ticks=max_ticks,
+        inherit=inherit,
+        most_worlds=episodes,
     )
     teams = roster.teams if teams is None else teams
     arena = Arena(source=source, run=run, teams=teams, outcome=outcome)

@@ -3,12 +3,12 @@
 import contextlib
 import glob
 import hashlib
-import os
 import random
 import warnings
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -27,8 +27,8 @@ from marl.sampling.episodes import Episode
 from marl.sampling.rollout_loop import RolloutLoop, open_loop
 from marl.settings.run import RunSettings
 from marl.worlds import EnvSource
-from marl.worlds.trial import pickled
-from marl_envs.registry import is_native
+from marl.worlds.child import pickled
+from marl.worlds.trial import safe_workers
 
 _WORLDS, _GAMES, _TICKS, _DECISIONS = 4, 200, 10_000, 200_000
 """The random games stop at whichever of the last three comes first."""
@@ -97,9 +97,7 @@ def find_partners(
     With `rivals`, at least two teams must remain.
     """
     count, sent = min(run.num_envs, _WORLDS), pickled(source)
-    # In a worker, the games leave no trace in what the env shares with the user's program.
-    apart = sent is not None and os.name == "posix" and not is_native(source.reference or "")
-    workers, cap = min(max(run.workers, int(apart)), count), run.max_ticks or _TICKS // _WORLDS
+    workers, cap = min(run.workers, count), run.max_ticks or _TICKS // _WORLDS
     few = RunSettings(
         seed=_SEED,
         num_envs=count,
@@ -113,6 +111,9 @@ def find_partners(
         # The run itself meets the env's faults, and reports them with a checkpoint.
         with own_random_streams(0), warnings.catch_warnings(action="ignore"):
             try:
+                # A run of one world had no trial, and a second copy might share its simulator.
+                if run.num_envs == 1 and not workers and safe_workers(source, 2, None):
+                    few = replace(few, workers=1)
                 _found[key] = _play(source, few, rivals, first_world)
             except MarlError:
                 return None
@@ -126,8 +127,7 @@ def _play(source: EnvSource, run: RunSettings, rivals: bool, first: int) -> dict
     with contextlib.closing(loop):
         assert isinstance(loop.assigner, _RandomGames)
         layout = loop.assigner.layout
-        # Agents of one prefix are already one team for a learner that needs no rivals.
-        groups = loop.assigner.play(loop, whole_counts=not (rivals or layout.solo))
+        groups = loop.assigner.play(loop, rivals)
         return _naming(layout, groups) if groups else None
 
 
@@ -143,21 +143,18 @@ class _RandomGames(RosterAssigner):
         self._shared = SharedRewards(self.layout.teams)
         self._referee = Referee(loop.worlds.name, None)
 
-    def play(self, loop: RolloutLoop, whole_counts: bool) -> list[list[str]]:
-        """`whole_counts`: whether a group of all the teams is wanted."""
+    def play(self, loop: RolloutLoop, rivals: bool) -> list[list[str]]:
         shared, decisions, ticks, everyone = self._shared, 0, 0, [[*self.layout.teams]]
-        if len(self.layout.teams) < (2 if whole_counts else 3):
-            return []
         while shared.candidates and len(shared.games) < _GAMES:
             loop.tick()
             acting, ticks = sum(len(movers.seen) for movers in loop.movers), ticks + 1
             if (decisions := decisions + acting) > _DECISIONS or loop.env_steps > _TICKS:
                 break
-            if not whole_counts and shared.partners() == everyone and len(shared.games) > 32:
+            if rivals and len(shared.games) > 32 and shared.partners() == everyone:
                 break
             if ticks.bit_count() == 1:
                 self._compare_so_far(loop, acting)
-        return [group for group in shared.partners() if whole_counts or [group] != everyone]
+        return [group for group in shared.partners() if not rivals or [group] != everyone]
 
     def _compare_so_far(self, loop: RolloutLoop, acting: int) -> None:
         """So that a long game need not be finished. In a game of turns, rewards may be pending."""

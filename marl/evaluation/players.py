@@ -13,6 +13,7 @@ import torch
 
 from marl.errors import SettingsError
 from marl.evaluation.seating import UNNAMED, Roster
+from marl.policies.policy import Policy
 from marl.policies.scripted import Random, Script, Scripted
 from marl.runs.stored_players import FORMS, locate, roster_at
 from marl.sampling.actor_table import AnyPolicy
@@ -72,6 +73,17 @@ def as_policies(policies: Any, env: Any = None, *, trust: bool = False) -> dict[
             "assign of its own; give those policies one by one, and name them in this assign"
         )
     return dict(roster)
+
+
+def bot_references(given: Any, policies: Mapping[str, AnyPolicy]) -> dict[str, str]:
+    """For the bots that `given` names by text: text that gives them again, from any directory."""
+    named = given.items() if isinstance(given, Mapping) else ()
+    return {
+        name: _absolute(text)
+        for name, text in named
+        if isinstance(text, str) and not _is_stored(text)
+        if not isinstance(policies.get(name), Policy | Random)
+    }
 
 
 def short_name(player: Any) -> str:
@@ -140,16 +152,19 @@ def _from_text(text: str, env: Any, name: str, argument: str, trust: bool, net: 
     if _is_stored(text):
         roster = roster_at(text, trust=trust, net=net)
         return replace(roster, reference=str(Path(text).expanduser().resolve()))
-    home, _, attribute = text.rpartition(":")
-    if home:
+    if text.rpartition(":")[0]:
         roster = as_roster(import_code(text), env, name=name, argument=text, trust=trust)
-        home = str(Path(home).expanduser().resolve()) if home.endswith(".py") else home
-        return replace(roster, reference=f"{home}:{attribute}")
+        return replace(roster, reference=_absolute(text))
     known = ["random", *bots]
     raise UnknownPlayer(
         f"{argument} has {text!r}, but takes {', '.join(known)}, 'file.py:name', {FORMS}. That "
         f"is not a policy, a bot or a run{suggestion(text, known)}"
     )
+
+
+def _absolute(text: str) -> str:
+    file, _, attribute = text.rpartition(":")
+    return f"{Path(file).expanduser().resolve()}:{attribute}" if file.endswith(".py") else text
 
 
 def _renamed(roster: Roster, name: str) -> Roster:

@@ -1,7 +1,6 @@
 """Collect rows with policies of your choice."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +8,7 @@ from gymnasium.spaces import Discrete
 
 from marl.data.batch import Batch
 from marl.errors import MarlError
+from marl.evaluation.arena import play_settings
 from marl.evaluation.players import whole_roster
 from marl.evaluation.seating import RosterAssigner
 from marl.policies.policy import Policy
@@ -19,9 +19,7 @@ from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.exploration import EpsilonGreedy
 from marl.settings.per_policy import Naming
-from marl.settings.run import RunSettings
 from marl.worlds import EnvSource, Mask, Spaces
-from marl.worlds.trial import safe_workers
 
 
 class _CollectingAssigner(RosterAssigner):
@@ -63,10 +61,14 @@ class Sampler:
         source = EnvSource(env, env_args, mask)
         roster = whole_roster(policies, assign, source)
         inherit = roster.inherit if inherit is None else inherit
-        run = RunSettings(
-            num_envs=num_envs, workers=workers or 0, seed=seed, max_ticks=max_ticks, inherit=inherit
+        run = play_settings(
+            source,
+            num_envs=num_envs,
+            workers=workers,
+            seed=seed,
+            max_ticks=max_ticks,
+            inherit=inherit,
         )
-        run = replace(run, workers=safe_workers(source, run.num_envs, workers and run.workers))
         exploration = convert("exploration", exploration, EpsilonGreedy | None)
 
         def make_assigner(loop: RolloutLoop) -> RosterAssigner:

@@ -35,14 +35,21 @@ class GameKind:
 
 
 def find_game_kind(
-    source: EnvSource, teams: Naming | None, run: RunSettings, outcome: Outcome | None = None
+    source: EnvSource,
+    teams: Naming | None,
+    run: RunSettings,
+    outcome: Outcome | None = None,
+    *,
+    finds_partners: bool = True,
 ) -> GameKind:
     """Plays one world, always from the same seed, so that every rank and every run agrees."""
     one = dataclasses.replace(run, seed=0, num_envs=1, ranks=1, workers=min(run.workers, 1))
     most_acting, largest_team = 0, 1
     # The run itself meets the env's faults, and reports them with a checkpoint.
     with warnings.catch_warnings(action="ignore"):
-        arena = Arena(source=source, run=one, teams=teams, outcome=outcome)
+        arena = Arena(
+            source=source, run=one, teams=teams, outcome=outcome, finds_partners=finds_partners
+        )
         loop = open_loop(
             source,
             one,

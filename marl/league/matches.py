@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
-from marl.evaluation.arena import Arena
+from marl.evaluation.arena import Arena, play_settings
 from marl.evaluation.layout import Layout
 from marl.evaluation.players import as_roster, name_players
 from marl.evaluation.referee import Outcome, ResultWarning, check_outcome, game_key
@@ -29,9 +29,7 @@ from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
 from marl.settings.base import Count, convert, suggestion
 from marl.settings.per_policy import Naming
-from marl.settings.run import RunSettings
 from marl.worlds import EnvSource, Mask, Worlds, open_worlds
-from marl.worlds.trial import safe_workers
 
 __all__ = ["Episode", "Standings", "play", "repeated", "tournament"]
 
@@ -85,10 +83,9 @@ def tournament(
     inherit = any(roster.inherit for roster in rosters) if inherit is None else inherit
     if teams is None:
         teams = next((roster.teams for roster in rosters if roster.teams is not None), None)
-    run = RunSettings(
-        num_envs=num_envs, workers=workers or 0, seed=seed, max_ticks=max_ticks, inherit=inherit
+    run = play_settings(
+        source, num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks, inherit=inherit
     )
-    run = replace(run, workers=safe_workers(source, run.num_envs, workers and run.workers))
     arena = Arena(source=source, run=run, teams=teams, outcome=outcome)
     infos = any(map(_reads_infos, entered)) or any(roster.needs_infos for roster in rosters)
     worlds = open_worlds(source, run.num_envs, workers=run.workers, infos=infos)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from marl.errors import SettingsError
-from marl.evaluation.players import as_policies, name_players
+from marl.evaluation.players import as_policies, bot_references, name_players
 from marl.policies.policy import Policy
 from marl.runs.checkpoint_files import Checkpoint, read_checkpoint
 from marl.runs.checkpoints import restored_policies
@@ -50,6 +50,8 @@ class Launch:
     """False if a resume changes something that the saved episodes depend on."""
     passed: Mapping[str, AnyPolicy] = field(default_factory=dict)
     """The policies given to a resume."""
+    bot_references: Mapping[str, str] = field(default_factory=dict)
+    """By name, the text by which a resume finds a Trainer's bots again."""
     settings_given: frozenset[str] = frozenset()
     """The arguments that the caller named. The others are chosen for the env, or stay as stored."""
     trust: bool = False
@@ -95,11 +97,13 @@ def new_launch(
     run, _ = split_settings(settings, league, tuple(arguments))
     eval_opponents = _eval_opponents(run)
     run_config = new_run_config(given | settings | run, league)
+    policies = _policies(given.get("policies", {}), vars(run_config), trust=False)
     return Launch(
         run_config,
-        _policies(given.get("policies", {}), vars(run_config), trust=False),
+        policies,
         Path(given["out"]).absolute() if "out" in given else None,
         given.get("opponents", {}),
+        bot_references=bot_references(given.get("policies"), policies),
         settings_given=frozenset({*given, *settings}),
         hooks=check_hooks(given.get("hooks", ())),
         eval_opponents=eval_opponents,
@@ -147,6 +151,9 @@ def resumed_launch(
     stored_fields = completed_fields(checkpoint.run_config, given)
     fields = stored_fields | _changed_fields(checkpoint.run_config, stored_fields, given)
     policies = _policies(given.get("policies", {}), fields, trust)
+    found_by_path = checkpoint.state.get("opponents", {})
+    bots = {} if league else {n: text for n, text in found_by_path.items() if n not in policies}
+    policies = _policies(bots, fields, trust) | policies
     eval_opponents = _eval_opponents(run)
     missing = [
         _lacking(name, stored)
@@ -159,7 +166,6 @@ def resumed_launch(
     scripted = [name for name, tree in checkpoint.policies.items() if tree == "scripted"]
     if lacking := [name for name in scripted if name not in policies]:
         missing.append(f"policies= with the scripted {lacking}")
-    found_by_path = checkpoint.state.get("opponents", {})
     lacking = [name for name in checkpoint.state.get("bots", ()) if name not in found_by_path]
     if lacking and "opponents" not in given:  # The league checks the ones that are given.
         missing.append(f"opponents= with the scripted {lacking}")
@@ -183,6 +189,7 @@ def resumed_launch(
     launch.target = run_config.run.steps if "steps" in run else read_target(path)
     launch.same_worlds = _same_worlds(checkpoint.run_config, before, run_config)
     launch.eval_opponents = eval_opponents
+    launch.bot_references = bots | bot_references(given.get("policies"), policies)
     launch.settings_given = frozenset(given)
     launch.go_on_from(checkpoint, trust)
     check_changes(before, run_config, launch.policies)

@@ -3,13 +3,14 @@
 import dataclasses
 import warnings
 from collections.abc import Hashable, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from marl.data.genealogy import prefix
 from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
+from marl.evaluation.layout import starting_layout
 from marl.evaluation.partners import find_partners
 from marl.evaluation.seating import Roster, RosterAssigner, trainers_roster
 from marl.runs.run_config import RunConfig
@@ -45,14 +46,23 @@ class Scheme(Hook):
     def make_assigner(
         self, loop: RolloutLoop, learner_group: LearnerGroup, comm: Communicator
     ) -> PolicyAssigner:
-        if loop.teams is not None:  # An algorithm learns from its teams' rewards.
-            self.join_partners(loop, comm)
+        # The loop has teams if an algorithm learns from their rewards.
+        if loop.teams is not None and self._may_find_partners:
+            layout = starting_layout(loop.worlds, loop.episodes, loop.teams, comm)
+            if not layout.solo:  # Otherwise they are all one team already.
+                self.join_partners(loop, comm)
         return TrainingAssigner(loop, learner_group, self.launch.run_config)
 
+    @property
+    def _may_find_partners(self) -> bool:
+        """A resume has them in the run's `teams`, and an `outcome` knows teams by their names."""
+        config = self.launch.run_config
+        return not self.launch.checkpoint and config.teams is None and config.outcome is None
+
     def join_partners(self, loop: RolloutLoop, comm: Communicator) -> bool:
-        """Make one team of those that share a reward. A resume finds that in the run's `teams`."""
+        """Make one team of those that share a reward."""
         config, launch = self.launch.run_config, self.launch
-        if launch.checkpoint or config.teams is not None or config.outcome is not None:
+        if not self._may_find_partners:
             return False
         teams, after = None, 2 * config.run.num_envs
         if not comm.rank:
@@ -89,6 +99,10 @@ class Scheme(Hook):
 
     def stored_config(self, run_config: RunConfig) -> RunConfig:
         return run_config
+
+    def state_dict(self) -> dict[str, Any]:
+        """Under the key of a league's opponents, whose code needs the same trust."""
+        return {"opponents": dict(self.launch.bot_references)}
 
 
 class TrainingAssigner(RosterAssigner):

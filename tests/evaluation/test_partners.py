@@ -110,6 +110,12 @@ def test_a_league_keeps_the_teams_that_it_began_with(tmp_path):
     assert len(layout["teams"]) == 4
 
 
+def test_a_leagues_best_responses_have_the_teams_that_its_outcome_knows():
+    options = {"exploit_every": 1, "exploit_steps": 1, "max_ticks": 1}
+    with league(Pairs, algo=still(8), outcome=lambda game: game.returns, **options, **ONE) as run:
+        assert "exploit/as/player_2/return" in run.train(8)
+
+
 def test_a_league_that_names_a_seat_keeps_it_apart_and_says_so():
     with pytest.warns(UserWarning, match="to join them, pass teams="):
         league(Pairs, opponents={"player_1": {"bot": bot(1)}}, **ONE).close()

@@ -101,6 +101,20 @@ def test_a_resume_finds_named_bots_from_another_directory(tmp_path, monkeypatch)
     assert run.payoff.result("main", "five").mean_margin == -2
 
 
+def test_a_trainers_resume_finds_its_named_bot_from_another_directory(tmp_path, monkeypatch):
+    (tmp_path / "trainers_bots.py").write_text("def five(obs, info):\n    return 5\n")
+    monkeypatch.chdir(tmp_path)
+    policies = {"red": bidder(3), "blue": "trainers_bots.py:five"}
+    marl.Trainer(Bids, still(), policies=policies, out="run", **ONE).close()
+    monkeypatch.chdir(tmp_path.parent)
+    for again, bid in (({}, 5), ({}, 5), ({"policies": {"blue": bot(2)}}, 2)):
+        with marl.Trainer.resume(tmp_path / "run", **again) as run:
+            run.train(1)
+            assert marl.evaluate(Bids, run.policies, episodes=1).mean_return["blue"] == bid
+    with pytest.raises(marl.SettingsError, match=r"the scripted \['blue'\]"):
+        marl.Trainer.resume(tmp_path / "run")
+
+
 def test_agents_beyond_max_policies_keep_their_policy_against_an_opponent(tmp_path):
     game = {"env_args": {"agents": ("a_0", "b_0", "c_0")}} | ONE
     with pytest.warns(UserWarning, match="share the policy 'a'"):
