@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import marl
+from marl.evaluation.best_response.exploit import ResponseFinder
+from marl.evaluation.best_response.learned import TrainingInterrupted
 from marl.evaluation.partners import SharedRewards
 from marl.league import tournament
 from marl.runs.checkpoint_files import read_checkpoint
@@ -110,10 +112,18 @@ def test_a_league_keeps_the_teams_that_it_began_with(tmp_path):
     assert len(layout["teams"]) == 4
 
 
-def test_a_leagues_best_responses_have_the_teams_that_its_outcome_knows():
-    options = {"exploit_every": 1, "exploit_steps": 1, "max_ticks": 1}
-    with league(Pairs, algo=still(8), outcome=lambda game: game.returns, **options, **ONE) as run:
-        assert "exploit/as/player_2/return" in run.train(8)
+def test_a_leagues_best_responses_have_the_teams_that_its_outcome_knows(monkeypatch):
+    teams = []
+
+    def note_teams(finder, contest):
+        teams.extend(contest.layout.teams)
+        raise TrainingInterrupted  # Training four responses would take seconds.
+
+    monkeypatch.setattr(ResponseFinder, "run", note_teams)
+    options = {"exploit_every": 1, "outcome": lambda game: game.returns}
+    with league(Pairs, algo=still(8), **options, **ONE) as run:
+        run.train(8)
+    assert teams == [f"player_{seat}" for seat in range(4)]
 
 
 def test_a_league_that_names_a_seat_keeps_it_apart_and_says_so():
