@@ -2,7 +2,7 @@
 
 On a minibatch, torch spends longer on a node of its graph, or on handing over a gradient for each
 weight, than a kernel does on a small layer. So kernels add weights' gradients straight to a
-`GradientBuffer`. Prepared networks, which no user's code sees, also stay out of the graph.
+`GradientBuffer`. Prepared networks also stay out of the graph, until `joined_to_weights`.
 """
 
 import itertools
@@ -63,6 +63,9 @@ class GradientBuffer:
     def _note_backward_pass(self, gradients: Any) -> None:
         self._backward_pass = torch._C._current_graph_task_id()
 
+    def _is_in_backward_pass(self) -> bool:
+        return self._backward_pass == torch._C._current_graph_task_id()
+
     def _run_tape(self, of_leaves: Sequence[Tensor | None]) -> None:
         pairs = zip(self._leaves, of_leaves, strict=True)
         found = {leaf: given.contiguous().numpy() for leaf, given in pairs if given is not None}
@@ -107,6 +110,30 @@ def as_node(
     return leaves
 
 
+def joined_to_weights(
+    outputs: Sequence[Tensor], weights: Sequence[Tensor], in_torch: InTorch
+) -> Sequence[Tensor]:
+    """Copies of a prepared network's outputs, from which torch's graph leads to its weights.
+
+    A user's loss may ask for that gradient itself. `in_torch` gives the outputs from the weights.
+    """
+    buffer, inputs = _filling.get(), (*outputs, *weights)
+
+    def from_weights(*inputs: Tensor) -> Sequence[Tensor]:
+        return in_torch(*inputs[len(outputs) :])
+
+    def backward(*given: Array) -> list[Array | None]:
+        if buffer and buffer._is_in_backward_pass():
+            return [*given, *[None] * len(weights)]
+        with torch.enable_grad():
+            found = differentiable_gradients(from_weights, inputs, [*map(torch.from_numpy, given)])
+        return [None if each is None else each.detach().numpy() for each in found]
+
+    return as_node(
+        [each.numpy(force=True).copy() for each in outputs], backward, inputs, from_weights
+    )
+
+
 class WeightGradient:
     """Where a kernel's backward pass adds some weights' gradient. Make it in the forward pass."""
 
@@ -118,7 +145,7 @@ class WeightGradient:
     def target(self) -> tuple[Array, Sequence[Array | None]]:
         """A flat array to add the gradient to, and what `Backward` returns for the weights."""
         weights, buffer = self._weights, self._all_trained and _filling.get()
-        if buffer and buffer._backward_pass == torch._C._current_graph_task_id():
+        if buffer and buffer._is_in_backward_pass():
             part = buffer.part_for(weights, self._size)
             if part is not None:
                 return part, [None] * len(weights)

@@ -225,21 +225,34 @@ def test_torch_func_and_forward_mode():
     assert_close(*found)
 
 
-@pytest.mark.parametrize("algo", [marl.PPO, marl.KLENT])
-def test_an_extra_loss_may_edit_outputs_and_take_their_gradient(algo):
-    def extra_loss(policy, batch, outputs):
-        last = policy.network.actor.layers[-1].weight
-        (slope,) = torch.autograd.grad(
-            outputs.logits[:, 0].mean(), last, None, True, True, True, True
-        )
-        return slope.square().sum() + outputs.logits.mul_(0.01)[:, 1]
+def gradient_penalty(policy, batch, outputs):
+    last = policy.network.actor.layers[-1].weight
+    (slope,) = torch.autograd.grad(outputs.logits[:, 0].exp().mean(), last, create_graph=True)
+    return 100 * slope.square().sum() + outputs.logits.mul_(0.01)[:, 1]
 
-    found, sizes = [], {"batch_size": 32, "minibatch_size": 16, "extra_loss": extra_loss}
+
+def balanced(policy, batch, outputs):
+    loss, layers = outputs.logits[:, 0] + outputs.value.add_(1), list(policy.network.parameters())
+    slopes = torch.autograd.grad(loss.mean(), layers, retain_graph=True, allow_unused=True)
+    return loss / sum(slope.norm() for slope in slopes)
+
+
+def shrinks_a_weight(policy, batch, outputs):
+    bias = policy.network.critic.layers[-1].bias
+    bias.data = bias.data / 2
+    return outputs.logits[:, 0]
+
+
+@pytest.mark.parametrize("extra_loss", [gradient_penalty, balanced, shrinks_a_weight])
+@pytest.mark.parametrize(
+    ("algo", "box"), [(marl.PPO, False), (marl.PPO, True), (marl.KLENT, False)]
+)
+def test_extra_losses_in_training(algo, box, extra_loss):
+    found, settings = [], algo(batch_size=32, minibatch_size=16, extra_loss=extra_loss)
+    options = {"net": marl.Net(hidden=(8,)), "num_envs": 2, "workers": 0, "device": "cpu"}
+    options["env_args"] = {"continuous_actions": box}
     for fused in (True, False):
-        options = {"net": marl.Net(hidden=(8,)), "num_envs": 2, "workers": 0, "device": "cpu"}
-        with marl.Trainer(
-            "fast/simple_spread-v4", algo(**sizes), fused=fused, **options
-        ) as trainer:
+        with marl.Trainer("fast/simple_spread-v4", settings, fused=fused, **options) as trainer:
             trainer.train(64)
         found.append(weights(*trainer.policies.values()))
     assert_close(*found, 1e-4)

@@ -14,6 +14,7 @@ from marl.algorithms.actor_critic.action_floor import needs_floor, rarity_bonus
 from marl.algorithms.actor_critic.settings import A2C, PPO, ActorCritic
 from marl.algorithms.actor_critic.signalling import Signalling
 from marl.algorithms.actor_critic.team_critic import TeamLearner
+from marl.algorithms.base import has_auxiliary_losses
 from marl.algorithms.common.central_critic import Critic
 from marl.algorithms.common.learner import Learner, LearnerContext, at_legal_actions, check_per_row
 from marl.algorithms.common.losses import advantages, squared_error
@@ -231,6 +232,8 @@ class ActorCriticLearner(Learner[Algo]):
             change = probability_ratio(log_ratio := log_ratio.detach()) - 1
             self.log(policy_loss=policy_loss, entropy=entropy, approx_kl=change - log_ratio)
             self.log(clipfrac=change.abs() > coefficients.clip)
+        if self._prepared and has_auxiliary_losses(self.algo):
+            outputs = self._prepared.for_own_loss(batch, outputs)
         return self.with_auxiliary_losses(loss, batch, outputs)
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ the outputs, and reads them as it reads a plain call's.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from marl.algorithms.common.learner import Learner
 from marl.algorithms.common.step import GradientStep
 from marl.data.batch import Array, Batch, table_of
 from marl.kernels import check_shape, f32, gate, layers
-from marl.kernels.autograd import as_node
+from marl.kernels.autograd import as_node, joined_to_weights
 from marl.policies.distribution import Distribution
 from marl.policies.encoders import Encoder
 from marl.policies.inputs import mask_of
@@ -59,13 +59,13 @@ class PreparedMLP:
     """An MLP, for one update. With a gradient, it may be called only in its step's loss."""
 
     def __init__(self, mlp: MLP, weights: Sequence[Tensor], gradient: Array) -> None:
-        self._views = [weight.detach().numpy().reshape(-1) for weight in weights]
+        self._weights, self._addresses, self._views = weights, list[int](), list[Array]()
         self._widths, self._relu, self._gradient = (
             np.array(mlp.widths, np.int64),
             mlp.relu,
             gradient,
         )
-        self._width = mlp.widths[0]
+        self._width, self._size = mlp.widths[0], mlp.size
 
     @classmethod
     def of(cls, mlps: Sequence[Any], step: GradientStep | None) -> list[Self] | None:
@@ -82,6 +82,15 @@ class PreparedMLP:
             found.append(cls(mlp, weights, gradient))
         return found
 
+    def _parameters(self) -> Array:
+        # An auxiliary loss may have set a weight's `data`.
+        if (addresses := [*map(Tensor.data_ptr, self._weights)]) != self._addresses:
+            self._views = [weight.detach().numpy().reshape(-1) for weight in self._weights]
+            self._addresses = addresses
+        parameters = np.concatenate(self._views, dtype=f32)
+        check_shape("an MLP's weights", parameters, (self._size,))
+        return parameters
+
     def run(self, inputs: Array | FlatInputs) -> tuple[Array, Callable[..., None]]:
         """The outputs, and `backward(of_outputs, of_inputs, frozen)`, which adds to `of_inputs`."""
         dense, sparse = (
@@ -91,7 +100,7 @@ class PreparedMLP:
             check_shape("an MLP's inputs", dense, (len(dense), self._width))
         else:
             check_shape("a row of an MLP's inputs", sparse.baseline, (self._width,))
-        network = np.concatenate(self._views), self._widths, self._relu
+        network = self._parameters(), self._widths, self._relu
         outputs, kept = layers.forward(*network, dense, *sparse, torch.is_grad_enabled())
 
         def backward(
@@ -128,27 +137,25 @@ class PreparedPolicy:
     ) -> None:
         self._policy, self._codec, self._inputs = policy, policy.spaces.action, inputs
         self._actor, self._critic, *self._heads = mlps
-        self._log_std = None
-        if (log_std := policy.log_std) is not None:
-            gradient = step.gradient_of([log_std], self._codec.reals)
-            self._log_std = None if gradient is None else (log_std.detach().numpy(), gradient)
+        log_std = policy.log_std
+        self._of_log_std = None if log_std is None else step.gradient_of([log_std], len(log_std))
+        self._layers = dict(policy.network.named_parameters("network"))
 
     @classmethod
     def of(
         cls, learner: Learner[Any], step: GradientStep, batch: Batch, heads: Sequence[MLP] = ()
     ) -> Self | None:
-        """None unless only plain layers lie between the rows and the loss.
-
-        Not for auxiliary losses either: torch's graph would not lead from outputs to weights.
-        """
+        """None unless only plain layers lie between the rows and the loss."""
         policy, columns = learner.policy, table_of(batch)[0].columns
-        if LISTED in batch or not len(batch) or has_auxiliary_losses(learner.algo):
+        if LISTED in batch or not len(batch):
             return None
         network = flat_network(policy, MOST_WEIGHTS)
         mlps = network and PreparedMLP.of([network.actor, network.critic, *heads], step)
         if not (network and mlps):
             return None
         inputs = FlatInputs.of(network.encoder, *policy.layout.split_columns(columns))
+        if inputs and inputs.sparse is not layers.DENSE and has_auxiliary_losses(learner.algo):
+            return None  # They may read the features.
         return inputs and cls(policy, step, inputs, mlps)
 
     def values(self, batch: Batch) -> Tensor:
@@ -167,10 +174,24 @@ class PreparedPolicy:
             head(inputs) for head in self._heads
         ]
 
+    def for_own_loss(self, batch: Batch, outputs: Outputs) -> Outputs:
+        """The outputs as a plain call gives them: joined to the weights, and free to change."""
+        has_value = outputs.value is not None
+
+        def tensors(outputs: Outputs) -> list[Any]:
+            return [outputs.logits, outputs.value][: 1 + has_value]
+
+        def in_torch(*weights: Tensor) -> list[Tensor]:
+            named = dict(zip(self._layers, weights, strict=True))
+            return tensors(torch.func.functional_call(self._policy, named, (batch,)))
+
+        joined = joined_to_weights(tensors(outputs), [*self._layers.values()], in_torch)
+        return Outputs(outputs.features, *joined)
+
     def distribution(self, batch: Batch, outputs: Outputs) -> Distribution:
-        if self._log_std is None:
+        if (gradient := self._of_log_std) is None:
             return self._policy.distribution(batch, outputs)
-        weights, gradient = self._log_std
+        weights = cast(Tensor, self._policy.log_std).detach().numpy()
 
         def backward(given: Array) -> list[Array]:
             np.add(gradient, given, gradient)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from marl.algorithms.base import has_auxiliary_losses
 from marl.algorithms.common.learner import Learner, LearnerContext, at_legal_actions
 from marl.algorithms.common.losses import advantages, squared_error
 from marl.algorithms.common.prepared import PreparedPolicy
@@ -177,4 +178,6 @@ class KLENTLearner(Learner[KLENT]):
         wanted = regularised_greedy(old_log_p, advantage.detach(), legal, entropy_coef, kl_coef)
         policy_loss = (-wanted * self.policy.distribution(batch, outputs).log_p).sum(dim=1)
         self.log(policy_loss=policy_loss, value_loss=value_loss)
+        if prepared and has_auxiliary_losses(self.algo):
+            outputs = prepared.for_own_loss(batch, outputs)
         return self.with_auxiliary_losses(policy_loss + value_loss, batch, outputs)
