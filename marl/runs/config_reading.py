@@ -11,7 +11,6 @@ from typing import Any, Self
 from marl.algorithms import PATHS, find_algorithm, table_of
 from marl.errors import SettingsError
 from marl.limits import MAX_CONFIG_BYTES
-from marl.runs.migrations import with_earlier_behaviour
 from marl.settings.base import Count, Settings, alternatives, convert, hints, refuse_unknown
 from marl.settings.exploration import EpsilonGreedy
 from marl.settings.net import Net
@@ -118,6 +117,8 @@ def _gather(table: dict[str, Any], names: Collection[str], path: Path, algo: str
         if twice := [key for key in section if key in config.values]:
             raise SettingsError(f"{twice[0]} is set both at the top level and in [{title}]")
         if version == 1:
+            from marl.runs.migrations import with_earlier_behaviour  # This imports numpy.
+
             earlier = with_earlier_behaviour(kind.__name__, section)
             section = {key: value for key, value in earlier.items() if key not in config.values}
         if title in algorithms:

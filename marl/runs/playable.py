@@ -160,8 +160,8 @@ class Playable:
         if name not in networks or (policy is None and len(networks) > 1):
             hint = suggestion(name, networks) if policy else ""
             raise SettingsError(
-                f"{self._player} has the networks {list(networks)}; in Python give policy=, or "
-                f"name one with --policy{hint}"
+                f"{self._player} has the networks {list(networks)}; name one with --policy, or in "
+                f"Python with policy={hint}"
             )
         # One default name for several networks would write each over the last.
         out = self._output(path, "policy.onnx", has_default=len(networks) == 1)
