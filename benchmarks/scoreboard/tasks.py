@@ -1,0 +1,107 @@
+"""The tasks, in two halves. Defaults are tuned on `TUNING` only, and reported on `HELD_OUT`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import gymnasium
+import judges
+import numpy as np
+from magent2.environments import battle_v4
+
+import marl
+from marl_envs import openspiel
+from tests.learners.tasks import Cue
+
+
+@dataclass(frozen=True)
+class Task:
+    kind: str
+    env: object
+    steps: int
+    judge: Callable
+    best: float
+    """The best score known. docs/benchmarks.md says where each comes from."""
+    env_args: dict = field(default_factory=dict)
+    league: bool = False
+    options: dict = field(default_factory=dict)
+    """What a user would have to say too, such as that the task needs memory."""
+
+    def make(self):
+        return self.env(**self.env_args)
+
+
+def game(kind, name, steps, judge, best, league=True, **parameters):
+    return Task(kind, partial(openspiel.make, name), steps, judge, best, parameters, league)
+
+
+def foraging(task, steps):
+    """With the food rule of lbforaging 1.1, which published figures use."""
+    env, env_args = f"fast/Foraging-{task}-v3", {"v1_food_levels": True}
+    options = {"algo": marl.PPO(critic="team")}
+    return Task("sparse reward", env, steps, judges.team_return, 1.0, env_args, options=options)
+
+
+def cartpole_without_speeds():
+    env, seen = gymnasium.make("CartPole-v1"), [0, 2]
+    low, high = env.observation_space.low[seen], env.observation_space.high[seen]
+    space = gymnasium.spaces.Box(low, high, dtype=np.float32)
+    return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[seen], space)
+
+
+EXPLOITED, EXACT = judges.minus_exploitability, judges.against_exact_play
+SAMPLED, GREEDY = judges.return_per_life(500), judges.return_per_life(200, greedy=True)
+MEMORY = {"net": marl.Net(recurrent="gru")}
+SPREAD, BATTLE = "fast/simple_spread-v4", {"map_size": 20, "max_cycles": 200}
+BIDS = {"num_cards": 4, "imp_info": True, "points_order": "descending"}
+
+TUNING = {
+    "hex-5x5": game("board", "hex", 500_000, judges.against_mcts(200), 1.0, board_size=5),
+    "clobber-4x5": game(
+        "board", "clobber", 500_000, judges.against_mcts(200), 1.0, rows=4, columns=5
+    ),
+    "kuhn": game("hidden cards", "kuhn_poker", 100_000, EXPLOITED, 0.0),
+    "liars-dice": game("hidden cards", "liars_dice", 500_000, EXPLOITED, 0.0, dice_sides=4),
+    "pig-3p": game(
+        "three players", "pig", 500_000, judges.against_pig_bots, 1 / 3, players=3, winscore=40
+    ),
+    "goofspiel": game("simultaneous", "goofspiel", 300_000, EXPLOITED, 0.0, **BIDS),
+    "morris": game("many actions", "nine_mens_morris", 500_000, judges.against_mcts(20, 40), 1.0),
+    "tiny-hanabi": game("signalling", "tiny_hanabi", 100_000, judges.expected_return, 10.0, False),
+    "battle": Task(
+        "churn", battle_v4.parallel_env, 1_000_000, judges.battle_survivors, 1.0, BATTLE, True
+    ),
+    "foraging-8x8": foraging("8x8-2p-2f-coop", 3_000_000),
+    "pendulum": Task("Box actions", "Pendulum-v1", 300_000, GREEDY, -135.0),
+    "blind-cartpole": Task(
+        "memory",
+        cartpole_without_speeds,
+        300_000,
+        judges.return_per_life(50),
+        500.0,
+        options=MEMORY,
+    ),
+}
+HELD_OUT = {
+    "tictactoe": game("board", "tic_tac_toe", 1_000_000, EXACT, 0.0),
+    "dots-and-boxes": game("board", "dots_and_boxes", 1_000_000, EXACT, 0.0),
+    "leduc": game("hidden cards", "leduc_poker", 3_000_000, EXPLOITED, 0.0),
+    "kuhn-3p": game("three players", "kuhn_poker", 300_000, EXPLOITED, 0.0, players=3),
+    "oshi-zumo": game(
+        "simultaneous", "oshi_zumo", 300_000, EXPLOITED, 0.0, coins=7, size=1, min_bid=1
+    ),
+    "breakthrough-6x6": game(
+        "many actions", "breakthrough", 500_000, judges.against_mcts(200), 1.0, rows=6, columns=6
+    ),
+    "speaker": Task(
+        "signalling", "fast/simple_speaker_listener-v4", 600_000, judges.right_landmark, 1.0
+    ),
+    "skirmish": Task(
+        "churn", "churn/skirmish-v0", 5_000_000, judges.against_skirmish_bots, 1.0, league=True
+    ),
+    "foraging-15x15": foraging("15x15-4p-5f", 6_000_000),
+    "spread": Task("shared reward", SPREAD, 1_000_000, SAMPLED, -14.2),
+    "thrust": Task("Box actions", SPREAD, 900_000, GREEDY, -13.5, {"continuous_actions": True}),
+    "cue": Task("memory", Cue, 200_000, judges.cues_named, 1.0, options=MEMORY),
+}
+TASKS = TUNING | HELD_OUT
