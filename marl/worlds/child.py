@@ -62,6 +62,7 @@ class Exit(NamedTuple):
     """The job's last reply, or None."""
     status: int
     """The exit code, or minus the signal."""
+    lacked_threads: bool
 
     @property
     def hung(self) -> bool:
@@ -83,7 +84,8 @@ def attempts(job: Job, source: EnvSource, *, silent: bool) -> Iterator[Exit]:
     A `silent` child prints nothing, and cannot use this process's open files and sockets.
     """
     threads = threading.active_count() > 1
-    fork_first = sys.platform == "linux" and not threads and "jax" not in sys.modules
+    # A lost thread may hold the lock of a stream, which only a silent child never uses.
+    fork_first = sys.platform == "linux" and (silent or not threads) and "jax" not in sys.modules
     for forks in (fork_first, not fork_first):
         env = source if forks else pickled(source)
         if env is None or (forks and not hasattr(os, "fork")):
@@ -93,7 +95,7 @@ def attempts(job: Job, source: EnvSource, *, silent: bool) -> Iterator[Exit]:
             (reply := child.folder / "reply").write_bytes(pickle.dumps(None))
             program = partial(_run, job, env, child, silent)
             status = _in_fork(program) if forks else _in_new_interpreter(program, child.folder)
-            ended = Exit(pickle.loads(reply.read_bytes()), status)
+            ended = Exit(pickle.loads(reply.read_bytes()), status, child.lacks_threads)
         yield ended
 
 

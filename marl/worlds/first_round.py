@@ -26,7 +26,7 @@ def starting_groups(worlds: Worlds, seeds: Indices) -> list[Group]:
     for _ in range(_LONGEST_ROUND):
         if not len(stepping := np.setdiff1d(stepping, tick.done)):
             break
-        orders = random_orders(worlds, tick, stepping, rng)
+        orders = random_orders(worlds, tick, rng, stepping)
         waited = _seats(tick, ACTS, 0)
         tick = worlds.advance(stepping, orders, NO_WORLDS, NO_WORLDS)
         moving_again = _seats(tick, ACTS | BORN, ACTS)
@@ -49,15 +49,17 @@ def _seats(tick: Tick, flags: int, value: int) -> set[tuple[int, int]]:
 
 
 def random_orders(
-    worlds: Worlds, tick: Tick, stepping: Indices, rng: np.random.Generator
+    worlds: Worlds, tick: Tick, rng: np.random.Generator, among: Indices | None = None
 ) -> list[Orders]:
-    """A random legal action for each agent that must act in these worlds."""
+    """A random legal action for each agent that must act, in all worlds or `among` some."""
     orders = []
     for group in tick.groups:
-        acts = (group.flags & ACTS > 0) & np.isin(group.world, stepping)
-        if acts.any():
+        acts = np.flatnonzero(group.flags & ACTS)
+        if among is not None:
+            acts = acts[np.isin(group.world[acts], among)]
+        if len(acts):
             mask = None if group.mask is None else group.mask[acts]
-            action = worlds.kinds[group.kind].action.random(int(acts.sum()), mask, rng)
+            action = worlds.kinds[group.kind].action.random(len(acts), mask, rng)
             world, slot = group.world[acts], group.slot[acts]
             orders.append(Orders(kind=group.kind, world=world, slot=slot, action=action))
     return orders

@@ -8,7 +8,7 @@ import random
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from statistics import median
@@ -81,7 +81,7 @@ class Comparison:
 
     def judge(self, ticks: int, seconds: float, plays_native: bool) -> Verdict:
         """The first pass stops after `seconds`. An env that does not repeat itself passes."""
-        generators, alone = _GlobalGenerators(self._seed, watching=True), list[_Step]()
+        generators, alone = _GlobalGenerators(self._seed), list[_Step]()
         with closing(self._steps(0, generators)) as steps:
             while len(alone) < ticks + 2 and not (alone and alone[-1].error):
                 self._before_step(self._verdict, None)
@@ -115,7 +115,7 @@ class Comparison:
             apart = {world: len(alone)}
             if world and not together[-1].error:
                 # The first copy is made, and not played: the second may know that it is second.
-                apart = {0: 1} | apart
+                apart = {0: 1, 1: min(len(alone), 2 * _SHORT_EPISODE + 3)}
             expected = self._in_turns(apart)[world] if world else alone
             found = _differences(expected, together)
             # Only a part that repeats itself is evidence. Another may hold unseeded noise.
@@ -129,7 +129,11 @@ class Comparison:
 
     def _in_turns(self, lengths: dict[int, int]) -> dict[int, list[_Step]]:
         """So many steps of each world. All are made, then all are reset, then they take turns."""
-        copies = {w: self._steps(w, _GlobalGenerators(self._seed + w)) for w in lengths}
+        draws = self._verdict.global_generator  # Swapping the generators is slower than most envs.
+        copies = {
+            world: self._steps(world, _GlobalGenerators(self._seed + world) if draws else None)
+            for world in lengths
+        }
         taken: dict[int, list[_Step]] = {world: [] for world in lengths}
         verdict = self._verdict
         try:
@@ -147,13 +151,13 @@ class Comparison:
                 copy.close()
         return taken
 
-    def _steps(self, world: int, generators: "_GlobalGenerators") -> Generator[_Step]:
+    def _steps(self, world: int, generators: "_GlobalGenerators | None") -> Generator[_Step]:
         """The making of a copy, then each of its ticks, up to its first error."""
         step, steps = _Step(self._seed, 0), self._play(world)
         try:
             while not step.error:
                 try:
-                    with generators.in_use():
+                    with generators.in_use() if generators else nullcontext():
                         step = next(steps)
                 except ENV_ERRORS as error:
                     cause = error.__cause__ or error
@@ -178,7 +182,7 @@ class Comparison:
                     started = time.perf_counter()
                     tick = worlds.advance(*move)
                     seconds = time.perf_counter() - started
-                    orders = random_orders(worlds, tick, _ONLY_WORLD, rng)
+                    orders = random_orders(worlds, tick, rng)
                     decisions = sum(len(order.slot) for order in orders)
                     yield _Step(seed, number, _trace(tick), decisions, seconds)
                     if len(tick.done):
@@ -241,8 +245,8 @@ class _GlobalGenerators:
     Copies that share only those still give sound episodes, so that must not count as shared state.
     """
 
-    def __init__(self, seed: int, *, watching: bool = False) -> None:
-        self.used, self._seed, self._watching = "", seed, watching
+    def __init__(self, seed: int) -> None:
+        self.used, self._seed = "", seed
         self._states: dict[str, Any] = {
             "random": random.Random(seed).getstate(),
             "numpy": np.random.RandomState(seed % _SEEDS).get_state(),
@@ -269,5 +273,5 @@ class _GlobalGenerators:
         finally:
             for name, (get, _) in access.items():
                 before, self._states[name] = self._states[name], get()
-                if self._watching and pickle.dumps(before) != pickle.dumps(self._states[name]):
+                if not self.used and pickle.dumps(before) != pickle.dumps(self._states[name]):
                     self.used = name

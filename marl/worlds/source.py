@@ -225,7 +225,7 @@ def entry_package(spec: Any) -> str:
     """The top-level package of a registered env's entry point."""
     entry = spec.entry_point
     module = entry if isinstance(entry, str) else getattr(entry, "__module__", "")
-    return str(re.split(r"[.:]", module)[0])
+    return str(module.partition(":")[0].partition(".")[0])
 
 
 def _id_reference(spec: Any) -> str | None:

@@ -99,7 +99,7 @@ def try_env(
     # An env that does not get going in one kind of child may do so in the other.
     for ended in attempts(job, source, silent=True):
         verdict, hung, tries = ended.reply or verdict, ended.hung, tries + 1
-        if verdict.played:
+        if verdict.played and not (verdict.cut_short and ended.lacked_threads):
             break
     if verdict.cut_short and verdict.sharing:
         return replace(verdict, cut_short=False) if hung else replace(verdict, sharing=None)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cached_property, lru_cache, partial
+from operator import is_
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -29,6 +30,7 @@ _REGISTRIES: tuple[Any, ...] = (
     pettingzoo.parallel_registry,
 )
 _CACHED_FUNCTION: Any = type(lru_cache(abs))
+_KEPT_SPECS: dict[tuple[int, str], tuple[dict[str, Any], bytes]] = {}
 
 
 def pickle_source(source: EnvSource) -> bytes:
@@ -62,11 +64,22 @@ def _own_registrations() -> list[bytes]:
     for index, registry in enumerate(_REGISTRIES):
         for name, spec in registry.items():
             if (package := entry_package(spec)) not in ("gymnasium", "pettingzoo", "marl_envs"):
-                by_package.setdefault((index, package), {})[name] = portable(spec)
+                by_package.setdefault((index, package), {})[name] = spec
     pickled = []
-    for (index, _), specs in by_package.items():
+    for (index, package), specs in by_package.items():
         with suppress(SettingsError):
-            pickled.append(dumps((index, specs), "cannot be sent"))
+            pickled.append(_pickled_specs(index, package, specs))
+    return pickled
+
+
+def _pickled_specs(index: int, package: str, specs: dict[str, Any]) -> bytes:
+    """A package may register thousands of ids, so its pickle is kept while they stay the same."""
+    known, pickled = _KEPT_SPECS.get((index, package), ({}, b""))
+    if known.keys() != specs.keys() or not all(map(is_, known.values(), specs.values())):
+        sendable = {name: portable(spec) for name, spec in specs.items()}
+        pickled = dumps((index, sendable), "cannot be sent")
+        if not _goes_by_value(package):  # Such code goes with its variables, which may change.
+            _KEPT_SPECS[index, package] = specs, pickled
     return pickled
 
 
