@@ -55,7 +55,7 @@ def variables_of(code: type | FunctionType) -> Iterator[Any]:
                 yield value
         return
     yield from (
-        code.__globals__[name] for name in _names(code.__code__) if name in code.__globals__
+        code.__globals__[name] for name in names_in(code.__code__) if name in code.__globals__
     )
     for cell in code.__closure__ or ():
         try:
@@ -66,8 +66,9 @@ def variables_of(code: type | FunctionType) -> Iterator[Any]:
     yield from (value for value in defaults if not isinstance(value, _IMMUTABLE | tuple))
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that the code names, also in its inner functions."""
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names(inner)
+            yield from names_in(inner)

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from marl.errors import SettingsError
 from marl.worlds.adapters import open_local
 from marl.worlds.base import NO_WORLDS
-from marl.worlds.faults import ENV_ERRORS, Warner
+from marl.worlds.faults import ENV_ERRORS, Fault, Warner
 from marl.worlds.first_round import random_orders
 from marl.worlds.source import EnvSource
 from marl.worlds.styles import unwrapped
@@ -46,6 +47,8 @@ class Sharing(NamedTuple):
 class Verdict:
     played: bool = False
     """Whether one copy got through its first reset."""
+    refused: bool = False
+    """Whether marl refused its arguments, spaces or data, as it would in any process."""
     sharing: Sharing | None = None
     global_generator: str = ""
     """The library whose global random generator the env uses, if any."""
@@ -161,6 +164,8 @@ class Comparison:
                         step = next(steps)
                 except ENV_ERRORS as error:
                     cause = error.__cause__ or error
+                    if isinstance(error, SettingsError) or isinstance(cause, Fault):
+                        self._verdict = replace(self._verdict, refused=not self._verdict.played)
                     step = _Step(step.seed, step.tick, error=f"{type(cause).__name__}: {cause}")
                 yield step
         finally:

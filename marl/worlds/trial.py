@@ -99,12 +99,13 @@ def try_env(
     # An env that does not get going in one kind of child may do so in the other.
     for ended in attempts(job, source, silent=True):
         verdict, hung, tries = ended.reply or verdict, ended.hung, tries + 1
-        if verdict.played and not (verdict.cut_short and ended.lacked_threads):
+        if verdict.refused or (verdict.played and not (verdict.cut_short and ended.lacked_threads)):
             break
     if verdict.cut_short and verdict.sharing:
         return replace(verdict, cut_short=False) if hung else replace(verdict, sharing=None)
     # An env that raises in both kinds is broken, and the run will say how.
-    return verdict if verdict.played or tries > 1 else replace(verdict, cut_short=True)
+    known = verdict.played or verdict.refused or tries > 1
+    return verdict if known else replace(verdict, cut_short=True)
 
 
 def _judge(

@@ -5,14 +5,14 @@ import io
 import pickle
 import random
 import sys
-from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
 from marl.settings.imports import is_installed
+from marl.settings.variables import names_in
 
 _CACHED = type(functools.cache(abs))
 
@@ -75,11 +75,4 @@ def _closure(function: FunctionType) -> list[Any]:
 
 
 def _globals(function: FunctionType) -> list[Any]:
-    return [function.__globals__.get(name) for name in _names(function.__code__)]
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+    return [function.__globals__.get(name) for name in names_in(function.__code__)]
