@@ -54,10 +54,10 @@ def test_a_new_run_has_its_files_and_a_checkpoint_at_step_0(tmp_path):
         assert checkpoint_steps(out) == [0]
         assert weights(marl.load(out)) == weights(trainer.policies)
         config = tomllib.loads((out / "config.toml").read_text())
-        assert (config["version"], config["seed"], config["ppo"]["batch_size"]) == (2, 7, 32)
+        assert (config["version"], config["seed"], config["ppo"]["batch_size"]) == (3, 7, 32)
         lines = []
         trainer.train(100, lambda _, metrics: lines.append((logged(out)[-1], metrics)))
-        assert lines and all(line == {"version": 2, **metrics} for line, metrics in lines)
+        assert lines and all(line == {"version": 3, **metrics} for line, metrics in lines)
         assert checkpoint_steps(out) == [0, trainer.steps]
     assert_each_step_once(out)
 
@@ -109,10 +109,10 @@ def test_load_does_not_import_the_runs_env_but_resume_does(tmp_path, processes):
 
 
 def test_load_follows_a_run_that_prunes_while_it_reads(tmp_path, monkeypatch):
-    def read_late(path):
+    def read_late(path, **options):
         monkeypatch.undo()
         trainer.train(1)
-        return checkpoint_files.read_archive(path)
+        return checkpoint_files.read_archive(path, **options)
 
     with marl.Trainer(Counter, QUICK, out=tmp_path, keep_checkpoints=1, **SMALL) as trainer:
         monkeypatch.setattr(checkpoint_files, "read_archive", read_late)
@@ -243,11 +243,11 @@ def test_every_file_has_a_format_version(run):
     for file, data in contents(run).items():
         if file.suffix == ".safetensors":
             with safe_open(file, "numpy") as archive:
-                assert archive.metadata()["version"] == "2"
+                assert archive.metadata()["version"] == "3"
         elif file.suffix in (".json", ".jsonl"):
-            assert {json.loads(line)["version"] for line in data.splitlines()} == {2}
+            assert {json.loads(line)["version"] for line in data.splitlines()} == {3}
         elif file.suffix == ".toml":
-            assert tomllib.loads(data.decode())["version"] == 2
+            assert tomllib.loads(data.decode())["version"] == 3
         else:
             assert b"brain.Event:2" in data or not data
 
