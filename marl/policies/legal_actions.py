@@ -31,13 +31,15 @@ def list_legal(mask: Array | PackedColumn, rows: Array | None = None) -> Array |
     """`LISTED` for the mask, with nothing outside `rows`. None if a dense layer is faster."""
     if mask.shape[1] < FEWEST_ACTIONS:
         return None
-    rows = np.arange(len(mask)) if rows is None else rows
-    check_indices("rows", rows, (len(rows),), len(mask))
+    if rows is None:
+        rows = np.arange(len(mask))
+    else:
+        check_indices("rows", rows, (len(rows),), len(mask))
     words = mask.packed if isinstance(mask, PackedColumn) else pack_flags(mask)
-    counts = _count(words, rows)
-    if not counts.any() or FEWEST_ACTIONS + _COST_OF_ONE * counts.mean() > mask.shape[1]:
+    legal, most = _count(words, rows)
+    if not legal or FEWEST_ACTIONS + _COST_OF_ONE * legal / len(rows) > mask.shape[1]:
         return None
-    listed = np.full((len(mask), counts.max()), -1)
+    listed = np.full((len(mask), most), -1)
     _fill(listed, words, rows)
     return listed
 
@@ -66,14 +68,17 @@ def listed_codec(width: int) -> ActionCodec:
 
 
 @kernel
-def _count(words: Array, rows: Array) -> Array:
-    counts = np.zeros(len(rows), np.int64)
-    for place in range(len(rows)):
-        for bits in words[rows[place]]:
+def _count(words: Array, rows: Array) -> tuple[int, int]:
+    """The legal actions of all these rows, and the most that one has."""
+    total = most = 0
+    for row in rows:
+        count = 0
+        for bits in words[row]:
             while bits:
                 bits &= bits - np.uint64(1)
-                counts[place] += 1
-    return counts
+                count += 1
+        total, most = total + count, max(most, count)
+    return total, most
 
 
 @kernel

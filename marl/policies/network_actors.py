@@ -1,5 +1,6 @@
-"""The actors of networks: torch for any, and one compiled call for many small ones."""
+"""The actors of networks: torch for any, and kernels for plain feed-forward ones."""
 
+import math
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ import torch
 
 from marl.data.batch import Array
 from marl.data.observations import Observations
+from marl.kernels import check_shape, dense, layers
 from marl.policies.actor import Actor
 from marl.policies.distribution import sample_actions
 from marl.policies.legal_actions import LISTED, list_legal, listed_codec
@@ -73,6 +75,41 @@ class NetworkActor(Actor):
             greedy or policy.always_greedy,
             rng,
         )
+
+
+class ListingActor(NetworkActor):
+    """Runs a feed-forward policy with many actions in kernels alone, at the legal actions."""
+
+    _network: StandardNetwork | None = None
+    """None until it is loaded, or if it has been given a hook or another layer."""
+
+    def load(self, controller: int, policy: "Policy") -> None:
+        super().load(controller, policy)
+        self._network = flat_network(self.policy, math.inf) if self._lists else None
+        if self._network:
+            *hidden, weight, bias = (
+                w.detach().numpy() for w in self._network.actor.plain_weights() or ()
+            )
+            self._hidden, self._last = np.concatenate([*map(np.ravel, hidden)]), (weight, bias)
+            self._scaling = self._network.encoder.normaliser.scaling.numpy().copy()
+
+    def decide(
+        self, seen: Observations, rng: np.random.Generator, greedy: bool
+    ) -> dict[str, Array]:
+        network, mask = self._network, seen.mask
+        if network is None or mask is None or (listed := list_legal(mask)) is None:
+            return super().decide(seen, rng, greedy)
+        widths, relu = np.array(network.actor.widths, np.int64), network.actor.relu
+        inputs = network.encoder.flat_parts.flatten([seen.obs], ())
+        check_shape("the flat inputs", inputs, (len(mask), widths[0]))
+        check_shape("the action mask", mask, (len(inputs), widths[-1]))
+        if network.encoder.normaliser.active:
+            inputs = dense.standardise(inputs, self._scaling)
+        sparse = layers.sparse_form(inputs)
+        hidden, _ = layers.forward(self._hidden, widths[:-1], relu, inputs, *sparse, False)
+        dense.activate(hidden.reshape(-1), hidden.size, relu)
+        logits = layers.listed_forward(hidden, listed, *self._last)
+        return _sample_listed(logits, listed, seen, rng, greedy or self.policy.always_greedy)
 
 
 class StackActor(Actor):
@@ -145,7 +182,10 @@ def _sample_listed(
 
 
 def fastest_actor(policy: "Policy") -> Actor:
-    network = flat_network(policy, MOST_WEIGHTS)
-    if network is None or policy.layout.extras:
+    network = None if policy.layout.extras else flat_network(policy, math.inf)
+    if network is None:
         return NetworkActor(policy)
-    return StackActor(policy, network)
+    *hidden, last = (layer.weight.numel() for layer in network.actor.linears)
+    if sum(hidden) + last <= MOST_WEIGHTS:
+        return StackActor(policy, network)
+    return ListingActor(policy) if 0 < sum(hidden) <= MOST_WEIGHTS else NetworkActor(policy)

@@ -78,7 +78,7 @@ class StandardNetwork(Network):
             self.actor.rescale(scale, 0.0 if self.critic else shift)
 
 
-def flat_network(policy: "Policy", most_weights: int) -> StandardNetwork | None:
+def flat_network(policy: "Policy", most_weights: float) -> StandardNetwork | None:
     """The policy's network, if it is flat inputs into small layers, which a kernel may run."""
     network = policy.network
     if not (isinstance(network, StandardNetwork) and gate.replaces(policy)):
