@@ -19,6 +19,10 @@ class RowTable:
     action from the policy as it is after the update.
     """
 
+    columns: dict[str, Array]
+    length: int
+    closed: int
+
     def __init__(self, name: str, spaces: Spaces, info_columns: Mapping[str, slice]) -> None:
         self.name, self._spaces, self._info_columns = name, spaces, info_columns
         dtypes: dict[str, Any] = {
@@ -115,6 +119,5 @@ class RowTable:
 
     def restore(self, saved: dict[str, Array]) -> None:
         self._packing = MaskPacking(self._spaces.obs.dtype, self._spaces.action.mask_width)
-        self.columns: dict[str, Array] = dict(self._packing.pack(saved, {}))
-        self.length: int = len(saved["next"])
-        self.closed = int((saved["next"] >= 0).sum())
+        self.columns = dict(self._packing.pack(saved, {}))
+        self.length, self.closed = len(saved["next"]), int((saved["next"] >= 0).sum())

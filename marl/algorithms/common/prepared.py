@@ -186,7 +186,7 @@ class PreparedPolicy:
             return tensors(torch.func.functional_call(self._policy, named, (batch,)))
 
         joined = joined_to_weights(tensors(outputs), [*self._layers.values()], in_torch)
-        return Outputs(outputs.features, *joined)
+        return Outputs(outputs.features, joined[0], joined[1] if has_value else None)
 
     def distribution(self, batch: Batch, outputs: Outputs) -> Distribution:
         if (gradient := self._of_log_std) is None:
