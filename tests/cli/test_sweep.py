@@ -251,13 +251,13 @@ def test_a_folder_with_other_files_or_another_sweep_at_work_is_refused(cli):
 def test_a_run_ends_when_its_sweep_is_killed():
     program = (
         "import time; from marl.runs.sweep import process; "
-        "process.train = lambda *job: (print(flush=True), job[-1].wait(), print(flush=True), "
-        "time.sleep(600)); process.main()"
+        "process.train = lambda *job, trust: (print(flush=True), job[-1].wait(), "
+        "print(flush=True), time.sleep(600)); process.main()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen([sys.executable, "-c", program], **pipes) as run:
         try:
-            for order in (pickle.dumps((b"", None, False)), b"\n"):  # The job, then "stop".
+            for order in (pickle.dumps((b"", None, False, False)), b"\n"):  # The job, then "stop".
                 run.stdin.write(order)
                 assert run.stdout.readline() == b"\n"
             assert run.poll() is None
