@@ -22,7 +22,7 @@ FIRST_UPDATE = """
 import sys, marl
 from churn_env import ChurnEnv
 algo = marl.PPO(batch_size={0.batch_size}, minibatch_size={0.minibatch_size}, epochs={0.epochs})
-with marl.Trainer(ChurnEnv, algo, device="cpu", ranks=int(sys.argv[1])) as trainer:
+with marl.Trainer(ChurnEnv, algo, device="cpu", workers=0, ranks=int(sys.argv[1])) as trainer:
     trainer.train(1)
     print("updated", flush=True)
 """
@@ -57,7 +57,7 @@ def start(repeats):
 
 def busy(repeats, seconds):
     idle, shared = [], []
-    with marl.Trainer(ChurnEnv, ppo(), device="cpu", ranks=2) as trainer:
+    with marl.Trainer(ChurnEnv, ppo(), device="cpu", workers=0, ranks=2) as trainer:
         trainer.train(1)
         for _ in range(repeats):
             with busy_processes(2):
@@ -78,7 +78,7 @@ def main(
         seconds: The length of a turn of training.
     """
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    with marl.Trainer(ChurnEnv, ppo(), device="cpu") as trainer:
+    with marl.Trainer(ChurnEnv, ppo(), device="cpu", workers=0) as trainer:
         trainer.train(1)  # Kernels are compiled once, and then cached.
     row("Comparison", "Measured", "Against", "Ratio", "Target")
     row(*["---"] * 5)

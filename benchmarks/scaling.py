@@ -60,13 +60,13 @@ def train_for(trainer, seconds):
 
 @contextlib.contextmanager
 def training(env, **settings):
-    with marl.Trainer(env, ppo(), device="cpu", **settings) as trainer:
+    with marl.Trainer(env, ppo(), device="cpu", workers=0, **settings) as trainer:
         yield partial(train_for, trainer)
 
 
 @contextlib.contextmanager
 def training_with_defaults(**change):
-    with marl.Trainer(ChurnEnv, device="cpu", **change) as trainer:
+    with marl.Trainer(ChurnEnv, device="cpu", workers=0, **change) as trainer:
         yield partial(train_for, trainer)
 
 
@@ -100,7 +100,7 @@ def training_after(ids):
     def seen():
         return sum(env.born for env in envs)
 
-    with marl.Trainer(make, ppo(), device="cpu") as trainer:
+    with marl.Trainer(make, ppo(), device="cpu", workers=0) as trainer:
         trainer.train(10**12, lambda *_: seen() < ids)
         for env in envs:
             env.death_rate = ChurnEnv().death_rate

@@ -39,7 +39,7 @@ def main():
             print(f"{now:7.2f} {trainer.steps:14,} {births:12,} {samples[-1][1]:8.1f}", flush=True)
         return now < minutes
 
-    settings = {"env_args": {"death_rate": 0.2}, "checkpoint_every": 5}
+    settings = {"env_args": {"death_rate": 0.2}, "checkpoint_every": 5, "workers": 0}
     with (
         tempfile.TemporaryDirectory() as out,
         marl.Trainer(ChurnEnv, out=out, **settings) as trainer,

@@ -4,7 +4,7 @@
 
 Both sides run in this process on one thread, take turns, and are timed in processor seconds. The
 bare loop is PettingZoo's own (`agent_iter`, `last`, `step`), with random legal moves whose dice
-are thrown beforehand. Training is `marl.Trainer` with its defaults.
+are thrown beforehand. Training is `marl.Trainer` with its defaults, in this process.
 """
 
 import argparse
@@ -114,7 +114,7 @@ def main():
     }
     print(f"{'env':14}{'bare us/move':>14}{'training us/move':>18}  ratio (range)")
     for name, make in envs.items():
-        with marl.Trainer(make, num_envs=options.num_envs, device="cpu") as trainer:
+        with marl.Trainer(make, num_envs=options.num_envs, device="cpu", workers=0) as trainer:
             trainer.train(1)
             env = make()
             speeds = [

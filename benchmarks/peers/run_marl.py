@@ -27,7 +27,7 @@ def main(trial):
         assign={"*": "shared"},
         device="cpu",
         seed=trial.seed,
-        **trial.config,
+        **{"workers": 0} | trial.config,
     ) as trainer:
         trainer.train(10**12, lambda *_: trial.note_update())
 
