@@ -17,8 +17,6 @@ from marl.worlds.sharing import Comparison, Verdict, is_one_object
 from marl.worlds.source import EnvSource
 from marl_envs.registry import is_native
 
-__all__ = ["needs_own_processes", "pickled", "remembered_verdict", "safe_workers", "try_env"]
-
 _BLOCKED_SECONDS, _BLOCKED_FACTOR = 10.0, 20
 """A copy is blocked once a call takes these seconds, plus this many times its slowest alone."""
 _verdicts: dict[bytes, Verdict] = {}
