@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import hashlib
+import pickle
 import random
 import warnings
 import zlib
@@ -114,7 +115,9 @@ def find_partners(
                 # A run of one world had no trial, and a second copy might share its simulator.
                 if run.num_envs == 1 and not workers and safe_workers(source, 2, None):
                     few = replace(few, workers=1)
-                _found[key] = _play(source, few, rivals, first_world)
+                # A copy, so that the games leave no trace in a log or counter given to the env.
+                copy = source if sent is None else pickle.loads(sent)
+                _found[key] = _play(copy, few, rivals, first_world)
             except MarlError:
                 return None
     return _found[key]
