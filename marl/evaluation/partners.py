@@ -147,6 +147,8 @@ class _RandomGames(RosterAssigner):
         self._referee = Referee(loop.worlds.name, None)
 
     def play(self, loop: RolloutLoop, rivals: bool) -> list[list[str]]:
+        if self.layout.solo and not rivals:  # To a learner they are all one team already.
+            return []
         shared, decisions, ticks, everyone = self._shared, 0, 0, [[*self.layout.teams]]
         while shared.candidates and len(shared.games) < _GAMES:
             loop.tick()

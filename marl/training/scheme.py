@@ -10,7 +10,6 @@ import numpy as np
 from marl.data.genealogy import prefix
 from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
-from marl.evaluation.layout import starting_layout
 from marl.evaluation.partners import find_partners
 from marl.evaluation.seating import Roster, RosterAssigner, trainers_roster
 from marl.runs.run_config import RunConfig
@@ -47,22 +46,15 @@ class Scheme(Hook):
         self, loop: RolloutLoop, learner_group: LearnerGroup, comm: Communicator
     ) -> PolicyAssigner:
         # The loop has teams if an algorithm learns from their rewards.
-        if loop.teams is not None and self._may_find_partners:
-            layout = starting_layout(loop.worlds, loop.episodes, loop.teams, comm)
-            if not layout.solo:  # Otherwise they are all one team already.
-                self.join_partners(loop, comm)
+        if loop.teams is not None:
+            self.join_partners(loop, comm)
         return TrainingAssigner(loop, learner_group, self.launch.run_config)
-
-    @property
-    def _may_find_partners(self) -> bool:
-        """A resume has them in the run's `teams`, and an `outcome` knows teams by their names."""
-        config = self.launch.run_config
-        return not self.launch.checkpoint and config.teams is None and config.outcome is None
 
     def join_partners(self, loop: RolloutLoop, comm: Communicator) -> bool:
         """Make one team of those that share a reward."""
         config, launch = self.launch.run_config, self.launch
-        if not self._may_find_partners:
+        # A resume has them in the run's `teams`, and an `outcome` knows teams by their names.
+        if launch.checkpoint or config.teams is not None or config.outcome is not None:
             return False
         teams, after = None, 2 * config.run.num_envs
         if not comm.rank:
