@@ -45,7 +45,7 @@ def processes():
 @pytest.fixture
 def blank_charts(monkeypatch):
     """Drawing is most of a report's time, and has tests of its own."""
-    monkeypatch.setattr("marl.report.exhibits.rendered", lambda drawing, kind: b"")
+    monkeypatch.setattr("marl.report.charts.rendered", lambda drawing, kind: b"")
 
 
 @pytest.fixture

@@ -13,22 +13,21 @@ from marl.errors import MarlError, SettingsError, error_text, print_warning
 __all__ = ["main"]
 
 _COMMANDS = {
-    "train": ("ENV", "Train policies on an env."),
-    "league": ("ENV", "Train by self-play against a pool of past snapshots."),
-    "sweep": ("ENV...", "Train over seeds and a grid of settings, on all cores."),
-    "resume": ("DIR", "Carry on from a run's newest checkpoint."),
-    "eval": ("DIR", "Play a run's policies, and print returns and win rates."),
-    "tournament": ("DIR...", "Rate runs, their snapshots and bots against each other."),
-    "exploit": ("DIR", "Find what a best response earns against a run."),
-    "play": ("DIR", "Play a turn-based game against a run, in the terminal."),
-    "render": ("DIR", "Write a GIF of a run's policies at play."),
-    "report": ("DIR...", "Compare runs: one HTML page, figures and tables."),
-    "export": ("DIR", "Write a policy as an ONNX file."),
-    "check": ("ENV", "Test that an env keeps the lifecycle rules."),
-    "envs": ("", "List the registered env ids."),
+    "train": ("train", "ENV", "Train policies on an env."),
+    "league": ("train", "ENV", "Train by self-play against a pool of past snapshots."),
+    "sweep": ("sweep", "ENV...", "Train over seeds and a grid of settings, on all cores."),
+    "resume": ("train", "DIR", "Carry on from a run's newest checkpoint."),
+    "eval": ("measure", "DIR", "Play a run's policies, and print returns and win rates."),
+    "tournament": ("measure", "DIR...", "Rate runs, their snapshots and bots against each other."),
+    "exploit": ("measure", "DIR", "Find what a best response earns against a run."),
+    "play": ("play", "DIR", "Play a turn-based game against a run, in the terminal."),
+    "render": ("playing", "DIR", "Write a GIF of a run's policies at play."),
+    "report": ("inspecting", "DIR...", "Compare runs: one HTML page, figures and tables."),
+    "export": ("playing", "DIR", "Write a policy as an ONNX file."),
+    "check": ("inspecting", "ENV", "Test that an env keeps the lifecycle rules."),
+    "envs": ("inspecting", "", "List the registered env ids."),
 }
-_OTHER_MODULES = {"league": "train", "resume": "train", "export": "render", "check": "envs"}
-"""For the commands that have no module of their own name."""
+"""Each one's module, its arguments, and what it does."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -88,7 +87,7 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _run(command: str, argv: list[str]) -> int:
-    module = f"marl.cli.{_OTHER_MODULES.get(command, command)}"
+    module = f"marl.cli.{_COMMANDS[command][0]}"
     # These have the flags of whichever algorithm is named, so they parse for themselves.
     if command in ("train", "league", "sweep"):
         return int(importlib.import_module(module).main(command, argv))
@@ -97,7 +96,7 @@ def _run(command: str, argv: list[str]) -> int:
 
 
 def _usage() -> str:
-    lines = [f"  {f'{name} {takes}':<20}{does}" for name, (takes, does) in _COMMANDS.items()]
+    lines = [f"  {f'{name} {takes}':<20}{does}" for name, (_, takes, does) in _COMMANDS.items()]
     return "\n".join(
         [
             "usage: marl COMMAND [OPTIONS]\n",

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from marl.cli.flags import flags_of, parse
 from marl.errors import SettingsError
@@ -11,8 +11,24 @@ from marl.settings.base import Bounds, Count, Settings, Whole, spelled
 from marl.settings.run import Few, RunSettings, Some, WorldCount
 
 
+class Options(Settings):
+    def pick(self, *names: str) -> dict[str, Any]:
+        """These options, as keywords for the library."""
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stored(Options):
+    """What the commands that read a stored run share."""
+
+    net: str | None = None
+    """Your own network or encoder again, as file.py:Name, if it has moved or has no path."""
+    trust: bool = False
+    """Import and call the code that a run from elsewhere names. Your own runs need no flag."""
+
+
 @dataclass(frozen=True)
-class Resume(Settings):
+class Resume(Stored):
     """Carry on from a run's newest whole checkpoint."""
 
     run: str
@@ -26,10 +42,6 @@ class Resume(Settings):
     """Change the number of processes that step envs."""
     device: str | None = None
     """Change the device: "cpu", "cuda", "cuda:N" or "auto"."""
-    net: str | None = None
-    """Your own network or encoder again, as file.py:Name, if it has moved or has no path."""
-    trust: bool = False
-    """Import and call the code that a run from elsewhere names. Your own runs need no flag."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,15 +50,11 @@ class Resume(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Open(Settings):
+class Open(Stored):
     """What the commands that open a stored player share."""
 
     checkpoint: Literal["newest", "best"] = "newest"
     """Take the newest policies, or those that did best in evaluation during training."""
-    net: str | None = None
-    """Your own network or encoder again, as file.py:Name, if it has moved or has no path."""
-    trust: bool = False
-    """Import and call the code that a run from elsewhere names. Your own runs need no flag."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,7 +221,7 @@ class Report(Settings):
 
 
 @dataclass(frozen=True)
-class Check(Settings):
+class Check(Options):
     """Play an env randomly, and report where it breaks the lifecycle rules. Exit 1 for faults."""
 
     env: str

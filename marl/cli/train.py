@@ -230,7 +230,7 @@ def run_resume(options: Resume) -> int:
     folder = Path(options.run).expanduser()
     with warnings.catch_warnings(action="ignore"):  # Resuming gives them again.
         kind = Trainer if read_checkpoint(folder).run_config["league"] is None else League
-    changes = {name: getattr(options, name) for name in ("ranks", "workers", "device", "trust")}
+    changes = options.pick("ranks", "workers", "device", "trust")
     changes["net"] = options.net and own_net(options.net)
     with kind.resume(folder, **{k: v for k, v in changes.items() if v is not None}) as trainer:
         if options.steps is None and trainer.steps >= trainer.target:

@@ -1,4 +1,4 @@
-"""Starts the process of a local rank: as a copy of this one if that is safe, or else afresh.
+"""The process of a local rank: a copy of this one if that is safe, or else a new interpreter.
 
 A copy has torch and numba imported already, which is half of the time to a first update.
 """
@@ -7,6 +7,8 @@ import contextlib
 import fcntl
 import gc
 import os
+import pickle
+import queue
 import signal
 import subprocess
 import sys
@@ -14,14 +16,21 @@ import threading
 import time
 import traceback
 import warnings
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from marl.distributed.local_ranks import SocketCommunicator
+from marl.distributed.ranks import CallbackFailed, RankLost
+from marl.errors import EnvError, MarlError
+from marl.training.rank_sync import JOIN_ENV_CALL
+from marl.training.signals import STOP_SIGNALS
+
 _PROGRAM = (
     "import sys; files, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from marl.distributed.follower import main; main(*map(int, files.split()))"
+    "from marl.distributed.rank_process import main; main(*map(int, files.split()))"
 )
 
 
@@ -52,7 +61,7 @@ class Forked:
 
 
 def start(commands: int, link: int, *, fork: bool) -> "Forked | subprocess.Popen[bytes]":
-    """Run `follower.main` on these two files.
+    """Run `main` on these two files.
 
     A process group of its own keeps Ctrl-C from it. A session of its own would too, but Linux then
     schedules the ranks apart from each other, and the follower escapes `nice`.
@@ -117,7 +126,6 @@ def _is_alone() -> bool:
 
 
 def _fork(commands: int, link: int) -> Forked:
-    from marl.distributed.follower import main
 
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()  # Or both processes would print what is buffered.
@@ -139,3 +147,53 @@ def _fork(commands: int, link: int) -> Forked:
         traceback.print_exc()
     finally:
         os._exit(1)  # Never return into the parent's program.
+
+
+def main(commands: int, link: int) -> None:
+    # A signal during training reaches the leader, which saves the run and then ends this process.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    status = 1
+    try:
+        for file in (commands, link):
+            os.set_inheritable(file, False)
+        _follow(Connection(commands), Connection(link))
+        status = 0
+    except (EnvError, RankLost):
+        pass  # The leader reports an env's error, which has reached it, and its own end.
+    except MarlError as error:
+        print(f"another rank: {error}", file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def _follow(commands: Connection, link: Connection) -> None:
+    rank, size, payload = commands.recv()
+    targets: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(commands, targets), daemon=True).start()
+    kind, launch = pickle.loads(payload)
+    comm = SocketCommunicator([link], rank, size)
+    comm.gather(None)
+    with kind._follow(launch, comm) as trainer:
+        while (target := targets.get()) is not None:
+            if target == JOIN_ENV_CALL:
+                trainer._rank_sync.join_announced_call()
+                continue
+            with contextlib.suppress(CallbackFailed):  # The leader's caller decides what is next.
+                trainer.train(max(target - trainer.steps, 0))
+
+
+def _listen(commands: Connection, targets: "queue.SimpleQueue[int | None]") -> None:
+    try:
+        while True:
+            targets.put(commands.recv())
+    except (EOFError, OSError):
+        targets.put(None)
+    # The leader is done or dead. Leave even if the main thread is stuck in an env.
+    time.sleep(3)
+    os._exit(1)

@@ -10,9 +10,8 @@ from marl.evaluation.layout import SHARED_SIDE, Layout
 from marl.evaluation.players import as_roster, name_players
 from marl.evaluation.seating import UNNAMED, Roster
 from marl.league.competitors import Competitor, NamedPolicy
-from marl.league.pool import Pool
+from marl.league.pool import Pool, needs_code
 from marl.league.store_sync import StoreSync
-from marl.league.stored_pool import needs_code
 from marl.policies.policy import Policy, runs_own_code
 from marl.policies.scripted import Random
 from marl.policies.store import PolicyStore

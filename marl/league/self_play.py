@@ -13,14 +13,13 @@ from marl.evaluation.referee import Referee, Sums, check_outcome
 from marl.evaluation.seating import Roster
 from marl.league.assigner import LeagueAssigner
 from marl.league.learners import MAIN_MATCHMAKING, LeagueLearner, LeagueLearners
+from marl.league.matches import PayoffGames
 from marl.league.matchmaking import Matchmaker, format_matchmaker, parse_matchmaker
 from marl.league.opponents import FixedOpponents
-from marl.league.payoff_games import PayoffGames
 from marl.league.periodic_exploit import PeriodicExploit
-from marl.league.pool import Pool
+from marl.league.pool import Pool, pool_from_tree, pool_to_tree
 from marl.league.scheduler import GameScheduler
 from marl.league.store_sync import StoreSync, temporary_store
-from marl.league.stored_pool import pool_from_tree, pool_to_tree
 from marl.policies.store import PolicyStore, allow_code_of, index_of
 from marl.runs.run_config import RunConfig
 from marl.sampling.actor_table import AnyPolicy

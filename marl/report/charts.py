@@ -1,8 +1,12 @@
-"""Drawing with matplotlib. Its parsing of $...$ is off, so that a user's text stays text."""
+"""A report's figures and tables. Parsing of $...$ is off, so that a user's text stays text."""
 
+import base64
 import colorsys
 import io
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+import re
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import matplotlib.style
@@ -14,8 +18,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 from numpy.lib.stride_tricks import sliding_window_view
 
+from marl.data.archive import write_atomically
 from marl.report.logs import Curve
-from marl.report.markup import shortened
+from marl.report.markup import Cell, Markup, note, shortened, tag, write_csv
 from marl.report.statistics import Estimate
 
 Drawing = Callable[[], Figure]
@@ -41,6 +46,8 @@ _STYLE = {
     "axes.formatter.useoffset": False,
     "grid.color": "#eeeeee",
 }
+
+_MAX_LINES = 24
 
 
 class Line(NamedTuple):
@@ -177,3 +184,53 @@ def _running_median(values: np.ndarray) -> np.ndarray:
     if len(values) <= 2 * half:
         return values
     return np.median(sliding_window_view(np.pad(values, half, "reflect"), 2 * half + 1), axis=1)
+
+
+class Exhibits:
+    """Each figure and table goes on the page, and can be saved as a file of its own."""
+
+    def __init__(self) -> None:
+        self.palette = Palette()
+        self.figures: dict[str, Drawing] = {}
+        self.tables: dict[str, tuple[Sequence[str], Sequence[Sequence[Cell]]]] = {}
+
+    def lines(self, curves: Mapping[str, Curve]) -> list[Line]:
+        return [Line(name, curve, self.palette.colour(name)) for name, curve in curves.items()]
+
+    def chart(self, title: str, lines: Sequence[Line], x_label: str, scope: str = "") -> Markup:
+        """`scope` tells its file from those of charts with the same title."""
+        shown = lines[:_MAX_LINES]
+        name = _unused_name(f"{scope} {title}", self.figures)
+        self.figures[name] = lambda: panels({title: ("", shown)}, x_label)
+        legend = [
+            tag("li", line.label, style=f"--colour:{line.colour};--dash:{line.dash}")
+            for line in shown
+            if line.label
+        ]
+        parts = [picture(lambda: bare_chart(shown, x_label), title), tag("ul", *legend)]
+        if len(lines) > len(shown):
+            parts.append(note(f"{len(lines) - len(shown):,} more are not drawn."))
+        return tag("figure", tag("figcaption", title), *parts)
+
+    def keep_figure(self, title: str, drawing: Drawing) -> None:
+        self.figures[_unused_name(title, self.figures)] = drawing
+
+    def keep_table(self, title: str, head: Sequence[str], rows: Sequence[Sequence[Cell]]) -> None:
+        self.tables[_unused_name(title, self.tables)] = head, rows
+
+    def save(self, folder: Path) -> None:
+        for name, kind in itertools.product(self.figures, ("svg", "pdf")):
+            write_atomically(folder / f"{name}.{kind}", rendered(self.figures[name], kind))
+        for name, (head, rows) in self.tables.items():
+            write_csv(folder / f"{name}.csv", head, rows)
+
+
+def picture(drawing: Drawing, title: str) -> Markup:
+    encoded = base64.b64encode(rendered(drawing, "svg")).decode()
+    return tag("img", src=Markup(f"data:image/svg+xml;base64,{encoded}"), alt=title)
+
+
+def _unused_name(title: str, taken: Container[str]) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "-", title.lower())[-80:].strip("-") or "figure"
+    names = itertools.chain([stem], (f"{stem}-{count}" for count in itertools.count(2)))
+    return next(name for name in names if name not in taken)

@@ -10,9 +10,8 @@ import numpy as np
 from marl.data.batch import Array
 from marl.errors import SettingsError
 from marl.report import statistics
-from marl.report.groups import Groups
 from marl.report.logs import Curve
-from marl.report.runs import TOTALS, LoggedRun, default_scores
+from marl.report.runs import TOTALS, Groups, LoggedRun, default_scores
 from marl.report.statistics import ENOUGH_SEEDS, Estimate, estimate_mean
 from marl.settings.base import suggestion
 

@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from marl.report.charts import Line, Palette, panels, rendered
+from marl.report.charts import Exhibits, Line, Palette, panels, rendered
 from marl.report.comparison import over_seeds
-from marl.report.exhibits import Exhibits
 from marl.report.logs import Curve
 from marl.report.markup import Markup, note, tag
 from marl.report.runs import LoggedRun, read_run

@@ -15,8 +15,7 @@ from matplotlib.figure import Figure
 from marl.data.archive import write_atomically, writing
 from marl.data.genealogy import Genealogy, read_lives
 from marl.errors import SettingsError, StorageError
-from marl.report.charts import Palette, rendered
-from marl.report.exhibits import Exhibits, picture
+from marl.report.charts import Exhibits, Palette, picture, rendered
 from marl.report.markup import Markup, caveat, note, shortened, tag
 from marl.report.runs import LoggedRun
 

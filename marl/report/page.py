@@ -8,13 +8,12 @@ from typing import Literal
 
 from marl.data.archive import write_atomically, writing
 from marl.errors import MarlError, SettingsError, StorageError
+from marl.report.charts import Exhibits
 from marl.report.comparison import Comparison, compare
 from marl.report.curves import curve_sections
-from marl.report.exhibits import Exhibits
-from marl.report.groups import Groups, group_runs
 from marl.report.lineages import lineage_sections
 from marl.report.markup import Markup, caveat, note, table, tag
-from marl.report.runs import MALFORMED, LoggedRun, read_runs
+from marl.report.runs import MALFORMED, Groups, LoggedRun, group_runs, read_runs
 from marl.report.verdict import verdict
 from marl.runs.checkpoint_files import read_checkpoint
 from marl.settings.base import convert
@@ -166,7 +165,7 @@ def _leagues(runs: Sequence[LoggedRun], exhibits: Exhibits, x: str, alone: bool)
     parts = []
     for run in runs[:_MAX_LEAGUES]:
         # Imported here, so that a report on plain runs needs none of the league's memory.
-        from marl.league.stored_pool import pool_from_tree
+        from marl.league.pool import pool_from_tree
         from marl.report.standings import standings
 
         parts.append(tag("h2", "League" if alone else f"League: {run.label}"))

@@ -10,7 +10,7 @@ from matplotlib.colors import to_hex
 from marl.league.payoff import PayoffTable
 from marl.league.pool import Pool
 from marl.league.ratings import Rating
-from marl.report.exhibits import Exhibits
+from marl.report.charts import Exhibits
 from marl.report.logs import Curve, Log, thinned
 from marl.report.markup import Markup, caveat, note, table, tag
 

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
-from marl.report.charts import interval_chart, panels
+from marl.report.charts import Exhibits, interval_chart, panels, picture
 from marl.report.comparison import Comparison
-from marl.report.exhibits import Exhibits, picture
 from marl.report.markup import Markup, caveat, note, table, tag
 from marl.report.runs import TOTALS
 from marl.report.statistics import Estimate

@@ -22,7 +22,7 @@ from marl.settings.run import RunSettings
 from marl.worlds import EnvSource, Mask
 
 if TYPE_CHECKING:
-    from marl.evaluation.best_response.result import BestResponse
+    from marl.evaluation.best_response.contest import BestResponse
     from marl.league.matches import Standings
     from marl.report.gif import Frame
 

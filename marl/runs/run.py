@@ -14,7 +14,7 @@ from marl.errors import SettingsError
 from marl.evaluation.players import as_policies
 from marl.evaluation.referee import Outcome
 from marl.evaluation.seating import Roster
-from marl.league.stored_pool import pool_from_tree
+from marl.league.pool import pool_from_tree
 from marl.policies.policy import Policy
 from marl.policies.store import PolicyStore, allow_code_of
 from marl.runs.checkpoint_files import BEST

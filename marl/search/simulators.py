@@ -10,9 +10,8 @@ import numpy as np
 
 from marl.data.batch import Array
 from marl.errors import SettingsError
-from marl.search.copies import SavedEnv
 from marl.search.probe import Payoffs, Refuted, probe, require_declaration
-from marl.search.turns import Position, Positions, TurnReader, as_aec
+from marl.search.turns import Position, Positions, SavedEnv, TurnReader, as_aec
 from marl.worlds import EnvSource, Spaces
 from marl.worlds.declarations import read_declaration
 from marl_envs.boards.game import BoardFace, BoardGame

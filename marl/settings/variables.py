@@ -9,7 +9,7 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from marl.settings.imports import is_installed
+from marl.settings.own_code import is_installed
 from marl.settings.per_world import PerWorld
 
 _IMMUTABLE = str | bytes | Number | Enum | PurePath | PerWorld | None

@@ -6,8 +6,8 @@ from .findings import Finding as Finding
 from .recording import assert_same_episode as assert_same_episode
 from .recording import record_episode as record_episode
 from .same_env import assert_same_env as assert_same_env
-from .scenarios import BROKEN_SCENARIOS as BROKEN_SCENARIOS
-from .scenarios import SCENARIOS as SCENARIOS
 from .strategies import timelines as timelines
+from .timeline import BROKEN_SCENARIOS as BROKEN_SCENARIOS
+from .timeline import SCENARIOS as SCENARIOS
 from .timeline import Timeline as Timeline
 from .transitions import assert_transitions as assert_transitions

@@ -19,9 +19,8 @@ from marl.testing.subject import EnvCopy, Subject
 from marl.worlds.adapters.drivers import plain_id
 from marl.worlds.child import Child, Exit, attempts
 from marl.worlds.faults import ENV_ERRORS, BadMask, Fault, outdated_api_hint, what_it_did
-from marl.worlds.sharing import Verdict
 from marl.worlds.source import EnvSource
-from marl.worlds.trial import try_env
+from marl.worlds.trial import Verdict, try_env
 
 _PACKAGE = Path(__file__).parents[1]
 _MAX_CRASHES = 5

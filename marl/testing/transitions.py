@@ -1,8 +1,12 @@
-"""Compares any collector's rows with the right ones."""
+"""Works out the right rows of a timeline, and compares any collector's rows with them.
+
+This is what the sampler is held to, so it must stay plain and share no code with it.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -17,7 +21,6 @@ from marl.testing.playthrough import (
     action_code,
     agent_id,
 )
-from marl.testing.reference import RightRow, right_rows
 from marl.testing.script import Script
 from marl.testing.timeline import Timeline
 
@@ -25,6 +28,42 @@ _ESSENTIAL = ("agent", "obs", "action", "reward", "next_obs", "terminated", "tru
 _OPTIONAL = ("world", "episode", "life", "t", "info", "next_info")
 
 Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RightRow:
+    life: int
+    t: int
+    tick: int
+    """When the decision is made."""
+    next_tick: int
+    """When `next_obs` is seen. Equal to `tick` if the life ends with no final observation."""
+    closes: int
+    """When the life next must act, or ends."""
+    reward: float
+    terminated: bool
+    truncated: bool
+
+
+def right_rows(script: Script) -> list[RightRow]:
+    """One episode's rows, by life and then by time."""
+    rows = []
+    for index, life in enumerate(script.lives):
+        decisions = [tick for tick in range(life.born, life.ended) if tick not in life.waits]
+        for t, (tick, closes) in enumerate(pairwise([*decisions, life.ended])):
+            last = closes == life.ended
+            row = RightRow(
+                life=index,
+                t=t,
+                tick=tick,
+                next_tick=tick if last and not life.seen else closes,
+                closes=closes,
+                reward=sum(script.reward(index, paid) for paid in range(tick + 1, closes + 1)),
+                terminated=last and life.terminated,
+                truncated=last and not life.terminated,
+            )
+            rows.append(row)
+    return rows
 
 
 class _EpisodeKey(NamedTuple):

@@ -7,19 +7,23 @@ import time
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from marl.errors import SettingsError
+from marl.errors import SettingsError, StorageError
 from marl.evaluation.arena import Arena
 from marl.evaluation.evaluate import Evaluation, play_against, play_alone, teams_against
 from marl.evaluation.partners import own_random_streams
 from marl.evaluation.players import UnknownPlayer, as_roster
 from marl.evaluation.seating import Roster
 from marl.policies.scripted import Random
+from marl.runs.checkpoint_files import Checkpoint, read_checkpoint, write_checkpoint
+from marl.runs.checkpoints import stored_policies
+from marl.runs.metric_lines import MetricLine, over_policies
+from marl.runs.run_config import RunConfig, encode_run_config
+from marl.runs.run_folder import RunFolder
 from marl.sampling.actor_table import AnyPolicy
 from marl.settings.base import suggestion
-from marl.training.best import BestCheckpoint
 from marl.training.hooks import Hook, Metrics
 from marl.training.rank_sync import RankSync
 from marl.training.scheme import Scheme
@@ -30,6 +34,8 @@ if TYPE_CHECKING:
 _RETURNS = {"return": "mean_return", "episode_return": "episode_return", "population": "population"}
 _WINS = {"win_rate": "win_rate", "draw_rate": "draw_rate", "games": "games"}
 
+_CONDITIONS = ("seed", "max_ticks", "eval_episodes", "eval_against", "eval_greedy", "eval_metric")
+
 
 class PeriodicEvaluation(Hook):
     """Copies of the policies play in new worlds, with the same seeds each time.
@@ -39,7 +45,7 @@ class PeriodicEvaluation(Hook):
 
     every_rank = True
 
-    def __init__(self, scheme: Scheme, rank_sync: RankSync, best: BestCheckpoint | None) -> None:
+    def __init__(self, scheme: Scheme, rank_sync: RankSync, best: "BestCheckpoint | None") -> None:
         self._scheme, self._best, self._rank_sync = scheme, best, rank_sync
         config = scheme.launch.run_config
         seed = zlib.crc32(f"{config.run.seed} evaluation".encode())
@@ -169,3 +175,44 @@ def _metrics(result: Evaluation, roster: Roster, stem: str, wins: bool = True) -
         for key, values in columns.items()
         if name in values and name not in roster.fixed and (wins or key not in _WINS)
     }
+
+
+class BestCheckpoint:
+    """The score is stored inside the checkpoint, so that a kill cannot leave a stale one."""
+
+    def __init__(self, folder: RunFolder, stored_config: Callable[[], RunConfig]) -> None:
+        self._folder, self._stored_config = folder, stored_config
+
+    def consider(self, results: MetricLine, steps: int, policies: Mapping[str, AnyPolicy]) -> None:
+        """Keep the policies if their evaluation's `results` are the best so far."""
+        run, settings = self._folder.checkpoint_home(), self._stored_config()
+        config, metric = encode_run_config(settings), settings.run.eval_metric
+        if not _keys(results, metric):
+            warnings.warn(f"the evaluation gave no {metric} to judge by", stacklevel=2)
+        with contextlib.suppress(StorageError):  # There is none yet, or it is damaged.
+            kept = read_checkpoint(run, with_state=["score", "weighted"], best=True)
+            score = _score(results, metric, weighted=kept.state["weighted"])
+            # After a resume with other conditions, the old score cannot be compared.
+            if _conditions(kept.run_config) == _conditions(config) and kept.state["score"] >= score:
+                return
+        state = {"score": _score(results, metric, weighted=True), "weighted": True}
+        checkpoint = Checkpoint(steps, config, stored_policies(policies), state)
+        write_checkpoint(run, checkpoint, keep=1, best=True)
+
+
+def _score(results: MetricLine, metric: str, *, weighted: bool) -> list[float]:
+    """The metric, then the return to break a tie. Earlier releases weighed policies equally."""
+    keys = [_keys(results, name) for name in dict.fromkeys([metric, "return"])]
+    line = results if weighted else {key: results[key] for own in keys for key in own}
+    return [over_policies(line, own)[0] for own in keys]
+
+
+def _keys(results: MetricLine, metric: str) -> list[str]:
+    """Each trainable policy's "eval/<name>/<metric>", without those against single opponents."""
+    keys = [key for key in results if key.endswith(f"/{metric}") and key != f"eval/{metric}"]
+    against = tuple(f"{key.removesuffix(metric)}against/" for key in keys)
+    return [key for key in keys if not key.startswith(against)]
+
+
+def _conditions(config: Mapping[str, Any]) -> list[Any]:
+    return [config["env"], config["env_args"], *map(config["run"]["fields"].get, _CONDITIONS)]

@@ -27,7 +27,6 @@ from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.net import NetLike
 from marl.settings.per_policy import Naming, each
-from marl.training.best import BestCheckpoint
 from marl.training.env_calls import EnvArgsWatch, EnvCalls
 from marl.training.hooks import (
     Hook,
@@ -37,11 +36,10 @@ from marl.training.hooks import (
     load_hook_states,
     run_hook,
 )
-from marl.training.info_metrics import InfoMetrics
 from marl.training.launch import Launch, new_launch, resumed_launch
 from marl.training.learner_group import LearnerGroup
-from marl.training.metrics import Counts, sampling_metrics
-from marl.training.periodic_evaluation import PeriodicEvaluation
+from marl.training.metrics import Counts, InfoMetrics, sampling_metrics
+from marl.training.periodic_evaluation import BestCheckpoint, PeriodicEvaluation
 from marl.training.progress import ProgressDisplay
 from marl.training.rank_sync import RankSync, join_ranks
 from marl.training.run_writer import RunWriter

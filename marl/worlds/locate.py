@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from marl.errors import MarlError, SettingsError
-from marl.settings.imports import add_to_path, attribute, check_file, import_file, is_installed
+from marl.settings.own_code import add_to_path, attribute, check_file, import_file, is_installed
 from marl.worlds.faults import ENV_ERRORS, explain
 
 FACTORY_NAMES = ("parallel_env", "env", "raw_env")

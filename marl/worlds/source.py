@@ -21,7 +21,7 @@ import pettingzoo
 from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
 from marl.errors import MarlError, SettingsError
-from marl.settings import imports
+from marl.settings import own_code
 from marl.settings.base import suggestion
 from marl.settings.per_world import for_world
 from marl.worlds import locate
@@ -146,7 +146,7 @@ def _resolve(env: Any) -> _Found:
     name = getattr(inner, "__name__", type(inner).__name__)
     if home := locate.home(env):
         name = name if name == home[1].rpartition(".")[2] else home[0].__name__
-        return _Found(name, env, imports.reference(*home))
+        return _Found(name, env, own_code.reference(*home))
     return _Found(name, env, None)
 
 
@@ -166,19 +166,23 @@ def _from_text(text: str) -> _Found:
     module = locate.find_module(module_name, text)
     if module is None:
         raise _unknown(text, module_name)
-    if colon and imports.attribute(module, name) is None and (registered := _from_registries(name)):
-        return _Found(text, registered.factory, imports.reference(module, registered.name))
+    if (
+        colon
+        and own_code.attribute(module, name) is None
+        and (registered := _from_registries(name))
+    ):
+        return _Found(text, registered.factory, own_code.reference(module, registered.name))
     return _from_module(module, name or None, text)
 
 
 def _from_module(module: ModuleType, name: str | None, text: str) -> _Found:
     names = [name] if name else locate.FACTORY_NAMES
     for candidate in names:
-        value = imports.attribute(module, candidate)
+        value = own_code.attribute(module, candidate)
         if isinstance(value, ModuleType) and name:
             return _from_module(value, None, text)
         if value is not None and (name or callable(value)):
-            return _Found(text, _resolve(value).factory, imports.reference(module, candidate))
+            return _Found(text, _resolve(value).factory, own_code.reference(module, candidate))
     if name:
         hint = suggestion(name, [*dir(module), *gymnasium.registry])
         raise SettingsError(f"env {text}: the module has no {name!r}{hint}")
@@ -216,8 +220,8 @@ def portable(spec: Any) -> Any:
     if isinstance(spec.entry_point, str):
         module_name, _, name = spec.entry_point.partition(":")
         module = sys.modules.get(module_name)
-        if module and not imports.is_importable(module):
-            return replace(spec, entry_point=imports.attribute(module, name))
+        if module and not own_code.is_importable(module):
+            return replace(spec, entry_point=own_code.attribute(module, name))
     return spec
 
 
@@ -236,7 +240,7 @@ def _id_reference(spec: Any) -> str | None:
     if (
         package != "__main__"
         and package in sys.modules
-        and imports.is_installed(sys.modules[package])
+        and own_code.is_installed(sys.modules[package])
     ):
         return f"{package}:{spec.id}"
     return None

@@ -20,7 +20,7 @@ from marl.cli.train import training_flags
 from marl.data.batch import Transition
 from marl.data.observations import Observations
 from marl.distributed.communicator import Communicator
-from marl.evaluation.best_response.result import BestResponse
+from marl.evaluation.best_response.contest import BestResponse
 from marl.evaluation.evaluate import Evaluation
 from marl.league.payoff import Result
 from marl.policies.distribution import Distribution

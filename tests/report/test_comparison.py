@@ -11,9 +11,8 @@ import marl
 from marl.report import write_report
 from marl.report.charts import Line, bare_chart
 from marl.report.comparison import compare
-from marl.report.groups import group_runs
 from marl.report.logs import Curve, split_key
-from marl.report.runs import read_runs
+from marl.report.runs import group_runs, read_runs
 from tests.report.made_up import made_up
 from tests.report.test_page import Page
 

@@ -13,8 +13,8 @@ from marl.league import Uniform
 from marl.league.competitors import Competitor
 from marl.league.pool import Pool
 from marl.report import write_report
+from marl.report.charts import Exhibits
 from marl.report.comparison import over_seeds
-from marl.report.exhibits import Exhibits
 from marl.report.logs import Curve, Log
 from marl.report.runs import read_runs
 from marl.report.standings import standings

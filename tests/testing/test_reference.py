@@ -5,7 +5,7 @@ from dataclasses import astuple
 import pytest
 
 from marl.testing import Timeline
-from marl.testing.reference import right_rows
+from marl.testing.transitions import right_rows
 
 NO, TERMINATED, TRUNCATED = (False, False), (True, False), (False, True)
 

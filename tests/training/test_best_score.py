@@ -6,7 +6,7 @@ import marl
 from marl.runs.checkpoint_files import read_checkpoint, write_checkpoint
 from marl.runs.run_config import RunConfig
 from marl.settings.run import RunSettings
-from marl.training.best import BestCheckpoint
+from marl.training.periodic_evaluation import BestCheckpoint
 
 
 def results(prey_return, prey):

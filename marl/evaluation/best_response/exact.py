@@ -9,9 +9,8 @@ import torch
 
 from marl.data.batch import Array
 from marl.errors import SettingsError
-from marl.evaluation.best_response.contest import Contest
+from marl.evaluation.best_response.contest import Contest, TeamResult
 from marl.evaluation.best_response.game_graph import Ending, GameGraph, NotSearchable, OpenPosition
-from marl.evaluation.best_response.result import TeamResult
 from marl.evaluation.best_response.script_state import script_state
 from marl.evaluation.referee import won_and_drawn
 from marl.kernels.choices import choice_probabilities

@@ -10,8 +10,7 @@ import numpy as np
 
 from marl.algorithms.base import Algorithm
 from marl.distributed.communicator import Communicator
-from marl.evaluation.best_response.contest import Contest
-from marl.evaluation.best_response.result import TeamResult
+from marl.evaluation.best_response.contest import Contest, TeamResult
 from marl.evaluation.evaluate import mean_over_lives, teams_against, wilson_interval
 from marl.evaluation.referee import Referee, game_key, won_and_drawn
 from marl.evaluation.seating import Roster

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from marl.evaluation.best_response.contest import Contest
+from marl.evaluation.best_response.contest import BestResponse, Contest, TeamResult
 from marl.evaluation.best_response.exact import View, move_chances
 from marl.evaluation.best_response.game_graph import NotSearchable
-from marl.evaluation.best_response.result import BestResponse, TeamResult
 from marl.evaluation.referee import Referee, won_and_drawn
 from marl.sampling.episodes import Episode
 from marl.worlds import Spaces

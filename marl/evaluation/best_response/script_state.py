@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from marl.settings.imports import is_installed
+from marl.settings.own_code import is_installed
 from marl.settings.variables import names_in
 
 _CACHED = type(functools.cache(abs))

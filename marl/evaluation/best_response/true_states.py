@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from marl.data.batch import Array
-from marl.search.copies import SavedEnv
-from marl.search.turns import as_aec, pass_ended_agents
+from marl.search.turns import SavedEnv, as_aec, pass_ended_agents
 from marl.worlds import EnvSource, Spaces, close_env, env_style
 from marl_envs.boards.game import BoardFace, BoardGame
 

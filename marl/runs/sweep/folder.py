@@ -21,9 +21,8 @@ from marl.data.archive import (
     writing,
 )
 from marl.errors import SettingsError, StorageError
-from marl.report.groups import BESIDE_THE_RESULT
 from marl.report.markup import write_csv
-from marl.report.runs import final_results, last_evaluation_failed
+from marl.report.runs import BESIDE_THE_RESULT, final_results, last_evaluation_failed
 from marl.runs.checkpoint_files import drop_checkpoints, read_checkpoint
 from marl.runs.migrations import upgrade_sweep
 from marl.runs.sweep.grid import Grid, PlannedRun, words

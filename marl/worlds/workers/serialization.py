@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
 from marl.errors import SettingsError
-from marl.settings.imports import is_importable
+from marl.settings.own_code import is_importable
 from marl.worlds.groups import ARRAYS
 from marl.worlds.source import EnvSource, entry_package, portable
 from marl_envs.ticks import Group, Tick
