@@ -22,6 +22,9 @@ from .errors import TrustError as TrustError
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.player import Player as Player
 from .evaluation.sampler import Sampler as Sampler
+from .imitation.imitate import imitate as imitate
+from .imitation.record import record as record
+from .imitation.recorder import Recorder as Recorder
 from .league.league import League as League
 from .policies.actor import Actor as Actor
 from .policies.exporting.onnx_file import export as export

@@ -1,9 +1,10 @@
 """What people see in a terminal or a notebook. Names are always text, never rich's markup."""
 
+import contextlib
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 _FRAME_SECONDS = 0.25
+_LINE_SECONDS = 5.0
 
 
 def printable(text: object) -> str:
@@ -105,3 +107,20 @@ class Display:
         else:
             say(self._line())
         self._drawn_at, self._behind = time.monotonic(), False
+
+
+@contextlib.contextmanager
+def progress_lines(wanted: bool | None) -> Iterator[Callable[[str], None]]:
+    """Yields a function that shows its latest line. By default only if somebody watches."""
+    if not (is_watched() if wanted is None else wanted):
+        yield lambda _: None
+        return
+    latest = [""]
+
+    def show(line: str) -> None:
+        latest[0] = line
+        display.update()
+
+    display = Display(lambda: Text(printable(latest[0])), lambda: latest[0], _LINE_SECONDS)
+    with contextlib.closing(display):
+        yield show

@@ -17,6 +17,8 @@ _COMMANDS = {
     "league": ("train", "ENV", "Train by self-play against a pool of past snapshots."),
     "sweep": ("sweep", "ENV...", "Train over seeds and a grid of settings, on all cores."),
     "resume": ("train", "DIR", "Carry on from a run's newest checkpoint."),
+    "record": ("record", "ENV", "Keep the games of a bot or a run on disk."),
+    "imitate": ("imitate", "DIR", "Fit a policy to recorded games."),
     "eval": ("measure", "DIR", "Play a run's policies, and print returns and win rates."),
     "tournament": ("measure", "DIR...", "Rate runs, their snapshots and bots against each other."),
     "exploit": ("measure", "DIR", "Find what a best response earns against a run."),
@@ -88,8 +90,8 @@ def _dispatch(argv: list[str]) -> int:
 
 def _run(command: str, argv: list[str]) -> int:
     module = f"marl.cli.{_COMMANDS[command][0]}"
-    # These have the flags of whichever algorithm is named, so they parse for themselves.
-    if command in ("train", "league", "sweep"):
+    # These have the flags of a net or an algorithm too, so they parse for themselves.
+    if command in ("train", "league", "sweep", "imitate"):
         return int(importlib.import_module(module).main(command, argv))
     options = importlib.import_module("marl.cli.commands").read(command, argv)
     return int(getattr(importlib.import_module(module), f"run_{command}")(options))

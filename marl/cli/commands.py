@@ -186,6 +186,45 @@ class PersonPlays(Play):
     """Let the run search this many positions before each move. 0 plays its policy alone."""
     greedy: bool = True
     """Without a search, always take the likeliest move."""
+    record: str | None = None
+    """Add the game to this folder of games, for marl imitate."""
+
+
+@dataclass(frozen=True)
+class Record(Settings):
+    """Play games, and add every decision to a folder of games, for marl imitate."""
+
+    env: str
+    """A registry id, a module, "package.module:name" or "path/file.py:name"."""
+    _: KW_ONLY
+    player: str | None = None
+    """Who plays: a bot of the env's, file.py:name, a run or random."""
+    against: str | None = None
+    """An opponent in the same forms. The player then has each team in turn, and not all at once."""
+    out: str = "games"
+    """The folder of games."""
+    episodes: Count = 100
+    """Episodes to play. With --against, for each team."""
+    seed: Whole | None = None
+    """Seeds the worlds and the players. By default one that the folder has not had."""
+    greedy: bool = False
+    """Networks always take their likeliest action."""
+    env_arg: tuple[str, ...] = ()
+    """A setting of the env. VALUE is a TOML value, or else a string."""
+    mask: str | None = None
+    """Where the action masks are, if under no usual name: a key, or a function as file.py:name."""
+    teams: tuple[str, ...] = ()
+    """Put agents whose id matches a glob pattern in a team. By default red_3 is in red."""
+    outcome: str | None = None
+    """The function that scores a game, as file.py:name."""
+    max_ticks: Count | None = None
+    """Truncate episodes after this many ticks. By default 1,000."""
+    num_envs: WorldCount = 16
+    """Worlds to play in at once."""
+    workers: Few | None = None
+    """Processes that step envs. By default none, unless the env's copies share state."""
+    trust: bool = False
+    """Import and call the code that a run from elsewhere names. Your own runs need no flag."""
 
 
 @dataclass(frozen=True)
@@ -258,6 +297,7 @@ OPTIONS: dict[str, type[Settings]] = {
     "tournament": Tournament,
     "exploit": Exploit,
     "play": PersonPlays,
+    "record": Record,
     "render": Render,
     "report": Report,
     "export": Export,

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import closing, suppress
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from marl.cli.commands import PersonPlays
 from marl.cli.playing import open_player
 from marl.errors import SettingsError
 from marl.evaluation.player import Player
+from marl.imitation.recorder import recording
 from marl.policies.patterns import is_board
 from marl.policies.policy import Policy
 from marl.runs.playable import Playable
@@ -33,10 +35,26 @@ _VERDICTS = {"won": "You win", "lost": "You lose", "drew": "A draw", None: "The 
 
 def run_play(options: PersonPlays) -> int:
     opponent = open_player(options.run, options)
-    with closing(_turn_based(opponent.source)) as env:
-        env.reset(seed=options.seed)
-        _Game(env, opponent, options).play()
+    env = _turn_based(opponent.source)
+    with closing(env if options.record is None else _recorder(env, opponent, options)) as stepped:
+        stepped.reset(seed=options.seed)
+        _Game(env, opponent, options).play(stepped.step)
     return 0
+
+
+def _recorder(env: Any, opponent: Playable, options: PersonPlays) -> Any:
+    person = cache(lambda: _chosen_agent(env, options.as_))  # Known only after the reset.
+    source, arena = opponent.source, opponent.arena()
+    return recording(
+        env,
+        source,
+        options.record,
+        lambda agent: "person" if agent == person() else f"({opponent.roster.name})",
+        source.mask and source.mask.given,
+        teams=arena.teams,
+        outcome=arena.outcome,
+        max_ticks=arena.run.max_ticks,
+    )
 
 
 def _turn_based(source: EnvSource) -> Any:
@@ -69,7 +87,7 @@ class _Game:
         self._all_is_public = hides_nothing(env, self._mask)
         self._searches: dict[Hashable, Search] = {}
 
-    def play(self) -> None:
+    def play(self, step: Callable[[Any], None]) -> None:
         env, totals = self._env, dict.fromkeys(self._env.agents, 0.0)
         if self._simulations:  # So that a game that cannot be searched is refused at once.
             for agent in [agent for agent in env.agents if agent != self._person][:1]:
@@ -83,7 +101,7 @@ class _Game:
             if has_ended(env, agent):
                 last_view = self._view(obs) if agent == self._person else last_view
                 self._player.act({}, ended=[agent])
-                env.step(None)
+                step(None)
                 continue
             if ticks == self._arena.run.max_ticks:
                 print(f"The game was stopped after {ticks:,} moves, its limit.")
@@ -98,7 +116,7 @@ class _Game:
                 told = f"{printable(agent)} plays {self._move_name(agent, move)}."
                 print(told if self._all_is_public else f"{printable(agent)} moves.")
                 withheld += [] if self._all_is_public else [told]
-            env.step(move)
+            step(move)
             ticks += 1
             for paid, amount in env.rewards.items():
                 totals[paid] = totals.get(paid, 0.0) + float(amount)

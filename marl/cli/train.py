@@ -214,7 +214,7 @@ def main(command: str, argv: Sequence[str]) -> int:
     if torchrun_size() > 1 and out is None:
         raise SettingsError("under torchrun, give --out, so that the ranks agree on a folder")
     kind = marl.League if config.league else marl.Trainer
-    with contextlib.nullcontext(out) if out else _fresh_folder(source.name) as folder:
+    with contextlib.nullcontext(out) if out else fresh_folder(source.name) as folder:
         arguments: dict[str, Any] = {**plan.arguments, "env": source, "out": folder}
         with kind(**arguments) as trainer:
             return _drive(trainer, folder)
@@ -314,7 +314,7 @@ def _print_config(plan: Plan) -> None:
 
 
 @contextlib.contextmanager
-def _fresh_folder(env: str) -> Iterator[Path]:
+def fresh_folder(env: str) -> Iterator[Path]:
     """Made at once, so that runs started together differ, and removed if it stays empty."""
     from marl.data.archive import writing
 

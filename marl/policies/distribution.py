@@ -155,6 +155,14 @@ class Distribution:
             entropy = entropy + (self._log_std + HALF_LOG_TAU + 0.5).sum()
         return log_prob, entropy
 
+    def mode(self) -> Array:
+        """The likeliest actions, in the policy's form."""
+        parts = (
+            self.log_p.split(self._codec.sizes.tolist(), dim=1) if self._codec.mask_width else ()
+        )
+        columns = [*(part.argmax(dim=1, keepdim=True).float() for part in parts), self._mean]
+        return torch.cat(columns, dim=1).numpy(force=True)
+
     def log_barrier(self) -> Tensor:
         """-sum(log p) over the legal options. Its gradient lasts as p nears 0, unlike entropy's."""
         legal = full_mask(self._mask, len(self.log_p), self._codec)

@@ -80,7 +80,7 @@ def make_plan(given: Mapping[str, Any], league: bool) -> Plan:
         steps = RunSettings(steps=values.get("steps", RunSettings.steps)).steps
         arguments["algo"] = _algorithm(algo, kind, steps, values, of_algorithms)
     if values.keys() & {"net", *hints(Net)}:
-        arguments["net"] = _net(values, kind.default_net)
+        arguments["net"] = flat_net(values, kind.default_net)
     if "out" in arguments:
         arguments["out"] = _folder(arguments["out"])
     against = arguments.get("eval_against", ())  # The trainer names the players that are objects.
@@ -193,7 +193,7 @@ def _algorithm(
     )
 
 
-def _net(values: Mapping[str, Any], default: Net) -> Any:
+def flat_net(values: Mapping[str, Any], default: Net) -> Any:
     net = values.get("net", default)
     if not isinstance(net, Mapping):
         net = own_net(net) if isinstance(net, str) else as_net(net)

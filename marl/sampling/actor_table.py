@@ -115,6 +115,8 @@ class ActorTable:
         self.exploring: list[Controller] = []
         self.following: list[Controller] = []
         self.need_history = False
+        self.records_all = False
+        """Whether the controllers that are added from now on all keep their rows and infos."""
         self._greedy = greedy
         self._shared: dict[Hashable, Actor] = {}
         self._explorers: dict[int, Explorer] = {}
@@ -153,7 +155,8 @@ class ActorTable:
                 )
             # Shared, so that a per-episode draw is the same for every policy in the world.
             controller.explorer = self._explorers.setdefault(id(exploration), Explorer(exploration))
-        if record:
+        if record or self.records_all:
+            controller.keeps_infos = self.records_all
             info_columns = policy.layout.info_columns if isinstance(policy, Policy) else {}
             controller.rows = RowTable(name or "", spaces, info_columns)
         self.controllers[number] = controller

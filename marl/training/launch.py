@@ -29,6 +29,7 @@ from marl.settings.per_policy import for_policy
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.training.hooks import Hook, check_hooks, rebuilt_hook
 from marl.training.resume_changes import check_changes, check_passed, overlaid
+from marl.training.warm_start import stored_net
 from marl.worlds import EnvSource
 
 _OBJECTS = ("env", "env_args", "algo", "net", "teams", "mask", "policies", "hooks")
@@ -97,6 +98,8 @@ def new_launch(
     run, _ = split_settings(settings, league, tuple(arguments))
     eval_opponents = _eval_opponents(run)
     run_config = new_run_config(given | settings | run, league)
+    if "net" not in given and (start := run_config.run.start_from) and (net := stored_net(start)):
+        given["net"], run_config = net, dataclasses.replace(run_config, net=net)
     policies = _policies(given.get("policies", {}), vars(run_config), trust=False)
     return Launch(
         run_config,
@@ -140,6 +143,8 @@ def resumed_launch(
     given = _without_open_workers(given)
     run, league_settings = split_settings(given, league, objects)
     checkpoint = read_checkpoint(path, with_state=True)
+    if "imitation" in checkpoint.state:
+        raise SettingsError(f"{path} imitates games; to train it, give it as --start-from")
     if (checkpoint.run_config["league"] is not None) != league:
         right = "Trainer" if league else "League"
         raise SettingsError(f"{path} was made by a {right}; resume it with marl.{right}.resume")

@@ -1,18 +1,37 @@
 """`start_from`: new policies take their weights from a stored run or snapshot."""
 
+import contextlib
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from marl.errors import MarlError, SettingsError
+from marl.evaluation.layout import SHARED_SIDE
 from marl.policies.policy import Policy
-from marl.policies.serialization import policy_to_tree, set_weights
+from marl.policies.serialization import is_own, policy_from_tree, policy_to_tree, set_weights
 from marl.policies.size_check import space_text
 from marl.runs.stored_players import networks_at
 from marl.sampling.assigners import family
+from marl.settings.encoding import import_own_code
+from marl.settings.net import Net
 
 _UNCHECKED_NET_SETTINGS = ("encoder", "network", "info_keys")
 """Code may have moved, and keys may be declared in either form. The weights' shapes tell."""
+
+
+def stored_net(source: str) -> Net | dict[str, Net] | None:
+    """The `net` for a run that starts from these networks and is given none."""
+    nets = {}
+    for name, tree in networks_at(source)[0].items():
+        with contextlib.suppress(
+            MarlError
+        ):  # Its code is lost or a stranger's, so it will not fit.
+            import_own_code(tree["net"] if is_own(tree) else None)
+            nets[name] = policy_from_tree(tree, name, None).net
+    first = next(iter(nets.values()), None)
+    if first is None or all(net == first for net in nets.values()):
+        return first
+    return nets | {"*": first}
 
 
 class WarmStart:
@@ -34,7 +53,8 @@ class WarmStart:
             return self._warn(f"{name!r} starts afresh: {error}")
         namesakes = [other for other in trees if family(other) == family(name)]
         # A league names its own learners, so there another name may play the same agents.
-        candidates = namesakes or (list(trees) if self._league or from_league else [])
+        any_name = self._league or from_league or {*map(family, trees)} == {SHARED_SIDE}
+        candidates = namesakes or (list(trees) if any_name else [])
         problem = self._take(name, policy, candidates) if candidates else "it has no namesake"
         if problem and self._begun:
             self._warn(f"{name!r} starts afresh: {problem}")

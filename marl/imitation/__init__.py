@@ -1,0 +1,1 @@
+"""Games on disk, and policies that are fitted to them."""

@@ -1,0 +1,219 @@
+"""Behaviour cloning: fits a policy to recorded actions, and its critic to their returns."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl.algorithms.base import Algorithm
+from marl.algorithms.common.learner import Learner, LearnerContext, at_legal_actions
+from marl.algorithms.common.losses import advantages, squared_error
+from marl.algorithms.common.prepared import PreparedPolicy
+from marl.algorithms.common.step import Part, parts_of, slices
+from marl.data.batch import Array, Batch, table_of, with_columns
+from marl.data.sequences import Sequences
+from marl.distributed.communicator import Communicator
+from marl.imitation.data_set import Selection, count_decisions
+from marl.imitation.settings import ImitationSettings
+from marl.imitation.windows import Windows
+from marl.kernels.choices import ILLEGAL
+from marl.policies.network import Outputs
+from marl.policies.policy import Policy
+from marl.policies.tensors import tensor
+
+_DEFAULT_STEPS = 2_000_000
+_FORWARD_ROWS = 2048
+_ROWS_PER_TESTED_ROW = 5
+"""Fitted between two tests. A test then takes under a tenth of the time."""
+_FEWEST_STEPS_PER_TEST = 25
+_PATIENCE = 1000
+"""Gradient steps without progress on the held-out games, after which the rate starts to fall."""
+_COOLING_SHARE = 0.4
+"""Of all steps, those in which the rate falls."""
+_PROGRESS = 0.005
+"""In nats: less than this is none."""
+_NARROWEST = math.log(0.05)
+"""A script is exact, but a Gaussian that narrow would leave fine-tuning nothing to try."""
+_CLOSE = 0.1
+"""A real number agrees within this distance. Both are in units of half the space's width."""
+
+
+class Cloner(Learner[Algorithm]):
+    def __init__(
+        self,
+        name: str,
+        policy: Policy,
+        settings: ImitationSettings,
+        fitted: list[Selection],
+        held_out: list[Selection],
+    ) -> None:
+        algo = Algorithm(gamma=settings.gamma, sequence_length=settings.sequence_length)
+        super().__init__(LearnerContext(name, policy, algo, Communicator(), settings.seed))
+        self._settings, self.step = settings, self.gradient_step(policy)
+        room = settings.memory * 2**20
+        self._fitted = Windows(fitted, policy, room * 3 // 4)
+        self._held_out = Windows(held_out, policy, room // 4)
+        self._rows = count_decisions(fitted)
+        self.sizes = {"decisions": self._rows, "held_out_decisions": count_decisions(held_out)}
+        self.target = settings.steps or max(_DEFAULT_STEPS, self._rows)
+        """The decisions at which it stops. This falls when the held-out games stop improving."""
+        self._test_every = max(
+            min(_ROWS_PER_TESTED_ROW * count_decisions(held_out), self.target // 4),
+            _FEWEST_STEPS_PER_TEST * settings.batch_size,
+        )
+        self.best: dict[str, float] = {}
+        """The test of the weights that the policy is left with."""
+        self._prepared: PreparedPolicy | None = None
+
+    def fit(self) -> Iterator[dict[str, float] | None]:
+        """Yields after each gradient step: a test of the held-out games, if one was due."""
+        policy, settings, weights = self.policy, self._settings, None
+        mark, marked_at, tested_at = math.inf, 0, 0
+        try:
+            for parts in self._minibatches():
+                cooling = (self.target - self.steps) / (_COOLING_SHARE * self.target)
+                self.step(parts, self._loss, lr := settings.lr * min(cooling, 1))
+                self.steps += sum(len(batch) for batch, _ in parts)
+                if policy.log_std is not None:
+                    policy.log_std.data.clamp_(min=_NARROWEST)
+                if self.steps < min(tested_at + self._test_every, self.target):
+                    yield None
+                    continue
+                test, tested_at = self._test(), self.steps
+                if test["held_out_loss"] < self.best.get("held_out_loss", math.inf):
+                    self.best, weights = test, copy.deepcopy(policy.state_dict())
+                if test["held_out_loss"] < mark - _PROGRESS:
+                    mark, marked_at = test["held_out_loss"], self.step.count
+                elif self.step.count - marked_at >= max(_PATIENCE, marked_at // 2):
+                    # Never before every row has been seen, and so checked.
+                    soon = max(round(self.steps / (1 - _COOLING_SHARE)), self._rows)
+                    self.target = min(self.target, soon)
+                yield test | self._means.result(self.comm) | {"learning_rate": lr}
+                self._means = type(self._means)()
+                if self.steps >= self.target:
+                    return
+        finally:
+            if weights:
+                policy.load_state_dict(weights)
+            policy.eval()
+
+    def _minibatches(self) -> Iterator[list[Part]]:
+        """Without end."""
+        policy, size, loaded = self.policy, self._settings.batch_size, None
+        while True:
+            for window in self._fitted(self.rng):
+                if not self.step.count:
+                    self.observe_inputs(window)
+                    policy.value_normaliser.guess(
+                        window["reward"], window["terminated"], self.algo.gamma, np.asarray
+                    )
+                if window is not loaded:
+                    loaded, listed = window, at_legal_actions(self, window)
+                    self._prepared = PreparedPolicy.of(self, self.step, listed)
+                    due = 0
+                if self.step.count >= due:  # A small window need not be valued at every pass.
+                    batch, due = self._with_targets(listed), self.step.count + 100
+                for parts in self.minibatches(batch, size):
+                    policy.train()
+                    if whole := list(parts):
+                        yield whole
+
+    def _with_targets(self, window: Batch) -> Batch:
+        for _ in self._unrolled(window) if self.policy.state_size else ():
+            pass
+        returns = self._returns(window)
+        self.policy.observe_targets(returns, np.asarray)
+        centre, spread = self.policy.value_normaliser.units()
+        return with_columns(window, target=((returns - centre) / spread).astype(np.float32))
+
+    def _loss(self, part: Part) -> Tensor:
+        batch, lengths = part
+        outputs = self._prepared(batch)[0] if self._prepared else self.policy(batch, lengths)
+        distribution = (self._prepared or self.policy).distribution(batch, outputs)
+        loss, _ = self._action_loss(distribution, batch, self._fitted)
+        self.log(policy_loss=loss)
+        if outputs.value is None:
+            return loss
+        error = squared_error(outputs.value, tensor(batch["target"], loss.device))
+        return loss.add(error, alpha=0.5 * self._settings.value_coef)
+
+    def _action_loss(
+        self, distribution: Any, batch: Batch, source: Windows
+    ) -> tuple[Tensor, Array]:
+        """-log p of the recorded actions, and which of them were legal."""
+        loss = -distribution.log_prob_and_entropy(batch["action"])[0]
+        if not (illegal := loss.numpy(force=True) > -ILLEGAL / 2).any():
+            return loss, ~illegal
+        if not self._settings.skip_illegal:
+            problem = "its action mask forbids the action. --skip-illegal passes over such rows"
+            raise source.fault(batch[illegal], problem)
+        return loss.masked_fill(tensor(illegal, loss.device), 0.0), ~illegal
+
+    @torch.no_grad()
+    def _unrolled(self, window: Batch) -> Iterator[tuple[Batch, Outputs]]:
+        """The outputs of all rows. A memory runs from each life's birth, and fills in "state"."""
+        policy, columns = self.policy.eval(), table_of(window)[0].columns
+        if not policy.state_size:
+            yield from ((rows, policy(rows)) for rows, _ in parts_of(window, _FORWARD_ROWS))
+            return
+        sequences = window.sequences(self.algo.sequence_length)
+        first = sequences.batch[sequences.offsets]["t"]
+        order = np.argsort(first, kind="stable")
+        for together in np.split(order, np.flatnonzero(np.diff(first[order])) + 1):
+            for rows, lengths in parts_of(sequences[together], _FORWARD_ROWS):
+                outputs = policy(rows, lengths)
+                last = table_of(rows)[1][Sequences(rows, lengths).offsets + lengths - 1]
+                columns["state"][last + 1] = outputs.state.cpu().numpy()
+                yield rows, outputs
+
+    @torch.no_grad()
+    def _returns(self, window: Batch) -> Array:
+        """Discounted to the life's end. One that was cut short goes on at the critic's value."""
+        (table, rows), policy = table_of(window), self.policy.eval()
+        reward, following, terminated = (table.columns[x] for x in ("reward", "next", "terminated"))
+        finals = np.flatnonzero(following < 0)
+        finals, value = finals[~terminated[finals - 1]], np.zeros(len(table))
+        centre, spread = policy.value_normaliser.units()
+        for part in slices(len(finals), _FORWARD_ROWS):
+            if (values := policy(Batch(table, finals[part])).value) is not None:
+                value[finals[part]] = centre + spread * values.cpu().numpy()
+        returns: Array = advantages(reward, value, following, terminated, self.algo.gamma, 1.0)
+        return returns[rows]
+
+    @torch.no_grad()
+    def _test(self) -> dict[str, float]:
+        policy, sums, returns, errors = self.policy, Counter[str](), [], []
+        centre, spread = policy.value_normaliser.units()
+        for window in self._held_out():
+            table, index = table_of(window)
+            values = np.full(len(table), np.nan)
+            for rows, outputs in self._unrolled(window):
+                distribution = policy.distribution(rows, outputs)
+                loss, legal = self._action_loss(distribution, rows, self._held_out)
+                agrees = self._agrees(distribution.mode(), rows["action"])
+                sums.update(rows=legal.sum(), loss=loss.sum().item(), agreed=agrees[legal].sum())
+                if outputs.value is not None:
+                    values[table_of(rows)[1]] = centre + spread * outputs.value.cpu().numpy()
+            returns.append(self._returns(window))
+            errors.append(returns[-1] - values[index])
+        count = max(sums["rows"], 1)
+        test = {"agreement": float(sums["agreed"] / count), "held_out_loss": sums["loss"] / count}
+        variance, error = np.concatenate(returns).var(), np.square(np.concatenate(errors)).mean()
+        if variance > 1e-24 and np.isfinite(error):
+            test["explained_variance"] = 1 - error / variance
+        return {name: float(value) for name, value in test.items()}
+
+    def _agrees(self, chosen: Array, recorded: Array) -> Array:
+        codec = self.policy.spaces.action
+        chosen, recorded = (each.reshape(len(each), -1) for each in (chosen, recorded))
+        agrees: Array = (chosen == recorded)[:, : len(codec.sizes)].all(axis=1)
+        if codec.reals:
+            reals = np.clip(chosen[:, -codec.reals :], *codec.real_bounds())
+            distance = np.abs(reals - recorded[:, -codec.reals :])
+            agrees &= (distance <= _CLOSE * self.policy._radius[-codec.reals :]).all(axis=1)
+        return agrees

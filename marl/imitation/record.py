@@ -1,0 +1,113 @@
+"""`marl.record`: play as `evaluate` does, and keep the games."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from marl.evaluation.arena import Arena, MakeAssigner, Quota, play_settings
+from marl.evaluation.evaluate import Evaluation, play_against, play_alone
+from marl.evaluation.players import as_roster, whole_roster
+from marl.evaluation.referee import Outcome
+from marl.imitation.game_files import as_folder, file_paths
+from marl.imitation.game_writer import GameWriter, stored_settings
+from marl.sampling.episodes import Episode
+from marl.sampling.rollout_loop import RolloutLoop
+from marl.sampling.threads import torch_threads
+from marl.settings.base import Count, convert
+from marl.settings.per_policy import Naming
+from marl.terminal import progress_lines
+from marl.worlds import EnvSource, Mask
+
+_SECONDS_BETWEEN_WRITES = 1.0
+
+
+def record(
+    env: Any,
+    policies: Any,
+    assign: Naming | None = None,
+    *,
+    out: str | os.PathLike[str],
+    against: Any = None,
+    episodes: int = 100,
+    seed: int | None = None,
+    greedy: bool = False,
+    env_args: Mapping[str, Any] | None = None,
+    mask: Mask | None = None,
+    teams: Naming | None = None,
+    outcome: Outcome | None = None,
+    num_envs: int = 16,
+    workers: int | None = None,
+    max_ticks: int | None = None,
+    inherit: bool | None = None,
+    progress: bool | None = None,
+) -> Evaluation:
+    """As `marl.evaluate`, and every decision is added to the folder `out`.
+
+    By default the seed is the number of files there, so that a second call adds new games.
+    """
+    folder, episodes = as_folder(out, "out"), convert("episodes", episodes, Count)
+    greedy = convert("greedy", greedy, bool)
+    outcome = convert("outcome", outcome, Callable[..., Any] | None)
+    source = EnvSource(env, env_args, mask)
+    if against is None:
+        roster, opponents = whole_roster(policies, assign, source), []
+    else:
+        roster = as_roster(policies, source, assign=assign, argument="policies")
+        opponents = [as_roster(against, source, argument="against")]
+    run = play_settings(
+        source,
+        num_envs=num_envs,
+        workers=workers,
+        seed=len(file_paths(folder)) if seed is None else seed,
+        max_ticks=max_ticks,
+        inherit=roster.inherit if inherit is None else inherit,
+        most_worlds=episodes,
+    )
+    teams = roster.teams if teams is None else teams
+    rules = {"teams": teams, "outcome": outcome, "max_ticks": run.max_ticks}
+    writer = GameWriter(folder, stored_settings(source, **rules))
+    with progress_lines(progress) as show:
+        arena = _RecordingArena(
+            source=source, run=run, teams=teams, outcome=outcome, writer=writer, show=show
+        )
+        if opponents:
+            return play_against(arena, roster, opponents, episodes, greedy)[0]
+        return play_alone(arena, roster, episodes, greedy)[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RecordingArena(Arena):
+    writer: GameWriter
+    show: Callable[[str], None]
+
+    def open_with(
+        self,
+        assigner: MakeAssigner,
+        infos: bool,
+        teams: Naming | None,
+        most_worlds: int | None = None,
+    ) -> RolloutLoop:
+        loop = super().open_with(assigner, True, teams, most_worlds)
+        loop.actors.records_all = True
+        return loop
+
+    def play(self, loop: RolloutLoop) -> list[Episode]:
+        quota, written_at = loop.assigner, time.monotonic()
+        assert isinstance(quota, Quota)
+        with closing(loop), torch_threads(1):
+            try:
+                while len(quota.finished) < quota.episodes:
+                    self.writer.tick(loop)
+                    done, decisions = len(quota.finished), loop.steps + loop.closed
+                    self.show(f"{done:,}/{quota.episodes:,} games, {decisions:,} decisions")
+                    if time.monotonic() - written_at >= _SECONDS_BETWEEN_WRITES:
+                        self.writer.write_finished(loop)
+                        written_at = time.monotonic()
+            except Exception:  # Ctrl-C may have come while rows were moved, and leaves them alone.
+                self.writer.write_finished(loop)
+                raise
+            self.writer.write_finished(loop)
+        return sorted(quota.finished, key=lambda episode: (episode.world, episode.number))
