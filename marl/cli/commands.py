@@ -191,7 +191,7 @@ class PersonPlays(Play):
 
 
 @dataclass(frozen=True)
-class Record(Settings):
+class Record(Options):
     """Play games, and add every decision to a folder of games, for marl imitate."""
 
     env: str

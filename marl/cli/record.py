@@ -12,8 +12,6 @@ from marl.settings.own_code import import_code
 from marl.terminal import number, percent
 from marl.worlds import EnvSource
 
-_PASSED_ON = ("out", "episodes", "seed", "greedy", "num_envs", "workers", "max_ticks")
-
 
 def run_record(options: Record) -> int:
     if options.player is None:
@@ -30,7 +28,7 @@ def run_record(options: Record) -> int:
         teams=pairs("teams", options.teams) or None,
         outcome=import_code(options.outcome) if options.outcome else None,
         progress=True,
-        **{name: getattr(options, name) for name in _PASSED_ON},
+        **options.pick("out", "episodes", "seed", "greedy", "num_envs", "workers", "max_ticks"),
     )
     for name, mean in result.mean_return.items():
         wins = f", wins {percent(result.win_rate.get(name))}" if options.against else ""

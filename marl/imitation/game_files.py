@@ -107,7 +107,8 @@ class GameFile:
                 _check_layout(
                     f"its info {key!r}", values, count, np.dtype(("f4", values.shape[1:]))
                 )
-            rows["mask"] = np.unpackbits(rows["mask"], axis=1, count=width).view(np.bool_)
+            flags = np.unpackbits(rows["mask"], axis=1, count=width).view(np.bool_)
+            rows["mask"] = spaces.action.open_empty_masks(flags)
             if _problem(spaces, rows, slice(None)):
                 problems = (
                     (row, _problem(spaces, rows, slice(row, row + 1))) for row in range(count)
