@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +15,6 @@ from marl.algorithms.common.losses import advantages, squared_error
 from marl.algorithms.common.prepared import PreparedPolicy
 from marl.algorithms.common.step import Part, parts_of, slices
 from marl.data.batch import Array, Batch, table_of, with_columns
-from marl.data.sequences import Sequences
 from marl.distributed.communicator import Communicator
 from marl.imitation.data_set import Selection, count_decisions
 from marl.imitation.settings import ImitationSettings
@@ -166,8 +164,8 @@ class Cloner(Learner[Algorithm]):
         order = np.argsort(first, kind="stable")
         for together in np.split(order, np.flatnonzero(np.diff(first[order])) + 1):
             for rows, lengths in parts_of(sequences[together], _FORWARD_ROWS):
-                outputs = policy(rows, lengths)
-                last = table_of(rows)[1][Sequences(rows, lengths).offsets + lengths - 1]
+                assert lengths is not None
+                outputs, last = policy(rows, lengths), table_of(rows)[1][lengths.cumsum() - 1]
                 columns["state"][last + 1] = outputs.state.cpu().numpy()
                 yield rows, outputs
 
@@ -187,7 +185,7 @@ class Cloner(Learner[Algorithm]):
 
     @torch.no_grad()
     def _test(self) -> dict[str, float]:
-        policy, sums, returns, errors = self.policy, Counter[str](), [], []
+        policy, sums, returns, errors = self.policy, np.zeros(3), [], []
         centre, spread = policy.value_normaliser.units()
         for window in self._held_out():
             table, index = table_of(window)
@@ -196,13 +194,12 @@ class Cloner(Learner[Algorithm]):
                 distribution = policy.distribution(rows, outputs)
                 loss, legal = self._action_loss(distribution, rows, self._held_out)
                 agrees = self._agrees(distribution.mode(), rows["action"])
-                sums.update(rows=legal.sum(), loss=loss.sum().item(), agreed=agrees[legal].sum())
+                sums += legal.sum(), agrees[legal].sum(), loss.sum().item()
                 if outputs.value is not None:
                     values[table_of(rows)[1]] = centre + spread * outputs.value.cpu().numpy()
             returns.append(self._returns(window))
             errors.append(returns[-1] - values[index])
-        count = max(sums["rows"], 1)
-        test = {"agreement": float(sums["agreed"] / count), "held_out_loss": sums["loss"] / count}
+        test = dict(zip(("agreement", "held_out_loss"), sums[1:] / max(sums[0], 1), strict=True))
         variance, error = np.concatenate(returns).var(), np.square(np.concatenate(errors)).mean()
         if variance > 1e-24 and np.isfinite(error):
             test["explained_variance"] = 1 - error / variance

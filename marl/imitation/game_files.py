@@ -70,7 +70,10 @@ class GameFile:
             own | {"mask": np.packbits(own["mask"], axis=1), "mask_width": own["mask"].shape[1]}
             for own in rows
         ]
-        write_archive(self.path, head | {"kinds": kinds, "rows": dict(enumerate(packed))})
+        write_archive(
+            self.path,
+            head | {"kinds": kinds, "rows": {str(kind): own for kind, own in enumerate(packed)}},
+        )
 
     @classmethod
     def read(cls, path: Path) -> "GameFile":
@@ -85,7 +88,13 @@ class GameFile:
             if not kinds:
                 raise ValueError("it has no lives")
             for lives in kinds:
-                columns = lives.game, lives.decisions, lives.agent, lives.player, lives.ending
+                columns: list[Any] = [
+                    lives.game,
+                    lives.decisions,
+                    lives.agent,
+                    lives.player,
+                    lives.ending,
+                ]
                 in_step = len({*map(len, columns)}) == 1 and lives.decisions.min() > 0
                 named = {*lives.ending} <= {*ENDINGS} and {*map(type, lives.player)} == {str}
                 if not (in_step and named and file.games[lives.game].dtype == np.int64):
@@ -94,13 +103,17 @@ class GameFile:
 
     def read_rows(self, kind: int) -> dict[str, Any]:
         """The columns of one kind, checked against its spaces."""
-        lives, tree = self.kinds[kind], read_archive(self.path, only={"rows": [kind]})
+        lives, tree = self.kinds[kind], read_archive(self.path, only={"rows": [str(kind)]})
         with _well_formed(self.path):
-            rows: dict[str, Any] = tree["rows"][kind]
+            rows: dict[str, Any] = tree["rows"][str(kind)]
             count, spaces = int(lives.decisions.sum()) + len(lives.decisions), lives.spaces
             if (width := rows.pop("mask_width")) not in (spaces.action.mask_width,):
                 raise ValueError(f"its masks of {width} flags do not fit {spaces.action.space}")
-            dtypes = {"obs": spaces.obs.dtype, "action": spaces.action.dtype, "reward": np.float64}
+            dtypes: dict[str, Any] = {
+                "obs": spaces.obs.dtype,
+                "action": spaces.action.dtype,
+                "reward": np.float64,
+            }
             for name, dtype in (dtypes | {"mask": (np.uint8, (-(-width // 8),))}).items():
                 _check_layout(f"its column {name!r}", rows[name], count, np.dtype(dtype))
             for key, values in rows["infos"].items():

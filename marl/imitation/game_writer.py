@@ -26,7 +26,7 @@ from marl.worlds.masks import MASK_NAMES
 _ROWS_PER_FILE = 16_384
 """A file is what a reader loads at once, and shuffles with others. No game is split for this."""
 _MOST_INFO_VALUES = 256
-_NUMERIC = numbers.Real, np.bool_, np.ndarray, list, tuple
+_NUMERIC: Any = numbers.Real, np.bool_, np.ndarray, list, tuple
 _NOT_INPUTS = {*MASK_NAMES, "parent"}
 _KEPT = ("obs", "action", "reward", "terminated", "truncated", "life", "t", "agent", "info")
 

@@ -4,6 +4,7 @@ The user steps the env, and the ordinary tick loop follows one step behind, on a
 repeats what the env said. So lives begin and end exactly as they do in training.
 """
 
+import copy
 import os
 import secrets
 from collections import deque
@@ -50,8 +51,8 @@ class Recorder:
 
     def __new__(
         cls,
-        env: Any = None,
-        out: str | os.PathLike[str] = "",
+        env: Any,
+        out: str | os.PathLike[str],
         *,
         player: str | Naming = _UNNAMED,
         env_args: Mapping[str, Any] | None = None,
@@ -79,7 +80,7 @@ def recording(
     naming = {"*": player} if isinstance(player, str) else player
     check_naming(naming, "player")
     writer = GameWriter(as_folder(out, "out"), stored_settings(source, mask=mask, **rules))
-    recorder = object.__new__(kinds[style])
+    recorder: Any = object.__new__(kinds[style])
     recorder.env = env
     recorder._follower = _Follower(recorder._make_stand_in(), writer, naming, mask)
     return recorder
@@ -100,6 +101,10 @@ class _Recording(Recorder):
     def _end_game(self) -> None:
         self._follower.stop()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A player that looks ahead on a copy must not add its trial moves to the games."""
+        return copy.deepcopy(self.env, memo)
+
     def __enter__(self) -> Any:
         return self
 
@@ -107,7 +112,7 @@ class _Recording(Recorder):
         self.close()
 
 
-class _ParallelRecorder(_Recording, BaseParallelWrapper):  # type: ignore[type-arg]
+class _ParallelRecorder(_Recording, BaseParallelWrapper):  # type: ignore[misc]
     def _make_stand_in(self) -> Any:
         self._stand_in = _LastResult(self.env)
         return self._stand_in
@@ -125,7 +130,7 @@ class _ParallelRecorder(_Recording, BaseParallelWrapper):  # type: ignore[type-a
         return self._stand_in.result
 
 
-class _TurnRecorder(_Recording, BaseWrapper):  # type: ignore[type-arg]
+class _TurnRecorder(_Recording, BaseWrapper):  # type: ignore[misc]
     """A tick is a live move and the dead steps after it, so it waits for the user to make them."""
 
     _behind = False
@@ -179,7 +184,7 @@ def _given(options: Any) -> dict[str, Any]:
     return {} if options is None else {"options": options}
 
 
-class _LastResult(BaseParallelWrapper):  # type: ignore[type-arg]
+class _LastResult(BaseParallelWrapper):  # type: ignore[misc]
     result: Any = None
 
     def reset(self, seed: int | None = None, options: Any = None) -> Any:
@@ -189,7 +194,7 @@ class _LastResult(BaseParallelWrapper):  # type: ignore[type-arg]
         return self.result
 
 
-class _PastTurns(BaseWrapper):  # type: ignore[type-arg]
+class _PastTurns(BaseWrapper):  # type: ignore[misc]
     """Shows the env as it was at each dead step that the user has made, and then as it is."""
 
     def __init__(self, env: Any) -> None:

@@ -38,7 +38,7 @@ class Windows:
 
     def fault(self, rows: Batch, problem: str) -> StorageError:
         """About the first of these rows."""
-        selection = self._selections[rows["selection"][0]]
+        selection = self._selections[int(rows["selection"][0])]
         return selection.file.fault(selection.kind, int(rows["row"][0]), problem)
 
     def _load(self, numbers: Sequence[int]) -> Batch:

@@ -67,7 +67,11 @@ def stored_lives(folder):
     for path in sorted(folder.glob("*.safetensors")):
         tree = read_archive(path)
         for place, kind in enumerate(tree["kinds"]):
-            codecs, rows, start = Spaces.from_description(kind["spaces"]), tree["rows"][place], 0
+            codecs, rows, start = (
+                Spaces.from_description(kind["spaces"]),
+                tree["rows"][str(place)],
+                0,
+            )
             for life, count in enumerate(kind["decisions"].tolist()):
                 own, start = slice(start, start + count), start + count + 1
                 lives.append(

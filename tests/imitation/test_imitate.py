@@ -225,7 +225,9 @@ def changed_copy(games, folder, change):
     ],
 )
 def test_a_bad_row_is_named(games, tmp_path, column, value, problem):
-    path = changed_copy(games, tmp_path, lambda tree: tree["rows"][0][column].__setitem__(6, value))
+    path = changed_copy(
+        games, tmp_path, lambda tree: tree["rows"]["0"][column].__setitem__(6, value)
+    )
     with pytest.raises(marl.StorageError, match=problem) as caught:
         marl.imitate(tmp_path, out=tmp_path / "run", **QUICK)
     assert f"{path}, row 6 (decision 1 of agent 'blue_0'" in str(caught.value)
@@ -250,7 +252,7 @@ def test_illegal_actions_are_named_and_may_be_passed_over(tmp_path):
         lambda tree: tree["kinds"][0]["decisions"].__setitem__(0, 9),
         lambda tree: tree["kinds"][0]["game"].__setitem__(0, 999),
         lambda tree: tree["kinds"][0]["spaces"][0].update(shape=[4]),
-        lambda tree: tree["rows"][0].update(mask_width=2),
+        lambda tree: tree["rows"]["0"].update(mask_width=2),
     ],
 )
 def test_a_malformed_file_is_named(games, tmp_path, change):
@@ -270,7 +272,7 @@ def test_damage_and_the_games_of_another_env_are_named(games, tmp_path):
         marl.imitate(path.parent, out=tmp_path / "run")
     (path.parent / other).unlink()
     data = bytearray(path.read_bytes())
-    data[data.index(read_archive(path)["rows"][0]["obs"].tobytes())] ^= 1
+    data[data.index(read_archive(path)["rows"]["0"]["obs"].tobytes())] ^= 1
     path.write_bytes(data)
     with pytest.raises(marl.StorageError, match=f"{path.name} is damaged: its checksum"):
         marl.imitate(path.parent, out=tmp_path / "run")
