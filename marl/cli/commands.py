@@ -206,7 +206,7 @@ class Record(Options):
     episodes: Count = 100
     """Episodes to play. With --against, for each team."""
     seed: Whole | None = None
-    """Seeds the worlds and the players. By default one that the folder has not had."""
+    """Seeds the worlds and the players. By default 1,000 for each recording in the folder."""
     greedy: bool = False
     """Networks always take their likeliest action."""
     env_arg: tuple[str, ...] = ()

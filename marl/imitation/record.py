@@ -46,7 +46,7 @@ def record(
 ) -> Evaluation:
     """As `marl.evaluate`, and every decision is added to the folder `out`.
 
-    By default the seed is the number of files there, so that a second call adds new games.
+    By default the seed is 1,000 for each earlier recording there, so that the games are new ones.
     """
     folder, episodes = as_folder(out, "out"), convert("episodes", episodes, Count)
     greedy = convert("greedy", greedy, bool)
@@ -57,11 +57,12 @@ def record(
     else:
         roster = as_roster(policies, source, assign=assign, argument="policies")
         opponents = [as_roster(against, source, argument="against")]
+    recordings = len({path.name.rpartition("-")[0] for path in file_paths(folder)})
     run = play_settings(
         source,
         num_envs=num_envs,
         workers=workers,
-        seed=len(file_paths(folder)) if seed is None else seed,
+        seed=1000 * recordings if seed is None else seed,
         max_ticks=max_ticks,
         inherit=roster.inherit if inherit is None else inherit,
         most_worlds=episodes,

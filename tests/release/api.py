@@ -15,6 +15,7 @@ from marl.algorithms import PATHS
 from marl.algorithms.common.step import GradientStep
 from marl.cli.commands import OPTIONS
 from marl.cli.flags import flags_of
+from marl.cli.imitate import ImitateOptions
 from marl.cli.sweep import SweepOptions
 from marl.cli.train import training_flags
 from marl.data.batch import Transition
@@ -22,6 +23,7 @@ from marl.data.observations import Observations
 from marl.distributed.communicator import Communicator
 from marl.evaluation.best_response.contest import BestResponse
 from marl.evaluation.evaluate import Evaluation
+from marl.imitation.settings import ImitationSettings
 from marl.league.payoff import Result
 from marl.policies.distribution import Distribution
 from marl.policies.network import NetworkSpec, Outputs
@@ -50,7 +52,7 @@ MODULES = (
 # Users meet these without importing them.
 RESULTS = (BestResponse, Evaluation, Outputs, Population, Result, StoreStats, Transition)
 RESULTS += (Communicator, Distribution, GradientStep, NetworkSpec, Observations, Rollout)
-SETTINGS = (LeagueSettings, RunSettings)
+SETTINGS = (LeagueSettings, RunSettings, ImitationSettings)
 # Only the library makes these, so their constructors are not promised.
 MADE_BY_US = {"Batch", "CheckReport", "Episode", "Field", "Finding", "Rating", "Standings"}
 # Internal members whose names the docs use for something else.
@@ -60,6 +62,7 @@ INTERNAL = {
     "NetworkSpec": "head",
     "Observations": "lives",
     "Group": "infos",
+    "PayoffTable": "record",
     "Policy": "fused values",
     "Scripted": "act",
 }
@@ -114,6 +117,7 @@ def describe(name, value):
 def command_line():
     flags = {command: [flags_of(options)] for command, options in OPTIONS.items()}
     flags["sweep"] = [flags_of(SweepOptions)]
+    flags["imitate"] = [*map(flags_of, (ImitateOptions, ImitationSettings, marl.Net))]
     for command in ("train", "league"):
         flags[command] = training_flags(command == "league", *PATHS).values()
     for command, groups in flags.items():
