@@ -31,6 +31,7 @@ from marl.policies.store import StoreStats
 from marl.sampling.episodes import LifeRecord
 from marl.sampling.rollout_loop import Rollout
 from marl.settings.base import spelled
+from marl.settings.net import Net
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.testing.findings import Population
 from marl_envs.compiled import kernel
@@ -117,7 +118,7 @@ def describe(name, value):
 def command_line():
     flags = {command: [flags_of(options)] for command, options in OPTIONS.items()}
     flags["sweep"] = [flags_of(SweepOptions)]
-    flags["imitate"] = [*map(flags_of, (ImitateOptions, ImitationSettings, marl.Net))]
+    flags["imitate"] = [*map(flags_of, (ImitateOptions, ImitationSettings, Net))]
     for command in ("train", "league"):
         flags[command] = training_flags(command == "league", *PATHS).values()
     for command, groups in flags.items():
