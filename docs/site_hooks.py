@@ -15,7 +15,9 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 LINK = re.compile(r"(?<=\]\()(?!\w+://|#)([^)#\s]+)")
 MODULES = ("marl", "marl.league", "marl.report", "marl.testing", "marl_envs")
-MODULES += tuple(f"marl_envs.{name}" for name in ("boards", "ecosystem", "games", "skirmish"))
+MODULES += tuple(
+    f"marl_envs.{name}" for name in ("boards", "ecosystem", "frontier", "games", "skirmish")
+)
 API_MARK = "<!-- The site lists every public name here. -->"
 
 

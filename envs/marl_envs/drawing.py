@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 Colour = tuple[int, int, int]
-Shape = Literal["circle", "triangle", "square", "diamond", "ring", "cross", "dot"]
+Place = tuple[float, float]
+Shape = Literal["circle", "triangle", "square", "diamond", "ring", "cross", "dot", "castle"]
 
 INK: Final = (236, 238, 242)
 DIM: Final = (140, 147, 162)
@@ -35,9 +36,11 @@ class Canvas:
         self._image.paste(Image.fromarray(board), (self._left, _BAR))
         self._pen = ImageDraw.Draw(self._image)
 
-    def stamp(self, x: int, y: int, shape: Shape, colour: Colour, scale: float = 1.0) -> None:
-        """Draw a shape in the middle of a cell."""
-        self._stamp(*self._corner(x, y), shape, colour, self.cell, scale)
+    def stamp(self, x: float, y: float, shape: Shape, colour: Colour, scale: float = 1.0) -> None:
+        """Draw a shape in the middle of a cell, or between cells."""
+        span = max(1, scale)
+        corner = self._corner(x - (span - 1) / 2, y - (span - 1) / 2)
+        self._stamp(*corner, shape, colour, round(span * self.cell), scale / span)
 
     def label(self, x: int, y: int, text: str) -> None:
         """Write in the middle of a cell, if cells are large enough to read it."""
@@ -46,7 +49,7 @@ class Canvas:
             middle = left + self.cell / 2, top + self.cell / 2
             self._pen.text(middle, text, INK, _font(self.cell // 2), "mm")
 
-    def gauge(self, x: int, y: int, share: float, colour: Colour) -> None:
+    def gauge(self, x: float, y: float, share: float, colour: Colour) -> None:
         """Draw a bar along the foot of a cell, if cells are large enough to show one."""
         if self.cell < 12:
             return
@@ -55,7 +58,7 @@ class Canvas:
         for part, fill in ((1.0, NIGHT), (share, colour)):
             self._pen.rectangle((left, top - 3, left + round(length * part), top - 2), fill)
 
-    def link(self, start: tuple[int, int], end: tuple[int, int], colour: Colour) -> None:
+    def link(self, start: Place, end: Place, colour: Colour) -> None:
         """Draw a line from the middle of one cell towards another, two thirds of the way."""
         (x, y), (far_x, far_y) = self._corner(*start), self._corner(*end)
         middle = self.cell / 2
@@ -79,8 +82,8 @@ class Canvas:
     def pixels(self) -> NDArray[np.uint8]:
         return np.array(self._image)
 
-    def _corner(self, x: int, y: int) -> tuple[int, int]:
-        return self._left + x * self.cell, _BAR + y * self.cell
+    def _corner(self, x: float, y: float) -> tuple[int, int]:
+        return self._left + round(x * self.cell), _BAR + round(y * self.cell)
 
     def _stamp(
         self, left: int, top: int, shape: Shape, colour: Colour, size: int, scale: float
@@ -116,6 +119,15 @@ def _stencil(shape: Shape, size: int, scale: float) -> Image.Image:
         low, _, high, _ = box(0.75)
         for line in ((low, low, high, high), (low, high, high, low)):
             pen.line(line, 255, max(2, full // 9))
+    elif shape == "castle":
+        low, _, high, _ = box(1.0)
+        fifth = (high - low) / 5
+        pen.rectangle(box(1.0), 255)
+        for gap in (1, 3):
+            pen.rectangle((low + gap * fifth, low, low + (gap + 1) * fifth, low + fifth), 0)
+        pen.rounded_rectangle(
+            (middle - fifth * 0.7, high - 2 * fifth, middle + fifth * 0.7, full), fifth, 0
+        )
     elif shape == "triangle":
         pen.regular_polygon((middle, middle + radius * 0.25, radius * 1.25), 3, fill=255)
     else:

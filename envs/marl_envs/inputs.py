@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Discrete, MultiDiscrete
 from numpy.typing import ArrayLike, NDArray
 
 from marl_envs.compiled import kernel
@@ -110,6 +110,10 @@ class InputChecks:
         check_range("A slot", order.slot, slots.start, slots.stop)
         if isinstance(space, Discrete):
             check_range("An action", action, *_actions(space))
+        elif isinstance(space, MultiDiscrete):
+            parts = np.reshape(action, (count, space.nvec.size)).T
+            for part, start, size in zip(parts, space.start.flat, space.nvec.flat, strict=True):
+                check_range("An action", part, int(start), int(start + size))
         elif not np.isfinite(action).all():
             raise ValueError("An action must not be NaN or infinite")
 

@@ -7,12 +7,30 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 
-def space_mask(space: Space[Any], flat: NDArray[np.int8]) -> Any:
-    """A mask with a flag for each option of each choice, as `space.sample` takes it."""
+def space_mask(space: Space[Any], legal: NDArray[np.int8]) -> Any:
+    """A mask with a flag for each option of each choice, as `space.sample` takes it.
+
+    A table of legal pairs stays as it is.
+    """
+    if legal.ndim == 2:
+        return legal
     if isinstance(space, spaces.MultiBinary):
         # 0 and 1 force that value, and 2 leaves the bit free.
-        zero, one = flat.reshape(-1, 2).T
+        zero, one = legal.reshape(-1, 2).T
         return np.where(zero == one, np.int8(2), one).reshape(space.shape)
     if isinstance(space, spaces.MultiDiscrete):
-        return tuple(np.split(flat, np.cumsum(space.nvec)[:-1]))
-    return flat
+        return tuple(np.split(legal, np.cumsum(space.nvec)[:-1]))
+    return legal
+
+
+class VerbAndTarget(spaces.MultiDiscrete[np.int64]):
+    """MultiDiscrete([verbs, targets]), whose `sample` also takes a table of the legal pairs.
+
+    PettingZoo's tests, and most loops of random play, pass the info's mask to `sample`.
+    """
+
+    def sample(self, mask: Any = None, probability: Any = None) -> NDArray[np.int64]:
+        if not isinstance(mask, np.ndarray):
+            return super().sample(mask, probability)
+        verb = self.np_random.choice(np.flatnonzero(mask.any(axis=1)))
+        return np.array([verb, self.np_random.choice(np.flatnonzero(mask[verb]))])

@@ -16,7 +16,10 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Kind:
-    """Agents that share spaces. Each space is a Box, Discrete, MultiDiscrete or MultiBinary."""
+    """Agents that share spaces. Each space is a Box, Discrete, MultiDiscrete or MultiBinary.
+
+    An observation may also be a Dict of those, whose column is then a structured array.
+    """
 
     name: str
     observation_space: Space[Any]

@@ -122,7 +122,7 @@ class OneWorld:
         numbers = slots if group.number is None else group.number.tolist()
         teams = [group.kind] * len(slots) if group.team is None else group.team.tolist()
         # Copies, because the env may overwrite its arrays in the next step.
-        observations = np.array(group.obs, kind.observation_space.dtype)
+        observations = _each_observation(kind.observation_space, group.obs)
         masks = None if group.mask is None else _space_masks(kind.action_space, group.mask)
         ids, asked, asked_slots = [], [], []
         for entry, flags in enumerate(group.flags.tolist()):
@@ -148,9 +148,16 @@ class OneWorld:
         return ids
 
 
+def _each_observation(space: Space[Any], column: NDArray[Any]) -> list[Any]:
+    if not isinstance(space, spaces.Dict):
+        return list(np.array(column, space.dtype))
+    parts = [_each_observation(part, column[key]) for key, part in space.items()]
+    return [dict(zip(space, entry, strict=True)) for entry in zip(*parts, strict=True)]
+
+
 def _space_masks(space: Space[Any], mask: NDArray[np.bool_]) -> list[Any]:
-    """Each entry's mask in the form that `space.sample` takes."""
-    legal = (mask | ~mask.any(axis=1, keepdims=True)).astype(np.int8)
+    """Each entry's mask in the form that `space.sample` takes, or its table of legal pairs."""
+    legal = (mask | ~mask.any(axis=tuple(range(1, mask.ndim)), keepdims=True)).astype(np.int8)
     return [space_mask(space, row) for row in legal]
 
 

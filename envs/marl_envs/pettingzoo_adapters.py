@@ -1,11 +1,12 @@
 """The PettingZoo faces of a native env."""
 
 from collections import deque
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.vector.utils import create_empty_array
+from gymnasium.vector.utils import batch_space, create_empty_array, iterate
 from numpy.typing import NDArray
 from pettingzoo import AECEnv, ParallelEnv
 
@@ -136,9 +137,9 @@ class AECFace(_Face, AECEnv[str, Any, Any]):  # type: ignore[misc]
     def observe(self, agent: str) -> Any:
         """The agent's latest observation, or zeros if it has had none."""
         if agent in self._observations:
-            return self._observations[agent].copy()
-        zeros: Any = create_empty_array(self.observation_space(agent), n=1)
-        return zeros[0]
+            return deepcopy(self._observations[agent])
+        space = self.observation_space(agent)
+        return next(iter(iterate(batch_space(space), create_empty_array(space, n=1))))
 
     def step(self, action: Any) -> None:
         if not self.agents:

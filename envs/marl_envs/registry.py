@@ -18,6 +18,7 @@ _FORAGING_ID: Final = re.compile(
 NATIVE_ENVS: Final[dict[str, str]] = {
     "churn/skirmish-v0": "marl_envs.skirmish:Skirmish",
     "churn/ecosystem-v0": "marl_envs.ecosystem:Ecosystem",
+    "churn/frontier-v0": "marl_envs.frontier:Frontier",
     "churn/rps-v0": "marl_envs.games:RockPaperScissors",
     "churn/kuhn-v0": "marl_envs.games:KuhnPoker",
     "churn/leduc-v0": "marl_envs.games:LeducPoker",

@@ -37,7 +37,7 @@ class Group:
     reward: NDArray[np.floating[Any]]
     obs: NDArray[Any]
     mask: NDArray[np.bool_] | None = None
-    """Legal actions, [entries, choices]. A row with none means that all are legal."""
+    """Legal actions, [entries, choices] or [entries, verbs, targets]. None legal means all."""
     number: NDArray[np.integer[Any]] | None = None
     """The number in the agent's id. Defaults to the slot."""
     team: NDArray[np.integer[Any]] | None = None

@@ -5,6 +5,7 @@ import numpy as np
 from marl_envs import ACTS, Orders, make_native
 
 SKIRMISH, ECOSYSTEM = "churn/skirmish-v0", "churn/ecosystem-v0"
+FRONTIER = "churn/frontier-v0"
 
 
 def started(env_id, seeds, **settings):
@@ -30,6 +31,10 @@ def entries(tick, world):
 
 def scramble(obs, mask):
     """Legal actions [entries] that look random, but depend only on what each agent sees."""
+    if mask.ndim == 3:
+        flat = obs.view(np.float32).reshape(len(obs), obs.itemsize // 4)
+        pairs = scramble(flat, mask.reshape(len(mask), mask.shape[1] * mask.shape[2]))
+        return np.stack(np.divmod(pairs, mask.shape[2]), axis=1)
     key = obs.view(np.uint32).astype(np.int64) % 1009 @ np.arange(1, obs.shape[1] + 1)
     rank = key % 997 % mask.sum(axis=1)
     return (mask.cumsum(axis=1) > rank[:, None]).argmax(axis=1)
@@ -59,8 +64,9 @@ def as_chooser(bot):
     def choose(obs, mask):
         rows = zip(obs, mask.astype(np.int8), strict=True)
         actions = np.array([bot(seen, {"action_mask": legal}) for seen, legal in rows], np.int64)
-        assert mask[np.arange(len(mask)), actions].all(), "a bot broke its mask"
-        return actions
+        parts = actions.reshape(len(mask), mask.ndim - 1)
+        assert mask[np.arange(len(mask)), *parts.T].all(), "a bot broke its mask"
+        return parts if mask.ndim == 3 else actions
 
     return choose
 

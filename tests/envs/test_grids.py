@@ -1,4 +1,4 @@
-"""What skirmish and the ecosystem both promise."""
+"""What skirmish, the ecosystem and frontier all promise."""
 
 import hashlib
 import itertools
@@ -13,31 +13,48 @@ from pettingzoo import test as official
 
 from marl_envs import ACTS, BORN, ENDED, TERMINATED, TRUNCATED, make_native
 from marl_envs.rng import below, new_streams, uniform
-from tests.envs.driving import ECOSYSTEM, SKIRMISH, entries, orders_for, run, scramble, started
+from tests.envs.driving import (
+    ECOSYSTEM,
+    FRONTIER,
+    SKIRMISH,
+    entries,
+    orders_for,
+    run,
+    scramble,
+    started,
+)
 
 SMALL = {SKIRMISH: {"max_cycles": 60}, ECOSYSTEM: {"size": 10, "predators": 4, "max_cycles": 60}}
-both = pytest.mark.parametrize("env_id", list(SMALL))
+SMALL[FRONTIER] = {"max_cycles": 60}
+each = pytest.mark.parametrize("env_id", list(SMALL))
 
 
 def face(api, env_id, **settings):
     return pettingzoo.make(api, env_id, **SMALL[env_id], **settings)
 
 
-@both
+@each
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_pettingzoo_accepts_both_faces(env_id):
     official.parallel_api_test(face("parallel", env_id), num_cycles=100)
     official.parallel_seed_test(lambda: face("parallel", env_id))
     official.api_test(face("aec", env_id), num_cycles=100)
     official.seed_test(lambda: face("aec", env_id), num_cycles=30)
-    official.state_test(face("aec", env_id), face("parallel", env_id))
+    if env_id != FRONTIER:
+        official.state_test(face("aec", env_id), face("parallel", env_id))
+
+
+def as_row(obs):
+    if not isinstance(obs, dict):
+        return obs[None]
+    return np.array([tuple(obs.values())], [(key, "f4", part.shape) for key, part in obs.items()])
 
 
 def scrambled(obs, info):
-    return int(scramble(obs[None], info["action_mask"][None] > 0)[0])
+    return scramble(as_row(obs), info["action_mask"][None] > 0)[0]
 
 
-@both
+@each
 def test_faces_agree_with_the_arrays_tick_for_tick(env_id):
     native = started(env_id, [9, 5], **SMALL[env_id])
     parallel, aec = face("parallel", env_id), face("aec", env_id)
@@ -53,7 +70,7 @@ def test_faces_agree_with_the_arrays_tick_for_tick(env_id):
             agent: (
                 TERMINATED * terminated[agent] + TRUNCATED * truncated[agent],
                 rewards[agent],
-                obs[agent].tobytes(),
+                as_row(obs[agent]).tobytes(),
                 infos[agent]["action_mask"].tobytes(),
             )
             for agent in obs
@@ -62,7 +79,7 @@ def test_faces_agree_with_the_arrays_tick_for_tick(env_id):
             agent = aec.agent_selection
             seen, reward, ended, cut, info = aec.last()
             flags = TERMINATED * ended + TRUNCATED * cut
-            assert expected.pop(agent)[:3] == (flags, reward, seen.tobytes())
+            assert expected.pop(agent)[:3] == (flags, reward, as_row(seen).tobytes())
             aec.step(None if flags else scrambled(seen, info))
         if parallel.agents:
             assert parallel.outcome() is None
@@ -73,7 +90,7 @@ def test_faces_agree_with_the_arrays_tick_for_tick(env_id):
     assert parallel.outcome() == aec.outcome() == scores
 
 
-@both
+@each
 def test_ticks_keep_the_protocol(env_id):
     env = started(env_id, range(8), **SMALL[env_id])
     living, ids, late_births, early_deaths = {}, set(), 0, 0
@@ -81,7 +98,8 @@ def test_ticks_keep_the_protocol(env_id):
         listed = {}
         for group in tick.groups:
             assert (np.diff(group.world) >= 0).all()
-            assert (np.abs(group.obs) <= 1).all() and (group.reward >= 0).all()
+            assert (np.abs(group.obs.view(np.float32)) <= 1).all()
+            assert env_id == FRONTIER or (group.reward >= 0).all()
             columns = (group.world, group.slot, group.team, group.number, group.flags)
             for world, slot, team, number, flags in np.column_stack(columns).tolist():
                 agent = (world, team, number)
@@ -101,7 +119,7 @@ def test_ticks_keep_the_protocol(env_id):
     assert late_births > 0 and early_deaths > 0 and not living
 
 
-@both
+@each
 def test_a_world_ignores_its_neighbours_and_its_past(env_id):
     alone = [entries(tick, 0) for tick in run(started(env_id, [7], **SMALL[env_id]), [0])]
     env, worlds = started(env_id, [1, 2, 3], **SMALL[env_id]), np.arange(3)
@@ -112,7 +130,7 @@ def test_a_world_ignores_its_neighbours_and_its_past(env_id):
     assert alone[0] != entries(started(env_id, [8], **SMALL[env_id]).observe(worlds[:1]), 0)
 
 
-@both
+@each
 def test_restore_resumes_exactly(env_id):
     env, worlds = started(env_id, [1, 2], **SMALL[env_id]), np.arange(2)
     for _ in range(20):
@@ -128,17 +146,22 @@ def test_restore_resumes_exactly(env_id):
         fresh.restore(saved)
 
 
-@both
+@each
 def test_a_pickled_face_plays_on(env_id):
     env = face("parallel", env_id)
     env.reset(seed=0)
     twin = pickle.loads(pickle.dumps(env))
-    actions = dict.fromkeys(env.agents, 1)
+    actions = dict.fromkeys(env.agents, (1, 1) if env_id == FRONTIER else 1)
     np.testing.assert_equal(twin.step(actions), env.step(actions))
 
 
 @pytest.mark.parametrize(
-    ("env_id", "digest"), [(SKIRMISH, "58807ed93f93e568"), (ECOSYSTEM, "f02c868a7c7bcf85")]
+    ("env_id", "digest"),
+    [
+        (SKIRMISH, "58807ed93f93e568"),
+        (ECOSYSTEM, "f02c868a7c7bcf85"),
+        (FRONTIER, "0b7ebd3fbbf9dc94"),
+    ],
 )
 def test_a_recorded_episode_pins_the_version(env_id, digest):
     """Once released, a change that moves a digest needs a new version in the env's id."""
@@ -147,14 +170,20 @@ def test_a_recorded_episode_pins_the_version(env_id, digest):
         for group in tick.groups:
             for column in (group.team, group.number, group.flags, group.mask):
                 record.update(column.astype("<i8").tobytes())
-            for column in (group.obs, group.reward):
+            for column in (group.obs.view(np.float32), group.reward):
                 record.update(np.rint(column.astype(float) * 1009).astype("<i8").tobytes())
     assert record.hexdigest()[:16] == digest
 
 
 @pytest.mark.parametrize(
     ("env_id", "settings"),
-    [(SKIRMISH, {}), (SKIRMISH, {"units": 1000}), (ECOSYSTEM, {}), (ECOSYSTEM, {"size": 2})],
+    [
+        (SKIRMISH, {}),
+        (SKIRMISH, {"units": 1000}),
+        (ECOSYSTEM, {}),
+        (ECOSYSTEM, {"size": 2}),
+        (FRONTIER, {}),
+    ],
 )
 def test_frames_keep_their_size_and_follow_the_play(env_id, settings):
     env = started(env_id, [0], **settings)
@@ -175,6 +204,7 @@ def test_frames_keep_their_size_and_follow_the_play(env_id, settings):
         (ECOSYSTEM, {"cover": float("nan")}, "cover must be a number from 0 to 1"),
         (ECOSYSTEM, {"predators": 0}, "predators"),
         (ECOSYSTEM, {"size": 3, "prey": 6, "predators": 4}, "do not fit"),
+        (FRONTIER, {"units": 2}, "units must be a whole number from 3"),
         ("churn/skirmsh-v0", {}, "Did you mean 'churn/skirmish-v0'"),
     ],
 )

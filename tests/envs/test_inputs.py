@@ -11,6 +11,7 @@ from marl_envs.boards import minimax
 ENVS = {
     "churn/skirmish-v0": {"units": 2, "max_cycles": 30},
     "churn/ecosystem-v0": {"size": 8, "max_cycles": 30},
+    "churn/frontier-v0": {"units": 4, "max_cycles": 30},
     "churn/kuhn-v0": {},
     "churn/rps-v0": {},
     "fast/tictactoe-v3": {},
@@ -32,7 +33,9 @@ def random_orders(env, rng):
     orders = []
     for group in env.observe(WORLDS).groups:
         acts = group.flags & ACTS > 0
-        action = rng.integers(env.kinds[group.kind].action_space.n, size=acts.sum())
+        space = env.kinds[group.kind].action_space
+        sizes = space.nvec if space.shape else space.n
+        action = rng.integers(sizes, size=(acts.sum(), *space.shape))
         world, slot = group.world[acts], group.slot[acts]
         orders.append(Orders(kind=group.kind, world=world, slot=slot, action=action))
     return orders
@@ -73,6 +76,7 @@ def test_every_state_that_play_reaches_can_be_restored(name):
     [
         ("churn/skirmish-v0", "tick grid units"),
         ("churn/ecosystem-v0", "tick grid occupant animals roster totals grazed"),
+        ("churn/frontier-v0", "tick things"),
         ("churn/kuhn-v0", "position"),
         ("fast/tictactoe-v3", "states"),
         ("fast/simple_speaker_listener-v4", "goal"),
@@ -87,7 +91,7 @@ def test_a_state_with_a_wrong_index_is_not_restored(name, arrays):
         np.testing.assert_equal(env.save(), saved)
 
 
-@pytest.mark.parametrize("name", ["churn/skirmish-v0", "churn/ecosystem-v0"])
+@pytest.mark.parametrize("name", ["churn/skirmish-v0", "churn/ecosystem-v0", "churn/frontier-v0"])
 def test_a_world_is_not_stepped_past_its_end(name):
     env = started(name)
     with pytest.raises(ValueError, match="reset it first"):

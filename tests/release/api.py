@@ -47,6 +47,7 @@ MODULES = (
     "marl_envs",
     "marl_envs.boards",
     "marl_envs.ecosystem",
+    "marl_envs.frontier",
     "marl_envs.games",
     "marl_envs.skirmish",
 )

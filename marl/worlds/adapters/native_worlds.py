@@ -13,7 +13,7 @@ from marl.limits import MAX_LIVING_AGENTS
 from marl.worlds import faults
 from marl.worlds.base import NO_WORLDS, Picture, States, Worlds
 from marl.worlds.calls import call_method, native_outcomes, optional_state
-from marl.worlds.codecs import as_flags
+from marl.worlds.codecs import ActionCodec, as_flags
 from marl.worlds.faults import ENV_ERRORS, Fault
 from marl.worlds.groups import ARRAYS, select
 from marl.worlds.spaces import Spaces
@@ -128,8 +128,6 @@ class NativeWorlds(Worlds):
             group = self._checked(self._shaped(group))
             if group.flags.tobytes().translate(None, _USUAL):  # Quicker than numpy.
                 group = self._with_plain_flags(group, tick)
-            if group.mask is not None:
-                group.mask = self.kinds[group.kind].action.open_empty_masks(group.mask)
             if self._infos:
                 group.infos = self._read_infos(group)
             if len(group.world):
@@ -168,6 +166,8 @@ class NativeWorlds(Worlds):
         if group.team is None:
             group.team = np.full(count, group.kind)
         shapes = {"obs": pair.obs.dtype.shape, "mask": (pair.action.mask_width,)}
+        if np.ndim(group.mask) == 3 and pair.action.pairs:
+            shapes["mask"] = pair.action.pairs.shape
         for name in ARRAYS:
             column, shape = getattr(group, name), (count, *shapes.get(name, ()))
             if column is not None and getattr(column, "shape", None) != shape:
@@ -189,10 +189,8 @@ class NativeWorlds(Worlds):
         # Copies, since these wait for the next tick, and the env may reuse them in any method.
         group.obs = group.obs.copy()
         try:
-            if group.mask is not None and group.mask.dtype == np.bool_:
-                group.mask = group.mask.copy()
-            elif group.mask is not None:  # Rows without OBSERVED may hold anything.
-                group.mask = as_flags(np.where(group.flags[:, None] & OBSERVED, group.mask, 0))
+            if group.mask is not None:
+                group.mask = _packed_masks(group.mask, group.flags, pair.action)
             elif "action_mask" in (group.obs.dtype.names or ()) and pair.action.mask_width:
                 group.mask = pair.action.pack_masks(list(group.obs["action_mask"]))
         except ValueError as error:
@@ -230,9 +228,11 @@ class NativeWorlds(Worlds):
         places = zip(group.world.tolist(), group.slot.tolist(), strict=True)
         infos = [copy_info(self._env.info(world, slot)) for world, slot in places]
         if group.mask is not None:
-            masks, space = group.mask.astype(np.int8), self.kinds[group.kind].action.space
+            codec = self.kinds[group.kind].action
+            of_pairs = group.mask.shape[1] > codec.mask_width
+            masks = (codec.pair_tables(group.mask) if of_pairs else group.mask).astype(np.int8)
             for entry in np.flatnonzero(group.flags & OBSERVED).tolist():
-                infos[entry]["action_mask"] = space_mask(space, masks[entry])
+                infos[entry]["action_mask"] = space_mask(codec.space, masks[entry])
         return infos
 
     def _add_parents_to_infos(self, groups: Sequence[Group]) -> None:
@@ -293,6 +293,15 @@ class _Located(Exception):
 
     def __init__(self, error: MarlError) -> None:
         self.error = error
+
+
+def _packed_masks(
+    masks: NDArray[Any], flags: NDArray[Any], codec: ActionCodec
+) -> NDArray[np.bool_]:
+    """A copy of a native env's masks, as flat rows."""
+    if masks.dtype != np.bool_:  # Rows without OBSERVED may hold anything.
+        masks = as_flags(np.where(flags & OBSERVED, masks.T, 0).T)
+    return codec.pack_pairs(masks) if masks.ndim == 3 else codec.open_empty_masks(masks.copy())
 
 
 def _first_unknown_parent(groups: Sequence[Group]) -> tuple[Group, int] | None:
