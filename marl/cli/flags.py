@@ -20,6 +20,7 @@ _REPEATED = {
     "env_arg": "KEY=VALUE",
     "assign": "PATTERN=NAME",
     "teams": "PATTERN=NAME",
+    "targets": "[PART=]LIST",
     "vary": "KEY=A,B,...",
 }
 _METAVARS = {

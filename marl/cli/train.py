@@ -160,7 +160,9 @@ def flat_setting(flag: Flag, typed: Any) -> tuple[str, Any]:
     """A flag's words as the name and the value that `make_plan` takes."""
     if flag.name == "env_arg":
         return "env_args", env_args(typed)
-    if flag.name in ("assign", "teams"):
+    if flag.name == "targets" and len(typed) == 1 and "=" not in typed[0]:
+        return flag.name, typed[0]
+    if flag.name in ("assign", "teams", "targets"):
         return flag.name, pairs(flag.name, typed)
     if not flag.item:
         return flag.name, typed

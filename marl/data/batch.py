@@ -191,8 +191,10 @@ def _join_tables(tables: list[Table], starts: Array) -> Table:
         if mixed:
             part["obs"], part["action"] = _env_form(table)
         elif masks := [other.columns["mask"] for other in tables if "mask" in other.columns]:
-            # A table has this column only once a mask was given. Until then, all was legal.
-            part.setdefault("mask", np.ones((len(table), masks[0].shape[1]), np.bool_))
+            # A table has this column, or its legal pairs, only once the env has given them.
+            own = part.get("mask", np.ones((len(table), 0), np.bool_))
+            if missing := max(mask.shape[1] for mask in masks) - own.shape[1]:
+                part["mask"] = np.pad(own, ((0, 0), (0, missing)), constant_values=True)
         if several_policies or any("policy" in other.columns for other in tables):
             part.setdefault("policy", objects([table.policy] * len(table)))
         parts.append(part)

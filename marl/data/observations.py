@@ -19,7 +19,7 @@ class Observations:
     obs: Array
     """Packed: a structured array for a Dict or a Tuple. Valid until the next tick."""
     mask: Array | None
-    """The legal actions [rows, options], if the env gives them."""
+    """The legal actions [rows, options], if the env gives them. A table of pairs may follow."""
     infos: Array | None
     """A dict per row, if an actor or an algorithm needs infos."""
 

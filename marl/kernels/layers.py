@@ -20,7 +20,7 @@ Step = int | np.int64
 NARROWEST = 96
 """Narrower inputs gain nothing from being sparse."""
 _DENSEST = 0.25
-_NEGLIGIBLE = f32(1e-25)
+NEGLIGIBLE = f32(1e-25)
 """A smaller gradient, as of an unlikely action, makes subnormal numbers, which slow a product."""
 _LARGEST_BASELINE = 8.0
 """A larger one would cost the other rows their precision."""
@@ -99,7 +99,7 @@ def _take(starts: Array, columns: Array, values: Array, rows: Array) -> tuple[Ar
 
 
 @kernel
-def _aligned(size: int) -> Array:
+def aligned(size: int) -> Array:
     """Starts on a cache line, since a vector load across two lines costs double."""
     room = np.empty(size + NARROW, f32)
     skip = -np.int64(room.ctypes.data) % 64 // 4
@@ -204,7 +204,7 @@ def forward(
     padded, rooms, places, sources = _layout(widths)
     rows, depth, sparse = len(inputs), len(widths) - 1, len(starts) > 0
     zero, one = np.int64(0), np.int64(1)
-    weights = _aligned(places[-1])  # Each layer's bias, then its weight as [inputs, outputs].
+    weights = aligned(places[-1])  # Each layer's bias, then its weight as [inputs, outputs].
     _clear(weights)
     for layer in range(depth):
         below, above, width = widths[layer], widths[layer + 1], padded[layer + 1]
@@ -217,7 +217,7 @@ def forward(
         rooms -= rooms[1]  # The inputs need no room.
 
     outputs = np.empty((rows, widths[-1]), f32)
-    kept = _aligned(rooms[-1] * (-(-rows // BLOCK) if keep else 1))
+    kept = aligned(rooms[-1] * (-(-rows // BLOCK) if keep else 1))
     for first in range(0, rows, BLOCK):
         count, block = min(BLOCK, rows - first), kept[first // BLOCK * rooms[-1] * keep :]
         if not sparse:
@@ -269,13 +269,13 @@ def backward(
     if sparse:
         rooms -= rooms[1]
     # Each layer's bias, then its weight as [outputs, inputs], or transposed for a sparse layer.
-    weights, sums, widest = _aligned(places[-1]), _aligned(places[-1]), padded.max()
+    weights, sums, widest = aligned(places[-1]), aligned(places[-1]), padded.max()
     _clear(sums)
     for layer in range(0 if len(input_gradient) else 1, depth):
         below, own = widths[layer], weights[places[layer] : places[layer + 1]]
         _clear(own)
         _copy(own, padded[layer], parameters[sources[layer] :], below, widths[layer + 1], below)
-    upper, lower, zeros = _aligned(BLOCK * widest), _aligned(BLOCK * widest), np.zeros(widest, f32)
+    upper, lower, zeros = aligned(BLOCK * widest), aligned(BLOCK * widest), np.zeros(widest, f32)
 
     for first in range(0, rows, BLOCK):
         count, block = min(BLOCK, rows - first), kept[first // BLOCK * rooms[-1] :]
@@ -283,7 +283,7 @@ def backward(
         given = output_gradient.reshape(-1)[first * widths[-1] :]
         _copy(upper, padded[-1], given, widths[-1], count, widths[-1])
         for i in range(count * padded[-1]):
-            upper[i] = f32(0) if abs(upper[i]) < _NEGLIGIBLE else upper[i]
+            upper[i] = f32(0) if abs(upper[i]) < NEGLIGIBLE else upper[i]
         for layer in range(depth - 1, -1, -1):
             below, width, own = padded[layer], padded[layer + 1], sums[places[layer] :]
             if len(gradient):
@@ -363,7 +363,7 @@ def listed_backward(
     for row in range(len(listed)):
         for place in range(listed.shape[1]):
             output, given = listed[row, place], output_gradient[row, place]
-            if output >= 0 and not abs(given) < _NEGLIGIBLE:
+            if output >= 0 and not abs(given) < NEGLIGIBLE:
                 of_bias[output] += given
                 for i in range(inputs.shape[1]):
                     of_inputs[row, i] += given * weight[output, i]

@@ -102,8 +102,7 @@ def check_decisions(decided: object, seen: Observations) -> dict[str, Array]:
         or ((chosen % 1 != 0) | (chosen < 0) | (chosen >= codec.sizes)).any()
     ):
         raise BadDecision(f"is outside {codec.space}; choices count from 0")
-    options = chosen.astype(np.int64) + codec.starts
-    if seen.mask is not None and not np.take_along_axis(seen.mask, options, axis=1).all():
-        raise BadDecision("is one that the action mask forbids")
     actions[...] = given.reshape(actions.shape)
+    if seen.mask is not None and not codec.allows(seen.mask, actions).all():
+        raise BadDecision("is one that the action mask forbids")
     return columns | {"action": actions}

@@ -1,10 +1,11 @@
 """Action distributions: in numpy for acting, in torch for learning."""
 
 import contextlib
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor
 
 from marl.data.batch import Array
@@ -12,7 +13,7 @@ from marl.kernels import check_shape, choices, f32
 from marl.kernels.autograd import as_node
 from marl.kernels.choices import HALF_LOG_TAU, ILLEGAL
 from marl.policies.tensors import tensor
-from marl.worlds.codecs import ActionCodec
+from marl.worlds.codecs import ActionCodec, Pairs
 
 _BARRIER_ACTIONS = 4
 """More legal actions share the log barrier of this many, or bad ones would fill the policy."""
@@ -21,6 +22,18 @@ _NO_MASK, _NO_LOG_STD = np.zeros((0, 0), np.bool_), np.zeros(0, f32)
 
 def full_mask(mask: Array | None, rows: int, codec: ActionCodec) -> Array:
     return np.ones((rows, codec.mask_width), np.bool_) if mask is None else mask
+
+
+def _by_verb(codec: ActionCodec, outputs: Array | Tensor, means: int) -> bool:
+    """Whether the outputs are the verbs' logits, then the other choices' for each verb."""
+    pairs = codec.pairs
+    if pairs is None or pairs.verbs == 1:
+        return False
+    return outputs.shape[1:] == (pairs.verbs + pairs.size + means,)
+
+
+def _has_table(codec: ActionCodec, mask: Array | Tensor | None) -> bool:
+    return bool(codec.pairs) and mask is not None and mask.shape[1:] == (codec.pair_mask_width,)
 
 
 def sample_actions(
@@ -35,13 +48,15 @@ def sample_actions(
     """The columns "action", in the policy's form, and "log_prob".
 
     `outputs` is [rows, logits of every choice + means]. `log_std` is [means]. Without it there
-    are no means, and real numbers are left at 0.
+    are no means, and real numbers are left at 0. Logits and masks may depend on the verb.
     """
     rows = len(epsilon)
     mask = full_mask(mask, rows, codec)
     means = 0 if log_std is None else codec.reals
-    check_shape("the policy's logits", outputs, (rows, codec.mask_width + means))
-    check_shape("the action mask", mask, (rows, codec.mask_width))
+    by_verb, has_table = _by_verb(codec, outputs, means), _has_table(codec, mask)
+    width = outputs.shape[1] if by_verb else codec.mask_width + means
+    check_shape("the policy's logits", outputs, (rows, width))
+    check_shape("the action mask", mask, (rows, mask.shape[1] if has_table else codec.mask_width))
     if codec.discrete:
         probabilities = choices.choice_probabilities(outputs, mask, greedy, epsilon)
         actions, log_prob = choices.draw_choices(probabilities, rng.random(rows))
@@ -51,8 +66,15 @@ def sample_actions(
     explores = epsilon.any()
     exploring = (rng.random(rows) < epsilon).astype(np.float64) if explores else epsilon
     by_policy, by_chance = 1 - epsilon, epsilon
-    for choice, (start, size) in enumerate(zip(codec.starts, codec.sizes, strict=True)):
-        logits, legal = (part[:, start : start + size].copy() for part in (outputs, mask))
+    pairs, order, options = codec.pairs if by_verb or has_table else None, [], outputs
+    if pairs:
+        order.append(pairs.verb)
+        if by_verb:
+            options = np.empty((rows, codec.mask_width), outputs.dtype)
+            options[:, pairs.verb_options] = outputs[:, : pairs.verbs]
+    for choice in dict.fromkeys([*order, *range(len(codec.sizes))]):
+        start, size = codec.starts[choice], codec.sizes[choice]
+        logits, legal = (part[:, start : start + size].copy() for part in (options, mask))
         probabilities = choices.choice_probabilities(logits, legal, greedy, exploring)
         chosen, part_log_prob = choices.draw_choices(probabilities, rng.random(rows))
         actions[:, choice] = chosen
@@ -61,13 +83,55 @@ def sample_actions(
             own = choices.choice_probabilities(logits, legal, greedy, np.zeros(rows))
             by_policy = by_policy * own[np.arange(rows), chosen]
             by_chance = by_chance / legal.sum(axis=1)
+        if pairs and choice == pairs.verb:
+            mask = pairs.given(mask, chosen)
+            if by_verb:
+                tables = outputs[:, pairs.verbs : width - means].reshape(rows, *pairs.shape)
+                options[:, pairs.other_options] = tables[np.arange(rows), chosen]
     if explores:
         log_prob[:] = np.log(by_policy + by_chance)
     if log_std is not None:
         noise = rng.standard_normal((rows, codec.reals), np.float32) * (not greedy)
-        actions[:, len(codec.sizes) :] = outputs[:, codec.mask_width :] + noise * np.exp(log_std)
+        actions[:, len(codec.sizes) :] = outputs[:, width - means :] + noise * np.exp(log_std)
         log_prob -= (0.5 * noise**2 + log_std + HALF_LOG_TAU).sum(axis=1)
     return {"action": actions, "log_prob": log_prob}
+
+
+def distribution_of(
+    codec: ActionCodec, outputs: Tensor, log_std: Tensor | None, mask: Array | None, fused: bool
+) -> "Distribution":
+    paired = _by_verb(codec, outputs, codec.reals) or _has_table(codec, mask)
+    return (PairDistribution if paired else Distribution)(codec, outputs, log_std, mask, fused)
+
+
+def _logits_by_verb(codec: ActionCodec, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The verbs' logits [rows, verbs], and the other choices' [rows, verbs, options]."""
+    pairs = codec.pairs
+    assert pairs
+    if _by_verb(codec, outputs, codec.reals):
+        verbs, tables, _ = outputs.split([pairs.verbs, pairs.size, codec.reals], dim=1)
+        return verbs, tables.unflatten(1, pairs.shape)
+    others = outputs.index_select(1, tensor(pairs.other_options, outputs.device))
+    return outputs[:, pairs.verb_options], others[:, None].expand(-1, pairs.verbs, -1)
+
+
+def given_best_verb(codec: ActionCodec, outputs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits and flags [rows, options] for each row's best legal verb, in pure torch."""
+    pairs, has_table = codec.pairs, _has_table(codec, mask)
+    if not (pairs and (has_table or _by_verb(codec, outputs, codec.reals))):
+        return outputs[:, : codec.mask_width], mask
+    verbs, tables = _logits_by_verb(codec, outputs)
+    legal, start = mask[:, pairs.verb_options], pairs.verb_options.start
+    best = verbs.masked_fill(~legal, -torch.inf).argmax(dim=1)
+
+    def chosen(verbs: Tensor, tables: Tensor) -> Tensor:
+        others = tables.gather(1, best[:, None, None].expand(-1, 1, tables.shape[2]))[:, 0]
+        return torch.cat([others[:, :start], verbs, others[:, start:]], dim=1)
+
+    if has_table:
+        flags, pairings = mask.split([codec.mask_width, pairs.size], dim=1)
+        mask = flags & chosen(legal, pairings.unflatten(1, pairs.shape))
+    return chosen(verbs, tables), mask
 
 
 class Distribution:
@@ -156,12 +220,11 @@ class Distribution:
         return log_prob, entropy
 
     def mode(self) -> Array:
-        """The likeliest actions, in the policy's form."""
-        parts = (
-            self.log_p.split(self._codec.sizes.tolist(), dim=1) if self._codec.mask_width else ()
-        )
-        columns = [*(part.argmax(dim=1, keepdim=True).float() for part in parts), self._mean]
-        return torch.cat(columns, dim=1).numpy(force=True)
+        """The greedy actions, in the policy's form."""
+        outputs, reals = self._outputs.numpy(force=True), np.zeros(self._codec.reals, f32)
+        never, rng = np.zeros(len(outputs)), np.random.default_rng(0)
+        log_std = reals if len(reals) else None
+        return sample_actions(self._codec, outputs, log_std, self._mask, never, True, rng)["action"]
 
     def log_barrier(self) -> Tensor:
         """-sum(log p) over the legal options. Its gradient lasts as p nears 0, unlike entropy's."""
@@ -172,9 +235,96 @@ class Distribution:
 
     def kl(self, other: "Distribution") -> Tensor:
         """KL(self || other), for the same rows and masks."""
+        if isinstance(other, PairDistribution):
+            return _paired(self).kl(other)
         divergence = (self.log_p.exp() * (self.log_p - other.log_p)).sum(dim=1)
         if self._log_std is not None and other._log_std is not None:
             log_ratio = self._log_std - other._log_std
             gap = (self._mean - other._mean) / other._log_std.exp()
             divergence = divergence + (((2 * log_ratio).exp() + gap**2 - 1) / 2 - log_ratio).sum(1)
         return divergence
+
+
+class PairDistribution(Distribution):
+    """The verb and any Gaussians, then the other choices given the verb.
+
+    Entropy and KL are those of the whole action, summed exactly over the verbs.
+    """
+
+    def __init__(
+        self,
+        codec: ActionCodec,
+        outputs: Tensor,
+        log_std: Tensor | None,
+        mask: Array | None,
+        fused: bool,
+    ) -> None:
+        assert codec.pairs
+        self._codec, self._outputs, self._mask, self._pairs = codec, outputs, mask, codec.pairs
+        pairs, rows = codec.pairs, outputs.shape[0]
+        if not _by_verb(codec, outputs, codec.reals):
+            check_shape("the policy's logits", outputs, (rows, codec.mask_width + codec.reals))
+        self._legal = full_mask(mask, rows, codec)
+        if not _has_table(codec, mask):
+            check_shape("the action mask", self._legal, (rows, codec.mask_width))
+        of_verb, of_others = _part_codecs(pairs, codec.reals)
+        first, others = _logits_by_verb(codec, outputs)
+        if codec.reals:
+            first = torch.cat([first, outputs[:, -codec.reals :]], dim=1)
+        self._first = Distribution(
+            of_verb, first, log_std, self._legal[:, pairs.verb_options], fused
+        )
+        tables = pairs.tables(self._legal).reshape(-1, pairs.shape[1])
+        self._others = Distribution(of_others, others.flatten(0, 1), None, tables, fused)
+        """Has a row for each verb of each row."""
+
+    @cached_property
+    @torch.enable_grad()
+    def log_p(self) -> Tensor:
+        """Log-probabilities [rows, options] of every option, whatever the other choices are."""
+        pairs, first = self._pairs, self._first.log_p
+        others = (first[:, :, None] + self._others.log_p.view(-1, *pairs.shape)).logsumexp(dim=1)
+        start = pairs.verb_options.start
+        return torch.cat([others[:, :start], first, others[:, start:]], dim=1)
+
+    def _expected(self, by_verb: Tensor) -> Tensor:
+        return (self._first.log_p.exp() * by_verb.view(-1, self._pairs.verbs)).sum(dim=1)
+
+    def log_prob_and_entropy(self, actions: Array) -> tuple[Tensor, Tensor]:
+        codec, pairs, actions = self._codec, self._pairs, np.asarray(actions)
+        check_shape("actions", actions, (self._outputs.shape[0], *codec.dtype.shape))
+        count, verbs = len(codec.sizes), actions[:, pairs.verb]
+        first = np.column_stack([verbs, actions[:, count:]])
+        others = np.delete(actions[:, :count], pairs.verb, axis=1).repeat(pairs.verbs, axis=0)
+        log_prob, entropy = self._first.log_prob_and_entropy(first)
+        given_verb, entropies = self._others.log_prob_and_entropy(others)
+        taken = np.arange(len(verbs)) * pairs.verbs + verbs.astype(np.int64)
+        given_verb = given_verb.index_select(0, tensor(taken, log_prob.device))
+        return log_prob + given_verb, entropy + self._expected(entropies)
+
+    def log_barrier(self) -> Tensor:
+        """That of the verb, and the mean of the other choices' over the legal verbs."""
+        legal = self._legal[:, self._pairs.verb_options]
+        shares = tensor(
+            (legal / legal.sum(axis=1, keepdims=True)).astype(f32), self._outputs.device
+        )
+        others = self._others.log_barrier().view(shares.shape)
+        return self._first.log_barrier() + (shares * others).sum(dim=1)
+
+    def kl(self, other: Distribution) -> Tensor:
+        other = _paired(other)
+        return self._first.kl(other._first) + self._expected(self._others.kl(other._others))
+
+
+def _paired(given: Distribution) -> PairDistribution:
+    if isinstance(given, PairDistribution):
+        return given
+    return PairDistribution(given._codec, given._outputs, given._log_std, given._mask, given._fused)
+
+
+@lru_cache(64)
+def _part_codecs(pairs: Pairs, reals: int) -> tuple[ActionCodec, ActionCodec]:
+    """Of the verb with the real numbers, and of the other choices."""
+    numbers = [spaces.Box(-1, 1, (reals,))] if reals else []
+    first = spaces.Tuple([spaces.Discrete(pairs.verbs), *numbers])
+    return ActionCodec(first), ActionCodec(spaces.MultiDiscrete(pairs.other_sizes))

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from marl.data.batch import Array
 from marl.errors import SettingsError
+from marl.policies.entities import Entities, EntityEncoder
 from marl.policies.normaliser import AllReduce, InputNormaliser
 from marl.policies.patterns import PatternEncoder, is_board
 from marl.policies.set_encoders import AttentionEncoder, Frames, GraphEncoder, SetEncoder
@@ -29,11 +30,19 @@ class Encoder(nn.Module):
     """Flattens what it can. An image, a sequence, a graph or an own encoder is a part by itself.
 
     `extras` are more flat inputs, of which `scaled_extras` says which columns to standardise.
+    `lists` are the parts that are read as entities, which a target may name.
     """
 
-    def __init__(self, codec: ObsCodec, net: Net, frames: int, scaled_extras: Array) -> None:
+    def __init__(
+        self,
+        codec: ObsCodec,
+        net: Net,
+        frames: int,
+        scaled_extras: Array,
+        lists: Collection[Path] = (),
+    ) -> None:
         super().__init__()
-        self._codec, self._net = codec, net
+        self._codec, self._net, self._lists = codec, net, lists
         # A graph is one part, though it is stored as several sequences.
         wholes = {
             path[:-1] if path[:-1] in codec.graphs else path: leaf for path, leaf in codec.leaves
@@ -41,7 +50,9 @@ class Encoder(nn.Module):
         wholes |= codec.graphs
         masks = [path for path in wholes if path[:1] == ("action_mask",) and len(wholes) > 1]
         read = {path: wholes[path] for path in wholes if path not in masks and net.encoder is None}
-        flat = {path: leaf for path, leaf in read.items() if _is_flat(leaf, net)}
+        flat = {
+            path: leaf for path, leaf in read.items() if _is_flat(leaf, net) and path not in lists
+        }
         self.flat_parts = FlatParts(list(flat.items()), net)
         scaled = self.flat_parts.needs_scaling(net.normalise) * frames
         self.normaliser = InputNormaliser(np.concatenate([*scaled, scaled_extras]))
@@ -61,6 +72,8 @@ class Encoder(nn.Module):
         def of_one(codec: ObsCodec) -> Encoder:
             return Encoder(codec, net, 1, np.zeros(0, np.bool_))
 
+        if path in self._lists:
+            return EntityEncoder(space, items.get(path), net, of_one, self.flat_width)
         if isinstance(space, spaces.Graph):
             return GraphEncoder({key: items[*path, key] for key, _ in children(space)}, net, of_one)
         if isinstance(space, spaces.Sequence) and net.attention:
@@ -71,11 +84,17 @@ class Encoder(nn.Module):
             return _ImageEncoder(space, frames, net)
         return PatternEncoder(space.shape or (), net.patterns or 0)
 
-    def forward(self, frames: Frames, extras: Sequence[Tensor]) -> Tensor:
+    def forward(
+        self, frames: Frames, extras: Sequence[Tensor], lists: dict[Path, Entities] | None = None
+    ) -> Tensor:
+        """`lists` is filled with the entities of the newest frame."""
         flat = self.normaliser.forward(self.flat_parts.flatten_tensors(frames, extras))
-        encoded = [
-            part(frames, input_name("obs", path), flat) for path, part in self._parts.items()
-        ]
+        encoded, lists = [], {} if lists is None else lists
+        for path, part in self._parts.items():
+            features = part(frames, input_name("obs", path), flat)
+            if path in self._lists:
+                features, lists[path] = features
+            encoded.append(features)
         return torch.cat([flat, *encoded], dim=1) if encoded else flat
 
     def encode(self, packed: Array) -> Tensor:

@@ -1,6 +1,7 @@
 """The input columns of a policy, and the tensors that its network gets from them."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Protocol
 
 import numpy as np
@@ -23,7 +24,8 @@ from marl.policies.extra_inputs import (
     info_sizes,
 )
 from marl.policies.legal_actions import LISTED
-from marl.policies.tensors import as_input, named_arrays, named_leaves, tensor
+from marl.policies.targets import Targets
+from marl.policies.tensors import as_input, input_name, named_arrays, named_leaves, tensor
 from marl.settings.net import Net
 from marl.worlds.spaces import Spaces
 
@@ -62,6 +64,9 @@ class InputLayout:
         self.scaled_extras: Array = scaled & (net.normalise != "never")
         self._roots = ("obs", "past") if net.frames > 1 else ("obs",)
         self._leaves = {root: dict(named_leaves(spaces.obs, root)) for root in self._roots}
+        self.targets = Targets(spaces, net.targets)
+        for root, path in product(self._roots, self.targets.boxes if net.network is None else ()):
+            self._leaves[root][input_name(root, path)] = None  # Its encoder converts the real rows.
 
     def add_state(self, size: int) -> None:
         self.extras += [RecurrentState(size)] if size else []
@@ -80,6 +85,13 @@ class InputLayout:
         for extra in self.extras:
             if (values := extra.after_acting(columns)) is not None:
                 seen.remember(extra.name, values)
+
+    def legal(self, columns: Columns) -> Array | None:
+        """The rows' mask, less the targets that name no item."""
+        mask = mask_of(columns)
+        if not (self.targets.parts and "obs" in columns):
+            return mask
+        return self.targets.legal(np.asarray(columns["obs"]), mask)
 
     def arrays(self, columns: Columns) -> dict[str, Array]:
         """The network's inputs by name, as yet in the env's own dtypes and units."""
@@ -104,7 +116,8 @@ class InputLayout:
         if (mask := mask_of(columns)) is None:  # Only then: len() fixes a traced batch's size.
             rows = len(next(iter(found.values())) if found else columns["obs"])
             mask = full_mask(None, rows, self.spaces.action)
-        return found | {"mask": mask}
+        width = self.spaces.action.mask_width  # Without any table of pairs.
+        return found | {"mask": mask[:, :width] if mask.shape[-1] > width else mask}
 
     def tensors(self, columns: Columns, device: torch.device) -> dict[str, Tensor]:
         inputs = {name: tensor(values, device) for name, values in self.arrays(columns).items()}

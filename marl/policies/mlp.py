@@ -69,10 +69,11 @@ class MLP(nn.Module):
         return _linear_at(inputs, last.weight, last.bias, listed, gate.takes(self, inputs))
 
     @torch.no_grad()
-    def rescale(self, scale: float, shift: float) -> None:
+    def rescale(self, scale: float, shift: float | Array) -> None:
         """Make the output `scale * output + shift`."""
         self.linears[-1].weight.mul_(scale)
-        self.linears[-1].bias.mul_(scale).add_(shift)
+        bias = self.linears[-1].bias
+        bias.mul_(scale).add_(shift if isinstance(shift, float | int) else bias.new_tensor(shift))
 
     def frozen_call(self, inputs: Tensor) -> Tensor:
         """Outputs whose gradient reaches the inputs, and not the weights."""

@@ -1,5 +1,6 @@
 """The actors of networks: torch for any, and kernels for plain feed-forward ones."""
 
+import dataclasses
 import math
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from marl.data.observations import Observations
 from marl.kernels import check_shape, dense, layers
 from marl.policies.actor import Actor
 from marl.policies.distribution import sample_actions
+from marl.policies.entity_pass import EntityPass
 from marl.policies.legal_actions import LISTED, list_legal, listed_codec
 from marl.policies.mlp import MOST_WEIGHTS
 from marl.policies.stack import Stack
@@ -36,13 +38,19 @@ class NetworkActor(Actor):
         self._lists = self._may_list()
 
     def inputs(self, seen: Observations) -> dict[str, Array]:
-        return super().inputs(seen) | self.policy.layout.read(seen)
+        layout = self.policy.layout
+        columns = super().inputs(seen) | layout.read(seen)
+        if layout.targets.parts:
+            columns["mask"] = layout.targets.legal(seen.obs, seen.mask)
+        return columns
 
     @torch.no_grad()
     def decide(
         self, seen: Observations, rng: np.random.Generator, greedy: bool
     ) -> dict[str, Array]:
         policy, columns = self.policy, self.inputs(seen)
+        if policy.layout.targets.parts:
+            seen = dataclasses.replace(seen, mask=columns["mask"])
         listed = self._listed(seen)
         if listed is None:
             outputs = policy(columns, value=False)
@@ -110,6 +118,30 @@ class ListingActor(NetworkActor):
         dense.activate(hidden.reshape(-1), hidden.size, relu)
         logits = layers.listed_forward(hidden, listed, *self._last)
         return _sample_listed(logits, listed, seen, rng, greedy or self.policy.always_greedy)
+
+
+class EntityActor(NetworkActor):
+    """Runs a feed-forward policy with targets in kernels alone."""
+
+    _compiled: EntityPass | None = None
+    """None until it is loaded, or if kernels cannot stand in for its network."""
+
+    def load(self, controller: int, policy: "Policy") -> None:
+        super().load(controller, policy)
+        self._compiled = EntityPass.of(self.policy)
+
+    def decide(
+        self, seen: Observations, rng: np.random.Generator, greedy: bool
+    ) -> dict[str, Array]:
+        if not (compiled := self._compiled):
+            return super().decide(seen, rng, greedy)
+        columns, greedy = self.inputs(seen), greedy or self.policy.always_greedy
+        logits = compiled.run(compiled.inputs(columns), actor=True, critic=False).logits
+        assert logits is not None
+        codec, mask = seen.spaces.action, columns["mask"]
+        decided = sample_actions(codec, logits, None, mask, seen.epsilon, greedy, rng)
+        self.policy.layout.remember(seen, columns | decided)
+        return decided
 
 
 class StackActor(Actor):
@@ -182,6 +214,8 @@ def _sample_listed(
 
 
 def fastest_actor(policy: "Policy") -> Actor:
+    if policy.layout.targets.parts:
+        return EntityActor(policy)
     network = None if policy.layout.extras else flat_network(policy, math.inf)
     if network is None:
         return NetworkActor(policy)

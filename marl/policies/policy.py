@@ -16,9 +16,9 @@ from marl.data.sequences import starts_of
 from marl.errors import MarlError, SettingsError
 from marl.kernels import check_shape, choices, gate
 from marl.policies.actor import Actor
-from marl.policies.distribution import Distribution, full_mask
+from marl.policies.distribution import Distribution, distribution_of, full_mask, given_best_verb
 from marl.policies.extra_inputs import id_codes
-from marl.policies.inputs import Columns, InputLayout, mask_of
+from marl.policies.inputs import Columns, InputLayout
 from marl.policies.legal_actions import LISTED, listed_codec
 from marl.policies.mlp import MLP
 from marl.policies.network import Network, NetworkSpec, Outputs, check_outputs
@@ -71,6 +71,8 @@ class Policy(RemembersArguments, nn.Module):
         self.evaluation_epsilon = 0.0
         self.plays_the_rest = False
         """Whether agents beyond `max_policies` shared it in training, and so do elsewhere."""
+        self.pair_masks = False
+        """Whether it has trained with tables of legal pairs, which its export then takes."""
         self.layout = InputLayout(self.spaces, self.net)
         codec = self.spaces.action
         shapes, logits = self.layout.shapes(), codec.mask_width + codec.reals
@@ -125,6 +127,8 @@ class Policy(RemembersArguments, nn.Module):
         inside = np.minimum(np.maximum(0.0, low + 1), high - 1)
         low, high = np.where(bounded, low, inside - 1), np.where(bounded, high, inside + 1)
         options = self.spaces.action.mask_width
+        if self.net.network is None:
+            options = self.layout.targets.logits
         self._centre = np.r_[np.zeros(options), (low + high) / 2].astype(np.float32)
         radius = np.where(high > low, (high - low) / 2, 1.0)
         self._radius = np.r_[np.ones(options), radius].astype(np.float32)
@@ -240,17 +244,21 @@ class Policy(RemembersArguments, nn.Module):
         codec, fused = self.spaces.action, gate.takes(self, outputs.logits)
         if LISTED in columns:
             codec = listed_codec(outputs.logits.shape[1])
-        return Distribution(codec, outputs.logits, self.action_log_std(), mask_of(columns), fused)
+        mask = self.layout.legal(columns)
+        return distribution_of(codec, outputs.logits, self.action_log_std(), mask, fused)
 
     def greedy(self, outputs: Outputs, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The actor's greedy decision in pure torch, for export. Override it along with the actor.
 
-        Returns [rows, choices] counted from 0, [rows, real numbers], and each option's probability.
+        Returns [rows, choices] counted from 0, [rows, real numbers], and each option's probability,
+        given the greedy verb. `mask` may have a table of pairs.
         """
-        width, sizes = self.spaces.action.mask_width, self.spaces.action.sizes.tolist()
+        codec = self.spaces.action
+        width, sizes = outputs.logits.shape[1] - codec.reals, codec.sizes.tolist()
         logits, reals = outputs.logits[:, :width], outputs.logits[:, width:]
         if not width:
             return logits.long(), reals, logits
+        logits, mask = given_best_verb(codec, outputs.logits, mask)
         chosen, chances = [], []
         for part, legal in zip(logits.split(sizes, 1), mask.split(sizes, 1), strict=True):
             part = part.masked_fill(~legal, -torch.inf)
@@ -262,6 +270,9 @@ class Policy(RemembersArguments, nn.Module):
         return torch.cat(chosen, dim=1), reals, torch.cat(chances, dim=1)
 
     def observe_inputs(self, columns: Columns, all_reduce: AllReduce) -> None:
+        codec = self.spaces.action
+        if codec.pairs and not self.pair_masks and "mask" in columns:
+            self.pair_masks = columns["mask"].shape[1] > codec.mask_width
         # A table gets its input columns with its first row, which a rank may not have had.
         self.network.observe(columns if len(columns["t"]) else self.layout.blank(0), all_reduce)
 
@@ -283,7 +294,9 @@ class Policy(RemembersArguments, nn.Module):
         except ValueError as error:
             raise SettingsError(f"the observation {error}") from None
         legal = LooseMaskReader().mask(codec, None, obs, {None: info})
-        mask = full_mask(codec.pack_masks([legal]), 1, codec)
+        mask = full_mask(
+            self.layout.legal({"obs": packed, "mask": codec.pack_masks([legal])}), 1, codec
+        )
         columns = self.layout.at_birth(packed, [info]) | {"mask": mask}
         if self.net.agent_id:
             if agent is None:

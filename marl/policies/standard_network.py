@@ -9,6 +9,7 @@ from marl.data.batch import Array
 from marl.errors import SettingsError
 from marl.kernels import gate
 from marl.policies.encoders import Encoder
+from marl.policies.entities import Entities, Pointer
 from marl.policies.inputs import Columns
 from marl.policies.legal_actions import FEWEST_ACTIONS, LISTED
 from marl.policies.memory import Memory
@@ -17,6 +18,7 @@ from marl.policies.network import Network, NetworkSpec, Outputs
 from marl.policies.normaliser import AllReduce
 from marl.policies.patterns import has_board
 from marl.settings.net import has_own_code
+from marl.worlds.codecs import Path
 
 if TYPE_CHECKING:
     from marl.policies.policy import Policy
@@ -33,20 +35,30 @@ class StandardNetwork(Network):
                 "patterns needs a board: whole numbers from 0 to 1 in the shape [rows, columns, "
                 f"planes], which {spec.observation_space} does not have; leave it out"
             )
-        self.encoder = Encoder(spec.layout.spaces.obs, net, net.frames, spec.layout.scaled_extras)
+        layout, targets = spec.layout, spec.layout.targets
+        self.encoder = Encoder(
+            layout.spaces.obs, net, net.frames, layout.scaled_extras, targets.lists
+        )
+        self.pointer = Pointer(targets, spec.logits) if targets.parts else None
+        outputs = self.pointer.inputs if self.pointer else spec.logits
         self.memory = None
         if net.recurrent:
             self.memory = Memory(self.encoder.width, net.memory_size, net.recurrent)
             self.state_size = self.memory.state_size
         widths = ((self.memory or self.encoder).width, *net.hidden)
         # Values start at exactly 0, so that rewards of any scale outweigh them at once.
-        self.actor = MLP((*widths, spec.logits), net.activation, 0.0 if self._gives_q else 0.01)
+        self.actor = MLP((*widths, outputs), net.activation, 0.0 if self._gives_q else 0.01)
         self.critic = None if spec.head == "q" else MLP((*widths, 1), net.activation, 0.0)
 
     def features(
-        self, inputs: Mapping[str, Tensor], state: Tensor | None, lengths: Array | None = None
+        self,
+        inputs: Mapping[str, Tensor],
+        state: Tensor | None,
+        lengths: Array | None = None,
+        lists: dict[Path, Entities] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        features = self.encoder(*self._layout.split_tensors(inputs))
+        """`lists` is filled with the items that targets may name."""
+        features = self.encoder(*self._layout.split_tensors(inputs), lists=lists)
         return (features, None) if self.memory is None else self.memory(features, state, lengths)
 
     def forward(
@@ -56,9 +68,12 @@ class StandardNetwork(Network):
         lengths: Array | None = None,
         value: bool = True,
     ) -> Outputs:
-        features, state = self.features(inputs, state, lengths)
+        lists: dict[Path, Entities] = {}
+        features, state = self.features(inputs, state, lengths, lists)
         actor, critic = self.actor, self.critic if value else None
         logits = actor.at(features, inputs[LISTED]) if LISTED in inputs else actor(features)
+        if self.pointer:
+            logits = self.pointer(logits, lists, actor.fused)
         return Outputs(features, logits, critic(features).squeeze(1) if critic else None, state)
 
     def unroll(
@@ -75,7 +90,8 @@ class StandardNetwork(Network):
         if self.critic:
             self.critic.rescale(scale, shift)
         if self._gives_q:
-            self.actor.rescale(scale, 0.0 if self.critic else shift)
+            shift = 0.0 if self.critic else shift
+            self.actor.rescale(scale, self.pointer.shifts(shift) if self.pointer else shift)
 
 
 def flat_network(policy: "Policy", most_weights: float) -> StandardNetwork | None:
@@ -93,4 +109,5 @@ def takes_listed_actions(policy: "Policy") -> bool:
     """Whether it has many Discrete actions, and no user's code that expects each to be there."""
     codec = policy.spaces.action
     many = codec.discrete and codec.mask_width >= FEWEST_ACTIONS
-    return many and not has_own_code(policy.net) and gate.is_unmodified(policy)
+    plain = not (has_own_code(policy.net) or policy.net.targets)
+    return many and plain and gate.is_unmodified(policy)

@@ -8,6 +8,7 @@ import numpy as np
 from marl.data.batch import Array, Batch, Table
 from marl.data.lives import Lives, grown
 from marl.data.packed_masks import MaskPacking
+from marl.worlds.codecs import widened
 from marl.worlds.spaces import Spaces
 from marl_envs.ticks import ACTS, ENDED, OBSERVED, TERMINATED, TRUNCATED
 
@@ -46,6 +47,10 @@ class RowTable:
         labels: Mapping[str, Array],
     ) -> None:
         """Add a record for each seat. Each must act, or be ending with a row open."""
+        if self._spaces.action.pairs and "mask" in inputs and "mask" in self.columns:
+            # A table of pairs may come with some ticks only.
+            self.columns["mask"] = widened(self.columns["mask"], inputs["mask"].shape[1])
+            inputs = {**inputs, "mask": widened(inputs["mask"], self.columns["mask"].shape[1])}
         inputs = self._packing.pack(inputs, self.columns)
         start, stop = self.length, self.length + len(seats)
         if stop > len(self.columns["next"]):
@@ -118,6 +123,7 @@ class RowTable:
         return {name: column[: self.length] for name, column in columns.items()}
 
     def restore(self, saved: dict[str, Array]) -> None:
-        self._packing = MaskPacking(self._spaces.obs.dtype, self._spaces.action.mask_width)
+        codec = self._spaces.action  # Masks that may gain a table have no fixed width to pack.
+        self._packing = MaskPacking(self._spaces.obs.dtype, 0 if codec.pairs else codec.mask_width)
         self.columns = dict(self._packing.pack(saved, {}))
         self.length, self.closed = len(saved["next"]), int((saved["next"] >= 0).sum())

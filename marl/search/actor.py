@@ -39,6 +39,11 @@ class Search(Actor):
             raise SettingsError(f"Search takes a marl.Policy, not {policy!r:.100}{hint}")
         if not policy.spaces.action.discrete:
             raise SettingsError(f"Search needs Discrete actions, not {policy.action_space}")
+        if policy.net.targets:
+            raise SettingsError(
+                "Search and AlphaZero take their moves from the env's mask alone, so they cannot "
+                "use Net(targets=...); leave it out, or use PPO or KLENT"
+            )
         if has_memory(policy):
             warnings.warn(
                 "the policy reads its past (a memory, frames, or its previous action or reward), "

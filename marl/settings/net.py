@@ -27,6 +27,8 @@ class Net(Settings):
     """Read a board as a sum of learned vectors of this width, one for each line's pattern."""
     attention: bool = False
     """Let the items of a Sequence attend to each other, and to the other inputs."""
+    targets: str | dict[str | int, str] | None = None
+    """The list in the observation whose items the action names; or one for each part, PART=LIST."""
     encoder: Callable[..., Any] | None = None
     """Your own torch module, or a function from the observation space to one."""
     network: Callable[..., Any] | None = None
@@ -48,6 +50,10 @@ class Net(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.targets, dict):  # As TOML and flags give them.
+            object.__setattr__(self, "targets", {str(k): v for k, v in self.targets.items()})
+        if self.targets and self.encoder is not None:
+            raise SettingsError("targets need the built-in encoder, which scores each item")
         if self.network is not None and self.encoder is not None:
             raise SettingsError("a network of your own replaces the encoder; give only one of them")
         if self.patterns and self.encoder is not None:

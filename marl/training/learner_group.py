@@ -20,6 +20,7 @@ from marl.kernels.gate import set_fused
 from marl.policies.extra_inputs import info_sizes
 from marl.policies.policy import Policy, seeded
 from marl.policies.serialization import set_weights
+from marl.policies.targets import suggested_targets
 from marl.runs.checkpoints import load_stored_state, storable
 from marl.runs.run_config import RunConfig
 from marl.sampling.actor_table import AnyPolicy, Controller
@@ -243,6 +244,14 @@ class LearnerGroup:
         if self.warm_start:
             self.warm_start.fill(name, policy)
         self.adopt(name, policy.eval())
+
+    def suggest_targets(self) -> None:
+        """Before the first update. A network that only pools a list cannot aim at its items."""
+        for name, policy in self.trained.items():
+            rows = self.controllers[name].rows
+            if rows and (advice := suggested_targets(policy, rows.columns["obs"][: rows.length])):
+                warnings.warn(advice, stacklevel=2)
+                return
 
     def warn_of_unused_names(self) -> None:
         """Before the first update. A mistyped name would otherwise be ignored without a word."""

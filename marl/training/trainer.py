@@ -415,6 +415,7 @@ class Trainer:
         loop, learner_group, comm = self._loop, self._learner_group, self._comm
         if not self.steps and comm.size == 1:
             learner_group.warn_of_unused_names()
+            learner_group.suggest_targets()
         counts = comm.gather(Counts.take(loop, learner_group.controllers, learner_group.policies))
         rollouts, sampled = loop.cut(), time.perf_counter()
         fresh = sum(rows for part in counts for rows in part.rows.values())

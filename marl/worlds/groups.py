@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from marl.worlds.codecs import widened
 from marl_envs.ticks import NO_PARENT, Group, Tick
 
 ARRAYS = ("world", "slot", "flags", "reward", "obs", "mask", "number", "team", "parent")
@@ -37,6 +38,10 @@ def _join(groups: Sequence[Group]) -> Group:
         given = [piece for piece in pieces if piece is not None]
         if not given:
             continue
+        if name == "mask":  # Only some may have a table of pairs.
+            width = max(piece.shape[1] for piece in given)
+            pieces = [None if piece is None else widened(piece, width) for piece in pieces]
+            given = [piece for piece in pieces if piece is not None]
         if len(given) < len(pieces):
             shape, absent = given[0].shape[1:], _WHERE_ABSENT[name]
             pieces = [

@@ -5,7 +5,7 @@ minibatch takes longer than the layers do. Here that is done once. No loss is he
 the outputs, and reads them as it reads a plain call's.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -18,8 +18,9 @@ from marl.algorithms.common.step import GradientStep
 from marl.data.batch import Array, Batch, table_of
 from marl.kernels import check_shape, f32, gate, layers
 from marl.kernels.autograd import as_node, joined_to_weights
-from marl.policies.distribution import Distribution
+from marl.policies.distribution import Distribution, distribution_of
 from marl.policies.encoders import Encoder
+from marl.policies.entity_pass import EntityPass
 from marl.policies.inputs import mask_of
 from marl.policies.legal_actions import LISTED
 from marl.policies.mlp import MLP, MOST_WEIGHTS, NO_GRADIENT, NO_INPUT_GRADIENT
@@ -144,11 +145,14 @@ class PreparedPolicy:
     @classmethod
     def of(
         cls, learner: Learner[Any], step: GradientStep, batch: Batch, heads: Sequence[MLP] = ()
-    ) -> Self | None:
+    ) -> "PreparedPolicy | None":
         """None unless only plain layers lie between the rows and the loss."""
         policy, columns = learner.policy, table_of(batch)[0].columns
         if LISTED in batch or not len(batch):
             return None
+        if policy.layout.targets.parts:
+            more = heads or has_auxiliary_losses(learner.algo)
+            return None if more else PreparedEntities.of_table(policy, step, columns)
         network = flat_network(policy, MOST_WEIGHTS)
         mlps = network and PreparedMLP.of([network.actor, network.critic, *heads], step)
         if not (network and mlps):
@@ -198,4 +202,50 @@ class PreparedPolicy:
             return []
 
         (log_std,) = as_node([weights + np.log(self._policy._radius[-len(weights) :])], backward)
-        return Distribution(self._codec, outputs.logits, log_std, mask_of(batch), True)
+        return distribution_of(self._codec, outputs.logits, log_std, mask_of(batch), True)
+
+
+class PreparedEntities(PreparedPolicy):
+    """The same for a policy with targets."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        compiled: EntityPass,
+        gradients: Mapping[MLP, Any],
+        columns: Mapping[str, Array],
+    ) -> None:
+        self._codec, self._compiled, self._gradients = policy.spaces.action, compiled, gradients
+        self._items, self._legal = compiled.inputs(columns), policy.layout.legal(columns)
+
+    @classmethod
+    def of_table(
+        cls, policy: Policy, step: GradientStep, columns: Mapping[str, Array]
+    ) -> Self | None:
+        if not (compiled := EntityPass.of(policy)):
+            return None
+        gradients = {mlp: step.gradient_of(w, mlp.size) for mlp, w in compiled.weights.items()}
+        if any(gradient is None for gradient in gradients.values()):
+            return None
+        return cls(policy, compiled, gradients, columns)
+
+    def values(self, batch: Batch) -> Tensor:
+        inputs = self._items.take(table_of(batch)[1])
+        return torch.from_numpy(self._compiled.run(inputs, actor=False, critic=True).values)
+
+    def __call__(self, batch: Batch, value: bool = True) -> tuple[Outputs, list[Tensor]]:
+        inputs, keep = self._items.take(table_of(batch)[1]), torch.is_grad_enabled()
+        found = self._compiled.run(inputs, actor=True, critic=value, keep=keep)
+
+        def backward(of_logits: Array, of_values: Array | None = None) -> tuple[()]:
+            found.backward(self._gradients, of_logits, of_values)
+            return ()
+
+        outputs = as_node([x for x in (found.logits, found.values) if x is not None], backward)
+        return Outputs(
+            torch.from_numpy(found.features), outputs[0], outputs[1] if value else None
+        ), []
+
+    def distribution(self, batch: Batch, outputs: Outputs) -> Distribution:
+        mask = cast(Array, self._legal).take(table_of(batch)[1], axis=0)
+        return distribution_of(self._codec, outputs.logits, None, mask, True)

@@ -130,6 +130,8 @@ def move_chances(policy: AnyPolicy, positions: Sequence[View], legal: Array, gre
         return np.equal.outer(_script_moves(policy, positions, legal), np.arange(legal.shape[1]))
     if not isinstance(policy, Policy):
         return cast(Array, legal / legal.sum(axis=1, keepdims=True))
+    if policy.layout.targets.parts:
+        legal = policy.layout.targets.legal(np.concatenate([x.obs for x in positions]), legal)
     parts = [slice(start, start + _ROWS) for start in range(0, len(legal), _ROWS)]
     logits = [_logits(policy, positions[part], legal[part]) for part in (*parts, parts[0])]
     if not np.allclose(logits.pop(), logits[0], atol=1e-5):

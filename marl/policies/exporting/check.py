@@ -10,6 +10,7 @@ from gymnasium import spaces
 from marl.data.batch import Array, objects
 from marl.data.lives import Lives
 from marl.data.observations import Observations
+from marl.policies.distribution import given_best_verb
 from marl.policies.exporting.step import GreedyStep
 from marl.policies.policy import Policy
 from marl.worlds.codecs import ObsCodec, field
@@ -67,8 +68,9 @@ def _compare(
 
 def _nearly_tied(policy: Policy, columns: Mapping[str, torch.Tensor]) -> Array:
     """Rows whose two best options differ, but by so little that rounding could swap them."""
-    codec, logits = policy.spaces.action, policy(columns, value=False).logits.numpy()
-    legal = np.where(columns["mask"].numpy(), logits[:, : codec.mask_width], -np.inf)
+    codec, outputs = policy.spaces.action, policy(columns, value=False).logits
+    options, mask = given_best_verb(codec, outputs, columns["mask"])
+    logits, legal = outputs.numpy(), np.where(mask.numpy(), options.numpy(), -np.inf)
     tied = np.zeros(len(logits), np.bool_)
     for start, size in zip(codec.starts, codec.sizes, strict=True):
         if size > 1:
@@ -87,8 +89,11 @@ def made_up_lives(step: GreedyStep, rows: int, rng: np.random.Generator) -> Iter
     for _ in range(_DECISIONS):
         lives.earned[seats] = rng.normal(size=rows)
         infos = objects([{name: rng.normal(size=n) for name, n in sizes.items()} for _ in seats])
-        mask = codec.open_empty_masks(rng.random((rows, codec.mask_width)) < 0.7)
+        width = codec.pair_mask_width if step.masks.pairs else codec.mask_width
+        mask = codec.open_empty_masks(rng.random((rows, width)) < 0.7)
         obs = _made_up(policy.spaces.obs, rows, rng)
+        for lists in (field(obs, path) for path in policy.layout.targets.boxes):
+            lists[rng.random(lists.shape[:2]) < 0.4] = 0
         if key is not None:
             for path, _ in policy.spaces.obs.leaves:
                 if path[0] == key:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from marl.data.batch import Array
 from marl.policies.tensors import input_name
-from marl.worlds.codecs import RULED_OUT, Path, leaves
+from marl.worlds.codecs import RULED_OUT, Pairs, Path, leaves
 from marl.worlds.mask_forms import MaskChoice
 from marl.worlds.masks import MASK_NAMES
 from marl.worlds.spaces import Spaces
@@ -31,8 +32,11 @@ class MaskInputs:
     action has an input and an output of its own, and nobody has to know an order.
     """
 
-    def __init__(self, policy_spaces: Spaces, choice: MaskChoice | None) -> None:
-        codec = policy_spaces.action
+    def __init__(
+        self, policy_spaces: Spaces, choice: MaskChoice | None, paired: bool = False
+    ) -> None:
+        """With `paired`, or a table in the observation, the mask is a table of legal pairs."""
+        self._codec = codec = policy_spaces.action
         self._parts, sizes = list[_ActionPart](), iter(codec.sizes.tolist())
         for path, leaf in codec.leaves:
             if not isinstance(leaf, spaces.Box):
@@ -45,6 +49,10 @@ class MaskInputs:
         self.key, self._in_obs = self._find(policy_spaces.obs.space, choice)
         """The observation's key for the mask, or None; and each part's inputs under that key."""
         self.input_names = [] if self.key and self._by_part else self.names("mask")
+        table_key = self._find_table(policy_spaces.obs.space, choice)
+        self.pairs = codec.pairs if paired or table_key else None
+        if self.pairs:
+            self.key, self.input_names = table_key, [] if table_key else ["mask"]
         self.is_optional = bool(self.key and self.input_names)
         """Whether the input "mask" only overrides the observation's, in rows that have a true."""
 
@@ -55,12 +63,33 @@ class MaskInputs:
         return [root] if self._parts else []
 
     def feed(self, mask: Array) -> dict[str, Array]:
+        if self.pairs:
+            return dict.fromkeys(self.input_names, self.pairs.tables(mask))
         pieces = np.split(mask, np.cumsum(self.widths)[:-1], axis=1)
         given = [np.zeros_like(mask)] if self.is_optional else pieces
         return dict(zip(self.input_names, given, strict=False))
 
     def read(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """[rows, options], in marl's order."""
+        """As `ActionCodec.pack_masks` gives it."""
+        if self.pairs:
+            return self._read_pairs(inputs, self.pairs)
+        flags = self._read_flags(inputs).split(self._codec.sizes.tolist(), dim=1)
+        # As in training, a choice with no legal option is free.
+        return torch.cat([each | ~each.any(dim=1, keepdim=True) for each in flags], dim=1)
+
+    def _read_pairs(self, inputs: Mapping[str, Tensor], pairs: Pairs) -> Tensor:
+        tables = inputs[input_name("obs", (self.key,)) if self.key else "mask"]
+        tables = _flags(tables.flatten(1), False).view(tables.shape)
+        if tables.shape[1:] != pairs.shape:
+            tables = tables.transpose(1, 2)
+        parts = tables.split(pairs.other_sizes.tolist(), dim=2)
+        verbs = torch.stack([part.any(dim=2) for part in parts], dim=2).all(dim=2)
+        empty, start = ~verbs.any(dim=1, keepdim=True), pairs.verb_options.start
+        free = torch.ones_like(tables[:, 0])
+        flags = [free[:, :start], verbs | empty, free[:, start:]]
+        return torch.cat([*flags, tables.flatten(1) | empty], dim=1)
+
+    def _read_flags(self, inputs: Mapping[str, Tensor]) -> Tensor:
         if self.key is None:
             return torch.cat([inputs[name] for name in self.input_names], dim=1)
         flags = [
@@ -71,6 +100,19 @@ class MaskInputs:
         if not self.is_optional:
             return observed
         return inputs["mask"] | (observed & ~inputs["mask"].any(dim=1, keepdim=True))
+
+    def _find_table(self, obs: Space[object], choice: MaskChoice | None) -> str | None:
+        """The first key that training would read, if it holds the legal pairs of two choices."""
+        if not (isinstance(obs, spaces.Dict) and self._codec.pairs and len(self._codec.sizes) == 2):
+            return None
+        key = next(
+            (key for key in ([choice.key] if choice else MASK_NAMES) if key in obs.spaces), None
+        )
+        with suppress(ValueError):
+            if key is not None and (shape := obs[key].shape):
+                mask = self._codec.pack_masks([np.ones(shape)])
+                return key if mask.shape[1] > self._codec.mask_width else None
+        return None
 
     def _find(
         self, obs: Space[object], choice: MaskChoice | None

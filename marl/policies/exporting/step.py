@@ -8,11 +8,14 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
+from torch.nn import functional
 
 from marl.data.batch import Array
+from marl.policies.distribution import full_mask
 from marl.policies.exporting.masks import MaskInputs
-from marl.policies.inputs import Columns
+from marl.policies.inputs import Columns, mask_of
 from marl.policies.policy import Policy
+from marl.policies.targets import Targets
 from marl.policies.tensors import input_name
 from marl.worlds.codecs import ActionCodec
 from marl.worlds.mask_forms import MaskChoice
@@ -28,7 +31,7 @@ class GreedyStep(nn.Module):
     def __init__(self, policy: Policy, mask: MaskChoice | None = None) -> None:
         super().__init__()
         self.policy, self._codec = policy, policy.spaces.action
-        self.masks = MaskInputs(policy.spaces, mask)
+        self.masks = MaskInputs(policy.spaces, mask, policy.pair_masks)
         shapes = policy.layout.shapes()
         self._past = [name for name in shapes if name.partition(".")[0] == "past"]
         self._past = [] if policy.spaces.obs.items else self._past
@@ -50,7 +53,7 @@ class GreedyStep(nn.Module):
         arrays = {k: v for k, v in layout.arrays(columns).items() if k not in self._kept}
         if (infos := arrays.pop("info_values", None)) is not None:
             arrays |= {f"info.{key}": infos[:, part] for key, part in layout.info_columns.items()}
-        mask = arrays.pop("mask")
+        mask = full_mask(mask_of(columns), len(arrays.pop("mask")), self._codec)
         arrays |= self.masks.feed(mask)
         if self.state_size:
             arrays["state"] = np.zeros((len(mask), self.state_size), np.float32)
@@ -72,9 +75,9 @@ class GreedyStep(nn.Module):
         if keys := self.policy.layout.info_columns:
             columns["info_values"] = torch.cat([inputs[f"info.{key}"] for key in keys], dim=1)
         if self._codec.mask_width:
-            masks = self.masks.read(inputs).split(self._codec.sizes.tolist(), dim=1)
-            # As in training, a choice with no legal option is free.
-            columns["mask"] = torch.cat([m | ~m.any(dim=1, keepdim=True) for m in masks], dim=1)
+            columns["mask"] = _without_empty_places(
+                self.policy.layout.targets, inputs, self.masks.read(inputs)
+            )
         else:
             columns["mask"] = first.new_ones((first.shape[0], 0), dtype=torch.bool)
         if self.state_size:
@@ -101,6 +104,25 @@ class GreedyStep(nn.Module):
             kept[name] = torch.cat([_present(columns, name), columns[name][:, :-1]], dim=1)
             kept["begun"] = torch.ones_like(columns["begun"][:, None])
         return torch.cat([kept[name].flatten(1) for name in self._kept], dim=1)
+
+
+def _without_empty_places(targets: Targets, inputs: Mapping[str, Tensor], mask: Tensor) -> Tensor:
+    """`Targets.legal` in torch."""
+    codec, pairs = targets.codec, targets.codec.pairs
+    for target in targets.parts:
+        name, size = input_name("obs", target.path), int(codec.sizes[target.choice])
+        present = (inputs[name] != 0).any(dim=2) if name in inputs else inputs[f"{name}.present"]
+        present = functional.pad(present.float(), (0, size))[:, : target.places]
+        present = functional.pad(present, (0, size - target.places), value=1.0) > 0
+        starts = [int(codec.starts[target.choice])]
+        if pairs and mask.shape[1] > codec.mask_width and target.choice != pairs.verb:
+            first = codec.mask_width + targets.start_in_table(target)
+            starts = [first + verb * pairs.shape[1] for verb in range(pairs.verbs)]
+        for start in starts:
+            before, flags, after = mask.split([start, size, mask.shape[1] - start - size], dim=1)
+            flags = flags & (present | ~(flags & present).any(dim=1, keepdim=True))
+            mask = torch.cat([before, flags, after], dim=1)
+    return mask
 
 
 def _present(columns: Mapping[str, Tensor], past_name: str) -> Tensor:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from marl.worlds.adapters.drivers import ByAgent, Report
+from marl.worlds.codecs import widened
 from marl.worlds.faults import Fault
 from marl.worlds.masks import MaskReader
 from marl.worlds.spaces import Spaces
@@ -201,8 +202,8 @@ class ObservedRows:
         self._count = 0
         self._chunks: list[Any] = []
         """Bytes and arrays. Only arrays where rows hold a Sequence, which is an object."""
-        self._masks: list[tuple[int, bytes]] = []
-        """Runs of masks, each with the index of its first entry."""
+        self._masks: list[tuple[int, int, bytes]] = []
+        """Runs of masks, each with the index of its first entry and the width of its rows."""
 
     def add(
         self,
@@ -228,7 +229,7 @@ class ObservedRows:
             if legal is not None:
                 legal = _spread(legal, seen, np.ones((len(flags), legal.shape[1]), np.bool_))
         if legal is not None:
-            self._masks.append((first, legal.tobytes()))
+            self._masks.append((first, legal.shape[1], legal.tobytes()))
         if first > self._count:
             self._fill_to(first)
         self._chunks.append(rows)
@@ -238,7 +239,8 @@ class ObservedRows:
         what = "action mask"
         try:
             if mask is not None:
-                self._masks.append((entry, self._action.mask_bytes(mask)))
+                legal = self._action.mask_bytes(mask)
+                self._masks.append((entry, len(legal), legal))
             what = "observation"
             obs = self._obs
             row = obs.copy_rows([value]) if obs.items else obs.row_bytes(value)
@@ -261,9 +263,11 @@ class ObservedRows:
             obs = np.ndarray(count, dtype, bytearray().join(buffers))
         if not self._masks:
             return obs, None
-        width = self._action.mask_width
+        width = max(map(itemgetter(1), self._masks))  # Only some may have a table of pairs.
         legal = bytearray(b"\1") * (count * width)
-        for entry, rows in self._masks:
+        for entry, own, rows in self._masks:
+            if own < width:
+                rows = widened(np.frombuffer(rows, np.bool_).reshape(-1, own), width).tobytes()
             legal[entry * width : entry * width + len(rows)] = rows
         return obs, np.ndarray((count, width), np.bool_, legal)
 

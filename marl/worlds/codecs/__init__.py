@@ -2,12 +2,14 @@
 
 from marl.worlds.codecs.actions import RULED_OUT, ActionCodec, as_flags, find_mask, is_mapping
 from marl.worlds.codecs.observations import ObsCodec
+from marl.worlds.codecs.pairs import Pairs, widened
 from marl.worlds.codecs.parts import Path, children, field, infinite_within_bounds, leaves, nest
 
 __all__ = [
     "RULED_OUT",
     "ActionCodec",
     "ObsCodec",
+    "Pairs",
     "Path",
     "as_flags",
     "children",
@@ -17,4 +19,5 @@ __all__ = [
     "is_mapping",
     "leaves",
     "nest",
+    "widened",
 ]

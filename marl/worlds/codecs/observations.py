@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from operator import attrgetter, countOf, itemgetter
 from typing import Any
 
@@ -142,10 +144,10 @@ class ObsCodec:
         for path, leaf in self.leaves:
             target = field(rows, path)
             if isinstance(leaf, spaces.Sequence):
-                for index, value in enumerate(values):
-                    target[index] = self.items[path].pack(
-                        _sequence_items(leaf, pick_part(value, path))
-                    )
+                lists = [_sequence_items(leaf, pick_part(value, path)) for value in values]
+                packed, end = self.items[path].pack(_end_to_end(lists)), 0
+                for index, items in enumerate(lists):
+                    target[index] = packed[end : (end := end + len(items))]
             else:
                 target[...] = stack_values(_pick_all(values, path), leaf)
         return rows
@@ -208,9 +210,19 @@ class ObsCodec:
         return concatenate(leaf.feature_space, items, stacked) if items else stacked
 
 
-def _sequence_items(space: spaces.Sequence, value: Any) -> Sequence[Any]:
+def _end_to_end(lists: list[Sequence[Any] | Array]) -> Sequence[Any] | Array:
+    if countOf(map(type, lists), np.ndarray) == len(lists):
+        with suppress(ValueError, TypeError):  # Packing them one by one says what is wrong.
+            return np.concatenate(lists)
+    return [*chain.from_iterable(lists)]
+
+
+def _sequence_items(space: spaces.Sequence, value: Any) -> Sequence[Any] | Array:
     if isinstance(value, tuple) and not value:
         return []
+    of_boxes = isinstance(space.feature_space, spaces.Box)
+    if of_boxes and type(value) is np.ndarray and value.ndim and not value.dtype.hasobject:
+        return value
     try:
         return list(iterate(space.stacked_feature_space, value) if space.stack else value)
     except (TypeError, KeyError):
