@@ -165,7 +165,7 @@ def multiply(
     start: Array,
     left: Array,
     right: Array,
-    shape: tuple[int, int, int],
+    shape: tuple[Step, Step, Step],
     strides: tuple[Step, Step, Step],
 ) -> None:
     """out [rows, width] = start + left [rows, steps] @ right [steps, width], in whole tiles.

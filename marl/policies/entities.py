@@ -54,7 +54,7 @@ class EntityEncoder(nn.Module):
         if codec is None:
             assert isinstance(space, spaces.Box)
             low, high = space.low.min(axis=0), space.high.max(axis=0)
-            codec = ObsCodec(spaces.Box(low, high, dtype=space.dtype))  # type: ignore[arg-type]
+            codec = ObsCodec(spaces.Box(low, high, dtype=space.dtype))
         self._codec, self.items = codec, make_encoder(codec)
         self.context = MLP((flat, WIDTH), net.activation, 1.0) if flat else None
         self.mlp = MLP((self.items.width, WIDTH, WIDTH), net.activation, 2**0.5)
@@ -246,16 +246,18 @@ class Pointer:
                 raise ValueError(f"the actor gave outputs for only {len(heads)} rows")
         logits, ordinary = np.zeros((len(heads), self._width), f32), len(self._ordinary)
         logits[:, self._ordinary] = heads[:, :ordinary]
-        for path, *where in self._scores:
-            entities.score(*lists[path][:3], heads, *where, logits)
+        for path, first, columns, limit in self._scores:
+            vectors, owners, places, _ = lists[path]
+            entities.score(vectors, owners, places, heads, first, columns, limit, logits)
 
         def backward(of_logits: Array) -> list[Array]:
             of_heads = np.zeros_like(heads)
             of_heads[:, :ordinary] = of_logits[:, self._ordinary]
             of_lists = {path: np.zeros_like(items.values) for path, items in lists.items()}
-            for path, *where in self._scores:
+            for path, first, columns, limit in self._scores:
+                (vectors, owners, places, _), found = lists[path], (of_heads, of_lists[path])
                 entities.score_backward(
-                    *lists[path][:3], heads, *where, of_logits, of_heads, of_lists[path]
+                    vectors, owners, places, heads, first, columns, limit, of_logits, *found
                 )
             return [of_heads, *of_lists.values()]
 

@@ -107,7 +107,9 @@ def test_it_aims_in_longer_lists_than_it_has_met(padded, verbs):
     algo = marl.PPO(batch_size=256, minibatch_size=64, epochs=4, lr=2e-3)
     with marl.Trainer(env, algo, net=net, num_envs=8, workers=0) as trainer:
         trainer.train(4000)
-    played = marl.evaluate(partial(env, 24, 24, agents=1), trainer.policies, episodes=100, greedy=True)
+    played = marl.evaluate(
+        partial(env, 24, 24, agents=1), trainer.policies, episodes=100, greedy=True
+    )
     assert played.mean_return["agent"] > 0.9
 
 

@@ -252,7 +252,7 @@ def test_a_name_that_was_a_mask_must_stay_one():
         (THREE, {"left": 1}),
         (FOUR, np.array([[0, 1], [2, 3]])),
         (spaces.MultiDiscrete([2, 3]), ([1, 0, 1], [0, 1])),
-        (spaces.MultiDiscrete([3, 4]), np.ones((3, 4), np.int8)),
+        (spaces.MultiDiscrete([3, 4]), np.ones((4, 3), np.int8)),
         (spaces.MultiDiscrete([2, 2]), np.eye(2, dtype=np.int8)),
         (spaces.MultiDiscrete([2, 2, 2]), np.ones((2, 3), np.int8)),
         (spaces.MultiBinary(2), [0, 3]),

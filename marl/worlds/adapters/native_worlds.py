@@ -166,7 +166,7 @@ class NativeWorlds(Worlds):
         if group.team is None:
             group.team = np.full(count, group.kind)
         shapes = {"obs": pair.obs.dtype.shape, "mask": (pair.action.mask_width,)}
-        if np.ndim(group.mask) == 3 and pair.action.pairs:
+        if getattr(group.mask, "ndim", 0) == 3 and pair.action.pairs:
             shapes["mask"] = pair.action.pairs.shape
         for name in ARRAYS:
             column, shape = getattr(group, name), (count, *shapes.get(name, ()))

@@ -49,7 +49,8 @@ class Pairs:
         """Rows in which each legal verb has a legal target. An empty table counts as none."""
         by_flags = self.tables(flags)
         tables = tables & by_flags
-        possible = np.logical_or.reduceat(tables, self.other_starts, axis=2).all(axis=2)
+        by_choice = np.logical_or.reduceat(tables, self.other_starts, axis=2)
+        possible = np.asarray(by_choice.all(axis=2))
         if (empty := ~possible.any(axis=1)).any():
             tables[empty], possible[empty] = by_flags[empty], flags[empty, self.verb_options]
         tables &= possible[:, :, None]
