@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,10 +23,13 @@ from marl.imitation.windows import Windows
 from marl.kernels.choices import ILLEGAL
 from marl.policies.network import Outputs
 from marl.policies.policy import Policy
+from marl.policies.targets import suggested_targets
 from marl.policies.tensors import tensor
 
 _DEFAULT_STEPS = 2_000_000
 _FORWARD_ROWS = 2048
+_SAMPLE_ROWS = 32_768
+"""Enough to standardise the inputs by."""
 _ROWS_PER_TESTED_ROW = 5
 """Fitted between two tests. A test then takes under a tenth of the time."""
 _FEWEST_STEPS_PER_TEST = 25
@@ -106,7 +110,10 @@ class Cloner(Learner[Algorithm]):
         while True:
             for window in self._fitted(self.rng):
                 if not self.step.count:
-                    self.observe_inputs(window)
+                    sample = window[self.rng.permutation(len(window))[:_SAMPLE_ROWS]]
+                    self.observe_inputs(sample)
+                    if advice := suggested_targets(policy, sample["obs"]):
+                        warnings.warn(advice, stacklevel=1)
                     policy.value_normaliser.guess(
                         window["reward"], window["terminated"], self.algo.gamma, np.asarray
                     )

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from marl.data.archive import read_archive, reading, write_archive
 from marl.data.batch import Array
 from marl.data.sequences import starts_of
 from marl.errors import SettingsError, StorageError
-from marl.worlds.codecs import ObsCodec
+from marl.worlds.codecs import ObsCodec, widened
 from marl.worlds.codecs.parts import field
 from marl.worlds.spaces import Spaces
 
@@ -107,7 +107,8 @@ class GameFile:
         with _well_formed(self.path):
             rows: dict[str, Any] = tree["rows"][str(kind)]
             count, spaces = int(lives.decisions.sum()) + len(lives.decisions), lives.spaces
-            if (width := rows.pop("mask_width")) not in (spaces.action.mask_width,):
+            width = rows.pop("mask_width")
+            if width not in (spaces.action.mask_width, spaces.action.pair_mask_width):
                 raise ValueError(f"its masks of {width} flags do not fit {spaces.action.space}")
             dtypes: dict[str, Any] = {
                 "obs": spaces.obs.dtype,
@@ -149,6 +150,14 @@ def file_paths(folder: Path) -> list[Path]:
     """Oldest first. Hidden files are drafts, or what a copy from a Mac leaves."""
     with reading(folder):
         return sorted(folder.glob(f"[!.]*{SUFFIX}"))
+
+
+def joined(parts: Sequence[dict[str, Array]]) -> dict[str, Array]:
+    """The columns end to end. The parts are emptied, so that few rows are held twice."""
+    width = max(part["mask"].shape[1] for part in parts)  # Only some may have legal pairs.
+    for part in parts:
+        part["mask"] = widened(part["mask"], width)
+    return {name: np.concatenate([part.pop(name) for part in parts]) for name in [*parts[0]]}
 
 
 @functools.lru_cache(256)

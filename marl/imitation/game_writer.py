@@ -13,7 +13,7 @@ import numpy as np
 from marl.data.archive import why_unstorable, writing
 from marl.data.batch import Array, objects, table_of
 from marl.errors import StorageError
-from marl.imitation.game_files import SUFFIX, GameFile, StoredLives, file_paths
+from marl.imitation.game_files import SUFFIX, GameFile, StoredLives, file_paths, joined
 from marl.policies.distribution import full_mask
 from marl.runs.checkpoint_files import Checkpoint
 from marl.runs.trust import signatures
@@ -147,12 +147,12 @@ def check_same_env(first: GameFile, kinds: Iterable[Spaces], other: object) -> N
 
 
 def _by_life(spaces: Spaces, parts: Sequence[Columns]) -> tuple[StoredLives, dict[str, Any]]:
-    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    order = np.lexsort((joined["t"], joined["life"], joined["game"]))
-    same = np.diff(joined["life"][order]) == 0
+    columns = joined(parts)
+    order = np.lexsort((columns["t"], columns["life"], columns["game"]))
+    same = np.diff(columns["life"][order]) == 0
     # A life that has one row in a running game has not decided yet.
     order = order[np.r_[same, False] | np.r_[False, same]]
-    columns = {name: column[order] for name, column in joined.items()}
+    columns = {name: column[order] for name, column in columns.items()}
     finals = np.flatnonzero(np.diff(columns["life"], append=-1))
     truncated = columns["truncated"][finals - 1] | columns["truncated"][finals]
     unfinished = np.where(truncated, "truncated", "continues")

@@ -10,6 +10,7 @@ from marl.data.batch import Array, Batch, Table
 from marl.data.sequences import spans, starts_of
 from marl.errors import SettingsError, StorageError
 from marl.imitation.data_set import Selection
+from marl.imitation.game_files import joined
 from marl.policies.extra_inputs import id_codes
 from marl.policies.policy import Policy
 
@@ -43,8 +44,7 @@ class Windows:
 
     def _load(self, numbers: Sequence[int]) -> Batch:
         policy = self._policy
-        parts = [_read(self._selections[number], number, policy) for number in numbers]
-        columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in [*parts[0]]}
+        columns = joined([_read(self._selections[number], number, policy) for number in numbers])
         first, decided = columns["t"] == 0, ~columns.pop("final")
         columns["life"] = np.cumsum(first)
         columns["next"] = np.where(decided, np.arange(len(first)) + 1, -1)
@@ -78,7 +78,12 @@ def _bytes_in_memory(selection: Selection, policy: Policy) -> int:
     with reading(selection.file.path):
         stored = selection.file.path.stat().st_size / every
     lists = 128 * len(lives.spaces.obs.items)  # Each is an array of its own.
-    extras = codec.mask_width * (1 + 4 * net.previous_action) + 4 * policy.state_size + 64
+    extras = (
+        codec.pair_mask_width
+        + 4 * codec.mask_width * net.previous_action
+        + 4 * policy.state_size
+        + 64
+    )
     return int(rows * (stored * net.frames + lists + extras))
 
 
