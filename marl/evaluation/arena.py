@@ -1,6 +1,6 @@
 """An env with its teams and its referee, in which players meet without learning."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +12,13 @@ from marl.data.batch import Array
 from marl.distributed.communicator import Communicator
 from marl.evaluation.layout import Layout, check_rivals, starting_layout
 from marl.evaluation.partners import find_partners
-from marl.evaluation.referee import DEFAULT_MAX_TICKS, Outcome, Referee, won_and_drawn
+from marl.evaluation.referee import (
+    DEFAULT_MAX_TICKS,
+    Outcome,
+    Referee,
+    check_outcome,
+    won_and_drawn,
+)
 from marl.evaluation.seating import Roster, RosterAssigner, TeamAssigner
 from marl.sampling.actor_table import Controller
 from marl.sampling.assigners import Births, PolicyAssigner
@@ -28,17 +34,6 @@ from marl.worlds.trial import safe_workers
 
 _WORLDS_TO_LOOK_AT = 4
 
-MakeAssigner = Callable[[RolloutLoop], PolicyAssigner]
-
-
-def play_settings(
-    source: EnvSource, *, workers: int | None, most_worlds: int | None = None, **settings: Any
-) -> RunSettings:
-    """Checked settings, with enough workers that no two open worlds share a simulator."""
-    run = RunSettings(workers=workers or 0, **settings)
-    worlds = min(run.num_envs, most_worlds or run.num_envs)
-    return replace(run, workers=safe_workers(source, worlds, workers and run.workers))
-
 
 @dataclass(frozen=True, kw_only=True)
 class Arena:
@@ -50,9 +45,9 @@ class Arena:
     finds_partners: bool = True
     """Whether seats that share a reward are joined, if there are no `teams` and no `outcome`."""
     first_world: int = 0
-    """Where the numbers of its worlds start, if others are open too."""
+    """The number of its first world, so that `PerWorld` values differ from other open worlds'."""
     keep_alive: Callable[[], object] = bool
-    """Called at every tick, for the sake of any ranks that wait."""
+    """Called at every tick, to tell waiting ranks that this one is not lost."""
 
     @property
     def max_ticks(self) -> int:
@@ -60,7 +55,7 @@ class Arena:
 
     @cached_property
     def layout(self) -> Layout:
-        """It has at least two teams."""
+        """The teams at the start of an episode. Raises SettingsError if there is only one."""
         count = min(self.run.num_envs, _WORLDS_TO_LOOK_AT)
         workers, first = min(self.run.workers, count), self.first_world
         with closing(open_worlds(self.source, count, workers=workers, first_world=first)) as worlds:
@@ -137,7 +132,7 @@ class Arena:
 
     def open_with(
         self,
-        assigner: MakeAssigner,
+        assigner: Callable[[RolloutLoop], PolicyAssigner],
         infos: bool,
         teams: Naming | None,
         most_worlds: int | None = None,
@@ -214,6 +209,30 @@ def _whole_life(life: int, agent: Hashable, team: str, total: float, game: Episo
         "born": 0,
         "died": game.ticks,
     }
+
+
+def arena_for(
+    source: EnvSource,
+    players: Sequence[Roster],
+    teams: Naming | None,
+    outcome: Outcome | None,
+    workers: int | None,
+    most_worlds: int | None = None,
+    **settings: Any,
+) -> Arena:
+    """From a user's arguments, with enough workers that no two open worlds share a simulator.
+
+    `teams` and the setting `inherit` default to what the players were trained with.
+    """
+    check_outcome(outcome)
+    if teams is None:
+        teams = next((player.teams for player in players if player.teams is not None), None)
+    if settings["inherit"] is None:
+        settings["inherit"] = any(player.inherit for player in players)
+    run = RunSettings(workers=workers or 0, **settings)
+    worlds = min(run.num_envs, most_worlds or run.num_envs)
+    run = replace(run, workers=safe_workers(source, worlds, workers and run.workers))
+    return Arena(source=source, run=run, teams=teams, outcome=outcome)
 
 
 class Quota(PolicyAssigner):

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from marl.errors import SettingsError
-from marl.evaluation.arena import Arena, play_settings
+from marl.evaluation.arena import Arena, arena_for
 from marl.evaluation.layout import PARTNERS
 from marl.evaluation.partners import SharedRewards
 from marl.evaluation.players import as_roster, whole_roster
@@ -92,24 +92,13 @@ def evaluate(
     """
     episodes = convert("episodes", episodes, Count)
     greedy = convert("greedy", greedy, bool)
-    outcome = convert("outcome", outcome, Callable[..., Any] | None)
     source = EnvSource(env, env_args, mask)
     if against is None:
         roster = whole_roster(policies, assign, source)
     else:
         roster = as_roster(policies, source, assign=assign, argument="policies")
-    inherit = roster.inherit if inherit is None else inherit
-    run = play_settings(
-        source,
-        num_envs=num_envs,
-        workers=workers,
-        seed=seed,
-        max_ticks=max_ticks,
-        inherit=inherit,
-        most_worlds=episodes,
-    )
-    teams = roster.teams if teams is None else teams
-    arena = Arena(source=source, run=run, teams=teams, outcome=outcome)
+    run = {"num_envs": num_envs, "seed": seed, "max_ticks": max_ticks, "inherit": inherit}
+    arena = arena_for(source, [roster], teams, outcome, workers, episodes, **run)
     if against is None:
         return play_alone(arena, roster, episodes, greedy)[0]
     opponent = as_roster(against, source, argument="against")
@@ -136,12 +125,7 @@ def play_against(
     arena: Arena, roster: Roster, opponents: Sequence[Roster], episodes: int, greedy: bool
 ) -> tuple[Evaluation, list[Evaluation]]:
     """The player has each of its teams in turn. Returns all its games, and those by opponent."""
-    layout, teams = arena.layout, roster.own_teams(arena.layout)
-    if not teams:
-        raise SettingsError(
-            f"{roster.name!r} can play no team of {arena.source.name}: its policies "
-            f"{list(roster)} do not have the spaces of any of {list(layout.teams)}"
-        )
+    layout, teams = arena.layout, own_teams(arena, roster)
     opponents = [opponent.without_fixed() for opponent in opponents]
     lineups = [(other, team) for other in opponents for team in teams_against(arena, other, teams)]
     played = [
@@ -162,6 +146,15 @@ def play_against(
     every = [games for _, games in judged]
     pooled = results[0] if len(results) == 1 else summarise(every, referee, labels)
     return pooled, results
+
+
+def own_teams(arena: Arena, roster: Roster) -> list[str]:
+    if not (teams := roster.own_teams(arena.layout)):
+        raise SettingsError(
+            f"{roster.name!r} can play no team of {arena.source.name}: its policies "
+            f"{list(roster)} do not have the spaces of any of {list(arena.layout.teams)}"
+        )
+    return teams
 
 
 def teams_against(arena: Arena, opponent: Roster, teams: Sequence[str]) -> list[str]:
@@ -196,7 +189,10 @@ def _each_on_its_own(episode: Episode, inherit: bool) -> Episode:
 
 
 def _join_partners(episodes: Sequence[Episode], referee: Referee) -> None:
-    """By these episodes alone, since the teams have no say in who plays an agent here."""
+    """Join the teams that shared a reward in these episodes.
+
+    With no opponent the teams seat nobody, so the random games of `find_partners` are spared.
+    """
     teams = list(episodes[0].returns)
     if len(teams) < 3 or any(episode.returns.keys() != {*teams} for episode in episodes):
         return

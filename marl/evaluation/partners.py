@@ -68,7 +68,7 @@ class SharedRewards:
         return [group for group in self.candidates if self._is_evident(group)]
 
     def _is_evident(self, group: list[str]) -> bool:
-        """Rivals get equal rewards too: in draws, as losers, or from a cost for each tick."""
+        """Whether equal rewards show partners. Rivals get them too, as in draws or as losers."""
         own = [(returns[group[0]], ticks) for returns, ticks in self.games]
         per_tick = [round(total / max(ticks, 1), 5) for total, ticks in own]
         if not _varies([total for total, _ in own]) or not _varies(per_tick):
@@ -162,7 +162,7 @@ class _RandomGames(RosterAssigner):
         return [group for group in shared.partners() if not rivals or [group] != everyone]
 
     def _compare_so_far(self, loop: RolloutLoop, acting: int) -> None:
-        """So that a long game need not be finished. In a game of turns, rewards may be pending."""
+        """Tell teams apart in mid-game, but only where all act at once and no reward is owed."""
         lives, alive = loop.lives, np.flatnonzero(loop.lives.controller >= 0)
         founders = alive[(lives.born[alive] == 0) & (alive % lives.worlds == 0)]
         totals: dict[str, set[float]] = defaultdict(set)

@@ -24,6 +24,9 @@ from marl.settings.per_policy import Naming
 from marl.worlds import Mask, Spaces, is_extra_key
 from marl.worlds.masks import LooseMaskReader
 
+_UNKNOWN = Discrete(1)
+"""Stands for an observation space that nobody has given."""
+
 
 class Player:
     """Acts for the agents of one world, and keeps each life's state between calls.
@@ -59,7 +62,7 @@ class Player:
         self._free: list[int] = []
         self._playing: dict[Hashable, Scripted | Spaces] = {}
         self._names: dict[Hashable, str] = {}
-        """Of the policies of the living, and of those who ended in this tick."""
+        """The policy's name for each living agent, and for those who ended in this tick."""
         self._tick = 0
 
     def reset(self) -> None:
@@ -193,6 +196,3 @@ class Player:
         self._playing = {agent: self._playing[agent] for agent in self._seats}
         self._actors.lives.end(np.array(seats, np.int64))
         self._free += sorted(seats)
-
-
-_UNKNOWN = Discrete(1)

@@ -73,7 +73,7 @@ class Sums:
     decisive: int = 0
     """Games in which the teams' sums were not all equal."""
     total: float = 0.0
-    """Over all teams, in the first decisive game."""
+    """The sum over all teams in the first decisive game."""
     constant: bool = True
     """Whether all decisive games had that total. A draw may pay another."""
     alike: bool = True
@@ -122,7 +122,7 @@ class Sums:
         return ""
 
     def _is_constant_sum(self) -> bool:
-        """One result, however often it comes, has a constant total. Only 0 and 1 then count."""
+        """If all decisive games ended alike, only a total of 0, or a single prize of 1, counts."""
         if len(self.splits) == 2:
             return self.constant
         pays_one = self.total == 1 and set(self.splits[0]) == {0, 1}
@@ -181,7 +181,7 @@ class Referee:
         return {way: self._counts[way] for way in ways if self._counts[way]}
 
     def way(self, episode: Episode) -> str:
-        """What decides it."""
+        """What names the episode's winner: "function", "env" or "rewards"."""
         return "function" if self._outcome else "rewards" if episode.scores is None else "env"
 
     def judge(self, episodes: Collection[Episode]) -> list[Mapping[str, float] | None]:
@@ -193,7 +193,7 @@ class Referee:
 
     def scores(self, episode: Episode) -> Mapping[str, float]:
         """By team; the higher wins. A team that is left out is neutral, and has no result."""
-        self._counts["cut"] += episode.cut
+        self._counts["cut"] += bool(episode.cut and self._default_cap)
         for team, returns in shared_returns(episode).items() if self.partners else ():
             self.parted = team if team in self.partners and len(returns) > 1 else self.parted
         if len(episode.returns) < 2:
@@ -243,21 +243,15 @@ class Referee:
 
     def warn(self, *, of_no_winner: bool = True) -> None:
         counts, name = self._counts, self._name
-        if counts["cut"] and self._default_cap:
-            self.warn_once(
-                "cut",
-                f"{counts['cut']} episodes were cut at {self._default_cap} ticks; set max_ticks",
-            )
-        if counts["one score"]:
-            self.warn_once(
-                "one score",
-                f"all teams share one score from outcome() of {name}, so every game is a draw",
-            )
-        if counts["lone score"]:
-            self.warn_once(
-                "lone score",
-                f"outcome() of {name} scored one team only, at 0 or less; the others were given 0",
-            )
+        doubts = {
+            "cut": f"{counts['cut']} episodes were cut at {self._default_cap} ticks; set max_ticks",
+            "one score": f"all teams share one score from outcome() of {name}, so every game is a "
+            "draw",
+            "lone score": f"outcome() of {name} scored one team only, at 0 or less; the others "
+            "were given 0",
+        }
+        for topic in filter(counts.get, doubts):
+            self.warn_once(topic, doubts[topic])
         if self.parted:
             self.warn_once(
                 "parted",

@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 
 from marl.data.batch import Batch
 from marl.errors import MarlError
-from marl.evaluation.arena import play_settings
+from marl.evaluation.arena import arena_for
 from marl.evaluation.players import whole_roster
 from marl.evaluation.seating import RosterAssigner
 from marl.policies.policy import Policy
@@ -60,15 +60,8 @@ class Sampler:
     ) -> None:
         source = EnvSource(env, env_args, mask)
         roster = whole_roster(policies, assign, source)
-        inherit = roster.inherit if inherit is None else inherit
-        run = play_settings(
-            source,
-            num_envs=num_envs,
-            workers=workers,
-            seed=seed,
-            max_ticks=max_ticks,
-            inherit=inherit,
-        )
+        run = {"num_envs": num_envs, "seed": seed, "max_ticks": max_ticks, "inherit": inherit}
+        arena = arena_for(source, [roster], None, None, workers, **run)
         exploration = convert("exploration", exploration, EpsilonGreedy | None)
 
         def make_assigner(loop: RolloutLoop) -> RosterAssigner:
@@ -78,7 +71,7 @@ class Sampler:
 
         self._loop = open_loop(
             source,
-            run,
+            arena.run,
             make_assigner,
             infos=keep_infos or roster.needs_infos,
             track_teams=roster.by_team,
@@ -95,7 +88,7 @@ class Sampler:
         try:
             for controller in self._loop.actors.controllers.values():
                 if isinstance(controller.policy, Policy) and not controller.policy.trainable:
-                    controller.reload()  # The loop sees to the others.
+                    controller.reload()  # The loop reloads the trainable ones itself.
             with torch_threads(1):
                 self._loop.run(rows)
         except BaseException:

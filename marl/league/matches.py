@@ -11,10 +11,10 @@ from typing import Any, cast
 
 from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
-from marl.evaluation.arena import Arena, play_settings
+from marl.evaluation.arena import Arena, arena_for
 from marl.evaluation.layout import Layout
 from marl.evaluation.players import as_roster, name_players
-from marl.evaluation.referee import Outcome, Referee, ResultWarning, check_outcome, game_key
+from marl.evaluation.referee import Outcome, Referee, ResultWarning, game_key
 from marl.evaluation.seating import Roster
 from marl.league.competitors import Competitor, Game, stored_competitors
 from marl.league.equilibrium import equilibrium
@@ -83,18 +83,12 @@ def tournament(
     default to those of the first run that has any.
     """
     games = convert("games", games, Count)
-    check_outcome(outcome)
     source = EnvSource(env, env_args, mask)
     entered, rosters = _competitors(players, source)
-    inherit = any(roster.inherit for roster in rosters) if inherit is None else inherit
-    if teams is None:
-        teams = next((roster.teams for roster in rosters if roster.teams is not None), None)
-    run = play_settings(
-        source, num_envs=num_envs, workers=workers, seed=seed, max_ticks=max_ticks, inherit=inherit
-    )
-    arena = Arena(source=source, run=run, teams=teams, outcome=outcome)
+    run = {"num_envs": num_envs, "seed": seed, "max_ticks": max_ticks, "inherit": inherit}
+    arena = arena_for(source, rosters, teams, outcome, workers, **run)
     infos = any(map(_reads_infos, entered)) or any(roster.needs_infos for roster in rosters)
-    worlds = open_worlds(source, run.num_envs, workers=run.workers, infos=infos)
+    worlds = open_worlds(source, arena.run.num_envs, workers=arena.run.workers, infos=infos)
     with closing(worlds), torch_threads(1):
         matches = _round_robin(arena, worlds, entered, games)
         if matches.scorer.referee.parted:
@@ -133,11 +127,11 @@ def _round_robin(arena: Arena, worlds: Worlds, entered: list[Competitor], games:
     capacity = min((each.store.capacity for each in entered if each.store is not None), default=2)
     pairs = _pairs(entered, capacity)
     swap = all(player.can_play(team, layout.teams) for player in entered for team in layout.teams)
-    return play(
+    return _play(
         worlds,
         episodes,
         layout,
-        (game for a, b in pairs for game in repeated(_seatings(layout, a, b), games)),
+        (game for a, b in pairs for game in _repeated(_seatings(layout, a, b), games)),
         capacity=max(capacity, 2 * max(player.places for player in entered)),
         teams=layout.naming,
         scorer=Scorer(arena.referee(layout, sides_swap=swap), whole_games=True),
@@ -186,7 +180,7 @@ class _Matches(LineupAssigner):
             self.returns[game.players[team].name][team].append(episode.returns[team])
 
 
-def play(
+def _play(
     worlds: Worlds,
     episodes: Episodes,
     layout: Layout,
@@ -223,7 +217,7 @@ def play(
     return assigner
 
 
-def repeated(ways: list[Game], games: int) -> Iterable[Game]:
+def _repeated(ways: list[Game], games: int) -> Iterable[Game]:
     """At least `games` games, equally many of each way."""
     return itertools.chain.from_iterable(itertools.repeat(ways, -(-games // max(len(ways), 1))))
 
@@ -243,7 +237,7 @@ def _seatings(layout: Layout, a: Competitor, b: Competitor) -> list[Game]:
 
 
 def _pairs(players: Sequence[Competitor], capacity: int) -> Iterator[tuple[Competitor, Competitor]]:
-    """A block stays in the cache while everyone later passes by it once."""
+    """Every pair, in an order that keeps a block of players cached while it meets the others."""
     block = max(capacity // max(1, *(player.places for player in players)) - 2, 1)
     for start in range(0, len(players), block):
         for later in range(start + 1, len(players)):
@@ -314,7 +308,7 @@ class PayoffGames:
         # Seeds that no training episode has, and that a resumed run finds again.
         seed = run.seed + (len(pool.competitors) << 64) + (pool.steps << 128)
         self._referee.sums = self._league_referee.sums
-        assigner = play(
+        assigner = _play(
             self._worlds,
             Episodes(len(share), share.start, run.num_envs, seed),
             pool.layout,
@@ -357,4 +351,4 @@ class PayoffGames:
             for rival in players:
                 seated = others | dict.fromkeys(sides[side], rival)
                 ways = [Game(home, seated | {home: new}) for home in sides[new.sides[0]]]
-                yield from repeated(ways, count)
+                yield from _repeated(ways, count)

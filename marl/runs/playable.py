@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from marl.errors import SettingsError
 from marl.evaluation.arena import Arena
-from marl.evaluation.evaluate import Evaluation, evaluate, teams_against
+from marl.evaluation.evaluate import Evaluation, evaluate, own_teams, teams_against
 from marl.evaluation.players import as_roster, env_bots, name_players
 from marl.evaluation.seating import Roster
 from marl.policies.policy import Policy
@@ -122,9 +122,7 @@ class Playable:
         arena, opponent, team = self.arena(seed, judged=False), None, None
         if against is not None:
             opponent = self._opponent(against).without_fixed()
-            if not (teams := self.roster.own_teams(arena.layout)):
-                raise SettingsError(f"{self._player} can play no team of {self.source.name}")
-            team = teams_against(arena, opponent, teams)[0]
+            team = teams_against(arena, opponent, own_teams(arena, self.roster))[0]
         episodes, greedy = convert("episodes", episodes, Count), convert("greedy", greedy, bool)
         return play_frames(arena, self.roster, opponent, team, episodes=episodes, greedy=greedy)
 

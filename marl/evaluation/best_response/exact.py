@@ -9,7 +9,7 @@ import torch
 
 from marl.data.batch import Array
 from marl.errors import SettingsError
-from marl.evaluation.best_response.contest import Contest, TeamResult
+from marl.evaluation.best_response.contest import BestResponse, Contest, TeamResult
 from marl.evaluation.best_response.game_graph import Ending, GameGraph, NotSearchable, OpenPosition
 from marl.evaluation.best_response.script_state import script_state
 from marl.evaluation.referee import won_and_drawn
@@ -23,7 +23,7 @@ _ROWS = 4096
 _ROUNDS, _FEWEST_CALLS = 3, 3000
 """A script is asked for every position in so many rounds, and in a small game in more."""
 _WATCHED_BYTES = 2**25
-"""Of a script's state that are compared in all: after every call, or as often as this allows."""
+"""A script's state is compared after every call, unless that would exceed these bytes in all."""
 _TIE = 1e-9
 
 
@@ -52,13 +52,15 @@ def check_player(contest: Contest) -> None:
             raise NotSearchable("the player may remember, or its chances cannot be read")
 
 
-def exact_responses(graph: GameGraph, contest: Contest) -> dict[str, TeamResult]:
+def exact_response(graph: GameGraph, contest: Contest) -> BestResponse:
     chances = _player_chances(graph, contest)
-    return {team: _response(graph, chances, team) for team in contest.layout.teams}
+    results = {team: _response(graph, chances, team) for team in contest.layout.teams}
+    method = f"an exact search of all {sum(map(len, graph.levels)):,} positions"
+    return BestResponse.of(results, exact=True, method=method, no_winner=graph.no_winner)
 
 
 def _response(graph: GameGraph, chances: Array, team: str) -> TeamResult:
-    """It takes the highest return, and of equal returns the most wins."""
+    """The response takes the highest return, and of equal returns the most wins."""
     results = np.zeros((len(graph.positions), 3))
     own = np.zeros(len(results), np.bool_)
     for number, position in enumerate(graph.positions):
@@ -108,7 +110,7 @@ def _reach(graph: GameGraph, chances: Array, own: Array, best_moves: Array, wins
 
 
 def _player_chances(graph: GameGraph, contest: Contest) -> Array:
-    """[positions, moves]"""
+    """The chance that the player makes each move, as [positions, moves]."""
     served: dict[tuple[str, Spaces], list[int]] = defaultdict(list)
     for number, position in enumerate(graph.positions):
         if isinstance(position, OpenPosition):

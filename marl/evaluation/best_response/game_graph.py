@@ -29,9 +29,9 @@ from marl.worlds import Spaces
 
 _LONGEST_GAME = 200
 _MOST_POSITIONS = {True: 250_000, False: 25_000}
-"""By whether the env is native. Either takes about a minute."""
+"""For a native env and for another. Mapping that many takes about a minute in both."""
 _RANDOM_GAMES = {True: 2048, False: 256}
-"""Played first, to judge the size: their pairs must outnumber the most positions."""
+"""Played first, to estimate the size. There must be more pairs of them than _MOST_POSITIONS."""
 _MOST_CELLS = 2**24
 _TICKS_PER_SWEEP = 8
 UNTRIED, ILLEGAL = -1, -2

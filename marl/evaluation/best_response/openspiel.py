@@ -17,11 +17,10 @@ from marl_envs.openspiel.tree import GameTree, NoGameTree, Table
 _MOST_HISTORIES = 600_000
 
 
-def openspiel_responses(contest: Contest) -> BestResponse:
+def game_tree(contest: Contest) -> tuple[OpenSpielGame, GameTree]:
     """Raises NotSearchable."""
     env: OpenSpielGame = contest.source.make()
-    agents = env.possible_agents
-    if list(contest.layout.teams) != agents:
+    if list(contest.layout.teams) != env.possible_agents:
         raise NotSearchable("OpenSpiel's best response is for one player, and not for a team")
     if contest.outcome or contest.source.mask:
         raise NotSearchable("OpenSpiel's best response knows no outcome or mask of your own")
@@ -31,7 +30,11 @@ def openspiel_responses(contest: Contest) -> BestResponse:
         raise NotSearchable(str(reason)) from None
     if tree.longest > contest.max_ticks:
         raise NotSearchable("max_ticks cuts some of its games short")
-    policy, referee = _as_table(contest, env, tree), contest.referee()
+    return env, tree
+
+
+def exact_response(env: OpenSpielGame, tree: GameTree, contest: Contest) -> BestResponse:
+    agents, policy, referee = env.possible_agents, _as_table(contest, env, tree), contest.referee()
     results = {
         agent: _result(agent, agents, tree.best_response(seat, policy), referee)
         for seat, agent in enumerate(agents)
