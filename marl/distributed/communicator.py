@@ -30,7 +30,6 @@ class Communicator:
 
     def command(self, target: int) -> None:
         """Have the ranks that this one started train up to `target` steps too."""
-        return
 
     def close(self) -> None:
-        return
+        """Let go of the other ranks."""

@@ -27,11 +27,8 @@ from marl.distributed.ranks import CallbackFailed, RankLost
 from marl.errors import EnvError, MarlError
 from marl.training.rank_sync import JOIN_ENV_CALL
 from marl.training.signals import STOP_SIGNALS
-
-_PROGRAM = (
-    "import sys; files, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from marl.distributed.rank_process import main; main(*map(int, files.split()))"
-)
+from marl.worlds.child import flush_streams
+from marl.worlds.workers.worker import python_command
 
 
 class Forked:
@@ -69,7 +66,7 @@ def start(commands: int, link: int, *, fork: bool) -> "Forked | subprocess.Popen
     if fork:
         return _fork(commands, link)
     return subprocess.Popen(
-        [sys.executable, "-c", _PROGRAM, f"{commands} {link}", *map(str, sys.path)],
+        python_command(__name__, [commands, link]),
         stdin=subprocess.DEVNULL,
         pass_fds=[commands, link],
         process_group=0,
@@ -127,8 +124,7 @@ def _is_alone() -> bool:
 
 def _fork(commands: int, link: int) -> Forked:
 
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        stream.flush()  # Or both processes would print what is buffered.
+    flush_streams()
     if pid := os.fork():
         return Forked(pid)
     try:
@@ -150,6 +146,7 @@ def _fork(commands: int, link: int) -> Forked:
 
 
 def main(commands: int, link: int) -> None:
+    """The program of a rank that another rank started."""
     # A signal during training reaches the leader, which saves the run and then ends this process.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
@@ -166,9 +163,7 @@ def main(commands: int, link: int) -> None:
     except BaseException:
         traceback.print_exc()
     finally:
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-            sys.stderr.flush()
+        flush_streams()
         os._exit(status)
 
 

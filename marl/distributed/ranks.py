@@ -1,8 +1,9 @@
 """Ranks that torchrun started, on any machines; and each rank's device."""
 
+import contextlib
 import os
-import pickle
 import warnings
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -30,36 +31,35 @@ def lost_rank(cause: str) -> RankLost:
     )
 
 
+@contextlib.contextmanager
+def _naming_a_lost_rank() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = "no answer in time" if "Timed out" in str(error) else "its link closed"
+        raise lost_rank(cause) from error
+
+
 class GroupCommunicator(Communicator):
     """Ranks joined by a gloo process group. Messages go through host memory on any device."""
 
-    def __init__(self, group: Any, *, writes: bool, local_rank: int) -> None:
+    def __init__(self, group: Any, local_rank: int) -> None:
         self._group = group
         self.rank, self.size = group.rank(), group.size()
-        self.writes, self.local_rank = writes, local_rank
+        self.writes, self.local_rank = local_rank == 0, local_rank
 
     def all_reduce_sum(self, values: Array) -> Array:
         values = np.ascontiguousarray(values)
         if values.size:
-            try:
-                self._group.allreduce([torch.from_numpy(values)]).wait()
-            except RuntimeError as error:
-                cause = "no answer in time" if "Timed out" in str(error) else "its link closed"
-                raise lost_rank(cause) from error
+            with _naming_a_lost_rank():
+                dist.all_reduce(torch.from_numpy(values), group=self._group)
         return values
 
     def gather(self, value: T) -> list[T]:
-        message = np.frombuffer(pickle.dumps(value), np.uint8)
-        lengths = np.zeros(self.size, np.int64)
-        lengths[self.rank] = len(message)
-        ends = np.cumsum(self.all_reduce_sum(lengths))
-        # Each rank fills its own stretch of zeros, so that the sum is the concatenation.
-        joined = np.zeros(ends[-1], np.uint8)
-        joined[ends[self.rank] - len(message) : ends[self.rank]] = message
-        return [
-            pickle.loads(part.tobytes())
-            for part in np.split(self.all_reduce_sum(joined), ends[:-1])
-        ]
+        values = [value] * self.size
+        with _naming_a_lost_rank():
+            dist.all_gather_object(values, value, self._group)
+        return values
 
     def close(self) -> None:
         self._group = None
@@ -88,8 +88,7 @@ def join_torchrun(timeout: float) -> Communicator:
             f"torchrun's ranks could not reach each other ({error}); check that all have started, "
             "and name the network interface between them in GLOO_SOCKET_IFNAME"
         ) from error
-    local_rank = int(os.environ["LOCAL_RANK"])
-    return GroupCommunicator(group, writes=local_rank == 0, local_rank=local_rank)
+    return GroupCommunicator(group, int(os.environ["LOCAL_RANK"]))
 
 
 def choose_device(setting: str, comm: Communicator) -> torch.device:

@@ -1,10 +1,8 @@
 """Every kind of env behind one tick format, in this process or in workers."""
 
-from marl.errors import SettingsError
-from marl.limits import MAX_WORLDS
 from marl.worlds.adapters import open_local
 from marl.worlds.adapters.drivers import is_extra_key
-from marl.worlds.base import States, Worlds, strictest
+from marl.worlds.base import Request, States, Worlds, strictest
 from marl.worlds.faults import Warner
 from marl.worlds.first_round import starting_groups
 from marl.worlds.mask_forms import Mask
@@ -47,27 +45,11 @@ def open_worlds(
     own. A worker that fails, or is silent for `timeout` seconds, is replaced; after `restarts`
     replacements in all, the next failure is an error.
     """
-    if not 1 <= num_worlds <= MAX_WORLDS:
-        raise SettingsError(f"num_envs must be from 1 to {MAX_WORLDS:,}, not {num_worlds}")
-    if workers < 0 or restarts < 0:
-        raise SettingsError(f"workers ({workers}) and restarts ({restarts}) cannot be negative")
-    if not timeout > 0:
-        raise SettingsError(f"timeout must be more than 0 seconds, not {timeout}")
+    request = Request(num_worlds, first_world, infos, states)
     worlds: Worlds
     if workers:
-        worlds = WorkerWorlds(
-            source,
-            num_worlds,
-            workers=min(workers, num_worlds),
-            infos=infos,
-            states=states,
-            first_world=first_world,
-            restarts=restarts,
-            timeout=timeout,
-        )
+        worlds = WorkerWorlds(source, request, min(workers, num_worlds), restarts, timeout)
     else:
-        worlds = open_local(
-            source, num_worlds, infos=infos, states=states, first_world=first_world, warner=Warner()
-        )
+        worlds = open_local(source, request, Warner())
     worlds.source = source
     return worlds

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,15 @@ States = bool | Literal["optional"]
 """Whether ticks hold states. With "optional", an env that has none is no error."""
 Picture = NDArray[Any] | str | None
 NO_WORLDS = np.zeros(0, np.int64)
+
+
+class Request(NamedTuple):
+    """The worlds to open, and what their ticks hold. See `open_worlds`."""
+
+    num_worlds: int
+    first_world: int = 0
+    infos: bool = False
+    states: States = False
 
 
 def strictest(wishes: Iterable[States]) -> States:

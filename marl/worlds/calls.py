@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from marl.errors import SettingsError
 from marl.settings.base import suggestion
-from marl.worlds.faults import ENV_ERRORS, UNUSABLE_STATE, Fault, Warner, explain
+from marl.worlds.faults import ENV_ERRORS, Fault, Warner, explain
 from marl.worlds.styles import find_attribute, layers, unwrapped
 from marl.worlds.values import as_reward, copy_value
 from marl_envs.native import Indices, NativeEnv
@@ -48,7 +48,7 @@ def optional_state(
         return None
     except Exception as error:
         problem = f"state() failed ({type(error).__name__}: {error})"
-        warner.once(UNUSABLE_STATE, f"env {name}: {problem}, so such ticks are learned without it")
+        warner.once("failed state", f"env {name}: {problem}, so such ticks are learned without it")
         return None
 
 

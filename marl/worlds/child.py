@@ -110,7 +110,7 @@ def _in_new_interpreter(program: Callable[[], NoReturn], folder: Path) -> int:
 
 
 def _in_fork(program: Callable[[], NoReturn]) -> int:
-    _flush()
+    flush_streams()
     with warnings.catch_warnings(action="ignore"):  # Of threads, which `end_after` covers.
         pid = os.fork()
     if not pid:
@@ -152,7 +152,7 @@ def _run(job: Job, source: EnvSource | bytes, child: Child, silent: bool) -> NoR
         traceback.print_exc()
         raise
     finally:
-        _flush()
+        flush_streams()
     os._exit(0)
 
 
@@ -165,7 +165,8 @@ def _let_go_of_files() -> None:
     warnings.simplefilter("ignore")
 
 
-def _flush() -> None:
+def flush_streams() -> None:
+    """Before a fork, or both processes would print what is buffered; and before `os._exit`."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, ValueError):  # It is None, broken or closed.
             stream.flush()

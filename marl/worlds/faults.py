@@ -9,13 +9,6 @@ from types import TracebackType
 
 from marl.errors import EnvError, MarlError, SettingsError
 
-SILENT_REMOVAL = "silent removal"
-LINGERING_DEAD = "lingering dead"
-LOST_TURN = "lost turn"
-UNKNOWN_PARENT = "unknown parent"
-STALE_STATE = "stale state"
-UNUSABLE_STATE = "unusable state"
-
 ENV_ERRORS = (Exception, SystemExit)
 """What to catch around an env's own code. Its `sys.exit()` would end a command in silence."""
 

@@ -26,7 +26,7 @@ import numpy as np
 from marl.errors import EnvError, SettingsError
 from marl.worlds.adapters import open_local
 from marl.worlds.adapters.dict_worlds import is_open_here
-from marl.worlds.base import NO_WORLDS
+from marl.worlds.base import NO_WORLDS, Request
 from marl.worlds.child import START_SECONDS, Child, attempts, pickled
 from marl.worlds.faults import ENV_ERRORS, Fault, Warner
 from marl.worlds.first_round import random_orders
@@ -82,7 +82,7 @@ class _Step(NamedTuple):
     error: str = ""
 
 
-class Comparison:
+class _Comparison:
     """Plays one copy alone, and then in turns with another.
 
     `before_step(verdict, slowest)` is called before each call of the env, with the verdict that
@@ -187,9 +187,7 @@ class Comparison:
                 steps.close()
 
     def _play(self, world: int) -> Generator[_Step]:
-        worlds = open_local(
-            self._source, 1, infos=False, states=False, first_world=world, warner=Warner()
-        )
+        worlds = open_local(self._source, Request(1, world), Warner())
         self._native = bool(worlds.teams)
         with closing(worlds):
             yield _Step(self._seed, 0)
@@ -207,11 +205,6 @@ class Comparison:
                     if len(tick.done):
                         break
                     move = _ONLY_WORLD, orders, NO_WORLDS, NO_WORLDS
-
-
-def is_one_object(source: EnvSource) -> bool:
-    """Whether the factory returns the same env each time. The copies are left open."""
-    return unwrapped(source.make(0)) is unwrapped(source.make(1))
 
 
 def _trace(tick: Tick) -> tuple[Any, ...]:
@@ -402,10 +395,11 @@ def _judge(
             child.end_after(timeout if verdict.played else START_SECONDS)
 
     _divert_logs(child.folder)
-    verdict = Comparison(source, seed, before_step).judge(ticks, seconds, plays_native)
+    verdict = _Comparison(source, seed, before_step).judge(ticks, seconds, plays_native)
     before_step(verdict, None)
-    # Opening the worlds refuses such a factory, with a better remedy than workers.
-    if verdict.sharing and not verdict.sharing.fails and is_one_object(source):
+    # Opening the worlds refuses a factory that returns one env every time, with a better remedy.
+    disturbed = verdict.sharing and not verdict.sharing.fails
+    if disturbed and unwrapped(source.make(0)) is unwrapped(source.make(1)):
         child.reply(replace(verdict, sharing=None))
 
 

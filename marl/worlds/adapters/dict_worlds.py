@@ -16,7 +16,7 @@ from marl.worlds.adapters.entries import Entries
 from marl.worlds.adapters.recognise import first_reset
 from marl.worlds.adapters.turns import TurnWorld
 from marl.worlds.adapters.world import Shared, World
-from marl.worlds.base import NO_WORLDS, Picture, States, Worlds
+from marl.worlds.base import NO_WORLDS, Picture, Request, Worlds
 from marl.worlds.calls import call_method, dict_outcome, optional_state
 from marl.worlds.faults import ENV_ERRORS, Fault, Warner
 from marl.worlds.source import EnvSource
@@ -34,21 +34,11 @@ def is_open_here(source: EnvSource) -> bool:
 
 
 class DictWorlds(Worlds):
-    def __init__(
-        self,
-        source: EnvSource,
-        first_env: Any,
-        num_worlds: int,
-        *,
-        infos: bool,
-        states: States,
-        first_world: int,
-        warner: Warner,
-    ) -> None:
+    def __init__(self, source: EnvSource, first_env: Any, request: Request, warner: Warner) -> None:
         table = KindTable()
         self.name, self.kinds = source.name, table.kinds
-        self._states, self._warner = states, warner
-        self._first_world = first_world
+        num_worlds, first_world, infos, self._states = request
+        self._first_world, self._warner = first_world, warner
         shared = Shared(self.name, first_world, infos, table, warner, source.mask, first_reset)
         self._worlds: list[World] = []
         make_world = TurnWorld if styles.env_style(first_env) == "aec" else World

@@ -9,7 +9,7 @@ from pettingzoo.utils import wrappers
 from marl.worlds.adapters.drivers import ByAgent, Driver, Report, endings, listed_agents, plain_id
 from marl.worlds.adapters.entries import AgentList, Entries
 from marl.worlds.adapters.world import ActionsByKind, Strays, World
-from marl.worlds.faults import LOST_TURN, Fault
+from marl.worlds.faults import Fault
 from marl.worlds.values import copy_info, copy_value
 from marl_envs.ticks import ACTS, OBSERVED, TRUNCATED
 
@@ -108,7 +108,7 @@ class TurnDriver(Driver):
                 # PettingZoo's `_was_dead_step` can hand the turn to a mover that has since died.
                 if any(agent not in flagged for agent in agents):
                     problem = "has the turn but is not in `agents`, so the episode is truncated"
-                    self.warn(LOST_TURN, problem, mover)
+                    self.warn("lost turn", problem, mover)
                 for agent in agents:
                     self._end(agent, flagged.get(agent, TRUNCATED), report)
                 return [], flagged
@@ -136,7 +136,7 @@ def _bookkeeper(env: Any) -> Any:
 
 
 class TurnWorld(World):
-    """A light game's move takes less time than `World.record`, so most moves go round it.
+    """Most moves skip `World.record`, which takes longer than a light game's move.
 
     A test holds the two ways to the same ticks.
     """

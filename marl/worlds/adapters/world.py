@@ -93,7 +93,7 @@ class World:
             collected = entries.get(kind) or self._new_entries(kind, entries)
             acting[kind] = collected.add(self.number, members, events, report, self._masks)
         if events and (named := _named_parents(events, report.infos)):
-            warn = partial(self._warn, faults.UNKNOWN_PARENT)
+            warn = partial(self._warn, "unknown parent")
             parents = _parent_slots(named, self._members.values(), warn)
             for kind, members in self._members.items():
                 entries[kind].add_parents(members, parents)
@@ -128,7 +128,7 @@ class World:
             if gone := kinds.keys() - report.agents - ended.keys():
                 events.update(dict.fromkeys(gone, TRUNCATED))
                 problem = "left `agents` with neither flag, so its life counts as truncated"
-                self._warn(faults.SILENT_REMOVAL, problem, in_fixed_order(gone)[0])
+                self._warn("silent removal", problem, in_fixed_order(gone)[0])
         self._listed = report.agents
         for agent in newcomers:
             if agent not in ended and agent not in kinds:
@@ -192,7 +192,7 @@ class World:
             self._fillers[agent] = codec.filler(mask)
         if self._fillers and not self.driver.keeps_dead:
             problem = "has ended but stays in `agents`, so it gets filler actions"
-            self._warn(faults.LINGERING_DEAD, problem, next(iter(self._fillers)))
+            self._warn("lingering dead", problem, next(iter(self._fillers)))
 
     def state(self) -> NDArray[np.float32]:
         """The env's `state()`, or the one before where deaths have left it unable to give one."""
@@ -209,7 +209,7 @@ class World:
             if not self._endings or self._state is None or (self.running and type(error) is Fault):
                 raise
             problem = f"state() failed after lives had ended ({error}), so the last state is reused"
-            self.shared.warner.once(faults.STALE_STATE, f"{self.place()}: {problem}")
+            self.shared.warner.once("stale state", f"{self.place()}: {problem}")
             return self._state
         self._state = state
         return state

@@ -13,7 +13,7 @@ from typing import Any
 from marl.errors import MarlError
 from marl.worlds.adapters import open_local
 from marl.worlds.adapters.native_worlds import NativeWorlds
-from marl.worlds.base import Worlds
+from marl.worlds.base import Request, Worlds
 from marl.worlds.faults import ENV_ERRORS, Warner, explain
 from marl.worlds.workers import serialization
 from marl.worlds.workers.channel import Channel
@@ -42,8 +42,8 @@ class _Server:
         self.source = pickle.loads(pickled)
         return None, []
 
-    def open(self, settings: dict[str, Any], _: Arrays) -> tuple[Any, Arrays]:
-        self.worlds = open_local(self.source, **settings, warner=self.warner)
+    def open(self, request: Request, _: Arrays) -> tuple[Any, Arrays]:
+        self.worlds = open_local(self.source, request, self.warner)
         return (self.worlds.teams, self.worlds.prefixes), []
 
     def advance(self, kinds: list[int], arrays: Arrays) -> tuple[Any, Arrays]:
@@ -73,18 +73,9 @@ class _Server:
         message, arrays = serialization.encode_tick(self.tick)
         return (worlds, message), arrays
 
-    def render(self, world: int, _: Arrays) -> tuple[Any, Arrays]:
-        return self.worlds.render(world), []
-
-    def hides_waiting_agents(self, _: None, __: Arrays) -> tuple[Any, Arrays]:
-        return self.worlds.hides_waiting_agents(), []
-
-    def save(self, _: None, __: Arrays) -> tuple[Any, Arrays]:
-        return self.worlds.save(), []
-
-    def restore(self, saved: dict[str, Any], _: Arrays) -> tuple[Any, Arrays]:
-        self.worlds.restore(saved)
-        return None, []
+    def forward(self, message: tuple[Any, ...], _: Arrays) -> tuple[Any, Arrays]:
+        """Call a method of the worlds, given by its name and its arguments."""
+        return getattr(self.worlds, message[0])(*message[1:]), []
 
     def run(self) -> None:
         while True:

@@ -19,11 +19,6 @@ from marl.worlds.faults import Warner
 from marl.worlds.spaces import Spaces
 from marl.worlds.workers.channel import Channel, anonymous_file
 
-# Not multiprocessing: spawn would run the user's script again, and fork is unsafe beside torch.
-_PROGRAM = (
-    "import sys; files, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from marl.worlds.workers.server import main; main(*map(int, files.split()))"
-)
 _ONE_THREAD = {
     f"{library}_THREADS": "1"
     for library in ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "NUMBA_NUM", "VECLIB_MAXIMUM")
@@ -32,6 +27,15 @@ _CHECK_EVERY_MS = 250
 _STACK_BYTES = 8192
 WHILE_WAITING: ContextVar[Callable[[], object]] = ContextVar("while_waiting", default=bool)
 """Called a few times a second while a worker is awaited, so that a rank can say it is not lost."""
+
+
+def python_command(module: str, files: Sequence[int]) -> list[str]:
+    """Calls the module's `main` with these open files, in a new interpreter with our `sys.path`.
+
+    Not multiprocessing: spawn would run the user's script again, and fork is unsafe beside torch.
+    """
+    program = f"import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; import {module} as m; "
+    return [sys.executable, "-c", f"{program}m.main(*{list(files)})", *map(str, sys.path)]
 
 
 class Worker:
@@ -54,7 +58,7 @@ class Worker:
             # A session of its own keeps it from the terminal's signals, and lets one signal end
             # it together with any process that its envs start.
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, " ".join(map(str, files)), *map(str, sys.path)],
+                python_command("marl.worlds.workers.server", files),
                 stdin=subprocess.DEVNULL,
                 env=os.environ | _ONE_THREAD,
                 pass_fds=files,
@@ -78,6 +82,10 @@ class Worker:
         self._asked_at = time.monotonic()
         with suppress(ConnectionError):  # `reply` finds out why it has gone.
             self._channel.notify()
+
+    def ask(self, command: str, message: Any) -> None:
+        self.write(command, message)
+        self.notify()
 
     def reply(self, timeout: float) -> tuple[Any, list[NDArray[Any]]]:
         """Wait until `timeout` seconds after `notify`. Raises EnvError if the worker fails."""

@@ -8,14 +8,14 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from marl.errors import EnvError, MarlError, SettingsError
-from marl.worlds.base import NO_WORLDS, Picture, States, Worlds
+from marl.worlds.base import NO_WORLDS, Picture, Request, Worlds
 from marl.worlds.faults import Warner
 from marl.worlds.groups import join_by_kind, join_ticks, select
 from marl.worlds.source import EnvSource
@@ -86,27 +86,18 @@ class _Share:
 
 class WorkerWorlds(Worlds):
     def __init__(
-        self,
-        source: EnvSource,
-        num_worlds: int,
-        *,
-        workers: int,
-        infos: bool,
-        states: States,
-        first_world: int,
-        restarts: int,
-        timeout: float,
+        self, source: EnvSource, request: Request, workers: int, restarts: int, timeout: float
     ) -> None:
         if os.name != "posix":
             raise SettingsError("workers need Linux or macOS; use workers=0")
         self._table, self._warner = KindTable(), Warner()
         self.name, self.kinds = source.name, self._table.kinds
-        self._infos, self._states, self._first_world = infos, states, first_world
-        self._restarts, self._restarted, self._timeout = restarts, 0, timeout
+        self._request, self._timeout = request, timeout
+        self._restarts, self._restarted = restarts, 0
         self._source = serialization.pickle_source(source)
         self._calls: list[bytes] = []
         """The calls so far, which a replacement worker must get too."""
-        bounds = (num_worlds * index // workers for index in range(workers + 1))
+        bounds = (request.num_worlds * index // workers for index in range(workers + 1))
         self._shares = [_Share(start, stop) for start, stop in pairwise(bounds)]
         self._stop_all = weakref.finalize(self, _stop_all, self._shares)
         try:
@@ -116,23 +107,17 @@ class WorkerWorlds(Worlds):
             raise
 
     def _start(self, shares: list[_Share]) -> None:
+        offset = self._request.first_world
         for share in shares:
-            first, last = self._first_world + share.start, self._first_world + share.stop - 1
+            first, last = offset + share.start, offset + share.stop - 1
             worlds = f"world {first}" if first == last else f"worlds {first} to {last}"
             share.worker = Worker(f"env {self.name}: the worker of {worlds}", self._warner)
             share.kinds = []
-            share.worker.write("load", (share.worker.label, self._source))
-            share.worker.notify()
+            share.worker.ask("load", (share.worker.label, self._source))
         for share in shares:
             share.worker.reply(max(self._timeout, _IMPORT_SECONDS))
-            settings = {
-                "num_worlds": share.stop - share.start,
-                "infos": self._infos,
-                "states": self._states,
-                "first_world": self._first_world + share.start,
-            }
-            share.worker.write("open", settings)
-            share.worker.notify()
+            count, first = share.stop - share.start, offset + share.start
+            share.worker.ask("open", self._request._replace(num_worlds=count, first_world=first))
         for share in shares:
             (self.teams, self.prefixes), _ = share.worker.reply(self._timeout + _MAKE_SECONDS)
             if self.teams:  # A native env, whose kinds are fixed and may have equal spaces.
@@ -193,7 +178,7 @@ class WorkerWorlds(Worlds):
             except EnvError as error:
                 self._replace(share, error)
                 share.living.forget(resetting)
-                ticks.append(share.living.end_all(self.kinds, self._infos))
+                ticks.append(share.living.end_all(self.kinds, self._request.infos))
                 stepping = stepping[:0]
                 self._write_orders(share, stepping, (), resetting, seeds)
                 share.worker.notify()
@@ -225,8 +210,7 @@ class WorkerWorlds(Worlds):
 
     def _repeat_calls(self, worker: Worker) -> None:
         for pickled in self._calls:
-            worker.write("call", pickled)
-            worker.notify()
+            worker.ask("call", pickled)
             if isinstance(error := worker.reply(self._timeout)[0], MarlError):
                 problem = f"an earlier call failed when it was repeated in a new worker: {error}"
                 self._warner.once("repeated call", problem)
@@ -245,18 +229,18 @@ class WorkerWorlds(Worlds):
             self.close()
             raise
 
-    def _ask_all(self, command: str, messages: Sequence[Any] = ()) -> list[tuple[Any, Arrays]]:
+    def _ask_all(self, command: str, messages: Sequence[Any]) -> list[tuple[Any, Arrays]]:
+        """`messages` has one for each worker, or one for all."""
         with self._exchange():
-            for index, share in enumerate(self._shares):
-                share.worker.write(command, messages[index] if messages else None)
-                share.worker.notify()
+            for share, message in zip(self._shares, cycle(messages), strict=False):
+                share.worker.ask(command, message)
             return [share.worker.reply(self._timeout) for share in self._shares]
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         pickled = serialization.dumps(
             (name, args, kwargs), f"the arguments of {name}() cannot be sent"
         )
-        replies = [reply for reply, _ in self._ask_all("call", [pickled] * len(self._shares))]
+        replies = [reply for reply, _ in self._ask_all("call", [pickled])]
         for reply in replies:
             if isinstance(reply, MarlError):
                 raise reply
@@ -267,7 +251,7 @@ class WorkerWorlds(Worlds):
     def save(self) -> dict[str, NDArray[Any]] | None:
         if not self.teams or not self._stop_all.alive:
             return None
-        by_worker = [saved for saved, _ in self._ask_all("save")]
+        by_worker = [saved for saved, _ in self._ask_all("forward", [("save",)])]
         if any(arrays is None for arrays in by_worker):
             return None
         return {
@@ -284,9 +268,9 @@ class WorkerWorlds(Worlds):
         names = [str(index) for index in range(len(self._shares))]
         if by_worker.keys() != set(names):
             raise SettingsError(f"env {self.name} was saved with another number of workers")
-        self._ask_all("restore", [by_worker[name] for name in names])
+        self._ask_all("forward", [("restore", by_worker[name]) for name in names])
         if self._restarts:
-            replies = self._ask_all("last_tick")
+            replies = self._ask_all("last_tick", [None])
             for share, ((worlds, message), arrays) in zip(self._shares, replies, strict=True):
                 share.living = _LivingAgents()
                 share.living.update(worlds + share.start, self._decode(share, message, arrays))
@@ -294,13 +278,12 @@ class WorkerWorlds(Worlds):
     def render(self, world: int) -> Picture:
         share = next(share for share in self._shares if world < share.stop)
         with self._exchange():
-            share.worker.write("render", world - share.start)
-            share.worker.notify()
+            share.worker.ask("forward", ("render", world - share.start))
             picture: Picture = share.worker.reply(self._timeout)[0]
         return picture
 
     def hides_waiting_agents(self) -> bool:
-        return any(hides for hides, _ in self._ask_all("hides_waiting_agents"))
+        return any(hides for hides, _ in self._ask_all("forward", [("hides_waiting_agents",)]))
 
     def close(self) -> None:
         self._stop_all()
