@@ -20,7 +20,7 @@ from marl.algorithms.base import Algorithm
 from marl.cli.commands import Resume
 from marl.cli.flags import Flag, Parser, env_args, flags_of, pairs, parse
 from marl.errors import MarlError, SettingsError
-from marl.runs.config_reading import EXPLORATION, ConfigFile, explores
+from marl.runs.config_reading import EXPLORATION, ConfigFile, explores, takes_code
 from marl.runs.plan import (
     COMMON_ALGORITHMS,
     LEAGUE_ONLY,
@@ -28,7 +28,6 @@ from marl.runs.plan import (
     Preset,
     default_exploration,
     make_plan,
-    takes_code,
 )
 from marl.settings.base import Settings, hints, spelled
 from marl.settings.exploration import EpsilonGreedy

@@ -110,6 +110,13 @@ def write_atomically(path: Path, data: bytes) -> None:
     _write_chunks(path, [data])
 
 
+def write_output(path: Path, data: bytes) -> None:
+    """As `write_atomically`, for a path that the user chose, whose folder may not exist yet."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, data)
+
+
 def _write_chunks(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     with writing(path):

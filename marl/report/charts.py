@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import matplotlib.style
 import numpy as np
@@ -18,7 +18,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 from numpy.lib.stride_tricks import sliding_window_view
 
-from marl.data.archive import write_atomically
+from marl.data.archive import write_output
 from marl.report.logs import Curve
 from marl.report.markup import Cell, Markup, note, shortened, tag, write_csv
 from marl.report.statistics import Estimate
@@ -107,13 +107,16 @@ def panels(charts: Mapping[str, tuple[str, Sequence[Line]]], x_label: str) -> Fi
         axes.set_ylabel(shortened(y_label))
     if named:
         keys = [Line2D([], [], color=line.colour, linestyle=line.dash) for line in named.values()]
-        legend = figure.legend(
-            keys, ["name"] * len(keys), loc="outside lower center", ncols=across, frameon=False
-        )
-        # Set afterwards, because a legend leaves out a label that starts with an underscore.
-        for text, label in zip(legend.get_texts(), named, strict=True):
-            text.set_text(shortened(label))
+        add_legend(figure, keys, map(shortened, named), loc="outside lower center", ncols=across)
     return figure
+
+
+def add_legend(to: Axes | Figure, keys: Sequence[Any], labels: Iterable[str], **place: Any) -> Any:
+    legend = to.legend(keys, ["name"] * len(keys), frameon=False, **place)
+    # Set afterwards, because a legend leaves out a label that starts with an underscore.
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+    return legend
 
 
 def interval_chart(rows: Sequence[tuple[str, Estimate, str]], x_label: str) -> Figure:
@@ -207,25 +210,27 @@ class Exhibits:
             for line in shown
             if line.label
         ]
-        parts = [picture(lambda: bare_chart(shown, x_label), title), tag("ul", *legend)]
+        parts = [_image(lambda: bare_chart(shown, x_label), title), tag("ul", *legend)]
         if len(lines) > len(shown):
             parts.append(note(f"{len(lines) - len(shown):,} more are not drawn."))
         return tag("figure", tag("figcaption", title), *parts)
 
-    def keep_figure(self, title: str, drawing: Drawing) -> None:
-        self.figures[_unused_name(title, self.figures)] = drawing
+    def picture(self, title: str, drawing: Drawing, name: str = "") -> Markup:
+        """`name` is that of its file, if not the title."""
+        self.figures[_unused_name(name or title, self.figures)] = drawing
+        return _image(drawing, title)
 
     def keep_table(self, title: str, head: Sequence[str], rows: Sequence[Sequence[Cell]]) -> None:
         self.tables[_unused_name(title, self.tables)] = head, rows
 
     def save(self, folder: Path) -> None:
         for name, kind in itertools.product(self.figures, ("svg", "pdf")):
-            write_atomically(folder / f"{name}.{kind}", rendered(self.figures[name], kind))
+            write_output(folder / f"{name}.{kind}", rendered(self.figures[name], kind))
         for name, (head, rows) in self.tables.items():
             write_csv(folder / f"{name}.csv", head, rows)
 
 
-def picture(drawing: Drawing, title: str) -> Markup:
+def _image(drawing: Drawing, title: str) -> Markup:
     encoded = base64.b64encode(rendered(drawing, "svg")).decode()
     return tag("img", src=Markup(f"data:image/svg+xml;base64,{encoded}"), alt=title)
 

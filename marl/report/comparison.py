@@ -214,9 +214,8 @@ def _caveats_of_runs(groups: Groups, metrics: dict[str, str]) -> Iterable[str]:
         steps = [run.log.last["steps"] for run in runs if run.finished and run.log.scores]
         if steps and max(steps) > 1.25 * min(steps):
             yield f"On {task}, runs trained for {min(steps):,} to {max(steps):,} decisions."
-        if metric.removeprefix("eval/") in ("return", "episode_return") and any(
-            map(_has_rivals, runs)
-        ):
+        is_return = metric.removeprefix("eval/") in ("return", "episode_return")
+        if is_return and any(map(_has_rivals, runs)):
             yield (
                 f"On {task}, {metric} is taken over policies that play each other. If they "
                 "compete, it does not show which method is stronger: train with --eval-against, "

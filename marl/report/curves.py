@@ -45,14 +45,7 @@ _BOOKKEEPING = {
 }
 # The weights of means, and best responses, which are drawn beside a league's ratings.
 _NOT_CHARTED = re.compile(r"info_count/.*|eval/(.*/)?(lives|games)|exploit/.*")
-_MAIN_CURVES = (
-    "eval/return",
-    "eval/win_rate",
-    "return",
-    "episode_return",
-    "win_rate",
-    "population",
-)
+_MAIN_CURVES = "eval/return", "eval/win_rate", "return", "episode_return", "win_rate", "population"
 
 
 def curves_png(folder: Path) -> bytes | None:

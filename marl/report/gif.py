@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from rich.text import Text
 
-from marl.data.archive import write_atomically, writing
+from marl.data.archive import write_output
 from marl.errors import EnvError, SettingsError
 from marl.evaluation.arena import Arena
 from marl.evaluation.seating import Roster
@@ -110,9 +110,7 @@ def write_gif(
     first, *rest = _on_one_canvas(images, size)
     data = io.BytesIO()
     first.save(data, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
-    with writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(out, data.getvalue())
+    write_output(out, data.getvalue())
 
 
 def _image(picture: np.ndarray[Any, Any] | str) -> Image.Image:

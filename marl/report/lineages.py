@@ -12,10 +12,10 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from marl.data.archive import write_atomically, writing
+from marl.data.archive import write_output
 from marl.data.genealogy import Genealogy, read_lives
 from marl.errors import SettingsError, StorageError
-from marl.report.charts import Exhibits, Palette, picture, rendered
+from marl.report.charts import Exhibits, Palette, add_legend, rendered
 from marl.report.markup import Markup, caveat, note, shortened, tag
 from marl.report.runs import LoggedRun
 
@@ -33,9 +33,7 @@ def plot_lives(lives: Iterable[Mapping[str, Any]], out: str | os.PathLike[str]) 
         raise SettingsError("there are no lives to draw")
     first = min((life["episode"], life["world"]) for life in records)
     episode = Genealogy.of([life for life in records if (life["episode"], life["world"]) == first])
-    with writing(target.parent):
-        target.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(target, rendered(lambda: lineage_figure(episode), kind))
+    write_output(target, rendered(lambda: lineage_figure(episode), kind))
     return target
 
 
@@ -55,9 +53,7 @@ def lineage_sections(runs: Sequence[LoggedRun], exhibits: Exhibits) -> list[Mark
             return [*parts, note(f"Only the lineages of the first {_MAX_RUNS} runs are drawn.")]
         drawn += 1
         title = "Lineages" if len(runs) == 1 else f"Lineages: {run.label}"
-        drawing = partial(lineage_figure, lives)
-        exhibits.keep_figure(title, drawing)
-        parts += [tag("h2", title), picture(drawing, title)]
+        parts += [tag("h2", title), exhibits.picture(title, partial(lineage_figure, lives))]
         parts.append(note(f"The first world's latest episode, up to tick {lives.end:,}."))
     return parts
 
@@ -102,13 +98,9 @@ def _populations(axes: Axes, lives: Genealogy, names: np.ndarray, ticks: np.ndar
     for name in shown:
         axes.plot(ticks, lives.alive(names == name, ticks), color=palette.colour(name))
     left_out = len(set(names)) - len(shown)
-    legend = axes.legend(
-        axes.lines, ["name"] * len(shown), frameon=False, loc="upper left", bbox_to_anchor=(1, 1)
-    )
+    labels = (shortened(name, 30) for name in shown)
+    legend = add_legend(axes, axes.lines, labels, loc="upper left", bbox_to_anchor=(1, 1))
     legend.set_title(f"{left_out:,} more are not drawn" if left_out else "")
-    # Set afterwards, because a legend leaves out a label that starts with an underscore.
-    for text, name in zip(legend.get_texts(), shown, strict=True):
-        text.set_text(shortened(name, 30))
 
 
 def _lineages(axes: Axes, lives: Genealogy, own: np.ndarray, ticks: np.ndarray) -> dict[int, str]:
@@ -129,13 +121,9 @@ def _lineages(axes: Axes, lives: Genealogy, own: np.ndarray, ticks: np.ndarray) 
     )
     axes.set_axisbelow(True)
     axes.set_ylim(0, 1.25 * max(lives.alive(own, ticks).max(), 1))  # Room for the legend.
-    labels = ("other founders", "other arrivals")
-    named = [place for place in (0, 1) if layers[place - 2].any()]
-    if named:
-        keys = [areas[place - 2] for place in named]
-        axes.legend(
-            keys, [labels[place] for place in named], loc="upper center", ncols=2, frameon=False
-        )
+    others = zip(("other founders", "other arrivals"), areas[-2:], layers[-2:], strict=True)
+    if named := {label: area for label, area, layer in others if layer.any()}:
+        add_legend(axes, [*named.values()], named, loc="upper center", ncols=2)
     return colours
 
 

@@ -174,9 +174,8 @@ def _means(windows: Array, values: Array, weights: Array) -> Array:
     numbers, firsts, places = np.unique(windows, return_index=True, return_inverse=True)
     # Around each window's first value, so that equal values come out without rounding.
     gaps = values - values[firsts][places]
-    means: Array = values[firsts] + np.bincount(places, gaps * weights) / np.bincount(
-        places, weights
-    )
+    totals = np.bincount(places, weights)
+    means: Array = values[firsts] + np.bincount(places, gaps * weights) / totals
     return means[1:] if numbers[0] < 0 and len(numbers) > 1 else means
 
 

@@ -6,7 +6,7 @@ import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from marl.data.archive import write_atomically
+from marl.data.archive import write_output
 from marl.terminal import printable
 
 _LONGEST_TEXT, _LONGEST_CELL = 200, 30_000
@@ -58,7 +58,7 @@ def write_csv(path: Path, head: Sequence[str], rows: Iterable[Sequence[Cell]]) -
     writer.writerows([_never_a_formula(cell) for cell in row] for row in [head, *rows])
     text = buffer.getvalue()
     # Excel reads UTF-8 only after a byte order mark, which other programs would rather not meet.
-    write_atomically(path, text.encode("ascii" if text.isascii() else "utf-8-sig"))
+    write_output(path, text.encode("ascii" if text.isascii() else "utf-8-sig"))
 
 
 def _never_a_formula(cell: Cell) -> Cell:

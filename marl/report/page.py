@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from marl.data.archive import write_atomically, writing
+from marl.data.archive import write_output
 from marl.errors import MarlError, SettingsError, StorageError
 from marl.report.charts import Exhibits
 from marl.report.comparison import Comparison, compare
@@ -76,7 +76,11 @@ def report_on(
     x: XAxis,
 ) -> tuple[Path, Comparison | None]:
     """Also returns the comparison, if there is more than one run."""
-    paths = _folders(runs)
+    given = [runs] if isinstance(runs, str | os.PathLike) else runs
+    if not isinstance(given, Sequence) or not all(isinstance(p, str | os.PathLike) for p in given):
+        raise SettingsError(f"runs must be a run's folder or a list of them, not {runs!r}")
+    if not (paths := [Path(path) for path in given]):
+        raise SettingsError("a report needs at least one run")
     metric, x = convert("metric", metric, str | None), convert("x", x, XAxis)
     minimise = convert("minimise", minimise, bool)
     target = paths[0] / "report.html" if out is None else Path(out)
@@ -93,22 +97,10 @@ def report_on(
     groups, exhibits = group_runs(found), Exhibits()
     comparison = compare(groups, metric, minimise)
     text = _page(found, groups, comparison, faults, exhibits, x)
-    for folder in [target.parent, *([] if save is None else [Path(save)])]:
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(target, text.encode())
+    write_output(target, text.encode())
     if save is not None:
         exhibits.save(Path(save))
     return target, comparison if len(found) > 1 else None
-
-
-def _folders(runs: Sequence[_AnyPath] | _AnyPath) -> list[Path]:
-    paths = [runs] if isinstance(runs, str | os.PathLike) else runs
-    if not isinstance(paths, Sequence) or not all(isinstance(p, str | os.PathLike) for p in paths):
-        raise SettingsError(f"runs must be a run's folder or a list of them, not {runs!r}")
-    if not paths:
-        raise SettingsError("a report needs at least one run")
-    return [Path(path) for path in paths]
 
 
 def _check_target(target: Path) -> None:

@@ -82,11 +82,7 @@ def _best_responses(log: Log, x: str, exhibits: Exhibits, scope: str) -> list[Ma
 def _rating_curves(pool: Pool, ratings: Mapping[str, Rating]) -> dict[str, Curve]:
     points = defaultdict(list)
     for name, competitor in pool.competitors.items():
-        if (
-            competitor.kind == "snapshot"
-            and not competitor.external
-            and (rating := ratings[name]).games
-        ):
+        if competitor.learner and not competitor.live and (rating := ratings[name]).games:
             points[competitor.learner].append((competitor.steps, rating, rating.low, rating.high))
     curves = {}
     for learner, rows in points.items():

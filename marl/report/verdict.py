@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from marl.report.charts import Exhibits, interval_chart, panels, picture
+from marl.report.charts import Exhibits, interval_chart, panels
 from marl.report.comparison import Comparison
 from marl.report.markup import Markup, caveat, note, table, tag
 from marl.report.runs import TOTALS
@@ -93,12 +93,11 @@ def _interval_charts(comparison: Comparison, exhibits: Exhibits) -> dict[str, Ma
     colour = exhibits.palette.colour
     methods = [(name, value, colour(name)) for name, value in comparison.aggregates.items()]
     pairs = [(f"{p.first} > {p.second}", p.probability, colour(p.first)) for p in comparison.pairs]
-    pictures = {}
-    for name, title, rows in (("iqm", _IQM, methods), ("improvement", _CHANCE, pairs)):
-        if rows:
-            exhibits.figures[name] = partial(interval_chart, rows[:_MAX_ROWS], title)
-            pictures[title] = picture(exhibits.figures[name], title)
-    return pictures
+    return {
+        title: exhibits.picture(title, partial(interval_chart, rows[:_MAX_ROWS], title), name)
+        for name, title, rows in (("iqm", _IQM, methods), ("improvement", _CHANCE, pairs))
+        if rows
+    }
 
 
 def _keep_tables(comparison: Comparison, exhibits: Exhibits) -> None:

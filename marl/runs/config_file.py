@@ -13,9 +13,13 @@ from marl.runs.config_reading import read_toml
 from marl.runs.run_config import RunConfig
 from marl.settings.base import Settings, field_values, hints
 from marl.settings.exploration import Ladder
+from marl.settings.net import Net
 from marl.settings.own_code import path_of
 from marl.settings.per_world import PerWorld
 from marl.settings.schedule import Linear
+
+_UNFIT = object()
+"""In place of a setting that TOML cannot hold."""
 
 
 def write_config(path: Path, run_config: RunConfig) -> None:
@@ -29,8 +33,8 @@ def config_text(run_config: RunConfig) -> str:
     if not isinstance(run_config.algo, Mapping) and (name := name_of(type(run_config.algo))):
         table |= {"algo": name, table_of(name): run_config.algo}
     else:
-        table["algo"] = _Unfit()
-    table["net"] = _Unfit() if isinstance(run_config.net, Mapping) else run_config.net
+        table["algo"] = _UNFIT
+    table["net"] = _UNFIT if isinstance(run_config.net, Mapping) else run_config.net
     for name in ("matchmaking", "outcome", "opponents", "env_args", "assign", "teams", "league"):
         table[name] = getattr(run_config, name)
     mask = run_config.mask
@@ -40,23 +44,20 @@ def config_text(run_config: RunConfig) -> str:
     return tomli_w.dumps(plain | ({"unstored": unstored} if unstored else {}))
 
 
-class _Unfit:
-    pass
-
-
 def _plain(value: Any, where: str, unstored: list[str]) -> Any:
     """The TOML form, or None. A setting that is None is left out, where that is its default."""
     if isinstance(value, Linear | Ladder | PerWorld):
         return str(value)
     if isinstance(value, Settings):
-        fields = field_values(value).items()
-        defaults = type(value)
+        kind = type(value)
         value = {
             name: "none"
-            if item is None and getattr(defaults, name, None) is not None
+            if item is None and getattr(kind, name, None) is not None
             else (callable(item) and path_of(item)) or item
-            for name, item in fields
+            for name, item in field_values(value).items()
         }
+        if where == "net" and value.keys() != hints(Net).keys():  # Net itself would refuse these.
+            value = {"class": path, **value} if (path := path_of(kind)) else _UNFIT
     if isinstance(value, Path) and not where.startswith("env_args"):
         return str(value)
     if isinstance(value, bool | int | float | str):

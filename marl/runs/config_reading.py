@@ -3,7 +3,8 @@
 import contextlib
 import os
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+import typing
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +15,7 @@ from marl.limits import MAX_CONFIG_BYTES
 from marl.settings.base import Count, Settings, alternatives, convert, hints, refuse_unknown
 from marl.settings.exploration import EpsilonGreedy
 from marl.settings.net import Net
+from marl.settings.own_code import import_code
 from marl.settings.run import LeagueSettings
 
 EXPLORATION = {key: key if key == "epsilon" else f"epsilon_{key}" for key in hints(EpsilonGreedy)}
@@ -86,6 +88,24 @@ def flat_names(kind: type[Settings]) -> list[str]:
     return [*hints(kind), *(EXPLORATION.values() if explores(kind) else ())]
 
 
+def takes_code(hint: Any) -> bool:
+    origins: list[Any] = [typing.get_origin(choice) or choice for choice in alternatives(hint)]
+    return Callable in origins or type in origins
+
+
+def fields_among(kind: type[Settings], values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that are fields of a class, with "none" and "file.py:Name" as what they mean."""
+    fields = {name: values[name] for name in hints(kind) if name in values}
+    for name, value in fields.items():
+        hint = hints(kind)[name]
+        takes_none = type(None) in alternatives(hint) and str not in alternatives(hint)
+        if isinstance(value, str) and takes_none and value.lower() == "none":
+            fields[name] = None
+        elif isinstance(value, str) and ":" in value and takes_code(hint):
+            fields[name] = import_code(value)
+    return fields
+
+
 @contextlib.contextmanager
 def _naming(path: Path) -> Iterator[None]:
     try:
@@ -111,6 +131,9 @@ def _gather(table: dict[str, Any], names: Collection[str], path: Path, algo: str
             raise SettingsError('name the algorithm with algo = "ppo", and call its table [ppo]')
     tables = [title for title in titles if isinstance(table.get(title), dict)]
     config.values = {key: value for key, value in table.items() if key not in tables}
+    if "net" in tables and "class" in table["net"]:
+        config.values["net"] = _own_net(_with_underscores(table["net"]))
+        tables.remove("net")
     for title in tables:
         kind = _TABLES.get(title) or find_algorithm(algorithms[title])
         section = _section(title, kind, table[title], names)
@@ -126,6 +149,14 @@ def _gather(table: dict[str, Any], names: Collection[str], path: Path, algo: str
         else:
             config.values |= section
     return config
+
+
+def _own_net(section: dict[str, Any]) -> Net:
+    """From a [net] table that names a subclass of Net."""
+    kind = import_code(path := convert("class", section.pop("class"), str))
+    if not (isinstance(kind, type) and issubclass(kind, Net)):
+        raise SettingsError(f"the class in [net] must be a subclass of marl.Net, and {path} is not")
+    return kind.from_mapping(section | fields_among(kind, section))
 
 
 def _check_version(version: int, path: Path) -> None:

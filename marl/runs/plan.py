@@ -5,9 +5,8 @@ A flat setting has the name of its flag, so `lr` and `hidden` stand beside `num_
 
 import dataclasses
 import os
-import typing
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,12 +14,19 @@ from typing import Any, Literal
 from marl.algorithms import find_algorithm, table_of
 from marl.algorithms.base import Algorithm
 from marl.errors import SettingsError
-from marl.runs.config_reading import EXPLORATION, MAPPINGS, Config, ConfigFile, explores, flat_names
+from marl.runs.config_reading import (
+    EXPLORATION,
+    MAPPINGS,
+    Config,
+    ConfigFile,
+    explores,
+    fields_among,
+    flat_names,
+)
 from marl.runs.run_config import RunConfig, new_run_config
-from marl.settings.base import Settings, alternatives, convert, hints, refuse_unknown, spelled
+from marl.settings.base import Settings, convert, hints, refuse_unknown, spelled
 from marl.settings.exploration import EpsilonGreedy
 from marl.settings.net import Net, as_net, own_net
-from marl.settings.own_code import import_code
 from marl.settings.per_world import parse_per_world
 from marl.settings.run import LeagueSettings, RunSettings
 
@@ -74,7 +80,7 @@ def make_plan(given: Mapping[str, Any], league: bool) -> Plan:
         _refuse_unstored(file.path, config, given, values)
 
     arguments = {name: values[name] for name in (*_ARGUMENTS, *_PYTHON_ONLY) if name in values}
-    arguments |= _fields(RunSettings, values) | _fields(LeagueSettings, values)
+    arguments |= fields_among(RunSettings, values) | fields_among(LeagueSettings, values)
     # Any setting of an algorithm is for PPO, as is a preset, unless another one is named.
     if not league or config.algorithms or values.keys() & {"algo", "preset", *of_algorithms}:
         steps = RunSettings(steps=values.get("steps", RunSettings.steps)).steps
@@ -90,11 +96,6 @@ def make_plan(given: Mapping[str, Any], league: bool) -> Plan:
     if not run_config.env:
         raise SettingsError("name an env, here or in the config file; `marl envs` lists the ids")
     return Plan(arguments, run_config)
-
-
-def takes_code(hint: Any) -> bool:
-    origins: list[Any] = [typing.get_origin(choice) or choice for choice in alternatives(hint)]
-    return Callable in origins or type in origins
 
 
 def default_exploration(kind: object) -> EpsilonGreedy:
@@ -118,19 +119,6 @@ def _algorithm_class(algo: Any) -> type[Algorithm]:
 
 def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in names}
-
-
-def _fields(kind: type[Settings], values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that are fields of a class, with "none" and "file.py:Name" as what they mean."""
-    fields = {name: values[name] for name in hints(kind) if name in values}
-    for name, value in fields.items():
-        hint = hints(kind)[name]
-        takes_none = type(None) in alternatives(hint) and str not in alternatives(hint)
-        if isinstance(value, str) and takes_none and value.lower() == "none":
-            fields[name] = None
-        elif isinstance(value, str) and ":" in value and takes_code(hint):
-            fields[name] = import_code(value)
-    return fields
 
 
 def _merged_mappings(from_file: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,11 +165,13 @@ def _algorithm(
             f"{spelled(name)} is a setting of {' and '.join(owners)}, but the algorithm is "
             f"{shown}; leave it out, or use --algo {owners[0]}"
         )
-    settings = _fields(kind, values)
+    settings = fields_among(kind, values)
     exploration = {key: values[name] for key, name in EXPLORATION.items() if name in values}
     if exploration and explores(kind):
         before = default_exploration(kind if isinstance(algo, str) else algo)
-        settings["exploration"] = dataclasses.replace(before, **_fields(EpsilonGreedy, exploration))
+        settings["exploration"] = dataclasses.replace(
+            before, **fields_among(EpsilonGreedy, exploration)
+        )
     preset = None if values.get("preset") == "none" else values.get("preset")
     preset = convert("preset", preset, Preset | None)
     if preset and not (isinstance(algo, str) and hasattr(kind, preset)):
@@ -197,7 +187,7 @@ def flat_net(values: Mapping[str, Any], default: Net) -> Any:
     net = values.get("net", default)
     if not isinstance(net, Mapping):
         net = own_net(net) if isinstance(net, str) else as_net(net)
-    return _changed("net", net, _fields(Net, values))
+    return _changed("net", net, fields_among(Net, values))
 
 
 def _changed(name: str, settings: Any, changes: Mapping[str, Any]) -> Any:

@@ -52,7 +52,7 @@ def check_run(path: Path) -> None:
             raise StorageError(f"{path} has no checkpoints, so it is not a run folder{hint}")
 
 
-def _has_checkpoint(path: Path) -> bool:
+def has_checkpoint(path: Path) -> bool:
     return any(path.glob("checkpoints/[!.]*"))
 
 
@@ -64,7 +64,7 @@ def check_unused(path: Path) -> None:
         used = not path.is_dir() or any(
             entry.name not in ("lock", "pool", "checkpoints") for entry in path.iterdir()
         )
-    if used or _has_checkpoint(path):
+    if used or has_checkpoint(path):
         raise StorageError(
             f"{path} already exists and is not empty, and a run is never overwritten; "
             f"choose another folder, or carry on with `marl resume {path}`"
@@ -123,7 +123,7 @@ class RunFolder:
         with contextlib.suppress(OSError):
             # Cleaners of scratch disks delete old, empty files such as the lock.
             same = os.path.samestat(self.path.stat(), self._identity)
-            if same and not os.path.lexists(self.path / "lock") and _has_checkpoint(self.path):
+            if same and not os.path.lexists(self.path / "lock") and has_checkpoint(self.path):
                 self._take_lock()
                 return True
         return False
@@ -168,7 +168,7 @@ class RunFolder:
 
     def abandon(self) -> None:
         """After a failed start. A league's first snapshots must not join the next attempt."""
-        if self._ours and self._holds_lock(self.path) and not _has_checkpoint(self.path):
+        if self._ours and self._holds_lock(self.path) and not has_checkpoint(self.path):
             shutil.rmtree(self.path, ignore_errors=True)
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from marl.data.archive import write_atomically, writing
+from marl.data.archive import write_output
 from marl.errors import SettingsError, StorageError
 from marl.settings.base import suggestion
 from marl.testing.checker import require_run_settings
@@ -61,10 +61,8 @@ def record_episode(
     header = json.dumps(
         {"format": _FORMAT, "version": _VERSION, "seed": int(seed), "infos": ["parent", *keys]}
     )
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
     text = "\n".join([header, *lines, json.dumps({"ticks": len(lines)}), ""])
-    write_atomically(path, text.encode())
+    write_output(path, text.encode())
 
 
 def assert_same_episode(

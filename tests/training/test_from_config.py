@@ -1,5 +1,7 @@
 """Config files and the progress display, from Python."""
 
+from dataclasses import replace
+
 import pytest
 
 import marl
@@ -23,6 +25,18 @@ def test_a_runs_own_config_repeats_it(tmp_path):
     with marl.Trainer.from_config(tmp_path / "config.toml") as second:
         second.train(1)
     assert weights(second.policies) == weights(first.policies) != {}
+
+
+class WiderNet(marl.Net):
+    lr: int | None = 2  # Its own, though PPO has a setting of this name.
+
+
+def test_a_net_with_a_field_of_its_own_is_read_back(tmp_path):
+    net = WiderNet(hidden=(8,), lr=None)
+    marl.Trainer(Arena, QUICK, net=net, out=tmp_path, num_envs=1).close()
+    with marl.Trainer.from_config(tmp_path / "config.toml", frames=2) as again:
+        assert {p.net for p in again.policies.values()} == {replace(net, frames=2)}
+        assert again.algo == QUICK
 
 
 def test_single_settings_change_the_file_and_objects_replace_its_tables(config):

@@ -25,6 +25,7 @@ from marl.report.markup import write_csv
 from marl.report.runs import BESIDE_THE_RESULT, final_results, last_evaluation_failed
 from marl.runs.checkpoint_files import drop_checkpoints, read_checkpoint
 from marl.runs.migrations import upgrade_sweep
+from marl.runs.run_folder import has_checkpoint
 from marl.runs.sweep.grid import Grid, PlannedRun, words
 
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d{1,2})?")
@@ -90,7 +91,7 @@ class SweepFolder:
     def saved_steps(self, planned: PlannedRun) -> int:
         """0 if there is no checkpoint. With damaged ones it is 1, and resuming tells the cause."""
         run = self.path / planned.name
-        if not any(run.glob("checkpoints/[!.]*")):
+        if not has_checkpoint(run):
             return 0
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -114,7 +115,7 @@ class SweepFolder:
         return steps
 
     def is_finished(self, planned: PlannedRun) -> bool:
-        started = any((self.path / planned.name).glob("checkpoints/[!.]*"))
+        started = has_checkpoint(self.path / planned.name)
         reached = started and self.saved_steps(planned) >= planned.steps
         return reached and not self._lacks_last_evaluation(planned)
 
