@@ -12,7 +12,7 @@ from marl.cli.flags import Flag, env_value, flags_of, parse, unknown_flag
 from marl.cli.train import deciding_parser, exit_status, flat_setting, training_flags
 from marl.errors import SettingsError
 from marl.runs.config_reading import ConfigFile
-from marl.settings.base import Settings, Whole
+from marl.settings.base import Settings, Whole, split_at_commas
 from marl.settings.run import Some
 
 _NOT_PASSED_ON = ("env", "out", "seed", "print_config")
@@ -80,25 +80,13 @@ def _axes(texts: Sequence[str]) -> dict[str, list[str]]:
         key, _, listed = text.partition("=")
         name, dot, argument = key.strip().partition(".")
         name = name.lstrip("-").replace("-", "_").replace("env_args", "env_arg")
-        key, values = name + dot + argument, _split(listed)
+        key, values = name + dot + argument, split_at_commas(listed)
         if not key or not all(values):
             raise SettingsError(f"--vary takes KEY=VALUE,VALUE,..., not {text!r}")
         if key in axes:
             raise SettingsError(f"{key} is given twice; put all its values in one --vary")
         axes[key] = values
     return axes
-
-
-def _split(text: str) -> list[str]:
-    """Split at the commas that are outside brackets and quotes, as in linear(1,0,2M)."""
-    values, depth = [""], 0
-    for token in re.findall(r""""[^"]*"|'[^']*'|.""", text, re.DOTALL):
-        depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
-        if token == "," and not depth:
-            values.append("")
-        else:
-            values[-1] += token
-    return [value.strip() for value in values]
 
 
 def _bare(text: str) -> str:

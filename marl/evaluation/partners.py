@@ -110,7 +110,7 @@ def find_partners(
     key = hashlib.sha256(sent or b"").digest(), few, rivals
     if sent is None or key not in _found:
         # The run itself meets the env's faults, and reports them with a checkpoint.
-        with own_random_streams(0), warnings.catch_warnings(action="ignore"):
+        with own_random_streams(0, quiet=True):
             try:
                 # A run of one world had no trial, and a second copy might share its simulator.
                 if run.num_envs == 1 and not workers and safe_workers(source, 2, None):
@@ -195,14 +195,18 @@ def _naming(layout: Layout, groups: list[list[str]]) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def own_random_streams(seed: int) -> Iterator[None]:
-    """Envs and bots may draw from the global streams, which training's envs may use too."""
+def own_random_streams(seed: int, *, quiet: bool = False) -> Iterator[None]:
+    """For games beside training, whose envs may draw from the global random streams too.
+
+    `quiet` silences warnings, which games that are played again and again would repeat.
+    """
     pythons, numpys = random.getstate(), np.random.get_state()
     gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+    silence = warnings.catch_warnings(action="ignore") if quiet else contextlib.nullcontext()
     random.seed(seed)
     np.random.seed(seed)
     try:
-        with seeded(seed, gpu):
+        with seeded(seed, gpu), silence:
             yield
     finally:
         random.setstate(pythons)

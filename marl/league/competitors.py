@@ -48,7 +48,7 @@ class Competitor:
     steps: int = 0
     """When it joined the league."""
     rule: Roster | None = None
-    """For a fixed opponent with an `assign` or with policies by prefix: that rule alone."""
+    """How a fixed opponent seats its policies, if not by team. This Roster holds no policy."""
 
     @property
     def live(self) -> bool:
@@ -105,6 +105,11 @@ class Game:
         """(team, player) for each result. Empty when a learner plays itself."""
         self.stored = [p for p in dict.fromkeys(players.values()) if p.store is not None]
         self.reads_ids = any(p.rule is not None and p.rule.reads_ids for p in players.values())
+
+    def player_of(self, team: str) -> Competitor:
+        """Agents of no known team go with the opponent."""
+        others = (player for other, player in self.players.items() if other != self.home)
+        return self.players.get(team) or next(others)
 
     def trains(self, player: Competitor) -> bool:
         """A main does not learn from an exploiter's game, which its matchmaker did not choose."""

@@ -31,7 +31,7 @@ _RESET_CHANCE = {"main": 0.0, "main_exploiter": 1.0, "league_exploiter": 0.25}
 
 @dataclass
 class LeagueLearner:
-    """How far a live player has come in its role."""
+    """A live player, and its progress towards its next snapshot."""
 
     player: Competitor
     snapshots: int = 0
@@ -40,7 +40,7 @@ class LeagueLearner:
     first_weights: dict[str, Any] = field(default_factory=dict)
     """What an exploiter is reset to, by policy."""
     last_games: list[PayoffTable] = field(default_factory=list)
-    """An exploiter's games, by update: the fewest of the latest that are evidence enough."""
+    """An exploiter's games, by update: just enough of the latest to hold _EVIDENCE games."""
 
     @property
     def name(self) -> str:
@@ -57,7 +57,7 @@ class LeagueLearner:
             del counts[0], self.last_games[0]
 
     def has_succeeded(self, fields: list[Field], win_rate: float) -> bool:
-        """Whether an exploiter beats each current main, or else the pool as it meets it."""
+        """Whether a main exploiter beats each current main, or a league exploiter the pool."""
         for found in fields:
             if self.player.role == "main_exploiter":
                 targets = found.live & found.main
@@ -68,10 +68,6 @@ class LeagueLearner:
             if not ((rates >= win_rate) & (games >= _EVIDENCE)).all():
                 return False
         return True
-
-    def is_reset(self, rng: np.random.Generator) -> bool:
-        """Whether it starts again after a snapshot."""
-        return bool(rng.random() < _RESET_CHANCE[self.player.role])
 
 
 def live_competitors(layout: Layout, settings: LeagueSettings) -> list[Competitor]:
@@ -127,10 +123,8 @@ class LeagueLearners:
                     f"which {name!r} is not; give bots and frozen policies as opponents="
                 )
         for learner in self:
-            wanted, given = (
-                self._pool.layout.spaces_of(learner.player.sides[0]),
-                learner_group.controllers.get(learner.name),
-            )
+            wanted = self._pool.layout.spaces_of(learner.player.sides[0])
+            given = learner_group.controllers.get(learner.name)
             if given is not None and given.spaces not in wanted:
                 raise SettingsError(
                     f"the policy {learner.name!r} has {given.spaces}, but its team has {wanted[0]}"
@@ -203,7 +197,7 @@ class LeagueLearners:
         """After a snapshot, go back to the first weights if the role says so."""
         # The same draw on every rank, and after a resume.
         stream = [self._seed, zlib.crc32(ascii(learner.name).encode()), learner.snapshots]
-        reset = learner.is_reset(np.random.default_rng(stream))
+        reset = np.random.default_rng(stream).random() < _RESET_CHANCE[learner.player.role]
         if reset:
             self._learner_group.reset(learner.first_weights)
         return reset

@@ -38,7 +38,7 @@ _BY_AGENT = -1
 class _Tables(NamedTuple):
     pairs: PayoffTable
     games: PayoffTable
-    """Each learner against "": a win is a game that it won."""
+    """Each learner's whole games, however many rivals they had, stored as played against ""."""
 
 
 class Scorer:
@@ -47,13 +47,12 @@ class Scorer:
     def __init__(self, referee: Referee, *, whole_games: bool = False) -> None:
         """`whole_games`: a game is one result, as there are two teams or the seats are swapped."""
         self.referee, self._whole_games = referee, whole_games
-        self.unrated = Counter[str]()
-        """Games between different competitors that gave no result, by cause."""
         self._clear()
 
     def _clear(self) -> None:
         self._tables = {way: _Tables(PayoffTable(), PayoffTable()) for way in ("outcome", "sums")}
-        self.unrated, self._by_sums = Counter(), 0
+        self.unrated, self._by_sums = Counter[str](), 0
+        """Games between different competitors that gave no result, by cause."""
 
     def record(self, game: Game, episode: Episode) -> None:
         scores = {} if episode.broken else self.referee.scores(episode)
@@ -62,7 +61,7 @@ class Scorer:
             met = game.home in episode.returns and any(t in episode.returns for t, _ in game.rivals)
             self.unrated["lost" if episode.broken else "neutral" if met else "absent"] += 1
             if self.unrated["absent"] == _MANY:  # Its learner may never fill an update either.
-                self._warn_unrated(self.unrated)
+                self._warn_unrated()
             return
         by_sums = self.referee.way(episode) == "rewards"
         tables = self._tables["sums" if by_sums else "outcome"]
@@ -98,7 +97,7 @@ class Scorer:
             rated_by = rated_by or "sums"
         if comm.rank == 0:
             self.referee.warn()
-            self._warn_unrated(self.unrated)
+            self._warn_unrated()
         for a, b, result in pairs.pairs() if self._whole_games else ():
             games.add(a, "", result)
             games.add(b, "", pairs.result(b, a))
@@ -107,9 +106,9 @@ class Scorer:
         self._clear()
         return results
 
-    def _warn_unrated(self, unrated: Counter[str]) -> None:
-        for cause in filter(unrated.get, _CAUSES):
-            words = f"{unrated[cause]} games went unrated, because {_CAUSES[cause]}"
+    def _warn_unrated(self) -> None:
+        for cause in filter(self.unrated.get, _CAUSES):
+            words = f"{self.unrated[cause]} games went unrated, because {_CAUSES[cause]}"
             self.referee.warn_once(cause, words)
 
     def save(self) -> dict[str, Any]:
@@ -178,10 +177,7 @@ class LineupAssigner(PolicyAssigner):
         return self.waiting is not None
 
     def _has_room(self, game: Game) -> bool:
-        needed = 0
-        for player in game.stored:
-            if player not in self.in_play:
-                needed += player.places
+        needed = sum(player.places for player in game.stored if player not in self.in_play)
         if needed > self._capacity:
             raise SettingsError(
                 f"one game needs {needed} snapshots in memory, but capacity is {self._capacity}; "
@@ -279,7 +275,7 @@ class LineupAssigner(PolicyAssigner):
         numbers = dict.fromkeys(places, 0)
         for place in numbers:
             game, team = games[place // count], names[place % count]
-            player = game.players.get(team) or _outsiders_player(game)
+            player = game.player_of(team)
             key = player, team, game.trains(player)
             if key not in known and len(player.fitting(births.spaces)) > 1:
                 known[key] = _BY_AGENT
@@ -289,7 +285,7 @@ class LineupAssigner(PolicyAssigner):
         chosen = np.array([numbers[place] for place in places])
         for birth in np.flatnonzero(chosen == _BY_AGENT).tolist():
             game, team = games[places[birth] // count], names[places[birth] % count]
-            player = game.players.get(team) or _outsiders_player(game)
+            player = game.player_of(team)
             chosen[birth] = self._controller_at(player, team, False, births, birth).number
         return chosen
 
@@ -332,8 +328,3 @@ class LineupAssigner(PolicyAssigner):
     def prepare(self, policy: Policy) -> Policy:
         """A frozen network, made ready to play."""
         return policy
-
-
-def _outsiders_player(game: Game) -> Competitor:
-    """Agents of no known team go with the opponent."""
-    return next(player for team, player in game.players.items() if team != game.home)

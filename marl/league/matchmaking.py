@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from marl.errors import SettingsError
 from marl.league.equilibrium import check_equilibrium_settings, equilibrium
 from marl.league.payoff import PayoffTable
-from marl.settings.base import suggestion
+from marl.settings.base import split_at_commas, suggestion
 
 _Floats = NDArray[np.float64]
 
@@ -276,7 +276,7 @@ _TERM = re.compile(r"(?P<name>[\w-]*)(?:\((?P<inside>.*)\))?(?::(?P<share>[^:()]
 def parse_matchmaker(text: str) -> Matchmaker:
     """Read "pfsp", "recent(20)" or a mix such as "latest:0.5,pfsp:0.5". A share defaults to 1."""
     members = []
-    for part in _split("".join(text.lower().split())):
+    for part in split_at_commas("".join(text.lower().split())):
         term = _TERM.fullmatch(part)
         if term is None or not (term["name"] or term["inside"]):
             raise SettingsError(
@@ -306,18 +306,6 @@ def format_matchmaker(matchmaker: Matchmaker) -> str | None:
                 arguments = ",".join(map(str, values[len(leading) :]))
                 return name if matchmaker == kind(*leading) else f"{name}({arguments})"
     return None
-
-
-def _split(text: str) -> list[str]:
-    """Split at the commas outside brackets."""
-    parts, depth = [""], 0
-    for character in text:
-        depth += (character == "(") - (character == ")")
-        if character == "," and depth == 0:
-            parts.append("")
-        else:
-            parts[-1] += character
-    return parts
 
 
 def _named(name: str, inside: str | None) -> Matchmaker:

@@ -34,7 +34,7 @@ class Result(NamedTuple):
 
 
 class Results(NamedTuple):
-    """The games that ended since the last time of asking."""
+    """The games that ended since the results were last taken."""
 
     pairs: "PayoffTable"
     games: dict[str, Result]
@@ -59,19 +59,14 @@ class PayoffTable:
             raise SettingsError(f"the margin of {a!r} against {b!r} is {margin}; it must be finite")
         if a == b:
             return
-        try:
-            cell = self._rows[a][b]
-        except KeyError:
-            cell = self._cell(a, b)
+        cell = self._cell(a, b)
         margin = float(margin) if a < b else -float(margin)
         cell[0 if margin > 0.0 else 2 if margin < 0.0 else 1] += 1
         cell[3] += margin
 
     def result(self, a: str, b: str) -> Result:
         """The games between `a` and `b`, from a's side."""
-        try:
-            cell = self._rows[a][b]
-        except KeyError:
+        if (cell := self._rows.get(a, {}).get(b)) is None:
             return Result()
         return Result(*cell) if a < b else _other_side(cell)
 
@@ -87,14 +82,17 @@ class PayoffTable:
         """Everyone that `a` has played."""
         return sorted(self._rows.get(a, ()))
 
+    def forget_all(self, a: str) -> None:
+        for opponent in self._rows.pop(a, ()):
+            del self._rows[opponent][a]
+
     def rename(self, old: str, new: str) -> None:
         """Credit the games of `old` to `new`, on top of its own. Those between the two are lost."""
         if old == new:
             return
         for opponent in self.opponents(old):
             self.add(new, opponent, self.result(old, opponent))
-            del self._rows[opponent][old]
-        self._rows.pop(old, None)
+        self.forget_all(old)
 
     def forget(self, a: str, b: str) -> None:
         """Drop the games between `a` and `b`."""
@@ -116,15 +114,10 @@ class PayoffTable:
         table = cls()
         for row in rows:
             match row:
-                case [
-                    str(a),
-                    str(b),
-                    int(won),
-                    int(drawn),
-                    int(lost),
-                    int(margin) | float(margin),
-                ] if min(won, drawn, lost) >= 0 and won + drawn + lost > 0 and isfinite(margin):
-                    table.add(a, b, Result(won, drawn, lost, margin))
+                case [str(a), str(b), int(won), int(drawn), int(lost), int(by) | float(by)] if (
+                    min(won, drawn, lost) >= 0 and won + drawn + lost > 0 and isfinite(by)
+                ):
+                    table.add(a, b, Result(won, drawn, lost, margin=by))
                 case _:
                     raise StorageError(
                         f"the payoff table holds {row!r:.200}, "
@@ -133,8 +126,8 @@ class PayoffTable:
         return table
 
     def _cell(self, a: str, b: str) -> list[Any]:
-        cell = self._rows.setdefault(a, {}).setdefault(b, [0, 0, 0, 0.0])
-        self._rows.setdefault(b, {})[a] = cell
+        if (cell := self._rows.setdefault(a, {}).get(b)) is None:
+            cell = self._rows[a][b] = self._rows.setdefault(b, {})[a] = [0, 0, 0, 0.0]
         return cell
 
     def add(self, a: str, b: str, result: Result) -> None:

@@ -83,7 +83,8 @@ class Pool:
         """By learner: the games that it won, with a draw as half, and those it played, fading."""
         self._recent: dict[str, Array] = {}
         """By learner: [(score, games), the number of a competitor], both fading."""
-        self._numbers: dict[str, int] = {}
+        self.numbers: dict[str, int] = {}
+        """Each competitor's column in the recent results. A number is never used again."""
         self._joined = 0
         self._sides: dict[str, Side] = {}
 
@@ -91,27 +92,24 @@ class Pool:
 
     def add(self, competitor: Competitor) -> None:
         name = competitor.name
-        for opponent in self.payoff.opponents(name):  # Of a deleted snapshot with this name.
-            self.payoff.forget(name, opponent)
-        self.competitors[name], self._numbers[name] = competitor, self._joined
+        self.payoff.forget_all(name)  # A deleted snapshot may have had this name.
+        self.competitors[name], self.numbers[name] = competitor, self._joined
         self._joined += 1
-        if (
-            competitor.kind != "snapshot" or competitor.external
-        ):  # Rebuilt later, as many may follow.
-            self._sides.clear()
+        if competitor.kind != "snapshot" or competitor.external:
+            self._sides.clear()  # Rebuilt when next needed, as many more may join first.
         for side in self._sides.keys() & competitor.sides:
-            self._sides[side].extend([competitor], self._numbers)
+            self._sides[side].extend([competitor], self.numbers)
 
     def add_snapshot(self, snapshot: Competitor) -> None:
         """The snapshot takes over its learner's games, and other learners' results against it."""
         self.add(snapshot)
         self.payoff.rename(snapshot.learner, snapshot.name)
         for recent in map(self.recent_results, self._recent):
-            recent[:, self._numbers[snapshot.name]] = recent[:, self._numbers[snapshot.learner]]
+            recent[:, self.numbers[snapshot.name]] = recent[:, self.numbers[snapshot.learner]]
 
     def remove(self, name: str) -> None:
         """Its games stay in the payoff table, since they link the ratings of others."""
-        del self.competitors[name], self._numbers[name]
+        del self.competitors[name], self.numbers[name]
         self._sides.clear()
 
     def set_sides(self, name: str, sides: tuple[str, ...]) -> None:
@@ -123,12 +121,10 @@ class Pool:
 
     def side(self, side: str) -> Side:
         if side not in self._sides:
-            competitors = [
-                competitor for competitor in self.competitors.values() if side in competitor.sides
-            ]
+            competitors = [each for each in self.competitors.values() if side in each.sides]
             competitors.sort(key=lambda competitor: _KINDS.index(competitor.kind))
             self._sides[side] = Side()
-            self._sides[side].extend(competitors, self._numbers)
+            self._sides[side].extend(competitors, self.numbers)
         return self._sides[side]
 
     # Recent results
@@ -139,10 +135,6 @@ class Pool:
             room = self._joined + self._joined // 4 - recent.shape[1]
             recent = self._recent[learner] = np.pad(recent, ((0, 0), (0, room)))
         return recent
-
-    def recent_results_in_order(self, learner: str) -> Array:
-        """A copy of a learner's recent results, with a column for each competitor in order."""
-        return self.recent_results(learner).take(list(self._numbers.values()), axis=1)
 
     def take_results(self, results: Results, fade: float) -> None:
         """Add games to the table, and to the learners' recent results after fading those."""
@@ -165,13 +157,12 @@ class Pool:
             self.payoff, self.rated_by = PayoffTable(), ""
 
     def keep_only(self, learner: str, games: Sequence[PayoffTable]) -> None:
-        """Forget a learner's games, and everyone's recent results in them, all but these."""
-        for opponent in self.payoff.opponents(learner):
-            self.payoff.forget(learner, opponent)
+        """Forget all of a learner's games but these, in the table and in the recent results."""
+        self.payoff.forget_all(learner)
         self.recent_results(learner)[:] = 0
         self.recent_games.pop(learner, None)
         for recent in map(self.recent_results, self._recent):
-            recent[:, self._numbers[learner]] = 0
+            recent[:, self.numbers[learner]] = 0
         for results in games:
             self._add_results(results)
 
@@ -182,7 +173,7 @@ class Pool:
                 for name, other, rate in ((a, b, result.win_rate), (b, a, 1 - result.win_rate)):
                     if self.competitors[name].kind == "live":
                         games = result.games
-                        self.recent_results(name)[:, self._numbers[other]] += rate * games, games
+                        self.recent_results(name)[:, self.numbers[other]] += rate * games, games
 
     def field(self, learner: str, side: str) -> Field:
         """What a matchmaker may know of the learner's possible opponents on a side."""
@@ -239,9 +230,8 @@ class Pool:
 def pool_to_tree(pool: Pool) -> dict[str, Any]:
     """For a checkpoint. Tables are columns, so that 10,000 snapshots are quick to write."""
     competitors = list(pool.competitors.values())
-    policies = [
-        (row, named) for row, competitor in enumerate(competitors) for named in competitor.policies
-    ]
+    policies = [(row, named) for row, each in enumerate(competitors) for named in each.policies]
+    learners, in_order = [each.name for each in competitors if each.live], [*pool.numbers.values()]
     sides = list(pool.layout.sides)
     return {
         "layout": pool.layout.save(),
@@ -266,11 +256,7 @@ def pool_to_tree(pool: Pool) -> dict[str, Any]:
             "source": [_source(named) for _, named in policies],
         },
         "payoff": _payoff_to_tree(pool.payoff),
-        "form": {
-            name: pool.recent_results_in_order(name)
-            for name, e in pool.competitors.items()
-            if e.live
-        },
+        "form": {name: pool.recent_results(name).take(in_order, axis=1) for name in learners},
     }
 
 

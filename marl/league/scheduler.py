@@ -1,4 +1,4 @@
-"""Turns matchmakers' weights into a stream of games that spares the disk."""
+"""Turns matchmakers' weights into a stream of games that seldom loads a snapshot."""
 
 import math
 from bisect import bisect_right
@@ -108,14 +108,14 @@ class GameScheduler:
                 wanted.update(side.players[place] for place in stored)
                 places += len(self._pool.layout.spaces_of(slot.side)) if len(stored) else 0
         all_fit = sum(player.places for player in wanted) <= capacity
-        self._quota = 1 if all_fit else self._quota_to_spare_the_disk()
+        self._quota = 1 if all_fit else self._games_per_load()
         # Snapshots that are owed no more games keep their places until their last games end.
         leaving = math.ceil(self._worlds * self._places / self._quota)
         self._room = max((capacity - leaving) // max(places, 1), 1)
         # Learners whose slots do not fit side by side take the cache in turn.
         self._games_per_turn = self._quota if len(self._schedules) * self._places > capacity else 1
 
-    def _quota_to_spare_the_disk(self) -> int:
+    def _games_per_load(self) -> int:
         """Games per loaded snapshot: enough to fit running games in the cache and repay a load."""
         pool, settings = self._pool, self._settings
         games_per_row = min(pool.games / max(pool.steps, 1), 1)

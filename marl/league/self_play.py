@@ -116,12 +116,7 @@ class SelfPlay(Scheme):
         stream = [seed, comm.rank, pool.steps, 4]
         self._scheduler = GameScheduler(pool, matchmakers, settings, len(episodes.number), stream)
         self._assigner = LeagueAssigner(
-            loop.actors,
-            teams,
-            referee,
-            learner_group,
-            self._sync,
-            self._scheduler,
+            loop.actors, teams, referee, learner_group, self._sync, self._scheduler
         )
         self._cleanup.callback(self._assigner.close)
         self._payoff_games = None
@@ -138,7 +133,7 @@ class SelfPlay(Scheme):
         return starting_layout(loop.worlds, loop.episodes, loop.teams, self._comm, symmetric, keys)
 
     def may_join(self, teams: Mapping[str, str]) -> bool:
-        """Not if the user's arguments know these teams by their own names."""
+        """Teams stay apart if the user's arguments name any of those that would be joined."""
         config = self.launch.run_config
         by_name = [own for own in (config.algo, config.net) if isinstance(own, Mapping)]
         names = {*self.launch.policies, *self._fixed.keys, *(key for own in by_name for key in own)}

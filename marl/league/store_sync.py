@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 
-from marl.data.archive import reading, write_atomically, writing
+from marl.data.archive import reading, write_output, writing
 from marl.distributed.communicator import Communicator
 from marl.league.competitors import OPPONENT_MARK, Competitor, NamedPolicy, stored_competitors
 from marl.league.pool import Pool
@@ -57,7 +57,7 @@ class StoreSync:
         player.store = self.store
 
     def leftovers(self, resumed: bool) -> list[str]:
-        """What this league stored after its last checkpoint, or before its first, and then died.
+        """The snapshots that this league stored before a crash, and that no checkpoint knows of.
 
         A new league may be given another's pool, whose snapshots are marked just as its own are.
         So until its first checkpoint, a file lists those that were there before.
@@ -72,13 +72,11 @@ class StoreSync:
         return [name for name in marked if name not in before]
 
     def begin(self, resumed: bool) -> None:
-        """Delete the leftovers, since that stretch is played again."""
+        """Delete the leftovers, since the steps that made them are trained again."""
         for name in self.leftovers(resumed) if self._writes else ():
             del self.store[name]
         if self._writes and not resumed:
-            with writing(self.store.path):
-                self.store.path.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._start_file, json.dumps(list(self.store)).encode())
+            write_output(self._start_file, json.dumps(list(self.store)).encode())
         self._comm.gather(None)
 
     def note_checkpoint(self) -> None:

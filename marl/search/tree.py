@@ -71,16 +71,10 @@ def search(
 ) -> Found:
     """Search from each root. `noise` is [roots, moves]: Gumbel samples, or zeros for best play."""
     chunk = max(_MOST_EDGES // ((simulations + 1) * noise.shape[1]), 1)
+    chunks = (slice(at, at + chunk) for at in range(0, len(roots), chunk))
     parts = [
-        _grow(
-            simulator,
-            roots[at : at + chunk],
-            evaluate,
-            simulations,
-            value_scale,
-            noise[at : at + chunk],
-        )
-        for at in range(0, len(roots), chunk)
+        _grow(simulator, roots[own], evaluate, simulations, value_scale, noise[own])
+        for own in chunks
     ]
     return Found(*map(np.concatenate, zip(*parts, strict=True)))
 

@@ -261,6 +261,18 @@ def _wanted(hint: Any) -> str:
     return "None" if hint is type(None) else plain.get(hint, name)
 
 
+def split_at_commas(text: str) -> list[str]:
+    """Only at those outside brackets and quotes, so that `linear(1,0,2M)` stays whole."""
+    values, depth = [""], 0
+    for token in re.findall(r""""[^"]*"|'[^']*'|.""", text, re.DOTALL):
+        depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
+        if token == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += token
+    return [value.strip() for value in values]
+
+
 def call_arguments(text: str, name: str, count: int) -> list[str] | None:
     """The arguments in a text such as `linear(1, 0, 2M)`, or None for another text."""
     match = re.fullmatch(rf"\s*{name}\((.*)\)\s*", text, re.IGNORECASE)

@@ -170,11 +170,8 @@ class _Check:
         for oddity, place, count in self._ledger.patterns.conclusions():
             self._add(oddity, self._episodes[place.episode].seed, place.tick, count=count)
         if not self._crashes:
-            one_copy = (
-                self._subject.made
-                or verdict.cut_short
-                or bool(verdict.sharing and verdict.sharing.fails)
-            )
+            fails = bool(verdict.sharing and verdict.sharing.fails)
+            one_copy = self._subject.made or verdict.cut_short or fails
             self._judge_repeats(after_others, one_copy)
             self._judge_sharing(verdict)
             self._judge_coverage()
@@ -212,11 +209,8 @@ class _Check:
             if bad_masks is None:
                 return
             self._played += tick > 0
-            for oddity in (
-                *self._ledger.review(run, Place(number, tick)),
-                *bad_masks,
-                *run.oddities,
-            ):
+            reviewed = self._ledger.review(run, Place(number, tick))
+            for oddity in (*reviewed, *bad_masks, *run.oddities):
                 self._add(oddity, episode.seed, tick, ticks)
             run.oddities.clear()
             episode.traces.append(Trace.of(run.frame))

@@ -90,19 +90,13 @@ _IS = "(?:is|are)"
 
 # What a clause means -> its pattern, and an example for error messages.
 _GRAMMAR = {
-    "episode": (
-        rf"(?:the )?episode (?P<verb>ends|is truncated) {_AT}",
-        "the episode ends at 9",
-    ),
+    "episode": (rf"(?:the )?episode (?P<verb>ends|is truncated) {_AT}", "the episode ends at 9"),
     "raises": (rf"(?:the )?env raises {_AT}", "the env raises at 2"),
     "usual reward": (rf"rewards are {_VALUE}", "rewards are 1"),
     "starts": (rf"{_WHO} starts?{_WITH}", "a starts"),
     "born": (rf"{_WHO} {_IS} born {_AT}{_WITH}", "a is born at 2"),
     "returns": (rf"{_WHO} returns? {_AT}{_WITH}", "a returns at 5"),
-    "both": (
-        rf"{_WHO} dies? and {_IS} truncated {_AT}{_UNSEEN}",
-        "a dies and is truncated at 3",
-    ),
+    "both": (rf"{_WHO} dies? and {_IS} truncated {_AT}{_UNSEEN}", "a dies and is truncated at 3"),
     "terminated": (rf"{_WHO} (?:dies?|{_IS} terminated) {_AT}{_UNSEEN}", "a dies at 3"),
     "truncated": (rf"{_WHO} {_IS} truncated {_AT}{_UNSEEN}", "a is truncated at 3"),
     "vanished": (rf"{_WHO} vanish(?:es)? {_AT}", "a vanishes at 3"),

@@ -30,10 +30,6 @@ Watcher = Callable[[str], object]
 """Is told the name of each method of the env, just before it is called."""
 
 
-def _unwatched(method: str) -> None:
-    pass
-
-
 @dataclass(kw_only=True)
 class Frame:
     """One tick. Observations and infos are the env's own objects."""
@@ -95,10 +91,8 @@ class _WatchedSteps:
 class EnvCopy:
     """One copy of the env. Its own errors pass through; a Fault means that it broke its API."""
 
-    def __init__(
-        self, env: Any, mask: MaskChoice | None = None, before_call: Watcher = _unwatched
-    ) -> None:
-        self.env, self._before_call = env, before_call
+    def __init__(self, env: Any, mask: MaskChoice | None = None, watch: Watcher = bool) -> None:
+        self.env, self._before_call = env, watch
         self.oddities: list[Oddity] = []
         """Oddities that no frame shows. The checker empties the list."""
         self.samples: dict[int, list[Any]] = {}
@@ -232,7 +226,7 @@ class Subject:
         env: Any,
         env_args: Mapping[str, Any] | None,
         on_failed_close: Callable[[str], object] = warnings.warn,
-        before_call: Watcher = _unwatched,
+        before_call: Watcher = bool,
     ) -> None:
         self.made = styles.is_env(env) and not isinstance(env, type)
         if self.made and env_args:

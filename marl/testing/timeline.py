@@ -2,13 +2,10 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING
 
 from marl.errors import SettingsError
+from marl.testing.envs import ScriptedAEC, ScriptedParallel, ScriptedRLlib
 from marl.testing.script import parse, split_clauses
-
-if TYPE_CHECKING:
-    from marl.testing.envs import ScriptedAEC, ScriptedParallel, ScriptedRLlib
 
 _CHURN = "b is born at 1, a dies at 2, c is truncated at 3, a returns at 3, the episode ends at 4"
 
@@ -102,24 +99,18 @@ class Timeline:
         """The number of rows in an episode."""
         return sum(life.ended - life.born - len(life.waits) for life in self._script.lives)
 
-    def parallel_env(self) -> "ScriptedParallel":
+    def parallel_env(self) -> ScriptedParallel:
         """A PettingZoo ParallelEnv."""
-        from marl.testing.envs import ScriptedParallel
-
         return ScriptedParallel(self._script, self.name)
 
     __call__ = parallel_env
 
-    def aec_env(self) -> "ScriptedAEC":
+    def aec_env(self) -> ScriptedAEC:
         """A PettingZoo AECEnv, in which one tick of the text is one round of turns."""
-        from marl.testing.envs import ScriptedAEC
-
         return ScriptedAEC(self._script, self.name)
 
-    def rllib_env(self) -> "ScriptedRLlib":
+    def rllib_env(self) -> ScriptedRLlib:
         """An RLlib-style env: whoever has an observation acts, and `__all__` ends the episode."""
-        from marl.testing.envs import ScriptedRLlib
-
         return ScriptedRLlib(self._script, self.name)
 
     def __repr__(self) -> str:

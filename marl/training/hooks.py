@@ -37,7 +37,6 @@ class Hook(RemembersArguments):
 
     def start(self, trainer: "Trainer") -> None:
         """Called once the trainer is ready, and on a resume after `load_state_dict`."""
-        return
 
     def after_update(self, trainer: "Trainer", metrics: Metrics) -> Mapping[str, float] | None:
         """Called with a copy of each update's metrics. A returned dict is logged with them."""
@@ -45,7 +44,6 @@ class Hook(RemembersArguments):
 
     def close(self) -> None:
         """Called when the trainer closes."""
-        return
 
     def state_dict(self) -> Mapping[str, Any]:
         """What a checkpoint keeps, as plain values, arrays and tensors in dicts and lists."""

@@ -67,7 +67,7 @@ class LearnerGroup:
 
     @property
     def networks(self) -> dict[str, Policy]:
-        """The frozen ones too."""
+        """All policies that are networks, trainable or frozen."""
         return {name: each for name, each in self.policies.items() if isinstance(each, Policy)}
 
     def refresh_frozen(self) -> None:
@@ -84,7 +84,7 @@ class LearnerGroup:
         return {name: self._learners[name] for name in self.trained if name in self._learners}
 
     def make_learners(self) -> None:
-        """Not as each policy is made, since the ranks must first agree on its name."""
+        """For the policies that lack one. This waits until the ranks have agreed on their names."""
         served = {name for learner in self._learners.values() for name in learner.policies}
         for name in [name for name in self.trained if name not in served]:
             algo, policy, first = self._algo(name), self.trained[name], self._first_of_learner(name)
@@ -120,7 +120,7 @@ class LearnerGroup:
             check_fits(held, needed)
 
     def _replay_rows(self, name: str) -> int:
-        """Of the policy's replay, on this machine. 0 if its algorithm keeps none."""
+        """The rows of the policy's replay on this machine. 0 if its algorithm keeps none."""
         size = getattr(self._algo(name), "replay_size", 0)
         return size * self._run_config.run.ranks // self._comm.size if isinstance(size, int) else 0
 
@@ -308,8 +308,5 @@ class LearnerGroup:
                 continue
             controller, policy = own[family(name), spaces]
             controller.name = name
-            self.policies[name], self.trained[name], self.controllers[name] = (
-                policy,
-                policy,
-                controller,
-            )
+            self.policies[name] = self.trained[name] = policy
+            self.controllers[name] = controller

@@ -53,11 +53,7 @@ class Counts:
             if controller.name in shares:
                 shares[controller.name] += controller.counts.agent_ticks
         counts = cls(
-            {
-                name: controller.rows.closed
-                for name, controller in controllers.items()
-                if controller.rows
-            },
+            {name: each.rows.closed for name, each in controllers.items() if each.rows},
             {name: controller.counts for name, controller in controllers.items()},
             loop.episodes.totals.copy(),
             loop.world_ticks,

@@ -130,10 +130,7 @@ class PeriodicEvaluation(Hook):
         return {**results, "time/eval": time.perf_counter() - started}
 
     def _evaluate(self, policies: Mapping[str, AnyPolicy]) -> Metrics:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(own_random_streams(self._run.seed))
-            if self._has_played:  # The same warnings would come every time.
-                stack.enter_context(warnings.catch_warnings(action="ignore"))
+        with own_random_streams(self._run.seed, quiet=self._has_played):
             self._has_played = True
             roster = self._scheme.evaluated(policies).frozen()
             return self._against_opponents(roster) if self._opponents else self._alone(roster)

@@ -62,7 +62,7 @@ class RankSync:
         self._counters: list[dict[str, int]] = []
         self._timeout, self._heard_at = timeout, 0.0
         self._failed_rank: int | None = None
-        self._versions: list[int] = []
+        self._noted: list[int] = []
         self._together = False
         self.join_env_call: Callable[[], Any] = bool
 
@@ -76,21 +76,18 @@ class RankSync:
 
     def share_changed_weights(self) -> None:
         """After hooks and callbacks, which may have changed them on one rank alone."""
-        if self._comm.size > 1 and self.anyone(self._weight_versions() != self._versions):
+        if self._comm.size > 1 and any(self._exchange_reasons(self._checksums() != self._noted)):
             self.share_weights()
 
     def note_weights(self) -> None:
         if self._comm.size > 1:
-            self._versions = self._weight_versions()
+            self._noted = self._checksums()
 
-    def _weight_versions(self) -> list[int]:
-        """Checksums, since torch's own count of changes misses those made through `.data`."""
+    def _checksums(self) -> list[int]:
+        """Of the weights, since torch's own count of changes misses those made through `.data`."""
         networks = self._learner_group.networks.values()
         arrays = (array for policy in networks for array in weights_of(policy).values())
         return [zlib.crc32(array.tobytes()) for array in arrays]
-
-    def anyone(self, wish: bool) -> bool:
-        return bool(self._comm.all_reduce_sum(np.array([wish], np.float64))[0])
 
     def should_stop(self, wish: bool, signals: StopSignals) -> bool:
         """Whether any rank wants to. One rank's signal becomes every rank's."""
@@ -106,7 +103,7 @@ class RankSync:
         return any(reasons)
 
     def report_failed_callback(self) -> None:
-        """In place of the next `should_stop`."""
+        """Tell the other ranks to stop. They take it as this rank's next `should_stop`."""
         self._share_reason(_CALLBACK_FAILED)
 
     def check_callbacks(self) -> None:
@@ -127,7 +124,7 @@ class RankSync:
             self._together = before
 
     def meet(self) -> None:
-        """After a user's code, which on any rank may call the envs of all."""
+        """Wait for the other ranks after a user's code, and serve any `call_envs` that it made."""
         self._share_reason(0)
 
     def announce_env_call(self) -> None:

@@ -71,11 +71,9 @@ class Scheme(Hook):
 
     def before_sampling(self) -> None:
         """Called with the run folder open, before the first tick or the restoring of episodes."""
-        return
 
     def after_first_checkpoint(self) -> None:
         """Called once the run can be resumed, or has started without a folder."""
-        return
 
     def built_in_hooks(self, rank_sync: RankSync) -> list[Hook]:
         """The hooks that the scheme's own settings ask for."""
