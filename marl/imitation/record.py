@@ -7,12 +7,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from marl.evaluation.arena import Arena, MakeAssigner, Quota, play_settings
+from marl.evaluation.arena import Arena, Quota, arena_for
 from marl.evaluation.evaluate import Evaluation, play_against, play_alone
 from marl.evaluation.players import as_roster, whole_roster
 from marl.evaluation.referee import Outcome
 from marl.imitation.game_files import as_folder, file_paths
 from marl.imitation.game_writer import GameWriter, stored_settings
+from marl.sampling.assigners import PolicyAssigner
 from marl.sampling.episodes import Episode
 from marl.sampling.rollout_loop import RolloutLoop
 from marl.sampling.threads import torch_threads
@@ -50,7 +51,6 @@ def record(
     """
     folder, episodes = as_folder(out, "out"), convert("episodes", episodes, Count)
     greedy = convert("greedy", greedy, bool)
-    outcome = convert("outcome", outcome, Callable[..., Any] | None)
     source = EnvSource(env, env_args, mask)
     if against is None:
         roster, opponents = whole_roster(policies, assign, source), []
@@ -58,22 +58,13 @@ def record(
         roster = as_roster(policies, source, assign=assign, argument="policies")
         opponents = [as_roster(against, source, argument="against")]
     recordings = len({path.name.rpartition("-")[0] for path in file_paths(folder)})
-    run = play_settings(
-        source,
-        num_envs=num_envs,
-        workers=workers,
-        seed=1000 * recordings if seed is None else seed,
-        max_ticks=max_ticks,
-        inherit=roster.inherit if inherit is None else inherit,
-        most_worlds=episodes,
-    )
-    teams = roster.teams if teams is None else teams
-    rules = {"teams": teams, "outcome": outcome, "max_ticks": run.max_ticks}
+    seed = 1000 * recordings if seed is None else seed
+    run = {"num_envs": num_envs, "seed": seed, "max_ticks": max_ticks, "inherit": inherit}
+    plain = arena_for(source, [roster], teams, outcome, workers, episodes, **run)
+    rules = {"teams": plain.teams, "outcome": outcome, "max_ticks": plain.run.max_ticks}
     writer = GameWriter(folder, stored_settings(source, **rules))
     with progress_lines(progress) as show:
-        arena = _RecordingArena(
-            source=source, run=run, teams=teams, outcome=outcome, writer=writer, show=show
-        )
+        arena = _RecordingArena(**vars(plain), writer=writer, show=show)
         if opponents:
             return play_against(arena, roster, opponents, episodes, greedy)[0]
         return play_alone(arena, roster, episodes, greedy)[0]
@@ -86,7 +77,7 @@ class _RecordingArena(Arena):
 
     def open_with(
         self,
-        assigner: MakeAssigner,
+        assigner: Callable[[RolloutLoop], PolicyAssigner],
         infos: bool,
         teams: Naming | None,
         most_worlds: int | None = None,
