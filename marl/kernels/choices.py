@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from marl.kernels import Array, f32, kernel
+from marl.kernels import Array, f32, inline, kernel
 
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 ILLEGAL = -1e9
@@ -119,6 +119,94 @@ def log_prob_and_entropy(
         log_prob[row] -= log_spread + len(log_std) * HALF_LOG_TAU
         entropy[row] += log_spread + len(log_std) * (HALF_LOG_TAU + 0.5)
     return log_prob, entropy, of_log_prob, of_entropy
+
+
+@inline
+def _legal_softmax(
+    logits: Array, legal: Array, start: np.uint64, end: np.uint64, log_p: Array, p: Array
+) -> np.float32:
+    """Fill `log_p` and `p` from `start` to `end`, where legal. Returns the entropy."""
+    top, total, entropy = f32(-np.inf), f32(0), f32(0)
+    for i in range(start, end):
+        top = max(top, logits[i] if legal[i] else top)
+    for i in range(start, end):
+        if legal[i]:
+            log_p[i] = max(logits[i] - top, _LOWEST_LOGIT)
+            p[i] = f32(0) if log_p[i] < _LOWEST_EXPONENT else math.exp(logits[i] - top)
+            total += p[i]
+    log_total = f32(math.log(total))
+    for i in range(start, end):
+        if legal[i]:
+            log_p[i], p[i] = log_p[i] - log_total, p[i] / total
+            entropy -= p[i] * log_p[i]
+    return entropy
+
+
+@kernel
+def pair_log_prob_and_entropy(
+    outputs: Array, legal: Array, verbs: int, sizes: Array, chosen: Array
+) -> tuple[Array, Array, Array, Array]:
+    """`log_prob_and_entropy` for a verb, and then choices of these `sizes` given the verb.
+
+    `outputs` and `legal` are [rows, verbs + verbs * sum of sizes], and `chosen` is [rows, 1 +
+    choices], with the verb first. Only legal options cost time.
+    """
+    log_prob, entropy = np.zeros(len(outputs), f32), np.zeros(len(outputs), f32)
+    of_log_prob, of_entropy = np.zeros(outputs.shape, f32), np.zeros(outputs.shape, f32)
+    (rows, width), options, further = outputs.shape, sizes.sum(), np.zeros(verbs, f32)
+    logits, flags = outputs.reshape(-1), legal.reshape(-1)
+    # First the probabilities and their logs. Then the derivatives.
+    p, log_p = of_log_prob.reshape(-1), of_entropy.reshape(-1)
+    for row in range(rows):
+        first = np.uint64(row * width)
+        total = _legal_softmax(logits, flags, first, first + np.uint64(verbs), log_p, p)
+        for verb in range(verbs):
+            own, start = first + np.uint64(verb), first + np.uint64(verbs + verb * options)
+            further[verb], is_taken = 0, verb == chosen[row, 0]
+            for choice in range(len(sizes) if flags[own] else 0):
+                end, taken = (
+                    start + np.uint64(sizes[choice]),
+                    start + np.uint64(chosen[row, 1 + choice]),
+                )
+                part = _legal_softmax(logits, flags, start, end, log_p, p)
+                further[verb] += part
+                if is_taken:
+                    log_prob[row] += log_p[taken] if flags[taken] else f32(ILLEGAL)
+                for i in range(start, end):
+                    log_p[i] = -p[own] * p[i] * (log_p[i] + part)
+                    p[i] = f32(i == taken) - p[i] if is_taken and flags[i] else f32(0)
+                start = end
+            total += p[own] * further[verb]
+        entropy[row] = total
+        for verb in range(verbs):
+            own, is_taken = first + np.uint64(verb), verb == chosen[row, 0]
+            if is_taken:
+                log_prob[row] += log_p[own] if flags[own] else f32(ILLEGAL)
+            log_p[own] = p[own] * (further[verb] - log_p[own] - total)
+            p[own] = f32(is_taken) - p[own] if flags[own] else f32(0)
+    return log_prob, entropy, of_log_prob, of_entropy
+
+
+@kernel
+def legal_by_verb(mask: Array, first_verb: int, verbs: int, others: Array) -> Array:
+    """Flags laid out as the logits above, from masks with or without a table of pairs."""
+    options, count = verbs + len(others), np.uint64(len(others))
+    legal, flags = (
+        np.zeros((len(mask), verbs * (1 + len(others))), np.bool_),
+        np.empty(count, np.bool_),
+    )
+    for row in range(len(mask)):
+        for i in range(count):
+            flags[i] = mask[row, np.uint64(others[i])]
+        for verb in range(verbs):
+            if mask[row, first_verb + verb]:
+                legal[row, verb], shift = True, verb * len(others)
+                to, at = np.uint64(verbs + shift), np.uint64(options + shift)
+                for i in range(count):
+                    legal[row, to + i] = flags[i] and (
+                        mask.shape[1] == options or mask[row, at + i]
+                    )
+    return legal
 
 
 @kernel

@@ -12,10 +12,10 @@ import numpy as np
 from marl.kernels import Array, f32, kernel
 from marl.kernels.dense import activate, through_activation
 from marl.kernels.layers import BLOCK, NEGLIGIBLE, aligned, multiply
-from marl.kernels.simd import TILE_ROWS
+from marl.kernels.simd import HALF, TILE_ROWS, half_add, half_add_where, half_dot, half_maximum
 
-WIDTH = 32
-"""Of an item's vector. As a constant, it lets each loop over one become a few instructions."""
+WIDTH = HALF
+"""Of an item's vector, which the `half_` instructions take whole."""
 POOLED = 2 * WIDTH + 1
 QUERY = WIDTH + 1
 SCORE_SCALE = f32(WIDTH**-0.5)
@@ -49,13 +49,15 @@ def embed(
     lower, upper, width = _transposed(parameters, features), _transposed(second, WIDTH), one * WIDTH
     hidden, embedded = aligned((total + TILE_ROWS) * WIDTH), aligned((total + TILE_ROWS) * WIDTH)
     block, start = np.zeros(BLOCK * features, f32), np.zeros(BLOCK * WIDTH, f32)
+    contexts = context.reshape(-1)
     for first in range(0, total, BLOCK):
         count = min(BLOCK, total - first)
         _load_block(block, items, first, count)
+        for i in range(count * WIDTH):
+            start[i] = 0
         for item in range(count):
-            own, given = start[item * WIDTH :], context[owners[first + item]]
-            for i in range(WIDTH):
-                own[i] = given[i] + bias[i]
+            half_add(start, item * WIDTH, f32(1), bias, 0)
+            half_add(start, item * WIDTH, f32(1), contexts, owners[first + item] * WIDTH)
         below, above = hidden[first * WIDTH :], embedded[first * WIDTH :]
         multiply(below, start, block, lower, (count, features, width), (width, features, one))
         activate(below, count * WIDTH, relu)
@@ -82,9 +84,9 @@ def embed_backward(
     (total, features), zero, one = items.shape, np.int64(0), np.int64(1)
     second, width = parameters[(features + 1) * WIDTH :], one * WIDTH
     of_lower, of_upper = np.zeros((features + TILE_ROWS) * WIDTH, f32), np.zeros(WIDTH**2, f32)
-    of_bias, zeros = np.zeros((2, WIDTH), f32), np.zeros(WIDTH, f32)
+    of_bias, zeros = np.zeros(2 * WIDTH, f32), np.zeros(WIDTH, f32)
     block, upper = np.zeros(BLOCK * features + TILE_ROWS, f32), np.zeros(BLOCK * WIDTH, f32)
-    lower = aligned(BLOCK * WIDTH)
+    lower, of_contexts = aligned(BLOCK * WIDTH), of_context.reshape(-1)
     for first in range(0, total, BLOCK):
         count = min(BLOCK, total - first)
         size, below = count * WIDTH, hidden[first:].reshape(-1)
@@ -98,59 +100,57 @@ def embed_backward(
         _load_block(block, items, first, count)
         multiply(of_lower, of_lower, block, lower, (features, count, width), (width, one, features))
         for item in range(count):
-            own, first_layer = of_context[owners[first + item]], lower[item * WIDTH :]
-            second_layer = upper[item * WIDTH :]
-            for i in range(WIDTH):
-                own[i] += first_layer[i]
-            for i in range(WIDTH):
-                of_bias[0, i] += first_layer[i]
-            for i in range(WIDTH):
-                of_bias[1, i] += second_layer[i]
+            half_add(of_contexts, owners[first + item] * WIDTH, f32(1), lower, item * WIDTH)
+            half_add(of_bias, 0, f32(1), lower, item * WIDTH)
+            half_add(of_bias, WIDTH, f32(1), upper, item * WIDTH)
     of_second = gradient[(features + 1) * WIDTH :]
     for j in range(WIDTH):
         for i in range(features):
             gradient[j * features + i] += of_lower[i * WIDTH + j]
-        gradient[features * WIDTH + j] += of_bias[0, j]
-        of_second[WIDTH * WIDTH + j] += of_bias[1, j]
+        gradient[features * WIDTH + j] += of_bias[j]
+        of_second[WIDTH * WIDTH + j] += of_bias[WIDTH + j]
     for i in range(WIDTH * WIDTH):
         of_second[i] += of_upper[i]
 
 
 @kernel
 def pool(embedded: Array, owners: Array, rows: int) -> tuple[Array, Array, Array]:
-    """[rows, POOLED]: mean, maximum and log count. Also the counts, and each maximum's item."""
+    """[rows, POOLED]: mean, maximum and log count. Also the counts, and each item's records.
+
+    Bit i of its records says that its number i is above that of all earlier items of its row.
+    """
     pooled, counts = np.zeros((rows, POOLED), f32), np.zeros(rows, np.int64)
-    best = np.zeros((rows, WIDTH), np.int32)
-    for item in range(len(owners)):
-        row, own = owners[item], embedded[item]
-        mean, largest, which = pooled[row], pooled[row, WIDTH:], best[row]
-        first = counts[row] == 0
+    vectors, flat, records = (
+        embedded.reshape(-1),
+        pooled.reshape(-1),
+        np.empty(len(owners), np.uint32),
+    )
+    for row in owners:
         counts[row] += 1
-        for i in range(WIDTH):
-            mean[i] += own[i]
-        for i in range(WIDTH):
-            larger = first | (own[i] > largest[i])
-            largest[i] = own[i] if larger else largest[i]
-            which[i] = np.int32(item) if larger else which[i]
-    for row in range(rows):
-        share = f32(1) / f32(max(counts[row], 1))
-        for i in range(WIDTH):
-            pooled[row, i] *= share
-        pooled[row, 2 * WIDTH] = math.log1p(counts[row])
-    return pooled, counts, best
+    for item in range(len(owners)):
+        row, at = owners[item], item * WIDTH
+        half_add(flat, row * POOLED, f32(1) / f32(counts[row]), vectors, at)
+        if item and owners[item - 1] == row:
+            records[item] = half_maximum(flat, row * POOLED + WIDTH, vectors, at)
+        else:
+            half_add(flat, row * POOLED + WIDTH, f32(1), vectors, at)
+            records[item], pooled[row, 2 * WIDTH] = 2**WIDTH - 1, math.log1p(counts[row])
+    return pooled, counts, records
 
 
 @kernel
 def pool_backward(
-    owners: Array, counts: Array, best: Array, of_pooled: Array, of_embedded: Array
+    owners: Array, counts: Array, records: Array, of_pooled: Array, of_embedded: Array
 ) -> None:
-    """Add to `of_embedded`. Of equal items, the first takes the maximum's gradient."""
-    for item in range(len(owners)):
-        row, own = owners[item], of_embedded[item]
-        of_mean, of_largest, which = of_pooled[row], of_pooled[row, WIDTH:], best[row]
-        share = f32(1) / f32(counts[row])
-        for i in range(WIDTH):
-            own[i] += of_mean[i] * share + of_largest[i] * f32(which[i] == np.int32(item))
+    """Add to `of_embedded`. The last item to set a record takes that maximum's gradient."""
+    given, found, taken = of_pooled.reshape(-1), of_embedded.reshape(-1), np.uint32(0)
+    for item in range(len(owners) - 1, -1, -1):
+        row, at = owners[item], item * WIDTH
+        if item + 1 < len(owners) and owners[item + 1] != row:
+            taken = np.uint32(0)
+        half_add(found, at, f32(1) / f32(counts[row]), given, row * POOLED)
+        half_add_where(found, at, np.uint32(records[item] & ~taken), given, row * POOLED + WIDTH)
+        taken = np.uint32(taken | records[item])
 
 
 @kernel
@@ -168,13 +168,15 @@ def score(
 
     A row's queries lie end to end in `heads`. Items at `limit` and beyond cannot be named.
     """
+    vectors, queries, out = embedded.reshape(-1), heads.reshape(-1), logits.reshape(-1)
     for item in range(len(owners)):
-        row, own = owners[item], embedded[item]
-        for number in range(len(columns) if places[item] < limit else 0):
-            query, total = heads[row, first_query + number * QUERY :], f32(0)
-            for i in range(WIDTH):
-                total += query[i] * own[i]
-            logits[row, columns[number] + places[item]] = total * SCORE_SCALE + query[WIDTH]
+        row, place = owners[item], places[item]
+        for number in range(len(columns) if place < limit else 0):
+            query = row * heads.shape[1] + first_query + number * QUERY
+            total = half_dot(queries, query, vectors, item * WIDTH) * SCORE_SCALE
+            # Unsigned, so numba need not wrap negative indices.
+            at = np.uint64(row * logits.shape[1] + columns[number] + place)
+            out[at] = total + queries[np.uint64(query + WIDTH)]
 
 
 @kernel
@@ -191,15 +193,14 @@ def score_backward(
     of_embedded: Array,
 ) -> None:
     """Add to `of_heads` and to `of_embedded`. Illegal pairs have no gradient, and cost nothing."""
+    vectors, queries = embedded.reshape(-1), heads.reshape(-1)
+    of_vectors, of_queries = of_embedded.reshape(-1), of_heads.reshape(-1)
     for item in range(len(owners)):
-        row, own, of_own = owners[item], embedded[item], of_embedded[item]
-        for number in range(len(columns) if places[item] < limit else 0):
-            given = of_logits[row, columns[number] + places[item]]
+        row, place = owners[item], places[item]
+        for number in range(len(columns) if place < limit else 0):
+            given = of_logits[np.uint64(row), np.uint64(columns[number] + place)]
             if not abs(given) < NEGLIGIBLE:
-                start, scaled = first_query + number * QUERY, given * SCORE_SCALE
-                query, of_query = heads[row, start:], of_heads[row, start:]
-                for i in range(WIDTH):
-                    of_own[i] += scaled * query[i]
-                for i in range(WIDTH):
-                    of_query[i] += scaled * own[i]
-                of_query[WIDTH] += given
+                query = row * heads.shape[1] + first_query + number * QUERY
+                half_add(of_vectors, item * WIDTH, given * SCORE_SCALE, queries, query)
+                half_add(of_queries, query, given * SCORE_SCALE, vectors, item * WIDTH)
+                of_queries[np.uint64(query + WIDTH)] += given

@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 
 from marl.kernels import Array, inline
 
-WIDE, NARROW = 64, 16
+WIDE, HALF, NARROW = 64, 32, 16
 TILE_ROWS = 4
 WIDEST_TILE = WIDE if "+avx512f" in get_host_cpu_features() else NARROW
 """A tile of a matrix product must fit in the CPU's registers."""
@@ -173,6 +173,65 @@ def differences(context: Any, one: Any, at: Any, other: Any, other_at: Any) -> A
 
 
 @_intrinsic
+def half_dot(context: Any, one: Any, at: Any, other: Any, other_at: Any) -> Any:
+    """The product of HALF values of two flat arrays."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        emit, width = _Emitter(context, builder, signature, values, HALF), HALF
+        sums = builder.fmul(emit.vector(0, values[1]), emit.vector(2, values[3]))
+        while width := width // 2:
+            halves = (
+                ir.VectorType(ir.IntType(32), width)([*range(i, i + width)]) for i in (0, width)
+            )
+            sums = builder.fadd(*(builder.shuffle_vector(sums, sums, half) for half in halves))
+        return builder.extract_element(sums, ir.IntType(32)(0))
+
+    return types.float32(one, types.int64, other, types.int64), generate
+
+
+@_intrinsic
+def half_add(context: Any, out: Any, at: Any, scale: Any, other: Any, other_at: Any) -> Any:
+    """`out[at:][:HALF] += scale * other[other_at:][:HALF]`, for flat arrays."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        emit = _Emitter(context, builder, signature, values, HALF)
+        total = emit.start_sum(0, values[1])
+        emit.add_product(total, values[2], emit.vector(3, values[4]))
+        emit.end_sum(total, 0, values[1])
+        return context.get_dummy_value()
+
+    return types.void(out, types.int64, types.float32, other, types.int64), generate
+
+
+@_intrinsic
+def half_maximum(context: Any, out: Any, at: Any, other: Any, other_at: Any) -> Any:
+    """Raise HALF values of `out` to those of `other`. Bit i says whether value i was raised."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        emit = _Emitter(context, builder, signature, values, HALF)
+        old, new = emit.vector(0, values[1]), emit.vector(2, values[3])
+        larger = builder.fcmp_ordered(">", new, old)
+        emit.store(builder.select(larger, new, old), 0, values[1])
+        return builder.bitcast(larger, ir.IntType(HALF))
+
+    return types.uint32(out, types.int64, other, types.int64), generate
+
+
+@_intrinsic
+def half_add_where(context: Any, out: Any, at: Any, bits: Any, other: Any, other_at: Any) -> Any:
+    """Add those of HALF values of `other` whose bit is set."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        emit = _Emitter(context, builder, signature, values, HALF)
+        old, chosen = emit.vector(0, values[1]), ir.VectorType(ir.IntType(1), HALF)
+        new = builder.fadd(old, emit.vector(3, values[4]))
+        emit.store(builder.select(builder.bitcast(values[2], chosen), new, old), 0, values[1])
+        return context.get_dummy_value()
+
+    return types.void(out, types.int64, types.uint32, other, types.int64), generate
+
+
+@_intrinsic
 def float_pointer(context: Any, address: Any) -> Any:
     """For `numba.carray`, so that one call can reach any number of arrays."""
 
@@ -184,7 +243,7 @@ def float_pointer(context: Any, address: Any) -> Any:
 
 add_wide = _weighted_rows(WIDE)
 add_narrow = _weighted_rows(NARROW)
-wide_tile, half_tile, narrow_tile = map(_product_tile, (WIDE, WIDE // 2, NARROW))
+wide_tile, half_tile, narrow_tile = map(_product_tile, (WIDE, HALF, NARROW))
 
 
 @inline

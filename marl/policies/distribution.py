@@ -1,6 +1,7 @@
 """Action distributions: in numpy for acting, in torch for learning."""
 
 import contextlib
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -66,13 +67,11 @@ def sample_actions(
     explores = epsilon.any()
     exploring = (rng.random(rows) < epsilon).astype(np.float64) if explores else epsilon
     by_policy, by_chance = 1 - epsilon, epsilon
-    pairs, order, options = codec.pairs if by_verb or has_table else None, [], outputs
-    if pairs:
-        order.append(pairs.verb)
-        if by_verb:
-            options = np.empty((rows, codec.mask_width), outputs.dtype)
-            options[:, pairs.verb_options] = outputs[:, : pairs.verbs]
-    for choice in dict.fromkeys([*order, *range(len(codec.sizes))]):
+    pairs, options = codec.pairs if by_verb or has_table else None, outputs
+    if pairs and by_verb:
+        options = np.empty((rows, codec.mask_width), outputs.dtype)
+        options[:, pairs.verb_options] = outputs[:, : pairs.verbs]
+    for choice in pairs.order if pairs else range(len(codec.sizes)):
         start, size = codec.starts[choice], codec.sizes[choice]
         logits, legal = (part[:, start : start + size].copy() for part in (options, mask))
         probabilities = choices.choice_probabilities(logits, legal, greedy, exploring)
@@ -192,9 +191,16 @@ class Distribution:
         outputs, log_std = self._outputs, self._log_std
         spread = _NO_LOG_STD if log_std is None else log_std.detach().numpy().astype(f32)
         mask = _NO_MASK if self._mask is None else np.ascontiguousarray(self._mask, np.bool_)
-        *both, of_log_prob, of_entropy = choices.log_prob_and_entropy(
+        found = choices.log_prob_and_entropy(
             outputs.detach().contiguous().numpy(), spread, mask, self._codec.sizes, chosen, reals
         )
+        return self._as_node(found, spread, chosen, reals)
+
+    def _as_node(
+        self, found: Sequence[Array], spread: Array, chosen: Array, reals: Array
+    ) -> tuple[Tensor, Tensor]:
+        """A kernel's log-probabilities and entropies, with their derivatives, as tensors."""
+        outputs, log_std, (*both, of_log_prob, of_entropy) = self._outputs, self._log_std, found
 
         def backward(by_log_prob: Array, by_entropy: Array) -> tuple[Array, Array | None]:
             of_outputs, of_log_std = choices.log_prob_and_entropy_backward(
@@ -203,7 +209,7 @@ class Distribution:
             return of_outputs, None if log_std is None else of_log_std
 
         def in_torch(outputs: Tensor, log_std: Tensor | None) -> tuple[Tensor, Tensor]:
-            plain = Distribution(self._codec, outputs, log_std, self._mask, False)
+            plain = type(self)(self._codec, outputs, log_std, self._mask, False)
             return plain._in_torch(chosen, reals)
 
         log_prob, entropy = as_node(both, backward, (outputs, log_std), in_torch)
@@ -260,60 +266,80 @@ class PairDistribution(Distribution):
         fused: bool,
     ) -> None:
         assert codec.pairs
-        self._codec, self._outputs, self._mask, self._pairs = codec, outputs, mask, codec.pairs
-        pairs, rows = codec.pairs, outputs.shape[0]
-        if not _by_verb(codec, outputs, codec.reals):
+        pairs, rows, self._by_verb = (
+            codec.pairs,
+            len(outputs),
+            _by_verb(codec, outputs, codec.reals),
+        )
+        if not self._by_verb:
             check_shape("the policy's logits", outputs, (rows, codec.mask_width + codec.reals))
-        self._legal = full_mask(mask, rows, codec)
-        if not _has_table(codec, mask):
-            check_shape("the action mask", self._legal, (rows, codec.mask_width))
-        of_verb, of_others = _part_codecs(pairs, codec.reals)
+        flags = np.ascontiguousarray(full_mask(mask, rows, codec), np.bool_)
+        width = codec.pair_mask_width if _has_table(codec, mask) else codec.mask_width
+        check_shape("the action mask", flags, (rows, width))
+        self._codec, self._outputs, self._log_std, self._mask = codec, outputs, log_std, mask
+        self._fused, self._pairs = fused, pairs
+        self._legal = choices.legal_by_verb(
+            flags, pairs.verb_options.start, pairs.verbs, pairs.other_options
+        )
+
+    @cached_property
+    @torch.enable_grad()
+    def _parts(self) -> tuple[Distribution, Distribution]:
+        """Of the verb with any Gaussians, and of the other choices, with a row for each verb."""
+        codec, outputs, fused = self._codec, self._outputs, self._fused
+        of_verb, of_others = _part_codecs(self._pairs, codec.reals)
         first, others = _logits_by_verb(codec, outputs)
         if codec.reals:
             first = torch.cat([first, outputs[:, -codec.reals :]], dim=1)
-        self._first = Distribution(
-            of_verb, first, log_std, self._legal[:, pairs.verb_options], fused
+        verbs, tables = np.split(self._legal, [self._pairs.verbs], axis=1)
+        tables = tables.reshape(-1, self._pairs.shape[1])
+        return (
+            Distribution(of_verb, first, self._log_std, verbs, fused),
+            Distribution(of_others, others.flatten(0, 1), None, tables, fused),
         )
-        tables = pairs.tables(self._legal).reshape(-1, pairs.shape[1])
-        self._others = Distribution(of_others, others.flatten(0, 1), None, tables, fused)
-        """Has a row for each verb of each row."""
 
     @cached_property
     @torch.enable_grad()
     def log_p(self) -> Tensor:
         """Log-probabilities [rows, options] of every option, whatever the other choices are."""
-        pairs, first = self._pairs, self._first.log_p
-        others = (first[:, :, None] + self._others.log_p.view(-1, *pairs.shape)).logsumexp(dim=1)
+        pairs, (first, others) = self._pairs, (part.log_p for part in self._parts)
+        others = (first[:, :, None] + others.view(-1, *pairs.shape)).logsumexp(dim=1)
         start = pairs.verb_options.start
         return torch.cat([others[:, :start], first, others[:, start:]], dim=1)
 
     def _expected(self, by_verb: Tensor) -> Tensor:
-        return (self._first.log_p.exp() * by_verb.view(-1, self._pairs.verbs)).sum(dim=1)
+        return (self._parts[0].log_p.exp() * by_verb.view(-1, self._pairs.verbs)).sum(dim=1)
 
-    def log_prob_and_entropy(self, actions: Array) -> tuple[Tensor, Tensor]:
-        codec, pairs, actions = self._codec, self._pairs, np.asarray(actions)
-        check_shape("actions", actions, (self._outputs.shape[0], *codec.dtype.shape))
-        count, verbs = len(codec.sizes), actions[:, pairs.verb]
-        first = np.column_stack([verbs, actions[:, count:]])
-        others = np.delete(actions[:, :count], pairs.verb, axis=1).repeat(pairs.verbs, axis=0)
-        log_prob, entropy = self._first.log_prob_and_entropy(first)
-        given_verb, entropies = self._others.log_prob_and_entropy(others)
-        taken = np.arange(len(verbs)) * pairs.verbs + verbs.astype(np.int64)
-        given_verb = given_verb.index_select(0, tensor(taken, log_prob.device))
-        return log_prob + given_verb, entropy + self._expected(entropies)
+    def _compiled(self, chosen: Array, reals: Array) -> tuple[Tensor, Tensor]:
+        if ((chosen < 0) | (chosen >= self._codec.sizes)).any():
+            raise IndexError("an action is outside its space")
+        if not self._by_verb or self._codec.reals:
+            return self._in_torch(chosen, reals)
+        pairs, logits = self._pairs, self._outputs.detach().contiguous().numpy()
+        verb_first = chosen.take(pairs.order, axis=1)
+        found = choices.pair_log_prob_and_entropy(
+            logits, self._legal, pairs.verbs, pairs.other_sizes, verb_first
+        )
+        return self._as_node(found, _NO_LOG_STD, chosen, reals)
+
+    def _in_torch(self, chosen: Array, reals: Array) -> tuple[Tensor, Tensor]:
+        """From the two parts, which may be compiled."""
+        pairs, (first, others) = self._pairs, self._parts
+        verbs, targets = np.split(chosen.take(pairs.order, axis=1), [1], axis=1)
+        log_prob, entropy = first.log_prob_and_entropy(np.hstack([verbs, reals]))
+        given_verb, entropies = others.log_prob_and_entropy(targets.repeat(pairs.verbs, axis=0))
+        taken = given_verb.view(-1, pairs.verbs).gather(1, tensor(verbs, log_prob.device))
+        return log_prob + taken[:, 0], entropy + self._expected(entropies)
 
     def log_barrier(self) -> Tensor:
         """That of the verb, and the mean of the other choices' over the legal verbs."""
-        legal = self._legal[:, self._pairs.verb_options]
-        shares = tensor(
-            (legal / legal.sum(axis=1, keepdims=True)).astype(f32), self._outputs.device
-        )
-        others = self._others.log_barrier().view(shares.shape)
-        return self._first.log_barrier() + (shares * others).sum(dim=1)
+        legal, (first, others) = self._legal[:, : self._pairs.verbs], self._parts
+        shares = tensor((legal / legal.sum(axis=1)[:, None]).astype(f32), self._outputs.device)
+        return first.log_barrier() + (shares * others.log_barrier().view(shares.shape)).sum(dim=1)
 
     def kl(self, other: Distribution) -> Tensor:
-        other = _paired(other)
-        return self._first.kl(other._first) + self._expected(self._others.kl(other._others))
+        of_verb, of_others = map(Distribution.kl, self._parts, _paired(other)._parts)
+        return of_verb + self._expected(of_others)
 
 
 def _paired(given: Distribution) -> PairDistribution:

@@ -149,11 +149,13 @@ def embed(
     rows = max(len(context), owners[-1] + 1 if len(owners) else 0)
     check_shape("the items' context", context, (rows, WIDTH))
     hidden, embedded = entities.embed(parameters, mlp.relu, values, owners, context)
-    pooled, counts, best = entities.pool(embedded, owners, len(context))
+    pooled, counts, records = entities.pool(embedded, owners, len(context))
 
     def backward(of_embedded: Array, of_pooled: Array, gradient: Array) -> Array:
         of_context = np.zeros_like(context)
-        entities.pool_backward(owners, counts, best, np.ascontiguousarray(of_pooled), of_embedded)
+        entities.pool_backward(
+            owners, counts, records, np.ascontiguousarray(of_pooled), of_embedded
+        )
         entities.embed_backward(
             parameters,
             mlp.relu,

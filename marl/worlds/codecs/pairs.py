@@ -22,6 +22,7 @@ class Pairs:
     def __init__(self, sizes: Array, verb: int) -> None:
         self.verb, self.verbs = verb, int(sizes[verb])
         """The choice that is drawn first, and how many options it has."""
+        self.order = [verb, *(choice for choice in range(len(sizes)) if choice != verb)]
         self._options, start = int(sizes.sum()), int(sizes[:verb].sum())
         self.verb_options = slice(start, start + self.verbs)
         self.other_options = np.delete(np.arange(self._options), self.verb_options)
