@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from marl.kernels import Array, f32, inline, kernel
+from marl.kernels import Array, f32, kernel
+from marl_envs.compiled import helper
 
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 ILLEGAL = -1e9
@@ -121,25 +122,31 @@ def log_prob_and_entropy(
     return log_prob, entropy, of_log_prob, of_entropy
 
 
-@inline
+@helper
 def _legal_softmax(
-    logits: Array, legal: Array, start: np.uint64, end: np.uint64, log_p: Array, p: Array
-) -> np.float32:
-    """Fill `log_p` and `p` from `start` to `end`, where legal. Returns the entropy."""
-    top, total, entropy = f32(-np.inf), f32(0), f32(0)
-    for i in range(start, end):
-        top = max(top, logits[i] if legal[i] else top)
-    for i in range(start, end):
-        if legal[i]:
-            log_p[i] = max(logits[i] - top, _LOWEST_LOGIT)
-            p[i] = f32(0) if log_p[i] < _LOWEST_EXPONENT else math.exp(logits[i] - top)
-            total += p[i]
+    logits: Array, legal: Array, start: int, size: int, places: Array, log_p: Array, p: Array
+) -> tuple[int, np.float32]:
+    """Of `size` options from `start`, list the legal ones' places, log p and p.
+
+    Returns their number and the entropy.
+    """
+    count, top, total, mean = 0, f32(-np.inf), f32(0), f32(0)
+    for i in range(np.uint64(start), np.uint64(start + size)):
+        places[np.uint64(count)] = i  # With no branch, which a CPU could not predict.
+        count += legal[i]
+    for i in range(count):
+        top = max(top, logits[places[i]])
+    for i in range(count):
+        gap = logits[places[i]] - top
+        log_p[i], p[i] = (
+            max(gap, _LOWEST_LOGIT),
+            f32(0) if gap < _LOWEST_EXPONENT else math.exp(gap),
+        )
+        total, mean = total + p[i], mean + p[i] * log_p[i]
     log_total = f32(math.log(total))
-    for i in range(start, end):
-        if legal[i]:
-            log_p[i], p[i] = log_p[i] - log_total, p[i] / total
-            entropy -= p[i] * log_p[i]
-    return entropy
+    for i in range(count):
+        log_p[i], p[i] = log_p[i] - log_total, p[i] / total
+    return count, log_total - mean / total if count else f32(0)
 
 
 @kernel
@@ -151,40 +158,39 @@ def pair_log_prob_and_entropy(
     `outputs` and `legal` are [rows, verbs + verbs * sum of sizes], and `chosen` is [rows, 1 +
     choices], with the verb first. Only legal options cost time.
     """
-    log_prob, entropy = np.zeros(len(outputs), f32), np.zeros(len(outputs), f32)
-    of_log_prob, of_entropy = np.zeros(outputs.shape, f32), np.zeros(outputs.shape, f32)
-    (rows, width), options, further = outputs.shape, sizes.sum(), np.zeros(verbs, f32)
-    logits, flags = outputs.reshape(-1), legal.reshape(-1)
-    # First the probabilities and their logs. Then the derivatives.
-    p, log_p = of_log_prob.reshape(-1), of_entropy.reshape(-1)
+    (rows, width), options = outputs.shape, sizes.sum()
+    log_prob, entropy = np.full(rows, ILLEGAL, f32), np.zeros(rows, f32)
+    of_log_prob, of_entropy = np.zeros(outputs.size, f32), np.zeros(outputs.size, f32)
+    logits, flags, further = outputs.reshape(-1), legal.reshape(-1), np.zeros(verbs, f32)
+    of_verbs = np.empty(verbs, np.uint64), np.empty(verbs, f32), np.empty(verbs, f32)
+    of_part = np.empty(options, np.uint64), np.empty(options, f32), np.empty(options, f32)
+    (verb_places, verb_log_p, verb_p), (places, log_p, p) = of_verbs, of_part
     for row in range(rows):
-        first = np.uint64(row * width)
-        total = _legal_softmax(logits, flags, first, first + np.uint64(verbs), log_p, p)
-        for verb in range(verbs):
-            own, start = first + np.uint64(verb), first + np.uint64(verbs + verb * options)
-            further[verb], is_taken = 0, verb == chosen[row, 0]
-            for choice in range(len(sizes) if flags[own] else 0):
-                end, taken = (
-                    start + np.uint64(sizes[choice]),
-                    start + np.uint64(chosen[row, 1 + choice]),
-                )
-                part = _legal_softmax(logits, flags, start, end, log_p, p)
-                further[verb] += part
-                if is_taken:
-                    log_prob[row] += log_p[taken] if flags[taken] else f32(ILLEGAL)
-                for i in range(start, end):
-                    log_p[i] = -p[own] * p[i] * (log_p[i] + part)
-                    p[i] = f32(i == taken) - p[i] if is_taken and flags[i] else f32(0)
-                start = end
-            total += p[own] * further[verb]
-        entropy[row] = total
-        for verb in range(verbs):
-            own, is_taken = first + np.uint64(verb), verb == chosen[row, 0]
+        first = row * width
+        legal_verbs, total = _legal_softmax(logits, flags, first, verbs, *of_verbs)
+        for v in range(legal_verbs):
+            verb = np.int64(verb_places[v]) - first
+            start, further[v], is_taken = first + verbs + verb * options, 0, verb == chosen[row, 0]
             if is_taken:
-                log_prob[row] += log_p[own] if flags[own] else f32(ILLEGAL)
-            log_p[own] = p[own] * (further[verb] - log_p[own] - total)
-            p[own] = f32(is_taken) - p[own] if flags[own] else f32(0)
-    return log_prob, entropy, of_log_prob, of_entropy
+                log_prob[row] = verb_log_p[v]
+            for choice in range(len(sizes)):
+                count, part = _legal_softmax(logits, flags, start, sizes[choice], *of_part)
+                for i in range(count):
+                    of_entropy[places[i]] = -verb_p[v] * p[i] * (log_p[i] + part)
+                if is_taken:
+                    taken = np.uint64(start + chosen[row, 1 + choice])
+                    log_prob[row] += f32(0) if flags[taken] else f32(ILLEGAL)
+                    for i in range(count):
+                        of_log_prob[places[i]] = f32(places[i] == taken) - p[i]
+                        log_prob[row] += log_p[i] if places[i] == taken else f32(0)
+                further[v] += part
+                start += sizes[choice]
+            of_log_prob[verb_places[v]] = f32(is_taken) - verb_p[v]
+            total += verb_p[v] * further[v]
+        entropy[row] = total
+        for v in range(legal_verbs):
+            of_entropy[verb_places[v]] = verb_p[v] * (further[v] - verb_log_p[v] - total)
+    return log_prob, entropy, of_log_prob.reshape(rows, width), of_entropy.reshape(rows, width)
 
 
 @kernel

@@ -21,6 +21,7 @@ from marl.worlds.codecs import Path, field
 if TYPE_CHECKING:
     from marl.policies.policy import Policy
 
+_LARGE_BLOCK = 30 * 2**20
 Gradients = Mapping[MLP, Array]
 """Where to add each MLP's gradient."""
 
@@ -57,6 +58,9 @@ class EntityPass:
 
     def __init__(self, policy: "Policy", network: StandardNetwork, mlps: list[MLP]) -> None:
         assert network.pointer
+        # glibc gives freed memory back to the system, unless it has seen a block this large freed.
+        # A step's arrays would then be paged in anew each time, which takes a fifth of training.
+        np.empty(_LARGE_BLOCK, np.uint8)
         self._layout, self._pointer = policy.layout, network.pointer
         self._actor, self._critic, self._encoder = network.actor, network.critic, network.encoder
         self._parts = {path: (x, x.context, x.mlp) for path, x in self._encoder._parts.items()}
