@@ -1,6 +1,7 @@
 """Behaviour cloning: fits a policy to recorded actions, and its critic to their returns."""
 
 import copy
+import itertools
 import math
 import warnings
 from collections.abc import Iterator
@@ -11,12 +12,13 @@ import torch
 from torch import Tensor
 
 from marl.algorithms.base import Algorithm
-from marl.algorithms.common.learner import Learner, LearnerContext, at_legal_actions
+from marl.algorithms.common.learner import Learner, LearnerContext, Means, at_legal_actions
 from marl.algorithms.common.losses import advantages, squared_error
 from marl.algorithms.common.prepared import PreparedPolicy
 from marl.algorithms.common.step import Part, parts_of, slices
 from marl.data.batch import Array, Batch, table_of, with_columns
 from marl.distributed.communicator import Communicator
+from marl.errors import TrainingError
 from marl.imitation.data_set import Selection, count_decisions
 from marl.imitation.settings import ImitationSettings
 from marl.imitation.windows import Windows
@@ -33,6 +35,8 @@ _SAMPLE_ROWS = 32_768
 _ROWS_PER_TESTED_ROW = 5
 """Fitted between two tests. A test then takes under a tenth of the time."""
 _FEWEST_STEPS_PER_TEST = 25
+_FEWEST_STEPS_PER_VALUATION = 100
+"""The returns and the memory's states of a small window are not renewed at every pass."""
 _PATIENCE = 1000
 """Gradient steps without progress on the held-out games, after which the rate starts to fall."""
 _COOLING_SHARE = 0.4
@@ -74,65 +78,67 @@ class Cloner(Learner[Algorithm]):
 
     def fit(self) -> Iterator[dict[str, float] | None]:
         """Yields after each gradient step: a test of the held-out games, if one was due."""
-        policy, settings, weights = self.policy, self._settings, None
-        mark, marked_at, tested_at = math.inf, 0, 0
-        try:
-            for parts in self._minibatches():
-                cooling = (self.target - self.steps) / (_COOLING_SHARE * self.target)
-                self.step(parts, self._loss, lr := settings.lr * min(cooling, 1))
-                self.steps += sum(len(batch) for batch, _ in parts)
+        weights, mark, marked_at, tested_at = None, math.inf, 0, 0
+        # In a map, so that no name keeps a window in memory while the next one loads.
+        passes = (map(self._steps_on, self._fitted(self.rng)) for _ in itertools.count())
+        for lr in itertools.chain.from_iterable(itertools.chain.from_iterable(passes)):
+            if self.steps < min(tested_at + self._test_every, self.target):
+                yield None
+                continue
+            test, tested_at = self._test(), self.steps
+            if test["held_out_loss"] < self.best.get("held_out_loss", math.inf):
+                self.best, weights = test, copy.deepcopy(self.policy.state_dict())
+            if test["held_out_loss"] < mark - _PROGRESS:
+                mark, marked_at = test["held_out_loss"], self.step.count
+            elif self.step.count - marked_at >= max(_PATIENCE, marked_at // 2):
+                # Never before every row has been seen, and so checked.
+                soon = max(round(self.steps / (1 - _COOLING_SHARE)), self._rows)
+                self.target = min(self.target, soon)
+            means, self._means = self._means, Means()
+            yield test | means.result(self.comm) | {"learning_rate": lr}
+            if self.steps >= self.target:
+                break
+        if weights is None:
+            raise TrainingError(f"the loss of {self.name!r} on the held-out games is not finite")
+        self.policy.load_state_dict(weights)
+        self._prepared = None
+
+    def _steps_on(self, window: Batch) -> Iterator[float]:
+        """One pass, or no end of them if it holds all rows. Yields each step's learning rate."""
+        policy, settings, valued_at = self.policy, self._settings, -math.inf
+        if not self.step.count:
+            self._take_measure(window)
+        window = at_legal_actions(self, window)
+        self._prepared = PreparedPolicy.of(self, self.step, window)
+        for _ in itertools.count() if len(window) == self._rows else range(1):
+            if self.step.count - valued_at >= _FEWEST_STEPS_PER_VALUATION:
+                batch, valued_at = self._with_targets(window), self.step.count
+            for parts in map(list, self.minibatches(batch, settings.batch_size)):
+                lr = settings.lr * min((1 - self.steps / self.target) / _COOLING_SHARE, 1)
+                if not policy.training:
+                    policy.train()
+                self.step(parts, self._loss, lr)
+                self.steps += sum(len(rows) for rows, _ in parts)
                 if policy.log_std is not None:
                     policy.log_std.data.clamp_(min=_NARROWEST)
-                if self.steps < min(tested_at + self._test_every, self.target):
-                    yield None
-                    continue
-                test, tested_at = self._test(), self.steps
-                if test["held_out_loss"] < self.best.get("held_out_loss", math.inf):
-                    self.best, weights = test, copy.deepcopy(policy.state_dict())
-                if test["held_out_loss"] < mark - _PROGRESS:
-                    mark, marked_at = test["held_out_loss"], self.step.count
-                elif self.step.count - marked_at >= max(_PATIENCE, marked_at // 2):
-                    # Never before every row has been seen, and so checked.
-                    soon = max(round(self.steps / (1 - _COOLING_SHARE)), self._rows)
-                    self.target = min(self.target, soon)
-                yield test | self._means.result(self.comm) | {"learning_rate": lr}
-                self._means = type(self._means)()
-                if self.steps >= self.target:
-                    return
-        finally:
-            if weights:
-                policy.load_state_dict(weights)
-            policy.eval()
+                yield lr
+        self._prepared = None
 
-    def _minibatches(self) -> Iterator[list[Part]]:
-        """Without end."""
-        policy, size, loaded = self.policy, self._settings.batch_size, None
-        while True:
-            for window in self._fitted(self.rng):
-                if not self.step.count:
-                    sample = window[self.rng.permutation(len(window))[:_SAMPLE_ROWS]]
-                    self.observe_inputs(sample)
-                    if advice := suggested_targets(policy, sample["obs"]):
-                        warnings.warn(advice, stacklevel=1)
-                    policy.value_normaliser.guess(
-                        window["reward"], window["terminated"], self.algo.gamma, np.asarray
-                    )
-                if window is not loaded:
-                    loaded, listed = window, at_legal_actions(self, window)
-                    self._prepared = PreparedPolicy.of(self, self.step, listed)
-                    due = 0
-                if self.step.count >= due:  # A small window need not be valued at every pass.
-                    batch, due = self._with_targets(listed), self.step.count + 100
-                for parts in self.minibatches(batch, size):
-                    policy.train()
-                    if whole := list(parts):
-                        yield whole
+    def _take_measure(self, window: Batch) -> None:
+        """Of the inputs and the returns, before the first step."""
+        sample = window[self.rng.permutation(len(window))[:_SAMPLE_ROWS]]
+        self.observe_inputs(sample)
+        self.policy.value_normaliser.guess(
+            sample["reward"], sample["terminated"], self.algo.gamma, self.comm.all_reduce_sum
+        )
+        if advice := suggested_targets(self.policy, sample["obs"]):
+            warnings.warn(advice, stacklevel=1)
 
     def _with_targets(self, window: Batch) -> Batch:
         for _ in self._unrolled(window) if self.policy.state_size else ():
             pass
         returns = self._returns(window)
-        self.policy.observe_targets(returns, np.asarray)
+        self.policy.observe_targets(returns, self.comm.all_reduce_sum)
         centre, spread = self.policy.value_normaliser.units()
         return with_columns(window, target=((returns - centre) / spread).astype(np.float32))
 
