@@ -29,6 +29,8 @@ from marl.policies.targets import suggested_targets
 from marl.policies.tensors import tensor
 
 _DEFAULT_STEPS = 2_000_000
+_COPIES = 3
+"""Of a window's rows, at the peak: as they are read, joined and standardised."""
 _FORWARD_ROWS = 2048
 _SAMPLE_ROWS = 32_768
 """Enough to standardise the inputs by."""
@@ -61,7 +63,7 @@ class Cloner(Learner[Algorithm]):
         algo = Algorithm(gamma=settings.gamma, sequence_length=settings.sequence_length)
         super().__init__(LearnerContext(name, policy, algo, Communicator(), settings.seed))
         self._settings, self.step = settings, self.gradient_step(policy)
-        room = settings.memory * 2**20
+        room = settings.memory * 2**20 // _COPIES
         self._fitted = Windows(fitted, policy, room * 3 // 4)
         self._held_out = Windows(held_out, policy, room // 4)
         self._rows = count_decisions(fitted)
@@ -78,7 +80,7 @@ class Cloner(Learner[Algorithm]):
 
     def fit(self) -> Iterator[dict[str, float] | None]:
         """Yields after each gradient step: a test of the held-out games, if one was due."""
-        weights, mark, marked_at, tested_at = None, math.inf, 0, 0
+        weights, lowest, mark, marked_at, tested_at = None, math.inf, math.inf, 0, 0
         # In a map, so that no name keeps a window in memory while the next one loads.
         passes = (map(self._steps_on, self._fitted(self.rng)) for _ in itertools.count())
         for lr in itertools.chain.from_iterable(itertools.chain.from_iterable(passes)):
@@ -86,10 +88,13 @@ class Cloner(Learner[Algorithm]):
                 yield None
                 continue
             test, tested_at = self._test(), self.steps
-            if test["held_out_loss"] < self.best.get("held_out_loss", math.inf):
-                self.best, weights = test, copy.deepcopy(self.policy.state_dict())
-            if test["held_out_loss"] < mark - _PROGRESS:
-                mark, marked_at = test["held_out_loss"], self.step.count
+            # As in training, but a critic that is worse than none does not stop the fit.
+            explained = max(test.get("explained_variance", 0), 0)
+            loss = test["held_out_loss"] - 0.5 * self._settings.value_coef * explained
+            if loss < lowest:
+                lowest, self.best, weights = loss, test, copy.deepcopy(self.policy.state_dict())
+            if loss < mark - _PROGRESS:
+                mark, marked_at = loss, self.step.count
             elif self.step.count - marked_at >= max(_PATIENCE, marked_at // 2):
                 # Never before every row has been seen, and so checked.
                 soon = max(round(self.steps / (1 - _COOLING_SHARE)), self._rows)

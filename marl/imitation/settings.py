@@ -33,7 +33,7 @@ class ImitationSettings(Settings):
     skip_illegal: bool = False
     """Learn no action from decisions that the action mask forbids. By default they are an error."""
     memory: Count = 1024
-    """Megabytes of games to hold at once. The rest streams from disk."""
+    """About how many megabytes the games may take. A larger folder streams from disk."""
     seed: Whole = 0
     """Seeds the networks, the order of the rows and the choice of held-out games."""
     device: str = "auto"

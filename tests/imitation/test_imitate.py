@@ -78,8 +78,9 @@ def test_noise_gets_no_credit_and_the_weights_of_the_best_test_are_kept(tmp_path
     assert tests[-1]["policy/main/policy_loss"] < 0.9 < tests[-1]["policy/main/held_out_loss"]
     (lives,) = by_policy(read_folder(tmp_path / "games"), [], None).values()
     cloner = Cloner("main", run.policies["main"], ImitationSettings(), *hold_out(lives, 0.5, 0))
-    best = min(test["policy/main/held_out_loss"] for test in tests)
-    assert cloner._test()["held_out_loss"] == pytest.approx(best)
+    kept = last["policy/main/held_out_loss"]
+    assert cloner._test()["held_out_loss"] == pytest.approx(kept)
+    assert kept < tests[-1]["policy/main/held_out_loss"] - 0.1
 
 
 def test_held_out_games_are_whole_and_repeats_stay_together(tmp_path):
@@ -149,6 +150,16 @@ def test_real_and_composite_actions(tmp_path):
     assert agreement(run) > 0.7
 
 
+def test_a_clone_aims_at_the_entities_of_a_real_game(tmp_path):
+    games = tmp_path / "games"
+    marl.record("churn/frontier-v0", "rusher", episodes=4, max_ticks=30, out=games)
+    with pytest.warns(UserWarning, match="needs Net\\(targets=") as advice:
+        pooled = marl.imitate(games, out=tmp_path / "pooled", **QUICK)
+    run = marl.imitate(games, net=marl.Net(targets={1: "entities"}), out=tmp_path / "run", **QUICK)
+    assert len(advice) == 1 and agreement(run) > max(agreement(pooled), 0.8)
+    assert run.evaluate(episodes=2).lives[0]["died"] <= 30
+
+
 @pytest.mark.parametrize(("ends", "value"), [(True, 1.25), (False, 2)])
 def test_the_critic_stops_at_a_death_and_goes_on_after_a_truncation(tmp_path, ends, value):
     """Lives of two decisions and one: (1.5 + 1) / 2, less for red_1; or 1 / (1 - 0.5)."""
@@ -183,7 +194,7 @@ def test_streaming_holds_a_few_files_and_gives_every_row_once(tmp_path, monkeypa
     assert max(map(len, windows)) < len(whole) / 2
     rows = [obs.tobytes() for window in windows for obs in window["obs"]]
     assert sorted(rows) == sorted(obs.tobytes() for obs in whole["obs"])
-    monkeypatch.setattr("marl.imitation.windows._bytes_in_memory", lambda *_: 2**18)
+    monkeypatch.setattr("marl.imitation.windows._bytes_in_memory", lambda *_: 2**16)
     run = marl.imitate(tmp_path / "games", net=NET, memory=1, out=tmp_path / "run", **QUICK)
     assert share_like(largest, run.policies["main"]) > 0.9
 
