@@ -56,7 +56,7 @@ def draw_choices(probabilities: Array, uniform: Array) -> tuple[Array, Array]:
 
 
 @kernel
-def _exponentials(values: Array, out: Array) -> None:
+def exponentials(values: Array, out: Array) -> None:
     """Of values up to 0, to float32 rounding. Unlike libm's exp, this vectorises."""
     for i in range(len(values)):
         x = values[i] if values[i] > _LOWEST_EXPONENT else _LOWEST_EXPONENT
@@ -91,7 +91,7 @@ def log_prob_and_entropy(
             for i in range(start, end):
                 log_p[row, i] -= top
             start = end
-    _exponentials(log_p.reshape(-1), p.reshape(-1))
+    exponentials(log_p.reshape(-1), p.reshape(-1))
     of_log_prob, of_entropy = p, log_p
     for row in range(len(outputs)):
         start = np.uint64(0)
@@ -123,17 +123,8 @@ def log_prob_and_entropy(
 
 
 @helper
-def _legal_softmax(
-    logits: Array, legal: Array, start: int, size: int, places: Array, log_p: Array, p: Array
-) -> tuple[int, np.float32]:
-    """Of `size` options from `start`, list the legal ones' places, log p and p.
-
-    Returns their number and the entropy.
-    """
-    count, top, total, mean = 0, f32(-np.inf), f32(0), f32(0)
-    for i in range(np.uint64(start), np.uint64(start + size)):
-        places[np.uint64(count)] = i  # With no branch, which a CPU could not predict.
-        count += legal[i]
+def _softmax_at(logits: Array, places: Array, count: int, log_p: Array, p: Array) -> None:
+    top, total = f32(-np.inf), f32(0)
     for i in range(count):
         top = max(top, logits[places[i]])
     for i in range(count):
@@ -142,39 +133,64 @@ def _legal_softmax(
             max(gap, _LOWEST_LOGIT),
             f32(0) if gap < _LOWEST_EXPONENT else math.exp(gap),
         )
-        total, mean = total + p[i], mean + p[i] * log_p[i]
+        total += p[i]
     log_total = f32(math.log(total))
     for i in range(count):
         log_p[i], p[i] = log_p[i] - log_total, p[i] / total
-    return count, log_total - mean / total if count else f32(0)
+
+
+@helper
+def _legal_softmax(
+    logits: Array, other: Array, legal: Array, start: int, size: int, lists: tuple[Array, ...]
+) -> tuple[int, np.float32]:
+    """Of `size` options from `start`, list the legal ones' places, log p and p.
+
+    With `other` logits, log p is less their log q. Returns the count, and the mean of -log p.
+    """
+    (places, log_p, p, log_q), count, mean = lists, 0, f32(0)
+    for place in range(np.uint64(start), np.uint64(start + size)):
+        places[np.uint64(count)] = place  # With no branch, which a CPU could not predict.
+        count += legal[place]
+    if len(other):
+        _softmax_at(other, places, count, log_q, p)
+    _softmax_at(logits, places, count, log_p, p)
+    for i in range(count):
+        log_p[i] -= log_q[i]
+        mean -= p[i] * log_p[i]
+    return count, mean
+
+
+@kernel
+def _lists(size: int) -> tuple[Array, Array, Array, Array]:
+    return np.zeros(size, np.uint64), np.zeros(size, f32), np.zeros(size, f32), np.zeros(size, f32)
 
 
 @kernel
 def pair_log_prob_and_entropy(
-    outputs: Array, legal: Array, verbs: int, sizes: Array, chosen: Array
+    outputs: Array, other: Array, legal: Array, verbs: int, sizes: Array, chosen: Array
 ) -> tuple[Array, Array, Array, Array]:
     """`log_prob_and_entropy` for a verb, and then choices of these `sizes` given the verb.
 
     `outputs` and `legal` are [rows, verbs + verbs * sum of sizes], and `chosen` is [rows, 1 +
-    choices], with the verb first. Only legal options cost time.
+    choices], with the verb first. Only legal options cost time. `other` is empty, or the flat
+    outputs of a distribution q. Then p / q stands for p in each log, so the entropy is -KL(p || q).
     """
     (rows, width), options = outputs.shape, sizes.sum()
     log_prob, entropy = np.full(rows, ILLEGAL, f32), np.zeros(rows, f32)
     of_log_prob, of_entropy = np.zeros(outputs.size, f32), np.zeros(outputs.size, f32)
     logits, flags, further = outputs.reshape(-1), legal.reshape(-1), np.zeros(verbs, f32)
-    of_verbs = np.empty(verbs, np.uint64), np.empty(verbs, f32), np.empty(verbs, f32)
-    of_part = np.empty(options, np.uint64), np.empty(options, f32), np.empty(options, f32)
-    (verb_places, verb_log_p, verb_p), (places, log_p, p) = of_verbs, of_part
+    of_verbs, of_part = _lists(verbs), _lists(options)
+    (verb_places, verb_log_p, verb_p, _), (places, log_p, p, _) = of_verbs, of_part
     for row in range(rows):
         first = row * width
-        legal_verbs, total = _legal_softmax(logits, flags, first, verbs, *of_verbs)
+        legal_verbs, total = _legal_softmax(logits, other, flags, first, verbs, of_verbs)
         for v in range(legal_verbs):
             verb = np.int64(verb_places[v]) - first
             start, further[v], is_taken = first + verbs + verb * options, 0, verb == chosen[row, 0]
             if is_taken:
                 log_prob[row] = verb_log_p[v]
             for choice in range(len(sizes)):
-                count, part = _legal_softmax(logits, flags, start, sizes[choice], *of_part)
+                count, part = _legal_softmax(logits, other, flags, start, sizes[choice], of_part)
                 for i in range(count):
                     of_entropy[places[i]] = -verb_p[v] * p[i] * (log_p[i] + part)
                 if is_taken:

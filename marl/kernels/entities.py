@@ -10,6 +10,7 @@ import math
 import numpy as np
 
 from marl.kernels import Array, f32, kernel
+from marl.kernels.choices import exponentials
 from marl.kernels.dense import activate, through_activation
 from marl.kernels.layers import BLOCK, NEGLIGIBLE, aligned, multiply
 from marl.kernels.simd import HALF, TILE_ROWS, half_add, half_add_where, half_dot, half_maximum
@@ -20,6 +21,8 @@ POOLED = 2 * WIDTH + 1
 QUERY = WIDTH + 1
 SCORE_SCALE = f32(WIDTH**-0.5)
 """Without it, a gradient step would move scores much further than it moves other logits."""
+_LEAST_WEIGHT = f32(1e-12)
+"""Products with a smaller weight of attention could be subnormal numbers, which are slow."""
 
 
 @kernel
@@ -111,6 +114,85 @@ def embed_backward(
         of_second[WIDTH * WIDTH + j] += of_bias[WIDTH + j]
     for i in range(WIDTH * WIDTH):
         of_second[i] += of_upper[i]
+
+
+@kernel
+def _row_starts(owners: Array) -> Array:
+    """Where the items of each row that has some begin, and then where the last one's end."""
+    starts, count = np.empty(len(owners) + 1, np.int64), 0
+    for item in range(len(owners)):
+        starts[count] = item
+        count += item == 0 or owners[item] != owners[item - 1]
+    starts[count] = len(owners)
+    return starts[: count + 1]
+
+
+@kernel
+def attend(queries: Array, embedded: Array, owners: Array) -> tuple[Array, Array]:
+    """Each item's mean of its row's vectors, weighted by its query. Also the weights, flat."""
+    starts, heard = _row_starts(owners), np.zeros(embedded.size, f32)
+    asked, vectors, size = queries.reshape(-1), embedded.reshape(-1), 0
+    for row in range(len(starts) - 1):
+        size += (starts[row + 1] - starts[row]) ** 2
+    gaps, weights, at = np.empty(size, f32), np.empty(size, f32), 0
+    for row in range(len(starts) - 1):
+        first, count = starts[row], starts[row + 1] - starts[row]
+        for item in range(first, first + count):
+            top = f32(-np.inf)
+            for i in range(count):
+                gap = half_dot(asked, item * WIDTH, vectors, (first + i) * WIDTH) * SCORE_SCALE
+                gaps[np.uint64(at + i)], top = gap, max(top, gap)
+            for i in range(count):
+                gaps[np.uint64(at + i)] -= top
+            at += count
+    exponentials(gaps, weights)
+    at = 0
+    for row in range(len(starts) - 1):
+        first, count = starts[row], starts[row + 1] - starts[row]
+        for item in range(first, first + count):
+            total = f32(0)
+            for i in range(count):
+                total += weights[np.uint64(at + i)]
+            for i in range(count):
+                weights[np.uint64(at + i)] = weight = weights[np.uint64(at + i)] / total
+                half_add(heard, item * WIDTH, weight, vectors, (first + i) * WIDTH)
+            at += count
+    return heard.reshape(embedded.shape), weights
+
+
+@kernel
+def attend_backward(
+    queries: Array,
+    embedded: Array,
+    owners: Array,
+    weights: Array,
+    of_heard: Array,
+    of_embedded: Array,
+) -> Array:
+    """Add to `of_embedded`. Returns the queries' gradient."""
+    starts, of_queries, at = _row_starts(owners), np.zeros(queries.size, f32), 0
+    asked, vectors, of_weights = (
+        queries.reshape(-1),
+        embedded.reshape(-1),
+        np.empty(len(owners), f32),
+    )
+    given, of_vectors = of_heard.reshape(-1), of_embedded.reshape(-1)
+    for row in range(len(starts) - 1):
+        first, count = starts[row], starts[row + 1] - starts[row]
+        for own in range(first * WIDTH, (first + count) * WIDTH, WIDTH):
+            mean = f32(0)
+            for i in range(count):
+                of_weights[i] = half_dot(given, own, vectors, (first + i) * WIDTH)
+                mean += weights[np.uint64(at + i)] * of_weights[i]
+            for i in range(count):
+                other, weight = (first + i) * WIDTH, weights[np.uint64(at + i)]
+                if not weight < _LEAST_WEIGHT:
+                    of_gap = weight * (of_weights[i] - mean) * SCORE_SCALE
+                    half_add(of_queries, own, of_gap, vectors, other)
+                    half_add(of_vectors, other, of_gap, asked, own)
+                    half_add(of_vectors, other, weight, given, own)
+            at += count
+    return of_queries.reshape(queries.shape)
 
 
 @kernel

@@ -18,7 +18,7 @@ from marl.worlds.codecs import ActionCodec, Pairs
 
 _BARRIER_ACTIONS = 4
 """More legal actions share the log barrier of this many, or bad ones would fill the policy."""
-_NO_MASK, _NO_LOG_STD = np.zeros((0, 0), np.bool_), np.zeros(0, f32)
+_NO_MASK, _NONE = np.zeros((0, 0), np.bool_), np.zeros(0, f32)
 
 
 def full_mask(mask: Array | None, rows: int, codec: ActionCodec) -> Array:
@@ -147,7 +147,7 @@ class Distribution:
         rows = outputs.shape[0]
         check_shape("the policy's logits", outputs, (rows, codec.mask_width + codec.reals))
         if log_std is not None or codec.reals:
-            check_shape("log_std", _NO_LOG_STD if log_std is None else log_std, (codec.reals,))
+            check_shape("log_std", _NONE if log_std is None else log_std, (codec.reals,))
         if mask is not None:
             check_shape("the action mask", mask, (rows, codec.mask_width))
         self._codec, self._outputs, self._log_std, self._mask = codec, outputs, log_std, mask
@@ -189,7 +189,7 @@ class Distribution:
 
     def _compiled(self, chosen: Array, reals: Array) -> tuple[Tensor, Tensor]:
         outputs, log_std = self._outputs, self._log_std
-        spread = _NO_LOG_STD if log_std is None else log_std.detach().numpy().astype(f32)
+        spread = _NONE if log_std is None else log_std.detach().numpy().astype(f32)
         mask = _NO_MASK if self._mask is None else np.ascontiguousarray(self._mask, np.bool_)
         found = choices.log_prob_and_entropy(
             outputs.detach().contiguous().numpy(), spread, mask, self._codec.sizes, chosen, reals
@@ -315,12 +315,14 @@ class PairDistribution(Distribution):
             raise IndexError("an action is outside its space")
         if not self._by_verb or self._codec.reals:
             return self._in_torch(chosen, reals)
+        return self._as_node(self._kernel(_NONE, chosen), _NONE, chosen, reals)
+
+    def _kernel(self, other: Array, chosen: Array) -> Sequence[Array]:
         pairs, logits = self._pairs, self._outputs.detach().contiguous().numpy()
         verb_first = chosen.take(pairs.order, axis=1)
-        found = choices.pair_log_prob_and_entropy(
-            logits, self._legal, pairs.verbs, pairs.other_sizes, verb_first
+        return choices.pair_log_prob_and_entropy(
+            logits, other, self._legal, pairs.verbs, pairs.other_sizes, verb_first
         )
-        return self._as_node(found, _NO_LOG_STD, chosen, reals)
 
     def _in_torch(self, chosen: Array, reals: Array) -> tuple[Tensor, Tensor]:
         """From the two parts, which may be compiled."""
@@ -338,8 +340,20 @@ class PairDistribution(Distribution):
         return first.log_barrier() + (shares * others.log_barrier().view(shares.shape)).sum(dim=1)
 
     def kl(self, other: Distribution) -> Tensor:
-        of_verb, of_others = map(Distribution.kl, self._parts, _paired(other)._parts)
-        return of_verb + self._expected(of_others)
+        own, fixed = self._outputs, other._outputs
+        alike = self._by_verb and not self._codec.reals and fixed.shape == own.shape
+        if not (self._fused and other._fused and alike) or fixed.requires_grad:
+            of_verb, of_others = map(Distribution.kl, self._parts, _paired(other)._parts)
+            return of_verb + self._expected(of_others)
+        anything = np.zeros((len(own), len(self._codec.sizes)), np.int64)
+        _, negative, _, derivative = self._kernel(fixed.numpy().ravel(), anything)
+
+        def in_torch(own: Tensor) -> list[Tensor]:
+            return [PairDistribution(self._codec, own, None, self._mask, False).kl(other)]
+
+        return as_node([-negative], lambda given: [derivative * -given[:, None]], [own], in_torch)[
+            0
+        ]
 
 
 def _paired(given: Distribution) -> PairDistribution:

@@ -91,9 +91,10 @@ class Encoder(nn.Module):
         flat = self.normaliser.forward(self.flat_parts.flatten_tensors(frames, extras))
         encoded, lists = [], {} if lists is None else lists
         for path, part in self._parts.items():
-            features = part(frames, input_name("obs", path), flat)
             if path in self._lists:
-                features, lists[path] = features
+                features, lists[path] = part.read(frames, input_name("obs", path), flat)
+            else:
+                features = part(frames, input_name("obs", path), flat)
             encoded.append(features)
         return torch.cat([flat, *encoded], dim=1) if encoded else flat
 

@@ -5,6 +5,7 @@ in the list, so a policy takes lists of any length and order.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,16 +15,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from marl.data.batch import Array
-from marl.kernels import check_shape, entities, f32, gate
+from marl.kernels import check_shape, entities, f32, gate, layers
 from marl.kernels.autograd import WeightGradient, as_node
 from marl.kernels.entities import POOLED, QUERY, SCORE_SCALE, WIDTH
 from marl.policies.mlp import MLP
 from marl.policies.normaliser import AllReduce
-from marl.policies.set_encoders import Frames, MakeEncoder, attend, pool, sequence_items
+from marl.policies.set_encoders import Frames, MakeEncoder, pool, sequence_items
 from marl.policies.targets import Targets, filled
 from marl.policies.tensors import as_input, tensor
 from marl.settings.net import Net
 from marl.worlds.codecs import ObsCodec, Path
+
+ByMLP = Mapping[MLP, Array]
+"""Each MLP's weights, or their gradient, as one flat array."""
 
 
 class Entities(NamedTuple):
@@ -58,9 +62,9 @@ class EntityEncoder(nn.Module):
         self._codec, self.items = codec, make_encoder(codec)
         self.context = MLP((flat, WIDTH), net.activation, 1.0) if flat else None
         self.mlp = MLP((self.items.width, WIDTH, WIDTH), net.activation, 2**0.5)
-        self.project = self.mix = None
+        self.query = self.mix = None
         if net.attention:
-            self.project = MLP((WIDTH, 3 * WIDTH), net.activation, 1.0)
+            self.query = MLP((WIDTH, WIDTH), net.activation, 1.0)
             self.mix = MLP((2 * WIDTH, WIDTH, WIDTH), net.activation, 0.5)
 
     def width(self, frames: int) -> int:
@@ -76,13 +80,15 @@ class EntityEncoder(nn.Module):
     def observe(self, lists: Array, all_reduce: AllReduce) -> None:
         self.items.observe([self.real_items(lists)[0]], (), all_reduce)
 
-    def forward(self, frames: Frames, name: str, flat: Tensor) -> tuple[Tensor, Entities]:
+    def read(self, frames: Frames, name: str, flat: Tensor) -> tuple[Tensor, Entities]:
         """The pooled vectors of every frame, and the newest frame's items."""
         context = self.context(flat) if self.context else flat.new_zeros(flat.shape[0], WIDTH)
-        pooled, items = zip(*(self._read(frame, name, context) for frame in frames), strict=True)
+        pooled, items = zip(
+            *(self._read_frame(frame, name, context) for frame in frames), strict=True
+        )
         return torch.cat(pooled, dim=1), items[0]
 
-    def _read(
+    def _read_frame(
         self, frame: Mapping[str, Tensor], name: str, context: Tensor
     ) -> tuple[Tensor, Entities]:
         present = self._present(frame, name)
@@ -91,13 +97,9 @@ class EntityEncoder(nn.Module):
             items = {"obs": as_input(frame[name][owners, places], self._codec.space, self._net)}
         else:
             items = sequence_items(frame, name, owners, places)
-        embedded, pooled = self._embed(self.items([items], ()), owners, context)
-        if self.project and self.mix:
-            grid = embedded.new_zeros(*present.shape, 3 * WIDTH)
-            heard = attend(grid.index_put((owners, places), self.project(embedded)), present)
-            embedded = embedded + self.mix(torch.cat([embedded, heard[owners, places]], dim=1))
-            pooled = pool(embedded, owners, context.shape[0], self.mix.fused)
-        return pooled, Entities(embedded, owners, places, present.shape[1])
+        found = Entities(self.items([items], ()), owners, places, present.shape[1])
+        vectors, pooled = self._embed(found, context)
+        return pooled, found._replace(values=vectors)
 
     def _present(self, frame: Mapping[str, Tensor], name: str) -> Tensor:
         if not self._padded:
@@ -106,70 +108,103 @@ class EntityEncoder(nn.Module):
             return torch.from_numpy(filled(frame[name].detach().numpy()))
         return (frame[name] != 0).any(dim=2)
 
-    def _embed(self, items: Tensor, owners: Tensor, context: Tensor) -> Sequence[Tensor]:
-        """The items' vectors, and each row's pooled."""
-        mlp, activate = self.mlp, torch.relu if self.mlp.relu else torch.tanh
+    def _embed(self, items: Entities, context: Tensor) -> Sequence[Tensor]:
+        mlps = [mlp for mlp in (self.mlp, self.query, self.mix) if mlp]
+        found = [mlp.plain_weights() or [] for mlp in mlps]
+        weights, values = [*chain(*found)], items.values
+        fits = gate.takes(self.mlp, values) and all(map(gate.suits, [context, *weights]))
+        if not (fits and all(found) and gate.are_plain([self, *mlps])) or values.requires_grad:
+            return self(items, context)
+        ends = np.cumsum([mlp.size for mlp in mlps])
 
-        def in_torch(items: Tensor, context: Tensor, *weights: Tensor) -> list[Tensor]:
-            def layer(number: int, inputs: Tensor) -> Any:
-                own = weights[2 * number : 2 * number + 2]
-                return functional.linear(inputs, *own) if own else mlp.linears[number](inputs)
+        def by_mlp(flat: Array) -> dict[MLP, Array]:
+            return dict(zip(mlps, np.split(flat, ends[:-1]), strict=True))
 
-            embedded = activate(layer(1, activate(layer(0, items) + context[owners])))
-            return [embedded, pool(embedded, owners, context.shape[0])]
+        parameters = by_mlp(np.concatenate([weight.detach().numpy().ravel() for weight in weights]))
+        arrays = Entities(values.contiguous().numpy(), items.owners.numpy(), None)
+        *outputs, run_backward = self.run(parameters, arrays, context.detach().contiguous().numpy())
+        gradient = WeightGradient(weights, ends[-1])
 
-        fits = gate.takes(mlp, items) and gate.suits(context) and not items.requires_grad
-        if not (fits and (weights := mlp.plain_weights()) and all(map(gate.suits, weights))):
-            return in_torch(items, context)
-        parameters = np.concatenate([weight.detach().numpy().ravel() for weight in weights])
-        given = Entities(items.contiguous().numpy(), owners.numpy(), None)
-        *outputs, run_backward = embed(
-            mlp, parameters, given, context.detach().contiguous().numpy()
-        )
-        gradient = WeightGradient(weights, mlp.size)
-
-        def backward(of_embedded: Array, of_pooled: Array) -> list[Array | None]:
+        def backward(of_vectors: Array, of_pooled: Array) -> list[Array | None]:
             flat, of_weights = gradient.target()
-            return [None, run_backward(of_embedded.copy(), of_pooled, flat), *of_weights]
+            return [run_backward(by_mlp(flat), of_vectors.copy(), of_pooled), *of_weights]
 
-        return as_node(outputs, backward, (items, context, *weights), in_torch)
+        def in_torch(context: Tensor, *given: Tensor) -> Sequence[Tensor]:
+            names = {id(weight): name for name, weight in self.named_parameters()}
+            named = {names[id(weight)]: x for weight, x in zip(weights, given, strict=True)}
+            return torch.func.functional_call(self, named, (items, context))  # type: ignore[no-any-return]
+
+        return as_node(outputs, backward, (context, *weights), in_torch)
+
+    def forward(self, items: Entities, context: Tensor) -> Sequence[Tensor]:
+        """From standardised items, their vectors and each row's pooled."""
+        activate, (first, second) = torch.relu if self.mlp.relu else torch.tanh, self.mlp.linears
+        vectors = activate(second(activate(first(items.values) + context[items.owners])))
+        rows, where = context.shape[0], (items.owners, items.places)
+        if self.query and self.mix:
+            grid = vectors.new_zeros(rows, items.longest, WIDTH).index_put(where, vectors)
+            # An empty place has no weight. Not -inf, which would give NaN in a row with no item.
+            empty = torch.full_like(grid[:, :, 0], -1e30).index_put(where, vectors[:, 0] * 0)
+            queries = torch.zeros_like(grid).index_put(where, self.query(vectors))
+            gaps = queries @ grid.transpose(1, 2) * float(SCORE_SCALE) + empty[:, None]
+            heard = (gaps.softmax(dim=2) @ grid)[where]
+            vectors = vectors + self.mix(torch.cat([vectors, heard], dim=1))
+        return vectors, pool(vectors, items.owners, rows)
+
+    def run(
+        self, parameters: ByMLP, items: Entities, context: Array, keep: bool = True
+    ) -> tuple[Array, Array, Callable[[ByMLP, Array, Array], Array]]:
+        """`forward` in kernels, and its backward pass, which needs `keep`.
+
+        That adds to each MLP's gradient, given those of the two results, of which it overwrites
+        the first. It returns the gradient of `context`.
+        """
+        mlp, query, mix, values, owners = self.mlp, self.query, self.mix, *items[:2]
+        check_shape("the items", values, (len(owners), mlp.widths[0]))
+        check_shape("the items' weights", parameters[mlp], (mlp.size,))
+        rows = max(len(context), owners[-1] + 1 if len(owners) else 0)
+        check_shape("the items' context", context, (rows, WIDTH))
+        network = parameters[mlp], mlp.relu, values, owners
+        hidden, embedded = entities.embed(*network, context)
+        vectors = embedded
+        if query and mix:
+            queries, of_query = run_mlp(query, parameters, embedded, keep)
+            heard, weights = entities.attend(queries, embedded, owners)
+            mixed, of_mix = run_mlp(mix, parameters, np.hstack([embedded, heard]), keep)
+            vectors = embedded + mixed
+        pooled, counts, records = entities.pool(vectors, owners, len(context))
+
+        def backward(gradients: ByMLP, given: Array, of_pooled: Array) -> Array:
+            entities.pool_backward(owners, counts, records, np.ascontiguousarray(of_pooled), given)
+            if query and mix:
+                of_mix(gradients, given, of_both := np.zeros((len(given), 2 * WIDTH), f32))
+                given += of_both[:, :WIDTH]
+                of_heard = np.ascontiguousarray(of_both[:, WIDTH:])
+                of_queries = entities.attend_backward(
+                    queries, embedded, owners, weights, of_heard, given
+                )
+                of_query(gradients, of_queries, given)
+            of_context = np.zeros_like(context)
+            entities.embed_backward(*network, hidden, embedded, given, gradients[mlp], of_context)
+            return of_context
+
+        return vectors, pooled, backward
 
 
-def embed(
-    mlp: MLP, parameters: Array, items: Entities, context: Array
-) -> tuple[Array, Array, Callable[[Array, Array, Array], Array]]:
-    """`EntityEncoder._embed` in kernels, and its backward pass.
+def run_mlp(
+    mlp: MLP, parameters: ByMLP, inputs: Array, keep: bool
+) -> tuple[Array, Callable[[ByMLP, Array, Array], None]]:
+    """The outputs, and `backward(gradients, of_outputs, of_inputs)`, which needs `keep`."""
+    check_shape("an MLP's inputs", inputs, (len(inputs), mlp.widths[0]))
+    check_shape("an MLP's weights", parameters[mlp], (mlp.size,))
+    network = parameters[mlp], np.array(mlp.widths, np.int64), mlp.relu
+    outputs, kept = layers.forward(*network, inputs, *layers.DENSE, keep)
 
-    That takes the gradients of the two results, of which it overwrites the first, and the flat one
-    of the parameters, to which it adds. It returns the gradient of `context`.
-    """
-    values, owners = items.values, items.owners
-    check_shape("the items", values, (len(owners), mlp.widths[0]))
-    check_shape("the items' weights", parameters, (mlp.size,))
-    rows = max(len(context), owners[-1] + 1 if len(owners) else 0)
-    check_shape("the items' context", context, (rows, WIDTH))
-    hidden, embedded = entities.embed(parameters, mlp.relu, values, owners, context)
-    pooled, counts, records = entities.pool(embedded, owners, len(context))
+    def backward(gradients: ByMLP, given: Array, of_inputs: Array) -> None:
+        given = given.reshape(outputs.shape)
+        layers.backward(*network, kept, *layers.DENSE, given, gradients[mlp], of_inputs)
 
-    def backward(of_embedded: Array, of_pooled: Array, gradient: Array) -> Array:
-        of_context = np.zeros_like(context)
-        entities.pool_backward(
-            owners, counts, records, np.ascontiguousarray(of_pooled), of_embedded
-        )
-        entities.embed_backward(
-            parameters,
-            mlp.relu,
-            values,
-            owners,
-            hidden,
-            embedded,
-            of_embedded,
-            gradient,
-            of_context,
-        )
-        return of_context
-
-    return embedded, pooled, backward
+    return outputs, backward
 
 
 class _Scores(NamedTuple):

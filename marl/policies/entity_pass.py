@@ -3,16 +3,16 @@
 On a tick's rows or a minibatch, torch's dispatch would take longer than the layers do.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from marl.data.batch import Array
-from marl.kernels import check_shape, dense, f32, gate, layers
+from marl.kernels import check_shape, dense, f32, gate
 from marl.kernels.entities import POOLED, WIDTH
 from marl.policies.encoders import Encoder
-from marl.policies.entities import Entities, EntityEncoder, embed
+from marl.policies.entities import ByMLP, Entities, EntityEncoder, run_mlp
 from marl.policies.inputs import Columns
 from marl.policies.mlp import MLP, MOST_WEIGHTS, NO_INPUT_GRADIENT
 from marl.policies.standard_network import StandardNetwork
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from marl.policies.policy import Policy
 
 _LARGE_BLOCK = 30 * 2**20
-Gradients = Mapping[MLP, Array]
-"""Where to add each MLP's gradient."""
 
 
 class EntityInputs(NamedTuple):
@@ -49,7 +47,7 @@ class Results(NamedTuple):
     features: Array
     logits: Array | None
     values: Array | None
-    backward: Callable[[Gradients, Array, Array | None], None]
+    backward: Callable[[ByMLP, Array, Array | None], None]
     """Takes the gradients of the logits and of the values."""
 
 
@@ -63,7 +61,7 @@ class EntityPass:
         np.empty(_LARGE_BLOCK, np.uint8)
         self._layout, self._pointer = policy.layout, network.pointer
         self._actor, self._critic, self._encoder = network.actor, network.critic, network.encoder
-        self._parts = {path: (x, x.context, x.mlp) for path, x in self._encoder._parts.items()}
+        self._parts = self._encoder._parts
         self.weights = {mlp: mlp.plain_weights() or [] for mlp in mlps}
         self._views = {
             mlp: [weight.detach().numpy().reshape(-1) for weight in weights]
@@ -72,11 +70,11 @@ class EntityPass:
 
     @classmethod
     def of(cls, policy: "Policy") -> Self | None:
-        """None unless its parts are all lists of flat items, and nothing remembers or attends."""
+        """None unless its parts are all lists of flat items, and it remembers nothing."""
         network, net = policy.network, policy.net
         if not (isinstance(network, StandardNetwork) and network.pointer):
             return None
-        if net.recurrent or net.attention or net.frames > 1 or policy.log_std is not None:
+        if net.recurrent or net.frames > 1 or policy.log_std is not None:
             return None
         if not all(type(x) is EntityEncoder and not x.items.parts for x in network.encoder.parts):
             return None
@@ -87,26 +85,12 @@ class EntityPass:
     def inputs(self, columns: Columns) -> EntityInputs:
         (obs,), extras = self._layout.split_columns(columns)
         found = EntityInputs(_standardised(self._encoder, obs, extras), {}, {})
-        for path, (part, _, _) in self._parts.items():
+        for path, part in self._parts.items():
             items, present = part.real_items(field(obs, path))
             owners, places = np.divmod(np.flatnonzero(present), max(present.shape[1], 1))
             found.lists[path] = Entities(_standardised(part.items, items, []), owners, places)
             found.starts[path] = owners.searchsorted(np.arange(len(present) + 1))
         return found
-
-    def _parameters(self, mlp: MLP) -> Array:
-        return np.concatenate(self._views[mlp])
-
-    def _run(self, mlp: MLP, inputs: Array, keep: bool) -> tuple[Array, Callable[..., None]]:
-        check_shape("an MLP's inputs", inputs, (len(inputs), mlp.widths[0]))
-        network = self._parameters(mlp), np.array(mlp.widths, np.int64), mlp.relu
-        outputs, kept = layers.forward(*network, inputs, *layers.DENSE, keep)
-
-        def backward(gradients: Gradients, given: Array, of_inputs: Array) -> None:
-            given = given.reshape(outputs.shape)
-            layers.backward(*network, kept, *layers.DENSE, given, gradients[mlp], of_inputs)
-
-        return outputs, backward
 
     def run(
         self, inputs: EntityInputs, *, actor: bool, critic: bool, keep: bool = False
@@ -114,29 +98,30 @@ class EntityPass:
         """`backward` needs `actor` and `keep`."""
         flat, lists, columns = inputs.flat, dict[Path, Entities](), [inputs.flat]
         steps: list[Any] = []
-        for path, (_, context, mlp) in self._parts.items():
+        parameters = {mlp: np.concatenate(views) for mlp, views in self._views.items()}
+        for path, part in self._parts.items():
             own, of_own = np.zeros((len(flat), WIDTH), f32), None
-            if context:
-                own, of_own = self._run(context, flat, keep)
-            vectors, pooled, of_items = embed(mlp, self._parameters(mlp), inputs.lists[path], own)
+            if context := part.context:
+                own, of_own = run_mlp(context, parameters, flat, keep)
+            vectors, pooled, of_items = part.run(parameters, inputs.lists[path], own, keep)
             lists[path] = inputs.lists[path]._replace(values=vectors)
             columns.append(pooled)
-            steps.append((mlp, of_items, of_own))
+            steps.append((of_items, of_own))
         features, logits, values = np.concatenate(columns, axis=1), None, None
         if actor:
-            heads, of_heads = self._run(self._actor, features, keep)
+            heads, of_heads = run_mlp(self._actor, parameters, features, keep)
             logits, of_logits = self._pointer.run(heads, lists)
         if critic and self._critic:
-            values, of_values = self._run(self._critic, features, keep)
+            values, of_values = run_mlp(self._critic, parameters, features, keep)
 
-        def backward(gradients: Gradients, by_logits: Array, by_values: Array | None) -> None:
+        def backward(gradients: ByMLP, by_logits: Array, by_values: Array | None) -> None:
             by_features, (by_heads, *by_lists) = np.zeros_like(features), of_logits(by_logits)
             of_heads(gradients, by_heads, by_features)
             if by_values is not None:
                 of_values(gradients, by_values, by_features)
-            for number, (mlp, of_items, of_own) in enumerate(steps):
+            for number, (of_items, of_own) in enumerate(steps):
                 by_pooled = by_features[:, flat.shape[1] + number * POOLED :][:, :POOLED]
-                by_own = of_items(by_lists[number], by_pooled, gradients[mlp])
+                by_own = of_items(gradients, by_lists[number], by_pooled)
                 if of_own:
                     of_own(gradients, by_own, NO_INPUT_GRADIENT)
 

@@ -59,16 +59,6 @@ def sequence_items(
     }
 
 
-def attend(projected: Tensor, present: Tensor) -> Tensor:
-    """Self-attention within each row, from queries, keys and values [rows, items, 3 * width]."""
-    queries, keys, values = projected.unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4).unbind()
-    scores = queries @ keys.transpose(2, 3) * keys.shape[3] ** -0.5
-    # Not -inf, which would give NaN in a row with no item.
-    weights = scores.masked_fill(~present[:, None, None], -1e30).softmax(dim=3)
-    heard: Tensor = (weights @ values).transpose(1, 2).flatten(2)
-    return heard
-
-
 class SetEncoder(nn.Module):
     """Encodes each item of a Sequence, then pools: mean, maximum and count. Order is ignored."""
 
@@ -118,13 +108,21 @@ class AttentionEncoder(SetEncoder):
             present = frame[f"{name}.present"]
             grid = items.new_zeros(*present.shape, _WIDTH).index_put((owners, places), items)
             tokens = torch.cat([context[:, None], grid], dim=1)
-            heard = attend(self.project(tokens), nn.functional.pad(present, (1, 0), value=True))
+            heard = self._attend(tokens, nn.functional.pad(present, (1, 0), value=True))
             both = torch.cat([tokens, heard], dim=2)
             found += [
                 self.mix(both[:, 0]),
                 pool(self.mix(both[owners, places + 1]), owners, flat.shape[0], self.mix.fused),
             ]
         return torch.cat(found, dim=1)
+
+    def _attend(self, tokens: Tensor, present: Tensor) -> Tensor:
+        by_head = self.project(tokens).unflatten(2, (3, _HEADS, _WIDTH // _HEADS))
+        queries, keys, values = by_head.permute(2, 0, 3, 1, 4).unbind()
+        scores = queries @ keys.transpose(2, 3) * (_WIDTH // _HEADS) ** -0.5
+        weights = scores.masked_fill(~present[:, None, None], -torch.inf).softmax(dim=3)
+        heard: Tensor = (weights @ values).transpose(1, 2).flatten(2)
+        return heard
 
 
 class GraphEncoder(nn.Module):

@@ -31,9 +31,10 @@ BOTH = {"foe": "foes", "site": "sites"}
 CASES = {
     "lists": (WORLD, ORDERS, {"targets": BOTH, "previous_action": True}),
     "tanh": (WORLD, MultiDiscrete([4, 3]), {"targets": {0: "sites"}, "activation": "tanh"}),
+    "attention": (WORLD, ORDERS, {"targets": BOTH, "attention": True}),
     "whole": (Sequence(ITEM), Discrete(3), {"targets": "obs"}),
     "memory": (WORLD, ORDERS, {"targets": BOTH, "recurrent": "gru", "frames": 2}),
-    "attention": (
+    "reals": (
         WORLD,
         Tuple([Discrete(2), Discrete(4), ITEM]),
         {"targets": {1: "foes"}, "attention": True},
@@ -46,7 +47,7 @@ def test_the_kernels_act_and_learn_as_torch_does(case):
     obs, action, net = CASES[case]
     env = partial(Noise, obs, action)
     policy = policy_for(env, **net)
-    assert bool(EntityPass.of(policy)) == (case not in ("memory", "attention"))
+    assert bool(EntityPass.of(policy)) == (case not in ("memory", "reals"))
     (batch,) = collect(env, policy, 70)
     algo = marl.PPO(
         batch_size=len(batch), minibatch_size=len(batch), epochs=1, lr=0, barrier_coef=0.05

@@ -221,7 +221,7 @@ class ObservedRows:
             return
         legal = None
         if masks and any(mask is not None for mask in masks):
-            legal = _pack(self._action.pack_masks, masks, agents, "action mask")
+            legal = _pack(self._action.stack_masks, masks, agents, "action mask")
         rows = _pack(self._obs.copy_rows, values, agents, "observation")
         if len(values) < len(flags):
             seen = np.flatnonzero(np.frombuffer(flags, np.uint8) & OBSERVED)
@@ -269,7 +269,7 @@ class ObservedRows:
             if own < width:
                 rows = widened(np.frombuffer(rows, np.bool_).reshape(-1, own), width).tobytes()
             legal[entry * width : entry * width + len(rows)] = rows
-        return obs, np.ndarray((count, width), np.bool_, legal)
+        return obs, self._action.open_empty_masks(np.ndarray((count, width), np.bool_, legal))
 
     def _fill_to(self, entry: int) -> None:
         if gap := entry - self._count:

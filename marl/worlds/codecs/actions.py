@@ -214,24 +214,30 @@ class ActionCodec:
         The rows have tables only if a mask has one. A ValueError's text completes "the action
         mask ...".
         """
+        return self.open_empty_masks(self.stack_masks(masks))
+
+    def stack_masks(self, masks: Sequence[Any]) -> NDArray[np.bool_]:
+        """`pack_masks` for a caller that calls `open_empty_masks` later, on many rows at once."""
         if self.discrete:
             with suppress(ValueError):
                 stacked = np.array(masks)
                 plain = stacked.dtype.kind in "biu" and stacked.shape[1:] == (self.mask_width,)
                 if plain and stacked.min() >= 0:
-                    return self.open_empty_masks(stacked != 0)
+                    return np.asarray(stacked != 0)
         elif len(masks) and getattr(masks[0], "shape", ()) == self._table_shape:
             with suppress(ValueError):
                 stacked = np.array(masks)
                 if stacked.dtype.kind in "biu" and 0 <= stacked.min() <= stacked.max() <= 1:
-                    return self.pack_pairs(stacked)
+                    rows = np.ones((len(masks), self.pair_mask_width), np.bool_)
+                    rows[:, self.mask_width :] = stacked.reshape(len(masks), -1)
+                    return rows
         packed = np.ones((len(masks), self.mask_width), np.bool_)
         for row, mask in enumerate(masks):
             if mask is not None and self.mask_width:
                 flags = self._read_mask(mask)
                 packed = widened(packed, len(flags))
                 packed[row, : len(flags)] = flags
-        return self.open_empty_masks(packed)
+        return packed
 
     def pack_pairs(self, tables: Array) -> NDArray[np.bool_]:
         """`pack_masks` for tables of flags [rows, verbs, options of the other choices]."""
@@ -301,7 +307,7 @@ class ActionCodec:
         return flags
 
     def mask_bytes(self, mask: Any) -> bytes:
-        """`pack_masks` for one mask, several times as fast."""
+        """`stack_masks` for one mask, several times as fast."""
         if self.discrete and type(mask) is list and len(mask) and type(mask[0]) in (int, bool):
             with suppress(ValueError):
                 mask = np.array(mask)
@@ -314,9 +320,8 @@ class ActionCodec:
             else:
                 only_flags = not given.translate(None, b"\0\1")
             if only_flags:
-                row = given if mask.itemsize == 1 else (mask != 0).tobytes()
-                return row if 1 in row else b"\1" * len(row)
-        return self.pack_masks([mask]).tobytes()
+                return given if mask.itemsize == 1 else (mask != 0).tobytes()
+        return self.stack_masks([mask]).tobytes()
 
     def open_empty_masks(self, masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Allow every option of a choice that has none. The argument is not changed."""
