@@ -5,7 +5,6 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ from marl.errors import TrainingError
 from marl.imitation.data_set import Selection, count_decisions
 from marl.imitation.settings import ImitationSettings
 from marl.imitation.windows import Windows
-from marl.kernels.choices import ILLEGAL
+from marl.policies.distribution import Distribution
 from marl.policies.network import Outputs
 from marl.policies.policy import Policy
 from marl.policies.targets import suggested_targets
@@ -64,8 +63,8 @@ class Cloner(Learner[Algorithm]):
         super().__init__(LearnerContext(name, policy, algo, Communicator(), settings.seed))
         self._settings, self.step = settings, self.gradient_step(policy)
         room = settings.memory * 2**20 // _COPIES
-        self._fitted = Windows(fitted, policy, room * 3 // 4)
-        self._held_out = Windows(held_out, policy, room // 4)
+        self._fitted = Windows(fitted, policy, room * 3 // 4, settings.skip_illegal)
+        self._held_out = Windows(held_out, policy, room // 4, settings.skip_illegal)
         self._rows = count_decisions(fitted)
         self.sizes = {"decisions": self._rows, "held_out_decisions": count_decisions(held_out)}
         self.target = settings.steps or max(_DEFAULT_STEPS, self._rows)
@@ -96,7 +95,7 @@ class Cloner(Learner[Algorithm]):
             if loss < mark - _PROGRESS:
                 mark, marked_at = loss, self.step.count
             elif self.step.count - marked_at >= max(_PATIENCE, marked_at // 2):
-                # Never before every row has been seen, and so checked.
+                # Never before every row has been seen.
                 soon = max(round(self.steps / (1 - _COOLING_SHARE)), self._rows)
                 self.target = min(self.target, soon)
             means, self._means = self._means, Means()
@@ -151,24 +150,19 @@ class Cloner(Learner[Algorithm]):
         batch, lengths = part
         outputs = self._prepared(batch)[0] if self._prepared else self.policy(batch, lengths)
         distribution = (self._prepared or self.policy).distribution(batch, outputs)
-        loss, _ = self._action_loss(distribution, batch, self._fitted)
+        loss = self._action_loss(distribution, batch)
         self.log(policy_loss=loss)
         if outputs.value is None:
             return loss
         error = squared_error(outputs.value, tensor(batch["target"], loss.device))
         return loss.add(error, alpha=0.5 * self._settings.value_coef)
 
-    def _action_loss(
-        self, distribution: Any, batch: Batch, source: Windows
-    ) -> tuple[Tensor, Array]:
-        """-log p of the recorded actions, and which of them were legal."""
+    def _action_loss(self, distribution: Distribution, batch: Batch) -> Tensor:
+        """-log p of the recorded actions."""
         loss = -distribution.log_prob_and_entropy(batch["action"])[0]
-        if not (illegal := loss.numpy(force=True) > -ILLEGAL / 2).any():
-            return loss, ~illegal
-        if not self._settings.skip_illegal:
-            problem = "its action mask forbids the action. --skip-illegal passes over such rows"
-            raise source.fault(batch[illegal], problem)
-        return loss.masked_fill(tensor(illegal, loss.device), 0.0), ~illegal
+        if self._settings.skip_illegal:
+            return loss.masked_fill(tensor(batch["illegal"], loss.device), 0.0)
+        return loss
 
     @torch.no_grad()
     def _unrolled(self, window: Batch) -> Iterator[tuple[Batch, Outputs]]:
@@ -210,7 +204,7 @@ class Cloner(Learner[Algorithm]):
             values = np.full(len(table), np.nan)
             for rows, outputs in self._unrolled(window):
                 distribution = policy.distribution(rows, outputs)
-                loss, legal = self._action_loss(distribution, rows, self._held_out)
+                loss, legal = self._action_loss(distribution, rows), ~rows["illegal"]
                 agrees = self._agrees(distribution.mode(), rows["action"])
                 sums += legal.sum(), agrees[legal].sum(), loss.sum().item()
                 if outputs.value is not None:
@@ -218,6 +212,8 @@ class Cloner(Learner[Algorithm]):
             returns.append(self._returns(window))
             errors.append(returns[-1] - values[index])
         test = dict(zip(("agreement", "held_out_loss"), sums[1:] / max(sums[0], 1), strict=True))
+        if self._settings.skip_illegal:
+            test["illegal"] = 1 - sums[0] / self.sizes["held_out_decisions"]
         variance, error = np.concatenate(returns).var(), np.square(np.concatenate(errors)).mean()
         if variance > 1e-24 and np.isfinite(error):
             test["explained_variance"] = 1 - error / variance

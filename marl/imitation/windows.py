@@ -8,7 +8,7 @@ import numpy as np
 from marl.data.archive import reading
 from marl.data.batch import Array, Batch, Table
 from marl.data.sequences import spans, starts_of
-from marl.errors import SettingsError, StorageError
+from marl.errors import SettingsError
 from marl.imitation.data_set import Selection
 from marl.imitation.game_files import joined
 from marl.policies.extra_inputs import id_codes
@@ -18,7 +18,14 @@ from marl.policies.policy import Policy
 class Windows:
     """Each is a few files' lives. If one holds them all, it is read only once."""
 
-    def __init__(self, selections: Sequence[Selection], policy: Policy, most_bytes: int) -> None:
+    def __init__(
+        self,
+        selections: Sequence[Selection],
+        policy: Policy,
+        most_bytes: int,
+        skip_illegal: bool = False,
+    ) -> None:
+        self._skip_illegal = skip_illegal
         self._selections, self._policy, self._most_bytes = selections, policy, most_bytes
         self._sizes = [_bytes_in_memory(selection, policy) for selection in selections]
         self._whole: Batch | None = None
@@ -37,14 +44,9 @@ class Windows:
         for chosen in np.split(order, np.flatnonzero(np.diff(window)) + 1):
             yield self._load(chosen.tolist())
 
-    def fault(self, rows: Batch, problem: str) -> StorageError:
-        """About the first of these rows."""
-        selection = self._selections[int(rows["selection"][0])]
-        return selection.file.fault(selection.kind, int(rows["row"][0]), problem)
-
     def _load(self, numbers: Sequence[int]) -> Batch:
         policy = self._policy
-        columns = joined([_read(self._selections[number], number, policy) for number in numbers])
+        columns = joined([_read(self._selections[n], policy, self._skip_illegal) for n in numbers])
         first, decided = columns["t"] == 0, ~columns.pop("final")
         columns["life"] = np.cumsum(first)
         columns["next"] = np.where(decided, np.arange(len(first)) + 1, -1)
@@ -87,16 +89,21 @@ def _bytes_in_memory(selection: Selection, policy: Policy) -> int:
     return int(rows * (stored * net.frames + lists + extras))
 
 
-def _read(selection: Selection, number: int, policy: Policy) -> dict[str, Array]:
+def _read(selection: Selection, policy: Policy, skip_illegal: bool) -> dict[str, Array]:
     file, kind, chosen = selection.file, selection.kind, selection.lives
     lives, stored, lengths = file.kinds[kind], file.read_rows(kind), selection.decisions + 1
     rows = spans(lives.starts[chosen], lengths)
     columns = {name: stored[name][rows] for name in ("obs", "mask", "action", "reward")}
-    columns |= {"row": rows, "selection": np.full(len(rows), number)}
     columns["t"] = np.arange(len(rows)) - starts_of(lengths).repeat(lengths)
     left = lengths.repeat(lengths) - 1 - columns["t"]
     terminated = np.array([lives.ending[life] == "terminated" for life in chosen.tolist()])
     columns |= {"final": left == 0, "terminated": (left == 1) & terminated.repeat(lengths)}
+    allowed = lives.spaces.action.allows(columns["mask"], columns["action"])
+    columns["illegal"] = ~allowed & ~columns["final"]
+    if not skip_illegal and len(bad := rows[columns["illegal"]]):
+        problem = f"its action mask forbids the action (in this file, {len(bad):,} such rows)"
+        raise file.fault(kind, bad[0], f"{problem}. --skip-illegal passes over them")
+    _fill_empty_targets(columns, policy)
     if policy.net.agent_id:
         codes = id_codes(lives.agent[life] for life in chosen.tolist())
         columns["agent_id"] = codes.repeat(lengths, axis=0)
@@ -109,6 +116,22 @@ def _read(selection: Selection, number: int, policy: Policy) -> dict[str, Array]
         ):
             raise file.fault(kind, rows[bad[0]], f"info[{key!r}] is not {size} finite number(s)")
     return columns | ({"info_values": np.concatenate(infos, axis=1)} if infos else {})
+
+
+def _fill_empty_targets(columns: dict[str, Array], policy: Policy) -> None:
+    """An env may allow an empty place as the target, as with a verb that needs none.
+
+    A network cannot name one, so it learns that verb with the first target that it can name.
+    """
+    codec, actions = policy.spaces.action, columns["action"].reshape(len(columns["t"]), -1)
+    if not policy.layout.targets.parts or (legal := policy.layout.legal(columns)) is None:
+        return
+    if codec.pairs:
+        legal = codec.pairs.given(legal, actions[:, codec.pairs.verb].astype(np.int64))
+    for choice in (target.choice for target in policy.layout.targets.parts):
+        own = legal[:, codec.starts[choice] :][:, : codec.sizes[choice]]
+        empty = ~own[np.arange(len(own)), actions[:, choice].astype(np.int64)]
+        actions[empty, choice] = own[empty].argmax(axis=1)
 
 
 def _add_remembered_inputs(columns: dict[str, Array], policy: Policy) -> None:

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 import marl
 from marl.data.archive import read_archive, write_archive
@@ -160,6 +161,27 @@ def test_a_clone_aims_at_the_entities_of_a_real_game(tmp_path):
     assert run.evaluate(episodes=2).lives[0]["died"] <= 30
 
 
+def test_a_verb_whose_target_is_an_empty_place_is_learned(tmp_path):
+    class Listed(Signs):
+        def observation_space(self, agent):
+            return spaces.Sequence(SEEN, stack=True)
+
+        def action_space(self, agent):
+            return spaces.MultiDiscrete([2, 4])
+
+        def news(self, agents):
+            obs, infos = super().news(agents)
+            return {agent: seen[None] for agent, seen in obs.items()}, infos
+
+    def bot(obs, info):
+        return (1, 0) if obs[0, 0] > 0 else (0, 3)
+
+    marl.record(Listed, bot, episodes=40, out=tmp_path / "games")
+    net = marl.Net(hidden=(16,), targets={1: "obs"})
+    run = marl.imitate(tmp_path / "games", net=net, out=tmp_path / "run", **QUICK)
+    assert agreement(run) > 0.9 and run.metrics[-1]["policy/main/held_out_loss"] < 0.3
+
+
 @pytest.mark.parametrize(("ends", "value"), [(True, 1.25), (False, 2)])
 def test_the_critic_stops_at_a_death_and_goes_on_after_a_truncation(tmp_path, ends, value):
     """Lives of two decisions and one: (1.5 + 1) / 2, less for red_1; or 1 / (1 - 0.5)."""
@@ -253,6 +275,7 @@ def test_illegal_actions_are_named_and_may_be_passed_over(tmp_path):
     with pytest.raises(marl.StorageError, match=named):
         marl.imitate(tmp_path / "games", out=tmp_path / "run", **QUICK)
     run = marl.imitate(tmp_path / "games", skip_illegal=True, out=tmp_path / "run", **QUICK)
+    assert run.metrics[-1]["policy/main/illegal"] == pytest.approx(0.1)
     assert agreement(run) == 1 and run.metrics[-1]["policy/main/held_out_loss"] < 0.1
 
 
