@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from marl.errors import SettingsError
-from marl.settings.base import Bounds, Positive, Settings, Share, Weight, hints
+from marl.settings.base import Bounds, Positive, Settings, Share, Weight, filled, hints, is_auto
 from marl.settings.exploration import EpsilonGreedy
-from marl.settings.net import Net
+from marl.settings.net import PLAIN_LAYERS, Net
 from marl.settings.schedule import Linear
+from marl.settings.task import Task
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 Span = Annotated[int, Bounds(1, 2**16)]
 Rows = Annotated[int, Bounds(1, 2**30)]
+Optimiser = Literal["adam", "muon"]
+Momentum = Annotated[float, Bounds(0, 0.9999)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +43,7 @@ class Algorithm(Settings):
     gamma: Share = 0.99
     """Discount per decision of a life (per tick, with the team critic)."""
     lr: Weight | Linear = 1e-3
-    """Adam's learning rate: a number or "linear(start, end, steps)"."""
+    """The learning rate: a number or "linear(start, end, steps)"."""
     max_grad_norm: Positive = 0.5
     """The gradient is scaled down to this norm."""
     sequence_length: Span = 16
@@ -54,6 +57,18 @@ class Algorithm(Settings):
     """The net of its policies, if the user gives none."""
     shares_learner: ClassVar[bool] = False
     """Whether one learner trains all of its policies (in a league, all of one player's)."""
+
+    def recipe(self, task: Task) -> Mapping[str, Any]:
+        """The values of the settings that are "auto", its net's `hidden` and `epsilon` too."""
+        return {"epsilon": task.falling(1.0, 0.05, 1 / 5), **PLAIN_LAYERS}
+
+    def for_task(self, task: Task) -> Self:
+        """A copy in which no setting is "auto"."""
+        values = self.recipe(task)
+        chosen = filled(self, values)
+        if isinstance(exploration := getattr(self, "exploration", None), EpsilonGreedy):
+            object.__setattr__(chosen, "exploration", filled(exploration, values))
+        return chosen
 
     def make_policy(
         self, observation_space: "Space[Any]", action_space: "Space[Any]", net: Net, seed: int
@@ -131,7 +146,7 @@ class Algorithm(Settings):
 
     def _refuse_larger(self, small: str, large: str) -> None:
         inner, outer = getattr(self, small), getattr(self, large)
-        if inner is not None and outer is not None and inner > outer:
+        if not any(size is None or is_auto(size) for size in (inner, outer)) and inner > outer:
             raise SettingsError(
                 f"{small} ({inner}) is larger than {large} ({outer}); "
                 f"lower {small} to at most {outer}, or raise {large}"

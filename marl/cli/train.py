@@ -82,11 +82,11 @@ class LeagueOptions(TrainOptions):
 
     algo: str = "ppo"
     """The learning algorithm: a built-in one, or your own as file.py:Name. With --help, its
-    settings are listed too. Without it or any of its settings, one is chosen for the game."""
+    settings are listed too. Without it, one is chosen for the game."""
     matchmaking: str | None = None
     """Whom the mains play: latest, uniform, recent(N), pfsp, pfsp-variance, equilibrium,
-    forgotten or mains, or a mix. By default "latest:0.35,pfsp:0.5,forgotten:0.15", unless a chosen
-    algorithm brings its own."""
+    forgotten or mains, or a mix. By default "latest:0.35,pfsp:0.5,forgotten:0.15", or
+    "latest:0.9,pfsp:0.1" for a lone learner in a game without teammates."""
     opponents: tuple[str, ...] = ()
     """Fixed players to train against too: random, the env's bots, file.py:name, runs or
     snapshots."""
@@ -99,6 +99,7 @@ def training_flags(league: bool, *algos: str) -> dict[str, dict[str, Flag]]:
     """By the heading that --help lists them under. `algos` add their own flags."""
     run = flags_of(RunSettings)
     run["workers"] = dataclasses.replace(run["workers"], default="chosen by timing the env")
+    run["num_envs"] = dataclasses.replace(run["num_envs"], default="auto")
     options = flags_of(LeagueOptions if league else TrainOptions)
     names = f"a built-in one ({', '.join(PATHS)})"
     help_text = options["algo"].help.replace("a built-in one", names)
@@ -295,17 +296,22 @@ def _summarise(league: "League") -> None:
 
 def _print_config(plan: Plan) -> None:
     from marl.cli.output import stdout_kept_clean
+    from marl.league.defaults import with_league_defaults
     from marl.runs.config_file import config_text
+    from marl.training.defaults import with_defaults
+    from marl.training.survey import survey
+    from marl.worlds import EnvSource
 
     config, given = plan.run_config, plan.arguments
-    if plan.chooses_method:
-        from marl.league.defaults import with_default_method
-
-        try:
-            with stdout_kept_clean():
-                config, _ = with_default_method(config, given, has_opponents=bool(config.opponents))
-        except MarlError as error:
-            warnings.warn(f"this shows PPO, as no method can be chosen: {error}", stacklevel=1)
+    try:
+        with stdout_kept_clean():
+            if config.league:
+                config, _ = with_league_defaults(config, given, has_opponents=bool(config.opponents))
+            else:
+                source = EnvSource(config.env, config.env_args, config.mask)
+                config = with_defaults(config, survey(source, config.run), given)
+    except MarlError as error:
+        warnings.warn(f"nothing can be chosen for the env: {error}", stacklevel=1)
     text = config_text(config)
     if "workers" not in given:  # Given back, the file must leave that choice open too.
         text = re.sub(r"(?m)^workers = 0\n", "", text, count=1)

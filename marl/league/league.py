@@ -6,7 +6,7 @@ from typing import Any
 
 from marl.algorithms.base import Algorithm
 from marl.evaluation.referee import Outcome
-from marl.league.defaults import with_default_method
+from marl.league.defaults import with_league_defaults
 from marl.league.matchmaking import Matchmaker
 from marl.league.opponents import Opponents
 from marl.league.payoff import PayoffTable
@@ -14,6 +14,7 @@ from marl.league.ratings import Rating
 from marl.league.self_play import SelfPlay
 from marl.policies.policy import Policy
 from marl.policies.store import PolicyStore
+from marl.runs.run_config import RunConfig
 from marl.settings.net import NetLike
 from marl.settings.per_policy import Naming
 from marl.training.hooks import Hook
@@ -32,8 +33,8 @@ class League(Trainer):
     `opponents` are fixed players in any form: one, a list, `{name: player}` or
     `{team: {name: player}}`.
 
-    With no `algo` and no `policies`, it looks at the game and chooses the algorithm, and with it
-    `net`, `matchmaking` and `num_envs` unless they are given.
+    With no `algo`, it chooses one for the game, and `settings` may also be single settings of
+    that, such as `lr`.
     """
 
     _scheme_class = SelfPlay
@@ -61,12 +62,11 @@ class League(Trainer):
         arguments |= {"matchmaking": matchmaking, "opponents": opponents, "outcome": outcome}
         self._start(lambda: new_launch(arguments, settings, league=True))
 
-    def _choose_settings(self, launch: Launch) -> None:
-        super()._choose_settings(launch)
-        if not (launch.checkpoint or launch.policies or "algo" in launch.settings_given):
-            launch.run_config, self._display.chosen_method = with_default_method(
-                launch.run_config, launch.settings_given, has_opponents=bool(launch.opponents)
-            )
+    def _with_defaults(self, launch: Launch, given: frozenset[str]) -> RunConfig:
+        config, self._display.chosen_method = with_league_defaults(
+            launch.run_config, given, has_opponents=bool(launch.opponents)
+        )
+        return config
 
     @property
     def store(self) -> PolicyStore:

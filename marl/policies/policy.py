@@ -26,8 +26,10 @@ from marl.policies.network_actors import fastest_actor
 from marl.policies.normaliser import AllReduce, PopArt
 from marl.policies.standard_network import StandardNetwork
 from marl.policies.tensors import tensor
-from marl.settings.net import NetLike, as_net, has_own_code
+from marl.settings.base import filled
+from marl.settings.net import PLAIN_LAYERS, NetLike, as_net, has_own_code
 from marl.settings.own_code import RemembersArguments, is_built_in
+from marl.worlds.codecs.actions import NO_BOUND
 from marl.worlds.masks import LooseMaskReader
 from marl.worlds.spaces import Spaces
 
@@ -66,7 +68,7 @@ class Policy(RemembersArguments, nn.Module):
             raise SettingsError(
                 f"DQN needs Discrete actions, as do VDN and QMIX, not {action_space}; use PPO"
             )
-        self.net, self.head = as_net(net), head
+        self.net, self.head = filled(as_net(net), PLAIN_LAYERS), head
         self.trainable = True
         self.evaluation_epsilon = 0.0
         self.plays_the_rest = False
@@ -83,8 +85,7 @@ class Policy(RemembersArguments, nn.Module):
         self.layout.add_state(self.network.state_size)
         self.value_normaliser = PopArt()
         self.log_std = nn.Parameter(torch.zeros(codec.reals)) if codec.reals else None
-        if codec.reals:
-            self._measure_action_bounds()
+        self.measure_action_bounds(NO_BOUND)
         self.eval()
 
     def make_network(self, spec: NetworkSpec) -> Network:
@@ -120,9 +121,14 @@ class Policy(RemembersArguments, nn.Module):
         state = torch.zeros(_PROBE_ROWS, size, device=device) if size else None
         return network.unroll(inputs, state, None, True)
 
-    def _measure_action_bounds(self) -> None:
+    def measure_action_bounds(self, widest_bound: float) -> None:
+        """The network works in units of half a Box's width, unless the bounds reach this far."""
+        self.widest_bound = widest_bound
+        if not self.spaces.action.reals:
+            return
         low, high = self.spaces.action.real_bounds()
-        bounded = np.isfinite(low) & np.isfinite(high) & (np.abs(high) + np.abs(low) < 1e6)
+        bounded = np.abs(high) + np.abs(low) < widest_bound
+        self._bounded = bounded.astype(np.float32)
         # Where a side is open, start inside the other: a clipped action teaches nothing.
         inside = np.minimum(np.maximum(0.0, low + 1), high - 1)
         low, high = np.where(bounded, low, inside - 1), np.where(bounded, high, inside + 1)
@@ -153,6 +159,11 @@ class Policy(RemembersArguments, nn.Module):
     def feature_width(self) -> int:
         """The width of `Outputs.features`, for a head of your own."""
         return self._probe(self.network).features.shape[1]
+
+    @property
+    def gives_values(self) -> bool:
+        """A network of one's own need not."""
+        return self._probe(self.network).value is not None
 
     @property
     def needs_infos(self) -> bool:
@@ -238,6 +249,18 @@ class Policy(RemembersArguments, nn.Module):
         if (log_std := self.log_std) is None:
             return None
         return log_std + tensor(np.log(self._radius[-log_std.shape[0] :]), log_std.device)
+
+    def overshoot(self, outputs: Outputs) -> Tensor:
+        """[rows]: E[(a - centre)^2] / 2, over the variance of a uniform action, in bounded Boxes.
+
+        Entropy less this is greatest for a Gaussian that just fills the bounds. Entropy alone
+        would pay for ever more spread, though what lies beyond the bounds is clipped.
+        """
+        assert self.log_std is not None
+        reals, device = len(self._bounded), self.log_std.device
+        centre, radius = (tensor(each[-reals:], device) for each in (self._centre, self._radius))
+        mean = (outputs.logits[:, -reals:] - centre) / radius
+        return (2 * self.log_std).exp().addcmul(mean, mean) @ tensor(1.5 * self._bounded, device)
 
     def distribution(self, columns: Columns, outputs: Outputs) -> Distribution:
         """Over the legal actions of these rows, given the outputs for them."""

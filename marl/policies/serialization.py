@@ -56,6 +56,7 @@ def policy_to_tree(policy: Policy) -> dict[str, Any]:
         "evaluation_epsilon": policy.evaluation_epsilon,
         "plays_the_rest": policy.plays_the_rest,
         "pair_masks": policy.pair_masks,
+        "widest_bound": policy.widest_bound,
         "weights": weights_of(policy),
     }
     return tree | {"signature": sign(_signed_part(tree))}
@@ -120,6 +121,7 @@ def policy_from_tree(
         set_weights(policy, tree["weights"])
         policy.evaluation_epsilon = convert("epsilon", tree["evaluation_epsilon"], Share)
         policy.trainable, policy.plays_the_rest = tree["trainable"], tree["plays_the_rest"]
+        policy.measure_action_bounds(float(tree["widest_bound"]))
         policy.pair_masks = bool(tree.get("pair_masks"))
     except MarlError:
         raise

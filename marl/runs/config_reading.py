@@ -139,7 +139,7 @@ def _gather(table: dict[str, Any], names: Collection[str], path: Path, algo: str
         section = _section(title, kind, table[title], names)
         if twice := [key for key in section if key in config.values]:
             raise SettingsError(f"{twice[0]} is set both at the top level and in [{title}]")
-        if version == 1:
+        if version in (1, 2):
             from marl.runs.migrations import with_earlier_behaviour  # This imports numpy.
 
             earlier = with_earlier_behaviour(kind.__name__, section)

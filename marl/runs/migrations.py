@@ -43,6 +43,15 @@ def with_earlier_behaviour(kind: str, fields: Mapping[str, Any]) -> Tree:
             earlier = {"signal_bonus": 0.0, "critic_lr_scale": 1.0}
         case "DQN":
             earlier = {"stop_at_exploration": False}
+    # By their fields, so that a user's subclasses are upgraded too.
+    if "gae_lambda" in fields and "value_coef" in fields:
+        earlier["own_credit"] = 0.0
+        if "clip" in fields:
+            earlier |= {"optimiser": "adam", "momentum": 0.9, "advantage_scale": "batch"}
+            earlier["average_reference"] = False
+            fields = {name: value for name, value in fields.items() if name != "action_floor"}
+    if "opening_moves" in fields and "anneal_after" in fields:
+        earlier["optimiser"] = "adam"
     return {**earlier, **fields}
 
 
@@ -71,7 +80,7 @@ def upgrade_head(head: Tree) -> None:
 
 
 def upgrade_policy(tree: Tree) -> None:
-    _add_missing(tree, subclass=None, plays_the_rest=False)
+    _add_missing(tree, subclass=None, plays_the_rest=False, widest_bound=1e6)
     _upgrade_settings([tree["net"], tree["subclass"]])
     net = tree["net"].get("fields", {})
     if tree.pop("own_encoder", False):  # Format 1 recorded no path.
@@ -222,6 +231,11 @@ def upgrade_index_line(line: Tree) -> None:
 def upgrade_sweep(record: Tree) -> None:
     """A run had its command line, so each varied value is the text of its label."""
     for run in record["runs"]:
+        for table in ("ppo", "a2c", "klent"):
+            keys = [key for key in run["settings"] if key.startswith(f"{table}.")]
+            fields = {key.partition(".")[2]: run["settings"].pop(key) for key in keys}
+            for name, value in with_earlier_behaviour("", fields).items():
+                run["settings"][f"{table}.{name}"] = value if name in fields else repr(value)
         run.pop("argv", None)
         _add_missing(run, values=dict(run["varied"]))
         for table in ("assign.", "teams."):  # The order of their patterns was only implied.

@@ -45,10 +45,6 @@ class Plan:
     run_config: RunConfig
     """The same with defaults. A league that has yet to choose its method has PPO here."""
 
-    @property
-    def chooses_method(self) -> bool:
-        named = "algo" in self.arguments or self.arguments.get("policies")
-        return self.run_config.league is not None and not named
 
 
 def make_plan(given: Mapping[str, Any], league: bool) -> Plan:
@@ -81,10 +77,12 @@ def make_plan(given: Mapping[str, Any], league: bool) -> Plan:
 
     arguments = {name: values[name] for name in (*_ARGUMENTS, *_PYTHON_ONLY) if name in values}
     arguments |= fields_among(RunSettings, values) | fields_among(LeagueSettings, values)
-    # Any setting of an algorithm is for PPO, as is a preset, unless another one is named.
-    if not league or config.algorithms or values.keys() & {"algo", "preset", *of_algorithms}:
-        steps = RunSettings(steps=values.get("steps", RunSettings.steps)).steps
-        arguments["algo"] = _algorithm(algo, kind, steps, values, of_algorithms)
+    steps = RunSettings(steps=values.get("steps", RunSettings.steps)).steps
+    settings = _algorithm(algo, kind, steps, values, of_algorithms)
+    if not league or config.algorithms or values.keys() & {"algo", "preset"}:
+        arguments["algo"] = settings
+    else:  # The league chooses the algorithm that these single settings go to.
+        arguments |= {name: getattr(settings, name) for name in fields_among(kind, values)}
     if values.keys() & {"net", *hints(Net)}:
         arguments["net"] = flat_net(values, kind.default_net)
     if "out" in arguments:

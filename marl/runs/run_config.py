@@ -52,6 +52,8 @@ def new_run_config(arguments: Mapping[str, Any], league: bool) -> RunConfig:
     )
     names = [part.name for part in dataclasses.fields(RunConfig)]
     given = {name: arguments[name] for name in names if name in arguments}
+    if league and "algo" not in given:  # Until the league has looked at its game.
+        given["algo"] = PPO(**{name: arguments[name] for name in hints(PPO) if name in arguments})
     given = {"env": None, "net": _default_nets(given.get("algo"))} | given
     return RunConfig(
         **given, run=RunSettings(**run), league=LeagueSettings(**of_league) if league else None

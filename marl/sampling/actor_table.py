@@ -15,11 +15,13 @@ from marl.policies.policy import Policy
 from marl.sampling.episodes import Episodes
 from marl.sampling.rows import RowTable
 from marl.sampling.team_log import TeamLog
+from marl.settings.base import filled
 from marl.settings.exploration import EpsilonGreedy, Ladder
 from marl.settings.schedule import Linear
 from marl.worlds.spaces import Spaces
 
 AnyPolicy = Policy | Actor
+_DECAY_WITHOUT_BUDGET = Linear(1.0, 0.05, 50_000)
 
 
 def fits(policy: AnyPolicy, spaces: Spaces) -> bool:
@@ -33,7 +35,7 @@ class Explorer:
     """
 
     def __init__(self, settings: EpsilonGreedy) -> None:
-        self._settings = settings
+        self._settings = settings = filled(settings, {"epsilon": _DECAY_WITHOUT_BUDGET})
         self.schedule = settings.epsilon if isinstance(settings.epsilon, Linear) else None
         self._streams: dict[int, tuple[list[int], np.random.Generator, float | None]] = {}
 

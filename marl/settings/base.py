@@ -1,5 +1,6 @@
 """Frozen dataclasses that check and convert their own fields."""
 
+import copy
 import dataclasses
 import difflib
 import functools
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum, EnumType
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 from marl.errors import SettingsError
 
@@ -40,6 +41,15 @@ Share = Annotated[float, Bounds(0, 1)]
 Weight = Annotated[float, Bounds(0)]
 Positive = Annotated[float, Bounds(0, above_low=True)]
 
+
+class _Auto(str):
+    __slots__ = ()
+
+
+AUTO: Any = _Auto("auto")
+"""The default of a setting that a run chooses, for its env and its budget."""
+AnySettings = TypeVar("AnySettings", bound="Settings")
+
 _NUMBER = re.compile(r"([+-]?(?:\d[\d_]*\.?[\d_]*|\.\d+)(?:[eE][+-]?\d{1,3})?)\s*([kKMG]?)")
 _SUFFIXES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9}
 
@@ -54,7 +64,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, hint in hints(type(self)).items():
-            object.__setattr__(self, name, convert(name, getattr(self, name), hint))
+            value = getattr(self, name)
+            is_open = isinstance(value, str) and value == AUTO and _may_be_open(type(self), name)
+            object.__setattr__(self, name, AUTO if is_open else convert(name, value, hint))
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
@@ -68,6 +80,23 @@ class Settings:
     def from_text(cls, text: str) -> Self | None:
         """The value that a flag or a TOML string spells, for classes that have such a form."""
         return None
+
+
+def is_auto(value: object) -> bool:
+    return isinstance(value, _Auto)
+
+
+def _may_be_open(cls: type, name: str) -> bool:
+    return any(is_auto(vars(base).get(name)) for base in cls.__mro__)
+
+
+def filled(settings: AnySettings, values: Mapping[str, Any]) -> AnySettings:
+    """A copy with these values for the settings that are still "auto"."""
+    result = copy.copy(settings)  # A subclass may have a constructor of its own.
+    for name, hint in hints(type(settings)).items():
+        if name in values and is_auto(getattr(settings, name)):
+            object.__setattr__(result, name, convert(name, values[name], hint))
+    return result
 
 
 def hints(cls: type[Settings]) -> dict[str, Any]:
@@ -167,7 +196,7 @@ def field_values(settings: Settings) -> dict[str, Any]:
     for name, hint in hints(type(settings)).items():
         value = getattr(settings, name)
         typed = isinstance(value, Enum) and type(value) in (hint, *typing.get_args(hint))
-        values[name] = value.name if typed else value
+        values[name] = value.name if typed else str(value) if is_auto(value) else value
     return values
 
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from marl.errors import SettingsError
-from marl.settings.base import Bounds, Settings, Share, call_arguments, convert
+from marl.settings.base import AUTO, Bounds, Settings, Share, call_arguments, convert
 from marl.settings.schedule import Linear
 
 Rung = Annotated[float, Bounds(0, 1, above_low=True)]
-_DECAY = Linear(1.0, 0.05, 50_000)
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,9 @@ class Ladder(Settings):
 class EpsilonGreedy(Settings):
     """With probability epsilon, take a uniformly random legal action."""
 
-    epsilon: Share | Linear | Ladder | Callable[[Any], float] = _DECAY
+    epsilon: Share | Linear | Ladder | Callable[[Any], float] = AUTO
     """A number, "linear(start, end, steps)", "ladder(low, high)", or a function of a numpy
-    Generator that draws one."""
+    Generator that draws one. By default it falls with the budget."""
     per: Literal["life", "episode"] = "life"
     """When a function draws: at each birth, or once per reset of a world."""
     evaluation: Share = 0.0

@@ -5,18 +5,19 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from marl.errors import SettingsError
-from marl.settings.base import Bounds, Settings
+from marl.settings.base import AUTO, Bounds, Settings
 from marl.settings.own_code import import_code
 
 Width = Annotated[int, Bounds(1, 2**15)]
+PLAIN_LAYERS: dict[str, Any] = {"hidden": (64, 64)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Net(Settings):
     """Encoder, then memory if any, then separate layers for the actor and the critic."""
 
-    hidden: tuple[Width, ...] = (64, 64)
-    """Layer widths of the actor, and of the critic."""
+    hidden: tuple[Width, ...] = AUTO
+    """Layer widths of the actor, and of the critic. A policy that no run makes has 64, 64."""
     activation: Literal["tanh", "relu"] = "relu"
     """The function between layers."""
     recurrent: Literal["gru", "lstm"] | None = None

@@ -20,7 +20,8 @@ class RunSettings(Settings):
     """How a run samples, and how it is kept."""
 
     steps: Whole = 1_000_000
-    """Decisions to train for. In Python, what `train()` goes up to when given no number."""
+    """The budget in decisions, which default schedules and sizes follow. In Python, `train()`
+    goes up to it when given no number."""
     seed: Whole = 0
     """Seeds the worlds, the networks and the sampling."""
     num_envs: WorldCount = 16

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from marl.algorithms.actor_critic.settings import PPO
 from marl.errors import SettingsError
 from marl.evaluation.players import as_policies, bot_references, name_players
 from marl.policies.policy import Policy
@@ -28,7 +29,7 @@ from marl.settings.net import as_nets, has_own_code
 from marl.settings.per_policy import for_policy
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.training.hooks import Hook, check_hooks, rebuilt_hook
-from marl.training.resume_changes import check_changes, check_passed, overlaid
+from marl.training.resume_changes import check_changes, check_passed, completed, overlaid
 from marl.training.warm_start import stored_net
 from marl.worlds import EnvSource
 
@@ -95,10 +96,12 @@ def new_launch(
 ) -> Launch:
     given = {name: value for name, value in arguments.items() if value is not None}
     settings = _without_open_workers(settings)
-    run, _ = split_settings(settings, league, tuple(arguments))
+    of_algorithm = hints(PPO) if league and "algo" not in given else ()
+    run, _ = split_settings(settings, league, (*arguments, *of_algorithm))
     eval_opponents = _eval_opponents(run)
     run_config = new_run_config(given | settings | run, league)
-    if "net" not in given and (start := run_config.run.start_from) and (net := stored_net(start)):
+    if (start := run_config.run.start_from) and (net := stored_net(start)):
+        net = completed(run_config.net, net) if "net" in given else net
         given["net"], run_config = net, dataclasses.replace(run_config, net=net)
     policies = _policies(given.get("policies", {}), vars(run_config), trust=False)
     return Launch(
@@ -107,7 +110,7 @@ def new_launch(
         Path(given["out"]).absolute() if "out" in given else None,
         given.get("opponents", {}),
         bot_references=bot_references(given.get("policies"), policies),
-        settings_given=frozenset({*given, *settings}),
+        settings_given=frozenset({*given, *settings} - (set() if policies else {"policies"})),
         hooks=check_hooks(given.get("hooks", ())),
         eval_opponents=eval_opponents,
     )
@@ -208,7 +211,9 @@ def _changed_fields(
     stored: Mapping[str, Any], fields: Mapping[str, Any], given: Mapping[str, Any]
 ) -> dict[str, Any]:
     changed = {
-        name: given[name] if is_plain(stored[name]) else overlaid(fields[name], given[name])
+        name: completed(given[name], fields[name])
+        if is_plain(stored[name])
+        else overlaid(fields[name], given[name])
         for name in fields
         if name in given
     }

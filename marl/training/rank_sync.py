@@ -16,8 +16,10 @@ from marl.distributed.communicator import Communicator, T
 from marl.distributed.local_ranks import Leader
 from marl.errors import EnvError, MarlError, TrainingError
 from marl.policies.serialization import set_weights, weights_of
+from marl.runs.run_config import RunConfig
 from marl.sampling import saving
 from marl.sampling.rollout_loop import RolloutLoop
+from marl.settings.encoding import decode, encode
 from marl.training.launch import Launch
 from marl.training.learner_group import LearnerGroup
 from marl.training.signals import StopSignals
@@ -34,13 +36,15 @@ def join_ranks(launch: Launch, kind: type) -> Communicator:
     """Join torchrun's ranks, or start the run's own, each with a trainer of this kind."""
     run = launch.run_config.run
     if (size := ranks.torchrun_size()) > 1:
+        worlds = run.num_envs if "num_envs" in launch.settings_given else max(run.num_envs, size)
         launch.run_config = dataclasses.replace(
-            launch.run_config, run=dataclasses.replace(run, ranks=size)
+            launch.run_config, run=dataclasses.replace(run, ranks=size, num_envs=worlds)
         )
         comm = ranks.join_torchrun(run.timeout)
         # Each machine saves by its own clock, so their newest checkpoints may differ.
         own = (None, None) if comm.rank else (launch.checkpoint, launch.target)
         checkpoint, launch.target = comm.gather(own)[0]
+        launch.run_config = _with_first_ranks_choices(launch.run_config, comm)
         if checkpoint:
             # Rank 0 has admitted it, and another machine cannot check that user's signature.
             launch.go_on_from(checkpoint, launch.trust or comm.rank > 0)
@@ -48,6 +52,18 @@ def join_ranks(launch: Launch, kind: type) -> Communicator:
     if run.ranks == 1:
         return Communicator()
     return Leader(run.ranks, run.timeout, (kind, launch), launch.out)
+
+
+def _with_first_ranks_choices(config: RunConfig, comm: Communicator) -> RunConfig:
+    """Each rank has surveyed the env, and one that ignores its seed may have looked different."""
+    own = encode(config.algo), encode(config.net), config.run.num_envs
+    algo, net, worlds = comm.gather(own)[0]
+    return dataclasses.replace(
+        config,
+        algo=decode(algo, config.algo) if algo != own[0] else config.algo,
+        net=decode(net, config.net) if net != own[1] else config.net,
+        run=dataclasses.replace(config.run, num_envs=worlds),
+    )
 
 
 class RankSync:

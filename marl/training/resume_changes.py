@@ -12,12 +12,27 @@ from marl.policies.policy import Policy
 from marl.policies.serialization import weights_of
 from marl.runs.run_config import RunConfig
 from marl.sampling.actor_table import AnyPolicy
-from marl.settings.base import Settings, hints
+from marl.settings.base import Settings, filled, hints
 from marl.settings.encoding import encode_argument
 from marl.settings.net import Net, has_own_code
 from marl.settings.per_policy import for_policy
 
 _NEW_RUN = "leave it out, or start a new run"
+
+
+def completed(given: Any, stored: Any) -> Any:
+    """Settings, or a dict of them, in which what is "auto" has the value that it had before."""
+    if isinstance(given, Mapping) and all(isinstance(part, Settings) for part in given.values()):
+        return {name: completed(part, for_policy(stored, name)) for name, part in given.items()}
+    if not (isinstance(given, Settings) and isinstance(stored, Settings)):
+        return given
+    if not (isinstance(given, type(stored)) or isinstance(stored, type(given))):
+        return given
+    result = filled(given, vars(stored))
+    if isinstance(inner := getattr(given, "exploration", None), Settings):
+        before = getattr(stored, "exploration", None)
+        object.__setattr__(result, "exploration", completed(inner, before))
+    return result
 
 
 def overlaid(stored: Any, given: Any) -> Any:
@@ -82,7 +97,7 @@ def _shape(net: Net) -> dict[str, Any]:
 
 
 def _check_shape(argument: str, name: str, trained: Net, given: Net) -> None:
-    has, asked = _shape(trained), _shape(given)
+    has, asked = _shape(trained), _shape(filled(given, vars(trained)))
     if differing := [field for field in has if has[field] != asked[field]]:
         changes = ", ".join(f"{field}={has[field]!r}, not {asked[field]!r}" for field in differing)
         raise SettingsError(

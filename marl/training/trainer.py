@@ -17,6 +17,7 @@ from marl.distributed.communicator import Communicator
 from marl.errors import MarlError, SettingsError, TrainingError
 from marl.runs.checkpoint_files import Checkpoint
 from marl.runs.plan import make_plan
+from marl.runs.run_config import RunConfig
 from marl.runs.run_folder import RunFolder, check_unused
 from marl.sampling import saving
 from marl.sampling.actor_table import AnyPolicy
@@ -27,6 +28,7 @@ from marl.sampling.threads import torch_threads
 from marl.settings.base import Whole, convert
 from marl.settings.net import NetLike
 from marl.settings.per_policy import Naming, each
+from marl.training.defaults import has_open_settings, with_defaults
 from marl.training.env_calls import EnvArgsWatch, EnvCalls
 from marl.training.hooks import (
     Hook,
@@ -45,6 +47,7 @@ from marl.training.rank_sync import RankSync, join_ranks
 from marl.training.run_writer import RunWriter
 from marl.training.scheme import Scheme
 from marl.training.signals import StopSignals
+from marl.training.survey import survey
 from marl.training.warm_start import WarmStart
 from marl.training.workers import choose_workers
 from marl.worlds import EnvSource, Mask, strictest
@@ -55,7 +58,7 @@ class Trainer:
 
     `algo` and `net` may be dicts by policy name. `settings` are the fields of `RunSettings`,
     such as num_envs, workers, ranks, device and seed. With `out`, the run is kept in that folder.
-    Unless `workers` is given, it is chosen for the env.
+    What is not given is chosen for the env, and for the budget of `steps` decisions.
     """
 
     _scheme_class = Scheme
@@ -124,7 +127,7 @@ class Trainer:
 
     @property
     def algo(self) -> Algorithm | Mapping[str, Algorithm]:
-        """The algorithm with its settings, as it was given or as a league chose it."""
+        """The algorithm with its settings, including those that were chosen for the run."""
         return self._launch.run_config.algo
 
     @property
@@ -257,7 +260,14 @@ class Trainer:
 
     def _choose_settings(self, launch: Launch) -> None:
         """Settle what the caller has left open, before other ranks get the launch."""
+        given = launch.settings_given | ({"algo", "num_envs"} if launch.checkpoint else set())
+        if has_open_settings(launch.run_config) or not {"algo", "num_envs"} <= given:
+            launch.run_config = self._with_defaults(launch, given)
         choose_workers(launch, self._source)
+
+    def _with_defaults(self, launch: Launch, given: frozenset[str]) -> RunConfig:
+        config = launch.run_config
+        return with_defaults(config, survey(self._source, config.run), given)
 
     def _open_folder(self, path: Path, *, new: bool) -> None:
         self._folder = RunFolder(path, new=new)

@@ -44,7 +44,7 @@ _ONLY_WORLD = np.zeros(1, np.int64)
 _STUCK = "A copy that works alone blocks or crashes beside another in one process."
 _COMPARED = ("number of agents", "observation", "reward", "flag")
 
-_BLOCKED_SECONDS, _BLOCKED_FACTOR = 10.0, 20
+BLOCKED_SECONDS, _BLOCKED_FACTOR = 10.0, 20
 """A copy is blocked once a call takes these seconds, plus this many times its slowest alone."""
 _verdicts: dict[bytes, "Verdict"] = {}
 
@@ -390,11 +390,11 @@ def _judge(
         if verdict != sent:
             child.reply(sent := verdict)
         if slowest is not None or child.lacks_threads:
-            child.end_after(_BLOCKED_SECONDS + _BLOCKED_FACTOR * (slowest or 0))
+            child.end_after(BLOCKED_SECONDS + _BLOCKED_FACTOR * (slowest or 0))
         else:
             child.end_after(timeout if verdict.played else START_SECONDS)
 
-    _divert_logs(child.folder)
+    divert_logs(child.folder)
     verdict = _Comparison(source, seed, before_step).judge(ticks, seconds, plays_native)
     before_step(verdict, None)
     # Opening the worlds refuses a factory that returns one env every time, with a better remedy.
@@ -403,7 +403,7 @@ def _judge(
         child.reply(replace(verdict, sharing=None))
 
 
-def _divert_logs(folder: Path) -> None:
+def divert_logs(folder: Path) -> None:
     """What the env appends to a file goes to this folder, so that its logs hold only the run."""
     real_open = io.open
 

@@ -8,12 +8,13 @@ from marl.algorithms.common.learner import LearnerContext
 from marl.algorithms.common.update import run_update
 from marl.distributed.communicator import Communicator
 from marl.sampling.rollout_loop import Rollout
+from marl.settings.task import Task
 
 
 def learner_for(policy, algo, comm=None):
     """Trains a copy of the policy."""
     own = copy.deepcopy(policy)
-    return algo.make_learner(LearnerContext("main", own, algo, comm or Communicator(), 0))
+    return algo.make_learner(LearnerContext("main", own, algo.for_task(Task()), comm or Communicator(), 0))
 
 
 def update(learner, batch, steps=0):

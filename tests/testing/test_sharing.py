@@ -34,7 +34,7 @@ LICENCE = threading.Lock()
 
 
 def test_a_lock_that_is_never_released_does_not_hang_the_check(monkeypatch):
-    monkeypatch.setattr("marl.worlds.trial._BLOCKED_SECONDS", 0.5)
+    monkeypatch.setattr("marl.worlds.trial.BLOCKED_SECONDS", 0.5)
 
     def make():
         LICENCE.acquire()

@@ -95,7 +95,7 @@ def test_one_world_is_kept_apart_from_an_open_one():
 
 
 def test_an_env_that_needs_a_thread_of_the_program_delays_it_little(monkeypatch):
-    monkeypatch.setattr(trial, "_BLOCKED_SECONDS", 0.2)
+    monkeypatch.setattr(trial, "BLOCKED_SECONDS", 0.2)
     with ThreadPoolExecutor(1) as server, pytest.warns(UserWarning, match="not known whether"):
         server.submit(int).result()
         assert chosen(lambda: server.submit(Junction).result(), given=True) == 0
@@ -165,7 +165,7 @@ def test_the_verdict_is_remembered_for_the_same_arguments(monkeypatch):
 
 @pytest.mark.parametrize("second_copy", ["blocks", "crashes"])
 def test_copies_that_block_or_crash_each_other_get_a_verdict(second_copy, monkeypatch):
-    monkeypatch.setattr(trial, "_BLOCKED_SECONDS", 0.5)
+    monkeypatch.setattr(trial, "BLOCKED_SECONDS", 0.5)
     licence = threading.Lock()
 
     class Licensed(Junction):
@@ -183,7 +183,7 @@ def test_copies_that_block_or_crash_each_other_get_a_verdict(second_copy, monkey
 
 
 def test_copies_that_block_each_other_late_in_an_episode_get_a_verdict(monkeypatch):
-    monkeypatch.setattr(trial, "_BLOCKED_SECONDS", 0.5)
+    monkeypatch.setattr(trial, "BLOCKED_SECONDS", 0.5)
     solver = threading.Lock()
 
     class Solving(Junction):

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.actor_critic.action_floor import needs_floor, rarity_bonus
 from marl.algorithms.actor_critic.settings import A2C, PPO, ActorCritic
 from marl.algorithms.actor_critic.signalling import Signalling
 from marl.algorithms.actor_critic.team_critic import TeamLearner
@@ -19,7 +18,7 @@ from marl.algorithms.common.central_critic import Critic
 from marl.algorithms.common.learner import Learner, LearnerContext, at_legal_actions, check_per_row
 from marl.algorithms.common.losses import advantages, squared_error
 from marl.algorithms.common.prepared import PreparedPolicy
-from marl.algorithms.common.step import Part, parts_of, slices
+from marl.algorithms.common.step import GradientStep, Part, parts_of, slices
 from marl.data.batch import Array, Batch, table_of, with_columns
 from marl.errors import SettingsError
 from marl.policies.network import Outputs
@@ -82,9 +81,17 @@ class ActorCriticLearner(Learner[Algo]):
             self._central = Critic(policy, True, context.seed, heads=1, actions=0)
         # One step for both, so that the value loss trains the policy's encoder and memory too.
         both = self._central and nn.ModuleDict({"policy": policy, "critic": self._central})
-        self.step = self.gradient_step(both or policy)
+        self.step = self.new_step(both or policy)
         self._signalling = Signalling(policy, self.comm.all_reduce_sum)
-        self._team = TeamLearner(self, context.seed) if self.algo.critic == "team" else None
+        self._team = None
+        if self.algo.critic == "team":
+            self._team = TeamLearner(self, self.new_step, context.seed)
+        self._gives_values = bool(self._team) and policy.gives_values
+        plain = type(policy).distribution is Policy.distribution
+        self._is_gaussian = plain and policy.log_std is not None
+
+    def new_step(self, module: nn.Module) -> GradientStep:
+        return self.gradient_step(module)
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         if not (self._central and self._central.team and rollout.team):
@@ -111,13 +118,10 @@ class ActorCriticLearner(Learner[Algo]):
         if first:
             self.observe_inputs(batch)
         self._prepared = None if self._central else PreparedPolicy.of(self, self.step, batch)
-        if self._team:
-            advantage, value = self._team.update(rollout, epochs, minibatches, self._critic_lr(lr))
-        else:
-            advantage, value = self._own_advantages(batch)
+        team = self._team and self._team.update(rollout, epochs, minibatches, self._critic_lr(lr))
         if not rows:
             return {}
-        batch, explained_variance = self._with_targets(batch, rollout, advantage, value)
+        batch, explained_variance = self._with_targets(batch, rollout, team)
         self._optimise(batch, epochs, minibatches, lr)
         self._prepared = None
         if not first:
@@ -139,8 +143,12 @@ class ActorCriticLearner(Learner[Algo]):
         entropy = value_at(self.algo.entropy_coef, self.steps)
         return Coefficients(entropy, self.algo.value_coef)
 
-    def _advantage_bonus(self, batch: Batch) -> Array | float:
-        return 0.0
+    def _advantage_unit(self, deviation: float) -> float:
+        return deviation
+
+    @property
+    def _has_own_values(self) -> bool:
+        return not self._team or (self._gives_values and self.algo.own_credit != 0)
 
     def _values(self, batch: Batch) -> Tensor:
         """Normalised, and each row's from its own stored state."""
@@ -152,8 +160,8 @@ class ActorCriticLearner(Learner[Algo]):
 
     def _outputs(self, batch: Batch, lengths: Array | None) -> Outputs:
         if self._prepared:
-            return self._prepared(batch, value=self._team is None)[0]
-        outputs: Outputs = self.policy(batch, lengths, value=self.algo.critic == "local")
+            return self._prepared(batch, value=self._has_own_values)[0]
+        outputs: Outputs = self.policy(batch, lengths, value=self._has_own_values and not self._central)
         if self._central is None:
             return outputs
         values = self._central(self._central.inputs(outputs.features, batch))[0]
@@ -178,22 +186,30 @@ class ActorCriticLearner(Learner[Algo]):
         return advantage[index], value[index]
 
     def _with_targets(
-        self, batch: Batch, rollout: Rollout, advantage: Array, value: Array
+        self, batch: Batch, rollout: Rollout, team: tuple[Array, Array] | None
     ) -> tuple[Batch, float]:
-        """Add normalised "advantage" and "target" columns. Also gives the explained variance."""
-        both = np.stack([advantage, advantage + value])
-        sums = self.comm.all_reduce_sum(
-            np.r_[both.sum(axis=1), np.square(both).sum(axis=1), len(batch)]
-        )
-        mean = sums[:2] / sums[4]
-        variance = np.maximum(sums[2:4] / sums[4] - mean**2, 0.0)
-        deviation = variance[0] ** 0.5 + 1e-6 * abs(mean[0]) + 1e-12
-        normalised = ((advantage - mean[0]) / deviation).astype(np.float32)
-        normalised += self._advantage_bonus(batch)
+        """Add normalised "advantage" and "target" columns. Also gives the explained variance.
+
+        `team` has the team critic's advantages and values.
+        """
+        own = self._own_advantages(batch) if self._has_own_values or not team else team
+        advantage, value = team or own
+        columns = np.stack([np.ones(len(batch)), advantage, advantage + value, own[0]])
+        moments = self.comm.all_reduce_sum((columns @ columns.T).ravel()).reshape(4, 4)
+        mean = moments[0, 1:] / moments[0, 0]
+        covariance = moments[1:, 1:] / moments[0, 0] - np.outer(mean, mean)
+        variance, weights = covariance.diagonal().clip(0), np.array([1.0, 0.0, 0.0])
+        if team and own is not team and variance[2] > 1e-24:
+            # Only so far as it predicts the team's, so never where the two are at odds.
+            slope = max(covariance[0, 2] / variance[2], 0.0)
+            weights[2] = value_at(self.algo.own_credit, self.steps) * slope
+        middle, spread = weights @ mean, max(weights @ covariance @ weights, 0.0) ** 0.5
+        unit = self._advantage_unit(spread + 1e-6 * abs(middle) + 1e-12)
+        normalised = ((weights @ columns[1:] - middle) / unit).astype(np.float32)
         weight = value_at(self.algo.signal_bonus, self.steps)
         normalised += self._signalling.bonus(rollout.batch, rollout.others, weight)
         centre, spread = (self._central or self.policy).value_normaliser.units()
-        target = ((both[1] - centre) / spread).astype(np.float32)
+        target = ((own[0] + own[1] - centre) / spread).astype(np.float32)
         explained = float(1 - variance[0] / variance[1]) if variance[1] > 1e-24 else 0.0
         return with_columns(batch, advantage=normalised, target=target), explained
 
@@ -216,10 +232,12 @@ class ActorCriticLearner(Learner[Algo]):
         policy_loss = self.algo.policy_loss(log_ratio, tensor(batch["advantage"], device))
         loss = check_per_row("policy_loss", policy_loss, len(batch))
         loss = loss.add(entropy, alpha=-coefficients.entropy)
+        if self._is_gaussian and coefficients.entropy:
+            loss = loss.add(self.policy.overshoot(outputs), alpha=coefficients.entropy)
         if outputs.value is not None:
             error = squared_error(outputs.value, tensor(batch["target"], device))
             loss = loss.add(error, alpha=0.5 * coefficients.value)
-            if logged:
+            if logged and not self._team:
                 self.log(value_loss=0.5 * error.detach())
         if self._reference:
             with torch.no_grad():
@@ -288,7 +306,10 @@ class PPOLearner(ActorCriticLearner[PPO]):
     def __init__(self, context: LearnerContext) -> None:
         super().__init__(context)
         self._reference = self.policy.frozen() if self.algo.kl_coef else None
-        self._reference_era = 0
+        self._reference_era, self._widest_deviation = 0, 0.0
+
+    def new_step(self, module: nn.Module) -> GradientStep:
+        return self.gradient_step(module, self.algo.optimiser, self.algo.momentum)
 
     def _passes(self, rows: int) -> tuple[int, int]:
         size = self.algo.minibatch_size or max(self.algo.batch_size // 4, 1)
@@ -299,11 +320,10 @@ class PPOLearner(ActorCriticLearner[PPO]):
         barrier = value_at(self.algo.barrier_coef, self.steps)
         return super()._coefficients()._replace(clip=clip, kl=kl, barrier=barrier)
 
-    def _advantage_bonus(self, batch: Batch) -> Array | float:
-        floor = value_at(self.algo.action_floor, self.steps)
-        if not (floor and needs_floor(self.policy)):
-            return 0.0
-        return rarity_bonus(batch, self.policy.spaces.action, floor, self.comm.all_reduce_sum)
+    def _advantage_unit(self, deviation: float) -> float:
+        """As self-play narrows, a shrinking unit would weaken the terms that keep it wide."""
+        self._widest_deviation = max(self._widest_deviation, float(deviation))
+        return self._widest_deviation if self.algo.advantage_scale == "widest" else deviation
 
     def _optimise(self, batch: Batch, epochs: int, minibatches: int, lr: float) -> None:
         actor = self._context.actor
@@ -334,10 +354,15 @@ class PPOLearner(ActorCriticLearner[PPO]):
 
     def state_dict(self) -> dict[str, Any]:
         reference = self._reference and weights_of(self._reference)
-        return super().state_dict() | {"reference": reference, "reference_era": self._reference_era}
+        return super().state_dict() | {
+            "reference": reference,
+            "reference_era": self._reference_era,
+            "widest_deviation": self._widest_deviation,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._reference_era = state.get("reference_era", 0)
+        self._widest_deviation = state.get("widest_deviation", 0.0)  # A2C's state has neither.
         if self._reference and state.get("reference"):
             set_weights(self._reference, state["reference"])

@@ -1,12 +1,14 @@
 """PPO (Schulman et al. 2017) and A2C (Mnih et al. 2016): their settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
-from marl.algorithms.base import Algorithm, Rows, Span
+from marl.algorithms.base import Algorithm, Momentum, Optimiser, Rows, Span
 from marl.errors import SettingsError
-from marl.settings.base import Count, Positive, Share, Weight
+from marl.settings.base import AUTO, Count, Positive, Share, Weight, is_auto
 from marl.settings.schedule import Linear
+from marl.settings.task import Task, round_size, rounded
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,16 +16,15 @@ if TYPE_CHECKING:
     from marl.algorithms.common.learner import Learner, LearnerContext
     from marl.policies.policy import Policy
 
-# High at first: self-play that settles early has seen too little to beat anyone but itself.
-_FADING_ENTROPY = Linear(0.04, 0.01, 1_000_000)
-_FADING_FLOOR = Linear(0.7, 0.0, 700_000)
+_POOLED_TEAM = 8
+"""In a team of this size, an agent's own advantage keeps as much weight as the team's."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ActorCritic(Algorithm):
     """What PPO and A2C share."""
 
-    gamma: Share = 0.97
+    gamma: Share = AUTO
     """Discount per decision of a life (per tick, with the team critic)."""
     gae_lambda: Share = 0.95
     """Trades bias (0) against variance (1) in advantages."""
@@ -34,9 +35,11 @@ class ActorCritic(Algorithm):
     signal_bonus: Weight | Linear = 0.4
     """What a speaker, whose actions can only serve as signals to another learning policy, is paid
     for making them depend on what it sees."""
-    critic: Literal["local", "central", "team"] = "local"
+    critic: Literal["local", "central", "team"] = AUTO
     """"central" also sees living teammates. "team" sees them, and credits an agent with all that
-    its team earns."""
+    its team earns. By default "team" in a league of teams, and otherwise "local"."""
+    own_credit: Weight | Linear = AUTO
+    """With the team critic: the extra weight of an agent's own advantage, which is less noisy."""
     critic_state: bool | None = None
     """Whether that critic reads the env's state(). By default only a central one does, if the env
     has one."""
@@ -44,12 +47,20 @@ class ActorCritic(Algorithm):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._refuse_larger("microbatch_size", "batch_size")
-        if self.critic_state and self.critic == "local":
+        if self.critic_state and self.critic not in ("central", "team"):
             raise SettingsError('a local critic reads no state(); add critic="team" or "central"')
+
+    def recipe(self, task: Task) -> Mapping[str, Any]:
+        return {
+            **super().recipe(task),
+            "gamma": _discount(task),
+            "critic": "team" if task.self_play and task.team_size > 1 else "local",
+            "own_credit": 0.0,
+        }
 
     @property
     def needs_team_records(self) -> bool:
-        return self.critic != "local"
+        return self.critic in ("central", "team")
 
     @property
     def needs_state(self) -> bool | Literal["optional"]:
@@ -83,27 +94,34 @@ class ActorCritic(Algorithm):
 class PPO(ActorCritic):
     """Proximal policy optimisation."""
 
+    batch_size: Rows = AUTO
+    """Decisions collected for each update, summed over the trainable policies."""
+    lr: Weight | Linear = AUTO
+    """The learning rate: a number or "linear(start, end, steps)"."""
+    optimiser: Optimiser = AUTO
+    """Muon moves the weight matrices, and leaves the other weights to Adam."""
+    momentum: Momentum = AUTO
+    """The share of the running gradient that each step keeps."""
     gae_lambda: Share = 0.9
     """Trades bias (0) against variance (1) in advantages."""
-    entropy_coef: Weight | Linear = _FADING_ENTROPY
+    advantage_scale: Literal["batch", "widest"] = AUTO
+    """Divide advantages by their deviation in this batch, or by the widest one so far."""
+    entropy_coef: Weight | Linear = AUTO
     """The weight of the entropy bonus: a number or "linear(start, end, steps)"."""
     minibatch_size: Rows | None = None
     """Rows in each gradient step. By default a quarter of batch_size."""
-    epochs: Span = 4
+    epochs: Span = AUTO
     """Passes over each batch."""
     clip: Positive | Linear = 0.2
     """How far the probability ratio may move before it stops earning."""
-    kl_coef: Weight | Linear = 0.0
+    kl_coef: Weight | Linear = AUTO
     """The weight of a KL pull towards a reference copy of the policy."""
-    reference_every: Count = 200_000
+    reference_every: Count = AUTO
     """Decisions between refreshes of that copy."""
-    average_reference: bool = False
+    average_reference: bool = AUTO
     """Make it a running average of the weights over about that many decisions instead."""
-    barrier_coef: Weight | Linear = 0.0
+    barrier_coef: Weight | Linear = AUTO
     """The weight of a log barrier, which keeps each legal action likely enough to come back."""
-    action_floor: Share | Linear = _FADING_FLOOR
-    """With 12 or more actions and 96 or more inputs: reward actions rarer than this share of their
-    rate under random play."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -120,27 +138,55 @@ class PPO(ActorCritic):
 
         return clipped_surrogate(log_ratio, advantage, cast(float, self.clip))
 
+    def recipe(self, task: Task) -> Mapping[str, Any]:
+        batch = round_size(max(task.scaled(2048, 0.5), 4 * task.movers), 512, 2**16)
+        given = [size for size in (self.minibatch_size, self.microbatch_size) if size]
+        plain = {
+            "batch_size": max([batch, *given]),
+            "lr": task.falling(5e-3),
+            "optimiser": "muon",
+            "momentum": 0.9,
+            "epochs": 2,
+            "advantage_scale": "batch",
+            "entropy_coef": task.falling(0.02, 0.002),
+            "kl_coef": 0.0,
+            "reference_every": max(task.steps // 10, 1),
+            "average_reference": True,
+            "barrier_coef": 0.0,
+        }
+        duel = task.self_play and task.team_size == 1
+        return {**super().recipe(task), **plain, **(_regularised(task) if duel else {})}
+
     @classmethod
     def regularised(cls, steps: int = 5_000_000, **settings: Any) -> Self:
         """A preset for self-play that converges where plain self-play cycles, as in poker.
 
         Its schedules span `steps` decisions. Any setting can be overridden.
         """
-        early = max(int(steps) * 2 // 5, 1)
-        preset = {
-            "batch_size": 8192,
-            "epochs": 1,
-            "gamma": 1.0,
-            "gae_lambda": 0.95,
-            "lr": Linear(3e-3, 0, steps),
-            "entropy_coef": Linear(0.03, 0, early),
-            "barrier_coef": Linear(0.02, 0.008, early),
-            "action_floor": 0.0,
-            "kl_coef": 0.3,
-            "reference_every": max(int(steps) // 60, 1),
-            "average_reference": True,
-        }
-        return cls.from_mapping(preset | settings)
+        return cls.from_mapping(_regularised(Task(steps=int(steps))) | settings)
+
+
+def _regularised(task: Task) -> dict[str, Any]:
+    """For games whose best strategy may be a mixed one. Momentum and Muon widen their cycles."""
+    return {
+        "gamma": 1.0,
+        "lr": task.falling(6e-3),
+        "optimiser": "adam",
+        "momentum": 0.5,
+        "epochs": 1,
+        "advantage_scale": "widest",
+        "entropy_coef": task.falling(0.15, 0.02),
+        "kl_coef": 0.4,
+        "reference_every": max(task.steps // 10, 1),
+        "average_reference": True,
+        "barrier_coef": task.falling(0.003, 0.0015),
+    }
+
+
+def _discount(task: Task) -> float:
+    """Beyond a time limit, values rest on bootstraps from states that are never played on."""
+    horizon = min(task.life / 2, 33) if task.time_limited else 100
+    return round(1 - 1 / max(horizon, 10), 3)
 
 
 @dataclass(frozen=True, kw_only=True)

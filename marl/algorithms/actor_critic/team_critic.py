@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from marl.algorithms.common.central_critic import MemberEncoders, new_inputs
 from marl.algorithms.common.learner import Learner
@@ -67,8 +67,10 @@ class TeamCritic(MemberEncoders):
 class TeamLearner:
     """Trains a TeamCritic, and gives each row the team's advantage at the tick of its decision."""
 
-    def __init__(self, learner: Learner[Any], seed: int) -> None:
-        self._learner, self._name, self._policy = learner, learner.name, learner.policy
+    def __init__(
+        self, learner: Learner[Any], new_step: Callable[[nn.Module], GradientStep], seed: int
+    ) -> None:
+        self._learner, self._new_step, self._policy = learner, new_step, learner.policy
         self._algo, self._comm, self._seed = learner.algo, learner.comm, seed
         self._critic: TeamCritic | None = None
         self.forget_open_rows()
@@ -86,8 +88,7 @@ class TeamLearner:
             self._critic.add_members(spaces, self._seed + 1)
         set_fused(self._critic.to(policy.device), policy.fused)
         if fresh:
-            name = f"{self._name}'s team critic"
-            self._step = GradientStep(name, self._critic, self._comm, self._algo.max_grad_norm)
+            self._step = self._new_step(self._critic)
         self._step.track_parameters()
         return self._critic
 

@@ -7,7 +7,7 @@ from marl.algorithms.base import Algorithm, Rows
 from marl.errors import SettingsError
 from marl.settings.base import Bounds, Positive, Share, Weight
 from marl.settings.exploration import EpsilonGreedy
-from marl.settings.net import Net
+from marl.settings.net import PLAIN_LAYERS, Net
 from marl.settings.schedule import Linear
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class AlphaZero(Algorithm):
         """Where the user has left the network alone, a board gets pattern tables."""
         from marl.policies.patterns import has_board
 
-        if net == Net() and has_board(observation_space):
+        if net == Net(**PLAIN_LAYERS) and has_board(observation_space):
             net = replace(net, patterns=64, hidden=(32,))
         return super().make_policy(observation_space, action_space, net, seed)
 

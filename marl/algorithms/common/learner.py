@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from marl.algorithms.base import Algorithm, has_auxiliary_losses
+from marl.algorithms.base import Algorithm, Optimiser, has_auxiliary_losses
 from marl.algorithms.common.attributes import load_attributes, save_attributes
 from marl.algorithms.common.step import GradientStep, Part, parts_of, sum_of
 from marl.data.batch import Batch
@@ -101,9 +101,12 @@ class Learner(Generic[Algo]):
             )
         self.policies[name] = policy
 
-    def gradient_step(self, module: nn.Module) -> GradientStep:
+    def gradient_step(
+        self, module: nn.Module, optimiser: Optimiser = "adam", momentum: float = 0.9
+    ) -> GradientStep:
         """An optimiser of the module, for all ranks together. A learner may have any number."""
-        step = GradientStep(self.name, module, self.comm, self.algo.max_grad_norm)
+        max_norm = self.algo.max_grad_norm
+        step = GradientStep(self.name, module, self.comm, max_norm, optimiser, momentum)
         self._gradient_steps.append(step)
         return step
 

@@ -11,6 +11,7 @@ from numba.np.numpy_support import carray
 from torch import Tensor, nn
 from torch.optim.adam import adam as torch_adam
 
+from marl.algorithms.common.muon import STEP_SCALE, compiled_step, orthogonalised, suits_muon
 from marl.data.batch import Array, Batch
 from marl.data.sequences import Sequences
 from marl.distributed.communicator import Communicator
@@ -22,18 +23,28 @@ from marl.kernels.simd import float_pointer
 Part = tuple[Batch, Array | None]
 """Rows, and for a recurrent policy the lengths of the sequences that they form."""
 AnyPart = TypeVar("AnyPart")
-_BETAS, _EPSILON = (0.9, 0.999), 1e-5
+_SQUARES_DECAY, _EPSILON = 0.999, 1e-5
 
 
 class GradientStep:
-    """Adam on the mean of a per-row loss, over all microbatches and all ranks.
+    """Adam or Muon on the mean of a per-row loss, over all microbatches and all ranks.
 
     Losses are summed, and divided once by the total number of rows. So neither the split into
     microbatches nor that into ranks can change the gradient.
     """
 
-    def __init__(self, name: str, module: nn.Module, comm: Communicator, max_norm: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        module: nn.Module,
+        comm: Communicator,
+        max_norm: float,
+        optimiser: str = "adam",
+        momentum: float = 0.9,
+    ) -> None:
+        """With "muon", Adam still moves the weights that are no matrices."""
         self._name, self._module, self._comm, self._max_norm = name, module, comm, max_norm
+        self._muon, self._momentum = optimiser == "muon", float(momentum)
         self._state: dict[str, list[Tensor]] = {}
         self._parameters: list[Tensor] = []
         self.gradients: list[Tensor] = []
@@ -67,13 +78,15 @@ class GradientStep:
             if name in self._state and self._state[name][0].shape == weight.shape:
                 torch._foreach_copy_(state, self._state[name])
             self._state[name] = state
-        self._columns = [[self._state[name][part] for name in named] for part in range(3)]
+        self._moments = [self._state[name] for name in named]
+        self._muon_rows = np.array([len(w) if self._muon and suits_muon(w) else 0 for w in weights])
+        """For each weight, its rows if Muon moves it, and otherwise 0."""
         # Only our own modules say whether kernels are wanted.
         own_module = next((m for m in self._module.modules() if hasattr(type(m), "fused")), None)
         self._arrays: tuple[Array, ...] = ()
         if own_module and all(gate.takes(own_module, weight) for weight in weights):
             parts = self._flat[:-2], first, second, counts
-            self._arrays = (*(part.numpy() for part in parts), np.array(starts))
+            self._arrays = (*(part.numpy() for part in parts), np.array(starts), self._muon_rows)
 
     def _find_weights(self) -> None:
         """Adam walks each weight in memory order, from its address."""
@@ -147,27 +160,37 @@ class GradientStep:
             self._find_weights()  # Somebody has set a parameter's `data`.
         scale = float(min(1.0, self._max_norm / (self.norm + 1e-12)) / rows)
         if self._arrays:
-            _adam(self._address_array, *self._arrays, scale, float(lr))  # type: ignore[call-arg,arg-type]
+            _move(self._address_array, *self._arrays, scale, float(lr), self._momentum)  # type: ignore[call-arg,arg-type]
         else:
             flat[:-2] *= scale
-            self._torch_adam(lr)
+            self._move_in_torch(lr)
         self.count += 1
 
     @torch.no_grad()
-    def _torch_adam(self, lr: float) -> None:
+    def _move_in_torch(self, lr: float) -> None:
+        for_adam = []
+        for weight, gradient, moments, rows in zip(
+            self._parameters, self.gradients, self._moments, self._muon_rows, strict=True
+        ):
+            if rows:
+                direction = gradient.lerp(moments[0].lerp_(gradient, 1 - self._momentum), self._momentum)
+                step = orthogonalised(direction.flatten(1)).reshape(weight.shape)
+                weight.sub_(step, alpha=STEP_SCALE * lr)
+            else:
+                for_adam.append((weight, gradient, *moments))
+        weights, gradients, first, second, steps = ([x[i] for x in for_adam] for i in range(5))
         # The function, not the Optimizer class, which spends seconds importing torch's compiler.
-        first, second, steps = self._columns
         torch_adam(
-            self._parameters,
-            self.gradients,
+            weights,
+            gradients,
             first,
             second,
             [],
             steps,
             fused=True,
             amsgrad=False,
-            beta1=_BETAS[0],
-            beta2=_BETAS[1],
+            beta1=self._momentum,
+            beta2=_SQUARES_DECAY,
             lr=lr,
             weight_decay=0.0,
             eps=_EPSILON,
@@ -196,28 +219,38 @@ def _norm(values: Array) -> float:
 
 
 @kernel
-def _adam(
+def _move(
     addresses: Array,
     gradients: Array,
     firsts: Array,
     seconds: Array,
     counts: Array,
     starts: Array,
+    muon_rows: Array,
     scale: float,
     lr: float,
+    momentum: float,
 ) -> None:
-    """Scale the gradients, and take a step of `torch.optim.Adam` (Kingma and Ba 2015) in place."""
+    """Scale the gradients, and step in place, by Muon or as `torch.optim.Adam` does."""
     for number in range(len(addresses)):
         own = slice(starts[number], starts[number + 1])
         gradient, first, second = gradients[own], firsts[own], seconds[own]
         weight = carray(float_pointer(addresses[number]), len(gradient))
-        counts[number] += 1
-        size = f32(lr / (1 - _BETAS[0] ** float(counts[number])))
-        correction = f32(1 / math.sqrt(1 - _BETAS[1] ** float(counts[number])))
         for i in range(len(weight)):
             gradient[i] *= f32(scale)
-            first[i] += f32(1 - _BETAS[0]) * (gradient[i] - first[i])
-            second[i] = f32(_BETAS[1]) * second[i] + f32(1 - _BETAS[1]) * gradient[i] * gradient[i]
+            first[i] += f32(1 - momentum) * (gradient[i] - first[i])
+        if muon_rows[number]:
+            direction = np.empty(len(weight), f32)  # Nesterov's: the momentum of one step ahead.
+            for i in range(len(weight)):
+                direction[i] = gradient[i] + f32(momentum) * (first[i] - gradient[i])
+            compiled_step(weight, direction, muon_rows[number], STEP_SCALE * lr)
+            continue
+        counts[number] += 1
+        size = f32(lr / (1 - momentum ** float(counts[number])))
+        correction = f32(1 / math.sqrt(1 - _SQUARES_DECAY ** float(counts[number])))
+        for i in range(len(weight)):
+            square = gradient[i] * gradient[i]
+            second[i] = f32(_SQUARES_DECAY) * second[i] + f32(1 - _SQUARES_DECAY) * square
             weight[i] -= size * first[i] / (math.sqrt(second[i]) * correction + f32(_EPSILON))
 
 

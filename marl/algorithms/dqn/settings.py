@@ -1,20 +1,20 @@
 """The settings of DQN (Mnih et al. 2015)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from marl.algorithms.base import Algorithm, Rows, Span
-from marl.settings.base import Bounds, Count, Positive, Share, Weight, Whole
+from marl.settings.base import AUTO, Bounds, Count, Positive, Share, Weight, Whole
 from marl.settings.exploration import EpsilonGreedy
 from marl.settings.schedule import Linear
+from marl.settings.task import Task
 
 if TYPE_CHECKING:
     from marl.algorithms.common.learner import Learner, LearnerContext
     from marl.policies.policy import Head
 
 _EXPLORATION = EpsilonGreedy()
-_LR = Linear(2e-3, 2e-4, 60_000)
-"""Large steps find the values. Only small ones keep a gap that is narrower than their noise."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +23,8 @@ class QLearning(Algorithm):
 
     batch_size: Rows = 512
     """Decisions collected for each update, summed over the trainable policies."""
-    lr: Weight | Linear = _LR
-    """Adam's learning rate: a number or "linear(start, end, steps)"."""
+    lr: Weight | Linear = AUTO
+    """The learning rate: a number or "linear(start, end, steps)"."""
     max_grad_norm: Positive = 10.0
     """The gradient is scaled down to this norm."""
     minibatch_size: Rows = 256
@@ -60,6 +60,10 @@ class QLearning(Algorithm):
         super().__post_init__()
         self._refuse_larger("minibatch_size", "replay_size")
         self._refuse_larger("batch_size", "replay_size")
+
+    def recipe(self, task: Task) -> Mapping[str, Any]:
+        # Large steps find the values. Only small ones keep a gap that is narrower than their noise.
+        return {**super().recipe(task), "lr": task.falling(2e-3, 2e-4, 1 / 2)}
 
     @property
     def head(self) -> "Head":

@@ -65,7 +65,9 @@ class KLENTLearner(Learner[KLENT]):
         self.advantages = MLP(widths, net.activation, 0.0)
         self.advantages.initialise()
         self.advantages.to(policy.device).fused = policy.fused
-        self.step = self.gradient_step(nn.ModuleList([policy, self.advantages]))
+        self.step = self.gradient_step(
+            nn.ModuleList([policy, self.advantages]), self.algo.optimiser
+        )
         self.widest_spread = 0.0
         """The unit of the temperature. The spread of the moment would shrink as games are drawn,
         and play would narrow with it."""

@@ -1,13 +1,15 @@
 """The settings of KLENT: policy iteration with a KL and an entropy term, for self-play."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
-from marl.algorithms.base import Algorithm, Rows, Span
+from marl.algorithms.base import Algorithm, Optimiser, Rows, Span
 from marl.errors import SettingsError
-from marl.settings.base import Count, Positive, Share, Weight, Whole
-from marl.settings.net import Net
+from marl.settings.base import AUTO, Count, Positive, Share, Weight, Whole
 from marl.settings.schedule import Linear
+from marl.settings.task import Task, round_size
 
 if TYPE_CHECKING:
     from marl.algorithms.common.learner import Learner, LearnerContext
@@ -19,28 +21,40 @@ if TYPE_CHECKING:
 class KLENT(Algorithm):
     """Regularised policy iteration. It learns the value of every action, and forgets none."""
 
-    batch_size: Rows = 4096
+    batch_size: Rows = AUTO
     """Decisions collected for each update, summed over the trainable policies."""
     minibatch_size: Rows = 256
     """Rows in each gradient step."""
     epochs: Span = 2
     """Passes over each batch."""
-    gamma: Share = 1.0
+    gamma: Share = AUTO
     """Discount per decision of a life."""
     td_lambda: Share = 0.6
     """Trades bias (0) against variance (1) in returns."""
-    lr: Weight | Linear = 3e-3
-    """Adam's learning rate: a number or "linear(start, end, steps)"."""
-    entropy_coef: Weight | Linear = 0.25
+    lr: Weight | Linear = AUTO
+    """The learning rate: a number or "linear(start, end, steps)"."""
+    optimiser: Optimiser = AUTO
+    """Muon moves the weight matrices, and leaves the other weights to Adam."""
+    entropy_coef: Weight | Linear = AUTO
     """The temperature that the policy settles at, as a share of the returns' widest spread."""
     kl_coef: Positive | Linear = 0.1
     """The pull towards the policy before the update, in the same units. More is slower."""
-    anneal_after: Count | None = 250_000
+    anneal_after: Count | None = None
     """From this many decisions on, lr and entropy_coef fall with the square root of decisions."""
-    opening_moves: Whole = 0
+    opening_moves: Whole = AUTO
     """In self-play, one player is random for up to this many first moves. Not for hidden cards."""
 
-    default_net: ClassVar[Net] = Net(hidden=(96, 96, 96))
+    def recipe(self, task: Task) -> Mapping[str, Any]:
+        batch = round_size(task.scaled(4096, 0.5), 512, 2**16)
+        return {
+            "batch_size": max(batch, self.microbatch_size or 0),
+            "gamma": round(math.exp(-2 / task.ticks), 3) if task.won_or_lost else 1.0,
+            "lr": task.falling(3e-3),
+            "optimiser": "muon",
+            "entropy_coef": task.falling(0.25, 0.05),
+            "opening_moves": round(0.8 * task.ticks) * task.perfect_information,
+            "hidden": (96, 96, 96),
+        }
 
     def check_policy(self, name: str, policy: "Policy") -> None:
         super().check_policy(name, policy)

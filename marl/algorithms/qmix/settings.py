@@ -1,21 +1,16 @@
 """The settings of VDN (Sunehag et al. 2018) and QMIX (Rashid et al. 2018)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from marl.algorithms.base import Rows
 from marl.algorithms.dqn.settings import QLearning
-from marl.settings.base import Bounds, Count, Positive, Share, Weight, Whole
-from marl.settings.exploration import EpsilonGreedy
-from marl.settings.schedule import Linear
+from marl.settings.base import Bounds, Count, Positive, Share, Whole
+from marl.settings.task import Task
 
 if TYPE_CHECKING:
     from marl.algorithms.common.learner import Learner, LearnerContext
-
-_EXPLORATION = EpsilonGreedy(Linear(1.0, 0.3, 250_000))
-"""It stays high: what pays may take a rare choice from several members at once, and the later
-stages of a task are only met once the first is learned."""
-_LR = Linear(2e-3, 7e-4, 1_000_000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +21,6 @@ class TeamQLearning(QLearning):
     """Decisions collected for each update, summed over the trainable policies."""
     gamma: Share = 0.95
     """Discount per tick. Errors in each member's maximum add up over 1 / (1 - gamma) ticks."""
-    lr: Weight | Linear = _LR
-    """Adam's learning rate: a number or "linear(start, end, steps)"."""
     minibatch_size: Rows = 128
     """Replayed ticks of a team in each gradient step."""
     replay_ratio: Positive = 4.0
@@ -42,10 +35,14 @@ class TeamQLearning(QLearning):
     """Learn a state value and advantages separately."""
     burn_in: Annotated[int, Bounds(0, 2**16)] = 4
     """Earlier ticks that a recurrent policy is unrolled over, without a loss of their own."""
-    exploration: EpsilonGreedy = _EXPLORATION
-    """How the policies explore while they train."""
 
     shares_learner: ClassVar[bool] = True
+
+    def recipe(self, task: Task) -> Mapping[str, Any]:
+        # Epsilon stays high: what pays may take a rare choice from several members at once, and
+        # the later stages of a task are only met once the first is learned.
+        schedules = {"epsilon": task.falling(1.0, 0.3, 1 / 10), "lr": task.falling(2e-3, 7e-4, 1 / 2)}
+        return {**super().recipe(task), **schedules}
 
     @property
     def needs_team_records(self) -> bool:

@@ -121,7 +121,7 @@ class Grid:
                 parse_matchmaker(plan.run_config.matchmaking)
         except SettingsError as error:
             raise SettingsError(f"with {words(varied)}: {error}" if varied else error) from None
-        if plan.chooses_method and "mains" in varied and "matchmaking" not in plan.arguments:
+        if self._league and "mains" in varied and "matchmaking" not in plan.arguments:
             warnings.warn(
                 "the matchmaking that is chosen for a game may differ between one main and "
                 "several; give --matchmaking to vary mains alone",
@@ -214,9 +214,8 @@ def _settings(plan: Plan) -> dict[str, str]:
         holds_players = name in ("policies", "opponents", "eval_against", "hooks")
         if name in unstored or (holds_players and not is_whole(encode(value))):
             settings[f"{name} (object)"] = _digest(_content(value))
-    if plan.chooses_method:  # The plan holds PPO until the run itself has looked at the game.
-        settings |= {name: _CHOSEN for name in ("algo", "num_envs") if name not in plan.arguments}
-    return settings
+    # The plan has stand-ins for these, until the run itself has looked at the env.
+    return settings | {name: _CHOSEN for name in ("algo", "num_envs") if name not in plan.arguments}
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:

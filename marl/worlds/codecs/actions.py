@@ -26,6 +26,8 @@ from marl.worlds.codecs.parts import (
 
 RULED_OUT = -1e6
 """A mask with values this low is one to add to logits, in which 0 stands for a legal action."""
+NO_BOUND = 1e30
+"""A bound as wide as float32 means no bound, and the env expects ordinary numbers."""
 _BIT: Space[Any] = spaces.Discrete(2)
 
 
@@ -115,8 +117,7 @@ class ActionCodec:
     def random_reals(self, count: int, rng: np.random.Generator) -> Array:
         """[count, reals]: uniform between bounds, and otherwise standard normal."""
         low, high = self.real_bounds()
-        # A bound as wide as float32 means no bound, and the env expects ordinary numbers.
-        bounded = np.maximum(np.abs(low), np.abs(high)) < 1e30
+        bounded = np.maximum(np.abs(low), np.abs(high)) < NO_BOUND
         shape = count, self.reals
         inside = rng.uniform(np.where(bounded, low, 0), np.where(bounded, high, 0), shape)
         return np.where(bounded, inside, rng.normal(size=shape))

@@ -1,0 +1,109 @@
+"""A little random play, by which a run's default settings are chosen."""
+
+import math
+import random
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from marl.distributed.communicator import Communicator
+from marl.evaluation.layout import starting_layout
+from marl.sampling.episodes import Episodes
+from marl.sampling.naming import Teams
+from marl.settings.per_policy import Naming
+from marl.settings.run import RunSettings
+from marl.settings.task import Task
+from marl.worlds import EnvSource, Worlds, trial
+from marl.worlds.adapters import open_local
+from marl.worlds.base import NO_WORLDS
+from marl.worlds.child import START_SECONDS, Child, attempts
+from marl.worlds.faults import ENV_ERRORS, Warner
+from marl.worlds.first_round import random_orders
+from marl_envs.registry import is_native
+from marl_envs.ticks import ENDED, TERMINATED, TRUNCATED
+
+_MOST_TICKS, _ENOUGH_TICKS, _MOST_DECISIONS = 512, 200, 20_000
+_ONLY_WORLD = np.zeros(1, np.int64)
+Findings = Iterator[dict[str, Any]]
+"""The fields of a Task, as they are known after each tick."""
+
+
+def survey(
+    source: EnvSource, run: RunSettings, teams: Naming | None = None, *, rivals: bool = False
+) -> Task:
+    """Plays one world from fixed seeds. With `rivals`, it also finds the size of the teams.
+
+    A user's env plays in a child process, where it changes nothing that the run will see. A fault
+    ends the survey early, and the run itself then meets and reports it.
+    """
+    play = partial(_play, run.max_ticks, teams, rivals)
+    found: dict[str, Any] = {}
+    if is_native(source.reference or ""):
+        with warnings.catch_warnings(action="ignore"), suppress(*ENV_ERRORS):
+            for so_far in play(source):
+                found = so_far
+    else:
+        job = partial(_play_in_child, play, min(run.timeout, START_SECONDS))
+        for ended in attempts(job, source, silent=True):
+            found = ended.reply or found
+            if not (ended.lacked_threads and (ended.hung or not found)):
+                break
+    return Task(steps=run.steps, warm_start=run.start_from is not None, **found)
+
+
+def _play_in_child(
+    play: Callable[[EnvSource], Findings], timeout: float, source: EnvSource, child: Child
+) -> None:
+    trial.divert_logs(child.folder)
+    random.seed(0)
+    np.random.seed(0)
+    child.end_after(trial.BLOCKED_SECONDS if child.lacks_threads else START_SECONDS)
+    for so_far in play(source):
+        child.reply(so_far)
+        child.end_after(trial.BLOCKED_SECONDS if child.lacks_threads else timeout)
+
+
+def _play(max_ticks: int | None, teams: Naming | None, rivals: bool, source: EnvSource) -> Findings:
+    worlds = open_local(source, 1, infos=False, states=False, first_world=0, warner=Warner())
+    with closing(worlds):
+        if not rivals:
+            yield from _random_games(worlds, max_ticks)
+            return
+        naming = Teams(teams, worlds.teams)
+        layout = starting_layout(worlds, Episodes(1, 0, 1, 0), naming, Communicator())
+        members = Counter(starter.team for starter in layout.starters)
+        for found in _random_games(worlds, max_ticks):
+            later = 1 if layout.solo else found["agents"] / len(members)
+            yield found | {"team_size": max(later, *members.values())}
+
+
+def _random_games(worlds: Worlds, max_ticks: int | None) -> Findings:
+    rng, lengths, movers, agents = np.random.default_rng(0), list[int](), list[int](), list[int]()
+    tick, length, truncated = worlds.advance(NO_WORLDS, [], _ONLY_WORLD, _ONLY_WORLD), 0, 0
+    while len(movers) < (_ENOUGH_TICKS if lengths else _MOST_TICKS):
+        orders, length = random_orders(worlds, tick, rng), length + 1
+        movers.append(sum(len(order.slot) for order in orders))
+        agents.append(sum(int((group.flags & ENDED == 0).sum()) for group in tick.groups))
+        shapes = [[leaf.shape or () for _, leaf in kind.obs.leaves] for kind in worlds.kinds]
+        yield {
+            "agents": max(sum(agents) / len(agents), 1),
+            "movers": max(sum(movers) / len(movers), 1),
+            "turn_based": max(movers) <= 1,
+            "ticks": sum(lengths) / len(lengths) if lengths else 2 * length,
+            "time_limited": 2 * truncated > len(lengths),
+            "inputs": max((sum(map(math.prod, each)) for each in shapes), default=1),
+            "native": bool(worlds.teams),
+        }
+        if sum(movers) > _MOST_DECISIONS:
+            return
+        tick = worlds.advance(_ONLY_WORLD, orders, NO_WORLDS, NO_WORLDS)
+        if len(tick.done) or length == max_ticks:
+            endings = (group.flags & (TERMINATED | TRUNCATED) for group in tick.groups)
+            truncated += not len(tick.done) or any(TRUNCATED in flags for flags in endings)
+            lengths, length = [*lengths, length], 0
+            tick = worlds.advance(NO_WORLDS, [], _ONLY_WORLD, np.array([len(lengths) + 1]))
