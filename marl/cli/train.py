@@ -306,7 +306,9 @@ def _print_config(plan: Plan) -> None:
     try:
         with stdout_kept_clean():
             if config.league:
-                config, _ = with_league_defaults(config, given, has_opponents=bool(config.opponents))
+                config, _ = with_league_defaults(
+                    config, given, has_opponents=bool(config.opponents)
+                )
             else:
                 source = EnvSource(config.env, config.env_args, config.mask)
                 config = with_defaults(config, survey(source, config.run), given)

@@ -46,7 +46,6 @@ class Plan:
     """The same with defaults. A league that has yet to choose its method has PPO here."""
 
 
-
 def make_plan(given: Mapping[str, Any], league: bool) -> Plan:
     """Values may be text, as in a flag. They override those of the file that `config` names."""
     given = {name: value for name, value in given.items() if value is not None or _may_unset(name)}

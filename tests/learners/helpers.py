@@ -14,7 +14,9 @@ from marl.settings.task import Task
 def learner_for(policy, algo, comm=None):
     """Trains a copy of the policy."""
     own = copy.deepcopy(policy)
-    return algo.make_learner(LearnerContext("main", own, algo.for_task(Task()), comm or Communicator(), 0))
+    return algo.make_learner(
+        LearnerContext("main", own, algo.for_task(Task()), comm or Communicator(), 0)
+    )
 
 
 def update(learner, batch, steps=0):

@@ -161,7 +161,9 @@ class ActorCriticLearner(Learner[Algo]):
     def _outputs(self, batch: Batch, lengths: Array | None) -> Outputs:
         if self._prepared:
             return self._prepared(batch, value=self._has_own_values)[0]
-        outputs: Outputs = self.policy(batch, lengths, value=self._has_own_values and not self._central)
+        outputs: Outputs = self.policy(
+            batch, lengths, value=self._has_own_values and not self._central
+        )
         if self._central is None:
             return outputs
         values = self._central(self._central.inputs(outputs.features, batch))[0]

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from marl.algorithms.base import Algorithm, Momentum, Optimiser, Rows, Span
 from marl.errors import SettingsError
-from marl.settings.base import AUTO, Count, Positive, Share, Weight, is_auto
+from marl.settings.base import AUTO, Count, Positive, Share, Weight
 from marl.settings.schedule import Linear
-from marl.settings.task import Task, round_size, rounded
+from marl.settings.task import Task, round_size
 
 if TYPE_CHECKING:
     from torch import Tensor

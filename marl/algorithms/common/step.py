@@ -173,7 +173,9 @@ class GradientStep:
             self._parameters, self.gradients, self._moments, self._muon_rows, strict=True
         ):
             if rows:
-                direction = gradient.lerp(moments[0].lerp_(gradient, 1 - self._momentum), self._momentum)
+                direction = gradient.lerp(
+                    moments[0].lerp_(gradient, 1 - self._momentum), self._momentum
+                )
                 step = orthogonalised(direction.flatten(1)).reshape(weight.shape)
                 weight.sub_(step, alpha=STEP_SCALE * lr)
             else:

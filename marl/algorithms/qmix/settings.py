@@ -41,7 +41,10 @@ class TeamQLearning(QLearning):
     def recipe(self, task: Task) -> Mapping[str, Any]:
         # Epsilon stays high: what pays may take a rare choice from several members at once, and
         # the later stages of a task are only met once the first is learned.
-        schedules = {"epsilon": task.falling(1.0, 0.3, 1 / 10), "lr": task.falling(2e-3, 7e-4, 1 / 2)}
+        schedules = {
+            "epsilon": task.falling(1.0, 0.3, 1 / 10),
+            "lr": task.falling(2e-3, 7e-4, 1 / 2),
+        }
         return {**super().recipe(task), **schedules}
 
     @property
