@@ -136,14 +136,15 @@ def _gather(table: dict[str, Any], names: Collection[str], path: Path, algo: str
         tables.remove("net")
     for title in tables:
         kind = _TABLES.get(title) or find_algorithm(algorithms[title])
-        section = _section(title, kind, table[title], names)
-        if twice := [key for key in section if key in config.values]:
-            raise SettingsError(f"{twice[0]} is set both at the top level and in [{title}]")
+        written = table[title]
         if version in (1, 2):
             from marl.runs.migrations import with_earlier_behaviour  # This imports numpy.
 
-            earlier = with_earlier_behaviour(kind.__name__, section)
-            section = {key: value for key, value in earlier.items() if key not in config.values}
+            earlier = with_earlier_behaviour(kind.__name__ if version == 1 else "", written)
+            written = {k: v for k, v in earlier.items() if k in written or k not in config.values}
+        section = _section(title, kind, written, names)
+        if twice := [key for key in section if key in config.values]:
+            raise SettingsError(f"{twice[0]} is set both at the top level and in [{title}]")
         if title in algorithms:
             config.algorithms[title] = section
         else:
