@@ -12,17 +12,16 @@ from typing import Any
 import numpy as np
 
 from marl.distributed.communicator import Communicator
+from marl.errors import MarlError
 from marl.evaluation.layout import starting_layout
 from marl.sampling.episodes import Episodes
 from marl.sampling.naming import Teams
 from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
 from marl.settings.task import Task
-from marl.worlds import EnvSource, Worlds, trial
-from marl.worlds.adapters import open_local
+from marl.worlds import EnvSource, Worlds, open_worlds, trial
 from marl.worlds.base import NO_WORLDS
 from marl.worlds.child import START_SECONDS, Child, attempts
-from marl.worlds.faults import ENV_ERRORS, Warner
 from marl.worlds.first_round import random_orders
 from marl_envs.registry import is_native
 from marl_envs.ticks import ENDED, TERMINATED, TRUNCATED
@@ -44,7 +43,7 @@ def survey(
     play = partial(_play, run.max_ticks, teams, rivals)
     found: dict[str, Any] = {}
     if is_native(source.reference or ""):
-        with warnings.catch_warnings(action="ignore"), suppress(*ENV_ERRORS):
+        with warnings.catch_warnings(action="ignore"), suppress(MarlError):
             for so_far in play(source):
                 found = so_far
     else:
@@ -69,7 +68,7 @@ def _play_in_child(
 
 
 def _play(max_ticks: int | None, teams: Naming | None, rivals: bool, source: EnvSource) -> Findings:
-    worlds = open_local(source, 1, infos=False, states=False, first_world=0, warner=Warner())
+    worlds = open_worlds(source, 1)
     with closing(worlds):
         if not rivals:
             yield from _random_games(worlds, max_ticks)
