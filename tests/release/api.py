@@ -2,20 +2,22 @@
 
 `python -m tests.release.api` brings public-api.txt up to date, and refuses if that would break a
 promise. To break one on purpose, delete its line, and give the upgrade step in CHANGELOG.md.
-A line is a name, or a name with its parameters; `=` marks those that may be left out.
+A line is a name, or a name with its parameters; `=` marks those that may be left out. `A < B` says
+that A is a subclass of B, whose members are not listed again. Nor are settings that a constructor
+lists.
 """
 
 import importlib
 import inspect
 import re
 import sys
+from collections import ChainMap
 from pathlib import Path
 
 from marl.algorithms import PATHS
 from marl.algorithms.common.step import GradientStep
 from marl.cli.commands import OPTIONS
 from marl.cli.flags import flags_of
-from marl.cli.imitate import ImitateOptions
 from marl.cli.sweep import SweepOptions
 from marl.cli.train import training_flags
 from marl.data.batch import Transition
@@ -30,8 +32,7 @@ from marl.policies.network import NetworkSpec, Outputs
 from marl.policies.store import StoreStats
 from marl.sampling.episodes import LifeRecord
 from marl.sampling.rollout_loop import Rollout
-from marl.settings.base import spelled
-from marl.settings.net import Net
+from marl.settings.base import Settings, hints, spelled
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.testing.findings import Population
 from marl_envs.compiled import kernel
@@ -60,12 +61,15 @@ MADE_BY_US = {"Batch", "CheckReport", "Episode", "Field", "Finding", "Rating", "
 # Internal members whose names the docs use for something else.
 INTERNAL = {
     "Actor": "load",
-    "Communicator": "close",
+    "BestResponse": "of",
+    "Communicator": "close command writes",
     "NetworkSpec": "head",
     "Observations": "lives",
     "Group": "infos",
     "PayoffTable": "record",
+    "PayoffTable": "add",
     "Policy": "fused values",
+    "Run": "arena",
     "Scripted": "act",
 }
 SPECIAL = re.compile(r"__(call|contains|delitem|enter|exit|getitem|iter|len)__")
@@ -106,10 +110,15 @@ def constructor(kind):
     return f"({', '.join(w for w in signature(kind)[1:-1].split(', ') if w not in hidden)})"
 
 
-def describe(name, value):
+def describe(name, value, classes=()):
+    """`classes` are the public ones, as (name, class)."""
     if isinstance(value, type):
         yield name + constructor(value)
-        yield from (f"{name}.{member}" for member in members(value))
+        bases = {other: kind for other, kind in classes if kind in value.__mro__[1:]}
+        yield from (f"{name} < {other}" for other in bases)
+        implied = {member for kind in bases.values() for member in members(kind)}
+        implied.update(hints(value) if issubclass(value, Settings) else ())
+        yield from (f"{name}.{member}" for member in members(value) if member not in implied)
     else:
         yield name + (signature(value) if callable(value) else "")
         if name.endswith(("BOTS", "SCENARIOS")):
@@ -117,38 +126,53 @@ def describe(name, value):
 
 
 def command_line():
-    flags = {command: [flags_of(options)] for command, options in OPTIONS.items()}
-    flags["sweep"] = [flags_of(SweepOptions)]
-    flags["imitate"] = [*map(flags_of, (ImitateOptions, ImitationSettings, Net))]
-    for command in ("train", "league"):
-        flags[command] = training_flags(command == "league", *PATHS).values()
-    for command, groups in flags.items():
-        for flag in {name: group[name] for group in groups for name in group}.values():
+    flags = {command: flags_of(options) for command, options in OPTIONS.items()}
+    flags["sweep"] = flags_of(SweepOptions)
+    train, league = (ChainMap(*training_flags(each, *PATHS).values()) for each in (False, True))
+    flags["train and league"] = {name: train[name] for name in train if name in league}
+    flags["train"] = {name: train[name] for name in train if name not in league}
+    flags["league"] = {name: league[name] for name in league if name not in train}
+    for command, own in flags.items():
+        for flag in own.values():
             yield f"$ marl {command} {flag.name.upper() if flag.positional else spelled(flag.name)}"
 
 
 def shown_in_docs(lines):
-    """What the API reference lists by module, and the members and flags that the manual names."""
+    """What the API reference lists by module, and the members and flags that the manual names.
+
+    A member counts where code uses it as one, or where it starts a code span, as in a table. The
+    same word as a variable or in a comment does not.
+    """
     code = [path.read_text("utf-8") for path in (ROOT / "examples").glob("*.*")]
     for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
-        if page.name != "architecture.md":
+        if page.name not in ("architecture.md", "glossary.md"):
             code += re.findall(r"(?s)```.*?```|`[^`]+`", page.read_text("utf-8"))
-    words = set(re.findall(r"[\w-]+", " ".join(code))) | set(re.findall(r"\w+", " ".join(code)))
+    text = "\n".join(code)
+    words = {*re.findall(r"[\w-]+", text)}
+    members = {*re.findall(r"""(?m)(?:^`|\.|def |\[")(\w+)""", text)}
+    members |= {*re.findall(r"(\w+)=", text), *re.findall(r"(?m)^    (\w+) = ", text)}
+    members |= {word[2:].replace("-", "_") for word in words if word.startswith("--")}
 
     def shown(line):
         path = line.partition("(")[0]
         name = re.findall(r"[\w-]+", path)[-1]
-        return path.rpartition(".")[0] in MODULES or name in words or SPECIAL.fullmatch(name)
+        if path.rpartition(".")[0] in MODULES or " < " in path or SPECIAL.fullmatch(name):
+            return True
+        return name in (members if re.search(r"[A-Z]\w*>?\.\w+$", path) else words)
 
     return filter(shown, lines)
 
 
 def current():
     lines = [*command_line(), *(f"env {name}" for name in NATIVE_ENVS)]
-    for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
-            if not inspect.ismodule(value := getattr(module, name)):
-                lines += describe(f"{module.__name__}.{name}", value)
+    public = {
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in map(importlib.import_module, MODULES)
+        for name in module.__all__
+    }
+    classes = [(name, value) for name, value in public.items() if isinstance(value, type)]
+    for name, value in public.items():
+        lines += () if inspect.ismodule(value) else describe(name, value, classes)
     rng = importlib.import_module("marl_envs.rng")
     for name in ("below", "new_streams", "uniform"):
         lines += describe(f"marl_envs.rng.{name}", getattr(rng, name))
