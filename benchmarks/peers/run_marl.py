@@ -16,7 +16,7 @@ def main(trial):
         gae_lambda=shared.LAMBDA,
         clip=shared.CLIP,
         entropy_coef=shared.ENTROPY_WEIGHT,
-        action_floor=0,
+        optimiser="adam",
         value_coef=2 * shared.VALUE_WEIGHT,
         max_grad_norm=shared.MAX_GRAD_NORM,
     )

@@ -29,6 +29,7 @@ from marl.runs.plan import (
     default_exploration,
     make_plan,
 )
+from marl.runs.run_config import RunConfig
 from marl.settings.base import Settings, hints, spelled
 from marl.settings.exploration import EpsilonGreedy
 from marl.settings.net import Net, own_net
@@ -294,24 +295,33 @@ def _summarise(league: "League") -> None:
     )
 
 
-def _print_config(plan: Plan) -> None:
-    from marl.cli.output import stdout_kept_clean
-    from marl.league.defaults import with_league_defaults
-    from marl.runs.config_file import config_text
+def _chosen_config(plan: Plan) -> RunConfig:
+    """As the run itself would complete it."""
     from marl.training.defaults import with_defaults
     from marl.training.survey import survey
     from marl.worlds import EnvSource
 
     config, given = plan.run_config, plan.arguments
+    if config.run.start_from:
+        from marl.training.launch import with_stored_net
+
+        config = with_stored_net(config, "net" in given)
+    if config.league:
+        from marl.league.defaults import with_league_defaults
+
+        return with_league_defaults(config, given, has_opponents=bool(config.opponents))[0]
+    source = EnvSource(config.env, config.env_args, config.mask)
+    return with_defaults(config, survey(source, config.run), given)
+
+
+def _print_config(plan: Plan) -> None:
+    from marl.cli.output import stdout_kept_clean
+    from marl.runs.config_file import config_text
+
+    config, given = plan.run_config, plan.arguments
     try:
         with stdout_kept_clean():
-            if config.league:
-                config, _ = with_league_defaults(
-                    config, given, has_opponents=bool(config.opponents)
-                )
-            else:
-                source = EnvSource(config.env, config.env_args, config.mask)
-                config = with_defaults(config, survey(source, config.run), given)
+            config = _chosen_config(plan)
     except MarlError as error:
         warnings.warn(f"nothing can be chosen for the env: {error}", stacklevel=1)
     text = config_text(config)

@@ -1,8 +1,7 @@
-"""Ranks that torchrun started, on any machines; and each rank's device."""
+"""Ranks that torchrun started, on any machines."""
 
 import contextlib
 import os
-import warnings
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -13,7 +12,7 @@ import torch.distributed as dist
 
 from marl.data.batch import Array
 from marl.distributed.communicator import Communicator, T
-from marl.errors import SettingsError, TrainingError
+from marl.errors import TrainingError
 
 
 class RankLost(TrainingError):
@@ -89,31 +88,3 @@ def join_torchrun(timeout: float) -> Communicator:
             "and name the network interface between them in GLOO_SOCKET_IFNAME"
         ) from error
     return GroupCommunicator(group, int(os.environ["LOCAL_RANK"]))
-
-
-def choose_device(setting: str, comm: Communicator) -> torch.device:
-    """One GPU per rank of a machine. "auto" takes the CPU unless every rank's GPU works."""
-    if setting == "cpu":
-        return torch.device("cpu")
-    index = int(setting.partition(":")[2] or 0) + comm.local_rank
-    fault = _gpu_fault(index)
-    if setting == "auto":
-        faults, counts = zip(*comm.gather((fault, torch.cuda.device_count())), strict=True)
-        if cause := next(filter(None, faults), None):
-            if any(counts) and comm.writes:
-                warnings.warn(f"training on the CPU, since a rank needs {cause}", stacklevel=2)
-            return torch.device("cpu")
-    elif fault:
-        raise SettingsError(f"device={setting!r} needs {fault}; use device='cpu'")
-    return torch.device("cuda", index)
-
-
-def _gpu_fault(index: int) -> str | None:
-    if index >= (count := torch.cuda.device_count()):
-        return f"GPU {index}, but torch finds {count} CUDA GPUs here"
-    # Torch also counts a GPU whose driver is too old, that it has no kernels for, or that is full.
-    try:
-        torch.ones(1, device=torch.device("cuda", index)).sum().item()
-    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
-        return f"GPU {index}, which torch cannot use: {' '.join(str(error).split())}"
-    return None

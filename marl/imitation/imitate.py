@@ -13,7 +13,7 @@ import numpy as np
 
 from marl.algorithms.actor_critic.settings import PPO
 from marl.distributed.communicator import Communicator
-from marl.distributed.ranks import choose_device
+from marl.distributed.devices import Devices
 from marl.imitation.cloner import Cloner
 from marl.imitation.data_set import Selection, by_policy, hold_out, read_folder
 from marl.imitation.game_files import GameFile, as_folder
@@ -125,7 +125,7 @@ def _cloner(name: str, lives: list[Selection], net: Net, options: ImitationSetti
     sizes = info_sizes(net, info_example(lives, list(net.info_keys)))
     spaces, net = lives[0].spaces, dataclasses.replace(net, info_keys=sizes or ())
     policy = Policy(spaces.obs.space, spaces.action.space, net, seed=options.seed)
-    policy.to(choose_device(options.device, Communicator()))
+    policy.to(Devices(options.device, Communicator()).for_network(policy))
     return Cloner(name, policy, options, fitted, held_out or fitted)
 
 

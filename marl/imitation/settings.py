@@ -37,7 +37,7 @@ class ImitationSettings(Settings):
     seed: Whole = 0
     """Seeds the networks, the order of the rows and the choice of held-out games."""
     device: str = "auto"
-    """"cpu", "cuda", "cuda:N", or "auto" for a GPU where there is one."""
+    """"cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one and the network is large."""
     threads: Some = 1
     """Torch threads. More help only large networks on idle cores."""
 

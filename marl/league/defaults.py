@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from marl.algorithms.actor_critic.settings import PPO
 from marl.algorithms.klent.settings import KLENT
+from marl.evaluation.partners import find_partners
 from marl.runs.run_config import RunConfig
 from marl.search.examination import examine
 from marl.settings.base import hints
@@ -24,14 +25,24 @@ def with_league_defaults(
     """The config with all that is not `given` chosen, and a line on the algorithm if that was."""
     source, league, reason = EnvSource(config.env, config.env_args, config.mask), config.league, ""
     assert league is not None
-    task = survey(source, config.run, config.teams, rivals=True)
-    task = dataclasses.replace(task, self_play=True)
+    task = dataclasses.replace(_survey_with_partners(source, config), self_play=True)
     if "algo" not in given:
         config, task, reason = _with_algorithm(config, task, given, source)
     others = has_opponents or league.mains + league.main_exploiters + league.league_exploiters > 1
     if config.matchmaking is None and task.team_size == 1 and not others:
         config = dataclasses.replace(config, matchmaking=_MOSTLY_SELF_PLAY)
     return with_defaults(config, task, given), reason
+
+
+def _survey_with_partners(source: EnvSource, config: RunConfig) -> Task:
+    """Among more than two teams, the league will join those that share a reward."""
+    task = survey(source, config.run, config.teams, rivals=True)
+    if config.teams is None and config.outcome is None and task.agents > 2 * task.team_size:
+        workers = min(config.run.workers or config.run.worker_restarts, 1)
+        one_world = dataclasses.replace(config.run, num_envs=1, ranks=1, workers=workers)
+        if teams := find_partners(source, one_world, rivals=True):
+            return survey(source, config.run, teams, rivals=True)
+    return task
 
 
 def _with_algorithm(

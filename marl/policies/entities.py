@@ -114,7 +114,8 @@ class EntityEncoder(nn.Module):
         weights, values = [*chain(*found)], items.values
         fits = gate.takes(self.mlp, values) and all(map(gate.suits, [context, *weights]))
         if not (fits and all(found) and gate.are_plain([self, *mlps])) or values.requires_grad:
-            return self(items, context)
+            embedded: Sequence[Tensor] = self(items, context)
+            return embedded
         ends = np.cumsum([mlp.size for mlp in mlps])
 
         def by_mlp(flat: Array) -> dict[MLP, Array]:

@@ -31,7 +31,7 @@ class RunSettings(Settings):
     ranks: Some = 1
     """Processes that each sample and learn. Under torchrun, its world size is used."""
     device: str = "auto"
-    """"cpu", "cuda", "cuda:N", or "auto" for a GPU where there is one."""
+    """"cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one and the network is large."""
     threads: Some = 1
     """Torch threads per rank. More help only large networks on idle cores."""
     fused: bool = True

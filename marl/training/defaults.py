@@ -28,18 +28,7 @@ def has_open_settings(config: RunConfig) -> bool:
 
 def with_defaults(config: RunConfig, task: Task, given: Collection[str]) -> RunConfig:
     """`given` names the run's own settings that stay. Other settings say "auto" if they do not."""
-    algos, nets = config.algo, config.net
-
-    def chosen_net(name: str, net: Net) -> Net:
-        algo: Algorithm = for_policy(algos, name) or each(algos)[0]
-        layers = algo.default_net.hidden
-        return filled(net, algo.recipe(task) if is_auto(layers) else {"hidden": layers})
-
-    if isinstance(nets, Mapping):
-        rest = {} if isinstance(algos, Mapping) else {"*": algos.default_net}
-        nets = {name: chosen_net(name, net) for name, net in {**rest, **nets}.items()}
-    else:
-        nets = chosen_net("*", nets)
+    algos, nets = config.algo, _chosen_nets(config, task)
     if isinstance(algos, Mapping):
         algos = {name: algo.for_task(task) for name, algo in algos.items()}
     else:
@@ -51,6 +40,26 @@ def with_defaults(config: RunConfig, task: Task, given: Collection[str]) -> RunC
         worlds = default_worlds(source, run, task, batch_size)
         run = dataclasses.replace(run, num_envs=max(worlds, run.ranks))
     return dataclasses.replace(config, algo=algos, net=nets, run=run)
+
+
+def chosen_net(algo: Algorithm, net: Net | None, task: Task) -> Net:
+    layers = algo.default_net.hidden
+    values = algo.recipe(task) if is_auto(layers) else {"hidden": layers}
+    return filled(net or algo.default_net, values)
+
+
+def _chosen_nets(config: RunConfig, task: Task) -> Net | dict[str, Net]:
+    """One net turns into several where the policies' algorithms choose differently."""
+    algos = config.algo if isinstance(config.algo, Mapping) else {"*": config.algo}
+    given = config.net if isinstance(config.net, Mapping) else {"*": config.net}
+    nets = {
+        name: chosen_net(for_policy(algos, name) or each(algos)[0], net, task)
+        for name, net in given.items()
+    }
+    for name, algo in algos.items():
+        if (net := chosen_net(algo, for_policy(given, name), task)) != for_policy(nets, name):
+            nets[name] = net
+    return nets if isinstance(config.net, Mapping) or len(nets) > 1 else nets["*"]
 
 
 def default_worlds(source: EnvSource, run: RunSettings, task: Task, batch_size: int) -> int:

@@ -99,10 +99,7 @@ def new_launch(
     of_algorithm = hints(PPO) if league and "algo" not in given else ()
     run, _ = split_settings(settings, league, (*arguments, *of_algorithm))
     eval_opponents = _eval_opponents(run)
-    run_config = new_run_config(given | settings | run, league)
-    if (start := run_config.run.start_from) and (net := stored_net(start)):
-        net = completed(run_config.net, net) if "net" in given else net
-        given["net"], run_config = net, dataclasses.replace(run_config, net=net)
+    run_config = with_stored_net(new_run_config(given | settings | run, league), "net" in given)
     policies = _policies(given.get("policies", {}), vars(run_config), trust=False)
     return Launch(
         run_config,
@@ -114,6 +111,13 @@ def new_launch(
         hooks=check_hooks(given.get("hooks", ())),
         eval_opponents=eval_opponents,
     )
+
+
+def with_stored_net(config: RunConfig, net_given: bool) -> RunConfig:
+    """What is left open of the net is as in the networks that the run starts from."""
+    if not (config.run.start_from and (net := stored_net(config.run.start_from))):
+        return config
+    return dataclasses.replace(config, net=completed(config.net, net) if net_given else net)
 
 
 def _without_open_workers(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -211,12 +215,12 @@ def _changed_fields(
     stored: Mapping[str, Any], fields: Mapping[str, Any], given: Mapping[str, Any]
 ) -> dict[str, Any]:
     changed = {
-        name: completed(given[name], fields[name])
-        if is_plain(stored[name])
-        else overlaid(fields[name], given[name])
+        name: given[name] if is_plain(stored[name]) else overlaid(fields[name], given[name])
         for name in fields
         if name in given
     }
+    for name in changed.keys() & {"algo", "net"}:
+        changed[name] = completed(changed[name], fields[name])
     if isinstance(nets := changed.get("net"), Mapping):  # Policies that it leaves out keep theirs.
         old = fields["net"]
         changed["net"] = {**(old if isinstance(old, Mapping) else {"*": old}), **nets}

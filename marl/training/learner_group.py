@@ -7,14 +7,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from marl.algorithms.base import Algorithm
 from marl.algorithms.common.learner import Learner, LearnerContext
 from marl.algorithms.common.ring import check_fits, row_bytes
 from marl.algorithms.common.update import run_update
 from marl.data.batch import Array
 from marl.distributed.communicator import Communicator
+from marl.distributed.devices import Devices
 from marl.errors import SettingsError
 from marl.kernels.gate import set_fused
 from marl.policies.extra_inputs import info_sizes
@@ -47,7 +46,7 @@ class LearnerGroup:
     """Each trainable policy has a controller and a learner, which an algorithm may share."""
 
     def __init__(
-        self, run_config: RunConfig, loop: RolloutLoop, comm: Communicator, device: torch.device
+        self, run_config: RunConfig, loop: RolloutLoop, comm: Communicator, devices: Devices
     ) -> None:
         self.policies: dict[str, AnyPolicy] = {}
         self.trained: dict[str, Policy] = {}
@@ -57,7 +56,7 @@ class LearnerGroup:
         """The run's decisions up to the last update."""
         self.folder: Callable[[], Path] | None = None
         self._run_config, self._actors, self._comm = run_config, loop.actors, comm
-        self._device, self._learners = device, dict[str, Learner[Any]]()
+        self._devices, self._learners = devices, dict[str, Learner[Any]]()
         self._newcomers: list[Newcomer] = []
         self.warm_start: WarmStart | None = None
 
@@ -196,7 +195,7 @@ class LearnerGroup:
         return net or self._algo(name).default_net
 
     def prepare(self, policy: Policy) -> Policy:
-        set_fused(policy.to(self._device), self._run_config.run.fused)
+        set_fused(policy.to(self._devices.for_network(policy)), self._run_config.run.fused)
         return policy
 
     def adopt(self, name: str, policy: AnyPolicy) -> None:
@@ -212,6 +211,9 @@ class LearnerGroup:
             return
         algo = self._algo(name)
         algo.check_policy(name, policy)
+        if algo.shares_learner:  # One loss and one optimiser span its policies.
+            allies = (self.trained[x] for x in self.trained if self._algo(x) == algo)
+            policy.to(next(allies, policy).device)
         controller = self._actors.add(
             name,
             policy,

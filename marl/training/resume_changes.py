@@ -15,7 +15,7 @@ from marl.sampling.actor_table import AnyPolicy
 from marl.settings.base import Settings, filled, hints
 from marl.settings.encoding import encode_argument
 from marl.settings.net import Net, has_own_code
-from marl.settings.per_policy import for_policy
+from marl.settings.per_policy import each, for_policy
 
 _NEW_RUN = "leave it out, or start a new run"
 
@@ -24,6 +24,10 @@ def completed(given: Any, stored: Any) -> Any:
     """Settings, or a dict of them, in which what is "auto" has the value that it had before."""
     if isinstance(given, Mapping) and all(isinstance(part, Settings) for part in given.values()):
         return {name: completed(part, for_policy(stored, name)) for name, part in given.items()}
+    if isinstance(given, Settings) and isinstance(stored, Mapping):
+        parts = {name: completed(given, part) for name, part in stored.items()}
+        alike = all(part == each(parts)[0] for part in parts.values())
+        return each(parts)[0] if alike else {"*": given, **parts}
     if not (isinstance(given, Settings) and isinstance(stored, Settings)):
         return given
     if not (isinstance(given, type(stored)) or isinstance(stored, type(given))):

@@ -14,6 +14,7 @@ import numpy as np
 from marl.algorithms.base import Algorithm
 from marl.distributed import ranks
 from marl.distributed.communicator import Communicator
+from marl.distributed.devices import Devices
 from marl.errors import MarlError, SettingsError, TrainingError
 from marl.runs.checkpoint_files import Checkpoint
 from marl.runs.plan import make_plan
@@ -279,10 +280,10 @@ class Trainer:
         self._metrics = Metrics()
         self._target = run.steps if launch.target is None else launch.target
         self._batch_size = max(algo.batch_size for algo in algos)
-        device = ranks.choose_device(run.device, comm)
+        devices = Devices(run.device, comm)
 
         def make_assigner(loop: RolloutLoop) -> PolicyAssigner:
-            self._learner_group = LearnerGroup(run_config, loop, comm, device)
+            self._learner_group = LearnerGroup(run_config, loop, comm, devices)
             self._learner_group.steps = launch.checkpoint.steps if launch.checkpoint else 0
             if run.start_from is not None:
                 self._learner_group.warm_start = WarmStart(

@@ -98,6 +98,7 @@ class WarmStart:
             return problems[0]
         origin = self._started[name] = candidates[problems.index("")]
         set_weights(policy, trees[origin]["weights"])
+        policy.measure_action_bounds(float(trees[origin]["widest_bound"]))
         return ""
 
     def _warn(self, text: str) -> None:

@@ -5,7 +5,7 @@ import torch
 
 import marl
 from marl.distributed.communicator import Communicator
-from marl.distributed.ranks import choose_device
+from marl.distributed.devices import choose_device
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 

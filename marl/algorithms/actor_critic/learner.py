@@ -118,7 +118,9 @@ class ActorCriticLearner(Learner[Algo]):
         if first:
             self.observe_inputs(batch)
         self._prepared = None if self._central else PreparedPolicy.of(self, self.step, batch)
-        team = self._team and self._team.update(rollout, epochs, minibatches, self._critic_lr(lr))
+        team = None
+        if self._team:
+            team = self._team.update(rollout, epochs, minibatches, self._critic_lr(lr))
         if not rows:
             return {}
         batch, explained_variance = self._with_targets(batch, rollout, team)

@@ -30,7 +30,7 @@ def suits_muon(weight: Tensor) -> bool:
 def orthogonalised(matrix: Tensor) -> Tensor:
     """Its singular values moved close to 1 by Newton-Schulz iterations, but for the tiny ones."""
     wide = matrix.shape[0] < matrix.shape[1]
-    tall = (matrix.T if wide else matrix) / (matrix.norm() + _EPSILON)
+    tall: Tensor = (matrix.T if wide else matrix) / (matrix.norm() + _EPSILON)
     for _ in range(_ITERATIONS):
         gram = tall.T @ tall
         tall = tall.addmm(tall, gram.addmm(gram, gram, beta=_B, alpha=_C), beta=_A)
