@@ -84,7 +84,7 @@ def _play(max_ticks: int | None, teams: Naming | None, rivals: bool, source: Env
 def _random_games(worlds: Worlds, max_ticks: int | None) -> Findings:
     rng, lengths, movers, agents = np.random.default_rng(0), list[int](), list[int](), list[int]()
     tick, length, truncated = worlds.advance(NO_WORLDS, [], _ONLY_WORLD, _ONLY_WORLD), 0, 0
-    while len(movers) < (_ENOUGH_TICKS if lengths else _MOST_TICKS):
+    while True:
         orders, length = random_orders(worlds, tick, rng), length + 1
         movers.append(sum(len(order.slot) for order in orders))
         agents.append(sum(int((group.flags & ENDED == 0).sum()) for group in tick.groups))
@@ -98,7 +98,9 @@ def _random_games(worlds: Worlds, max_ticks: int | None) -> Findings:
             "inputs": max((sum(map(math.prod, each)) for each in shapes), default=1),
             "native": bool(worlds.teams),
         }
-        if sum(movers) > _MOST_DECISIONS:
+        if sum(movers) > _MOST_DECISIONS or len(movers) > (
+            _ENOUGH_TICKS if lengths else _MOST_TICKS
+        ):
             return
         tick = worlds.advance(_ONLY_WORLD, orders, NO_WORLDS, NO_WORLDS)
         if len(tick.done) or length == max_ticks:
