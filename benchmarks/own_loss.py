@@ -3,11 +3,13 @@
     python benchmarks/own_loss.py [ROW...] [--against OTHER_VENV/bin/python]
 
 Each row trains on one thread in short turns. With `--against`, a second installation takes turns
-with this one, so that the machine's load is the same for both. It uses only public names, and so
-runs under any release.
+with this one, so that the machine's load is the same for both, and their weights after the first
+updates are compared. Every setting that a release may choose for itself is given.
 """
 
 import argparse
+import dataclasses
+import json
 import statistics
 import subprocess
 import sys
@@ -16,7 +18,31 @@ import time
 from pathlib import Path
 
 SPREAD, BOX = "fast/simple_spread-v4", {"env_args": {"continuous_actions": True}}
-TURNS, TURN_SECONDS = 9, 0.15
+TURNS, TURN_SECONDS, COMPARED_UPDATES = 9, 0.15, 3
+ACTOR_CRITIC = {"gamma": 0.97, "critic": "local", "own_credit": 0.0}
+PPO = ACTOR_CRITIC | {
+    "batch_size": 2048,
+    "epochs": 4,
+    "lr": 1e-3,
+    "optimiser": "adam",
+    "momentum": 0.9,
+    "advantage_scale": "batch",
+    "entropy_coef": 0.04,
+    "kl_coef": 0.0,
+    "reference_every": 80_000,
+    "average_reference": True,
+    "barrier_coef": 0.0,
+    "action_floor": 0.0,
+}
+REGULARISED = PPO | {"batch_size": 8192, "epochs": 1, "kl_coef": 0.3, "barrier_coef": 0.02}
+KLENT = {
+    "batch_size": 4096,
+    "gamma": 1.0,
+    "lr": 3e-3,
+    "optimiser": "adam",
+    "entropy_coef": 0.25,
+    "opening_moves": 0,
+}
 
 
 def rows():
@@ -56,39 +82,55 @@ def rows():
         def make_learner(self, context):
             return OwnLearner(context)
 
-    def trainer(algo, env=SPREAD, **settings):
-        return lambda: marl.Trainer(env, algo, workers=0, device="cpu", **settings)
+    def trainer(kind, settings, env=SPREAD, net=None, **more):
+        """Leaves out the settings that this release does not have."""
+        known = {field.name for field in dataclasses.fields(kind)}
+        algo = kind(**{name: value for name, value in settings.items() if name in known})
+        more |= {"net": marl.Net(**{"hidden": (64, 64)} | (net or {})), "num_envs": 16}
+        return lambda: marl.Trainer(env, algo, workers=0, device="cpu", **more)
 
+    q_learning = {"lr": 2e-3, "exploration": marl.EpsilonGreedy(0.5)}
+    deep, board = {"hidden": (96, 96, 96)}, "fast/connect_four-v3"
     return {
-        "ppo": trainer(marl.PPO()),
-        "own-loss": trainer(DualClipPPO()),
-        "extra-loss": trainer(marl.PPO(extra_loss=small_logits)),
-        "own-learner": trainer(OwnAlgorithm()),
-        "box": trainer(marl.PPO(), **BOX),
-        "a2c": trainer(marl.A2C()),
-        "klent": trainer(marl.KLENT()),
-        "klent-connect-four": trainer(marl.KLENT(), "fast/connect_four-v3"),
-        "regularised": trainer(marl.PPO.regularised()),
-        "team-critic": trainer(marl.PPO(critic="team")),
-        "central-critic": trainer(marl.PPO(critic="central")),
-        "gru": trainer(marl.PPO(), net=marl.Net(recurrent="gru")),
-        "grid-views": trainer(marl.PPO(), "churn/ecosystem-v0"),
-        "dqn": trainer(marl.DQN()),
-        "vdn": trainer(marl.VDN()),
-        "qmix": trainer(marl.QMIX()),
-        "sac": trainer(marl.SAC(), **BOX),
-        "alphazero": trainer(marl.AlphaZero(), "fast/connect_four-v3"),
+        "ppo": trainer(marl.PPO, PPO),
+        "own-loss": trainer(DualClipPPO, PPO),
+        "extra-loss": trainer(marl.PPO, PPO | {"extra_loss": small_logits}),
+        "own-learner": trainer(OwnAlgorithm, {}),
+        "box": trainer(marl.PPO, PPO, **BOX),
+        "a2c": trainer(marl.A2C, ACTOR_CRITIC),
+        "klent": trainer(marl.KLENT, KLENT, net=deep),
+        "klent-connect-four": trainer(marl.KLENT, KLENT, board, deep),
+        "regularised": trainer(marl.PPO, REGULARISED),
+        "team-critic": trainer(marl.PPO, PPO | {"critic": "team"}),
+        "central-critic": trainer(marl.PPO, PPO | {"critic": "central"}),
+        "gru": trainer(marl.PPO, PPO, net={"recurrent": "gru"}),
+        "grid-views": trainer(marl.PPO, PPO, "churn/ecosystem-v0"),
+        "dqn": trainer(marl.DQN, q_learning),
+        "vdn": trainer(marl.VDN, q_learning),
+        "qmix": trainer(marl.QMIX, q_learning),
+        "sac": trainer(marl.SAC, {"warmup": 512}, **BOX),
+        "alphazero": trainer(marl.AlphaZero, {}, board),
     }
 
 
+def weights_of(trainer):
+    policies = (trainer.policies[name] for name in sorted(trainer.policies))
+    return [x for policy in policies for w in policy.parameters() for x in w.flatten().tolist()]
+
+
 def serve():
-    """For each row's name that is read, print the rate of one turn."""
+    """For each row's name that is read, print its early weights, or later the rate of one turn."""
     makers, trainers = rows(), {}
     print(*makers, flush=True)
     for name in map(str.strip, sys.stdin):
         if name not in trainers:
-            trainers[name] = makers[name]()
-            trainers[name].train(12_000)  # Compiles the kernels, and fills a replay.
+            trainer = trainers[name] = makers[name]()
+            for _ in range(COMPARED_UPDATES):
+                trainer.train(1)
+            weights = weights_of(trainer)
+            trainer.train(2048)
+            print(json.dumps(weights), flush=True)
+            continue
         trainer = trainers[name]
         steps, start = trainer.steps, time.process_time()
         while time.process_time() - start < TURN_SECONDS:
@@ -97,17 +139,17 @@ def serve():
 
 
 def measure(names, pythons, folder):
-    """Each row's rates, by installation and then by turn."""
+    """By row and installation: the early weights, and then each turn's rate."""
     command = [Path(__file__).resolve(), "--serve"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": folder}
     servers = [subprocess.Popen([python, *command], **pipes) for python in pythons]
     known = [server.stdout.readline().split() for server in servers]
     rates = {name: [[] for _ in servers] for name in names or known[0]}
-    for _ in range(TURNS):
+    for _ in range(1 + TURNS):
         for name, by_server in rates.items():
             for server, own in zip(servers, by_server, strict=True):
                 print(name, file=server.stdin, flush=True)
-                own.append(float(server.stdout.readline()))
+                own.append(json.loads(server.stdout.readline()))
     for server in servers:
         server.communicate()
     return rates
@@ -128,12 +170,15 @@ def main():
     pythons = [sys.executable, *([Path(given.against).absolute()] if given.against else [])]
     with tempfile.TemporaryDirectory() as folder:
         rates = measure(given.rows, pythons, folder)
+    weights = {name: [own.pop(0) for own in by_server] for name, by_server in rates.items()}
     for name, (ours, *others) in rates.items():
         line = f"{name:<20}{statistics.median(ours):>9,.0f}"
         if "ppo" in rates:
             line += f"  {ratio(ours, rates['ppo'][0]):.2f} of ppo"
         for theirs in others:
             line += f"  {ratio(ours, theirs):.2f} of the other's {statistics.median(theirs):,.0f}"
+            gap = max(abs(one - other) for one, other in zip(*weights[name], strict=True))
+            line += f", weights within {gap:.0e}"
         print(line)
 
 

@@ -85,12 +85,10 @@ class Batch:
     def __getitem__(self, key: Any) -> "Array | Batch":
         if not isinstance(key, str):
             return Batch(self._table, self._index[as_index(key)])
-        if key not in self:
+        columns, index, name = self._table.columns, self._index, key.removeprefix("next_")
+        if name not in columns:
             raise KeyError(f"no column {key!r}; this batch has {self.keys()}")
-        columns, index = self._table.columns, self._index
-        if key.startswith("next_"):
-            key, index = key.removeprefix("next_"), columns["next"][index]
-        return columns[key].take(index, axis=0)
+        return columns[name].take(index if name == key else columns["next"][index], 0)
 
     def info(self, key: str) -> NDArray[np.float32]:
         """The values [rows, size] of one of the policy's `info_keys`, as it saw them."""

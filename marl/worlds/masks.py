@@ -109,7 +109,7 @@ class MaskReader:
         nested = is_mapping(observations[0])
         if self._first_look:
             self._warn_of_bare_mask(codec, agents[0], observations[0], infos.get(agents[0]))
-        if not self._always:
+        if not (self._always or (nested and len(agents) < 3 and "action_mask" in observations[0])):
             try:
                 if not nested and not any(infos.values()):
                     return None

@@ -14,7 +14,7 @@ from marl import PerWorld
 from marl.errors import EnvError
 from marl.worlds import EnvSource, env_style, open_worlds, starting_groups
 from marl.worlds.adapters import entries
-from marl.worlds.adapters.turns import TurnWorld
+from marl.worlds.adapters.turns import TurnDriver, TurnWorld
 from marl.worlds.adapters.world import World
 from tests.worlds.envs import BOX, THREE, Counter, Script, frame, vec
 from tests.worlds.play import column, plain, play, show
@@ -288,6 +288,8 @@ def test_the_old_api_is_named_with_its_remedy(make):
 def test_the_short_cut_for_plain_moves_changes_no_tick(make, monkeypatch):
     quick = play(make, 120, count=3, infos=True)
     monkeypatch.setattr(TurnWorld, "step", World.step)
+    monkeypatch.setattr(TurnWorld, "record", World.record)
+    monkeypatch.setattr(TurnDriver, "next_mover_among", lambda *_: None)
     monkeypatch.setattr("marl.worlds.adapters.turns._bookkeeper", lambda env: env)
     monkeypatch.setattr(entries, "_FEW_ROWS", 0)
     assert plain(quick) == plain(play(make, 120, count=3, infos=True))

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import struct
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from pettingzoo import AECEnv, ParallelEnv
 
 _TYPE = pyspiel.GameType
 _SEED_PARAMETERS = ("rng_seed", "seed")
+_FLOAT, _FLAG = np.dtype(np.float32), np.dtype(np.int8)
 
 
 def register_with_pettingzoo() -> None:
@@ -103,7 +105,10 @@ class OpenSpielGame:
             for agent in self._seats
         }
         self._action_spaces = {agent: Discrete(self._moves) for agent in self._seats}
-        self._rng = np.random.default_rng()
+        self._view_format = f"{self._width}f"
+        self._one_hots: list[list[float]] = np.eye(len(self._seats)).tolist()
+        self._rolls_own_dice = kind.chance_mode == _TYPE.ChanceMode.SAMPLED_STOCHASTIC
+        self._dice: np.random.Generator | int = int(np.random.default_rng().integers(2**63))
 
     def observation_space(self, agent: str) -> Dict:
         return self._observation_spaces[agent]
@@ -117,11 +122,15 @@ class OpenSpielGame:
     def observation_at(self, position: Any, seat: int) -> dict[str, Any]:
         """The game's tensor and then the seat, one-hot, since many tensors leave the seat out."""
         tensor = position.information_state_tensor if self._recalls else position.observation_tensor
-        view, mask = np.zeros(self._width, np.float32), np.zeros(self._moves, np.int8)
-        view[: -len(self._seats)] = tensor(seat)
-        view[seat - len(self._seats)] = 1
-        mask[position.legal_actions(seat)] = 1
-        return {"observation": view, "action_mask": mask}
+        # Numpy takes longer to read these lists than the game takes to make them.
+        view = bytearray(struct.pack(self._view_format, *tensor(seat), *self._one_hots[seat]))
+        mask = bytearray(self._moves)
+        for move in position.legal_actions(seat):
+            mask[move] = 1
+        return {
+            "observation": np.frombuffer(view, _FLOAT),
+            "action_mask": np.frombuffer(mask, _FLAG),
+        }
 
     def action_name(self, agent: str, action: int) -> str:
         return str(self.position.action_to_string(self._seats[agent], action))
@@ -143,20 +152,25 @@ class OpenSpielGame:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Pickling a position, as `deepcopy` would, replays its whole game."""
-        shared = (self.game, self._observation_spaces, self._action_spaces)
+        shared = (self.game, self._observation_spaces, self._action_spaces, self._one_hots)
         memo |= {id(value): value for value in shared} | {id(self.position): self.position.clone()}
         twin = copy.copy(self)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
+    def _rng(self) -> np.random.Generator:
+        """Made from its seed at the first roll, as that takes longer than several moves."""
+        if not isinstance(self._dice, np.random.Generator):
+            self._dice = np.random.default_rng(self._dice)
+        return self._dice
+
     def _deal(self, seed: int | None) -> None:
         if seed is not None:
-            self._rng = np.random.default_rng(seed)
-        kind = self.game.get_type()
-        if kind.chance_mode == _TYPE.ChanceMode.SAMPLED_STOCHASTIC:
-            # Such a game rolls its own dice, from a seed among its parameters.
+            self._dice = seed
+        if self._rolls_own_dice:  # From a seed among its parameters.
+            kind = self.game.get_type()
             names = [name for name in _SEED_PARAMETERS if name in kind.parameter_specification]
-            seeds = {name: int(self._rng.integers(2**31)) for name in names}
+            seeds = {name: int(self._rng().integers(2**31)) for name in names}
             self.game = pyspiel.load_game(kind.short_name, seeds | self._parameters)
         self.position = self.game.new_initial_state()
         self.agents = list(self.possible_agents)
@@ -166,7 +180,7 @@ class OpenSpielGame:
     def _roll_dice(self) -> None:
         while self.position.is_chance_node():
             outcomes = self.position.chance_outcomes()
-            self.position.apply_action(pyspiel.sample_action(outcomes, self._rng.random())[0])
+            self.position.apply_action(pyspiel.sample_action(outcomes, self._rng().random())[0])
 
     def _checked(self, agent: str, action: Any) -> int:
         """Many games do not check a move, and then crash or go on from a broken position."""
@@ -177,6 +191,8 @@ class OpenSpielGame:
     def _payments(self) -> dict[str, float]:
         """From returns, since `rewards()` forgets a payment at each roll of the dice."""
         before, self._paid = self._paid, self.position.returns()
+        if self._paid == before:
+            return dict.fromkeys(self._seats, 0.0)
         return {agent: self._paid[seat] - before[seat] for agent, seat in self._seats.items()}
 
 
@@ -184,6 +200,7 @@ class TurnBasedGame(OpenSpielGame, AECEnv):  # type: ignore[misc]
     def reset(self, seed: int | None = None, options: Any = None) -> None:
         self._deal(seed)
         self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
+        self.terminations = dict.fromkeys(self.agents, False)
         self.truncations = dict.fromkeys(self.agents, False)
         self.infos: dict[str, dict[str, Any]] = {agent: {} for agent in self.agents}
         self.agent_selection = self.agents[0]
@@ -198,13 +215,14 @@ class TurnBasedGame(OpenSpielGame, AECEnv):  # type: ignore[misc]
         self.position.apply_action(self._checked(mover, action))
         self._roll_dice()
         self._cumulative_rewards[mover], self.rewards = 0.0, self._payments()
-        self._accumulate_rewards()
+        if any(self.rewards.values()):
+            self._accumulate_rewards()
         self._pass_turn()
 
     def _pass_turn(self) -> None:
-        over = self.position.is_terminal()
-        self.terminations = dict.fromkeys(self.agents, over)
-        if not over:
+        if self.position.is_terminal():
+            self.terminations = dict.fromkeys(self.agents, True)
+        else:
             self.agent_selection = self.possible_agents[self.position.current_player()]
 
 

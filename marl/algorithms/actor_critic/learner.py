@@ -38,7 +38,7 @@ _LARGEST_LOG_RATIO = 20.0
 
 def probability_ratio(log_ratio: Tensor) -> Tensor:
     """exp(log_ratio), capped so that one stale row cannot overflow a step."""
-    return log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
+    return log_ratio.clamp_max(_LARGEST_LOG_RATIO).exp()
 
 
 def policy_gradient(log_ratio: Tensor, advantage: Tensor) -> Tensor:
@@ -54,8 +54,7 @@ def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tens
     ratio = probability_ratio(log_ratio)
     loss = -advantage
     # Where the clipped term is the one that counts, its ratio is at a bound and has no gradient.
-    unclipped, clipped = ratio * loss, ratio.detach().clamp(1 - clip, 1 + clip) * loss
-    return torch.where(unclipped >= clipped, unclipped, clipped)
+    return (ratio * loss).clamp_min(ratio.detach().clamp(1 - clip, 1 + clip) * loss)
 
 
 class Coefficients(NamedTuple):
@@ -220,12 +219,27 @@ class ActorCriticLearner(Learner[Algo]):
     def _optimise(self, batch: Batch, epochs: int, minibatches: int, lr: float) -> None:
         algo, coefficients = self.algo, self._coefficients()
         units = batch.sequences(algo.sequence_length) if self.policy.state_size else batch
-        for epoch in range(epochs):
-            loss = functools.partial(self._loss, coefficients, epoch == epochs - 1)
+        terms: list[list[Tensor]] = []
+        for epoch in range(1, epochs + 1):
+            loss = functools.partial(self._loss, coefficients, terms if epoch == epochs else None)
             for chosen in np.array_split(self.rng.permutation(len(units)), minibatches):
                 self.step(parts_of(units[chosen], algo.microbatch_size), loss, lr)
+        if terms:
+            self._log_terms(coefficients.clip, *map(torch.cat, zip(*terms, strict=True)))
 
-    def _loss(self, coefficients: Coefficients, logged: bool, part: Part) -> Tensor:
+    def _log_terms(
+        self, clip: float, log_ratio: Tensor, policy_loss: Tensor, entropy: Tensor, *error: Tensor
+    ) -> None:
+        """Those of the last epoch, all at once: each call of torch costs more than its rows do."""
+        change = probability_ratio(log_ratio) - 1
+        if error and not self._team:
+            self.log(value_loss=0.5 * error[0])
+        self.log(policy_loss=policy_loss, entropy=entropy, approx_kl=change - log_ratio)
+        self.log(clipfrac=change.abs() > clip)
+
+    def _loss(
+        self, coefficients: Coefficients, logged: list[list[Tensor]] | None, part: Part
+    ) -> Tensor:
         """One value per row. `a.add(b, alpha=c)` is `a + c * b` in one step of torch's graph."""
         batch, lengths = part
         outputs = self._outputs(batch, lengths)
@@ -236,13 +250,13 @@ class ActorCriticLearner(Learner[Algo]):
         policy_loss = self.algo.policy_loss(log_ratio, tensor(batch["advantage"], device))
         loss = check_per_row("policy_loss", policy_loss, len(batch))
         loss = loss.add(entropy, alpha=-coefficients.entropy)
+        terms = [log_ratio, policy_loss, entropy]
         if self._is_gaussian and coefficients.entropy:
             loss = loss.add(self.policy.overshoot(outputs), alpha=coefficients.entropy)
         if outputs.value is not None:
             error = squared_error(outputs.value, tensor(batch["target"], device))
             loss = loss.add(error, alpha=0.5 * coefficients.value)
-            if logged and not self._team:
-                self.log(value_loss=0.5 * error.detach())
+            terms.append(error)
         if self._reference:
             with torch.no_grad():
                 anchor = self._reference(batch, lengths, value=False)
@@ -250,10 +264,8 @@ class ActorCriticLearner(Learner[Algo]):
             loss = loss.add(divergence, alpha=coefficients.kl)
         if coefficients.barrier:
             loss = loss.add(distribution.log_barrier(), alpha=coefficients.barrier)
-        if logged:
-            change = probability_ratio(log_ratio := log_ratio.detach()) - 1
-            self.log(policy_loss=policy_loss, entropy=entropy, approx_kl=change - log_ratio)
-            self.log(clipfrac=change.abs() > coefficients.clip)
+        if logged is not None:
+            logged.append([term.detach() for term in terms])
         if self._prepared and has_auxiliary_losses(self.algo):
             outputs = self._prepared.for_own_loss(batch, outputs)
         return self.with_auxiliary_losses(loss, batch, outputs)

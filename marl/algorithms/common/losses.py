@@ -4,6 +4,7 @@ Targets run over records that link forward: `following[i]` is a later record, or
 """
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from marl.data.batch import Array
@@ -13,8 +14,8 @@ from marl_envs.compiled import kernel
 
 def squared_error(prediction: Tensor, target: Tensor) -> Tensor:
     """Of values or Q-values, whose loss is half of this. All are [rows]."""
-    error = prediction - target
-    return error * error  # In torch's graph, a product costs less than `square`.
+    # This is `mse_loss(reduction="none")` without its checks in Python: one node of torch's graph.
+    return torch._C._nn.mse_loss(prediction, target, 0)
 
 
 def advantages(

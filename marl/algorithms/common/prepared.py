@@ -6,6 +6,7 @@ the outputs, and reads them as it reads a plain call's.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -140,7 +141,6 @@ class PreparedPolicy:
         self._actor, self._critic, *self._heads = mlps
         log_std = policy.log_std
         self._of_log_std = None if log_std is None else step.gradient_of([log_std], len(log_std))
-        self._layers = dict(policy.network.named_parameters("network"))
 
     @classmethod
     def of(
@@ -178,6 +178,10 @@ class PreparedPolicy:
             head(inputs) for head in self._heads
         ]
 
+    @cached_property
+    def _layers(self) -> dict[str, Any]:
+        return dict(self._policy.network.named_parameters("network"))
+
     def for_own_loss(self, batch: Batch, outputs: Outputs) -> Outputs:
         """The outputs as a plain call gives them: joined to the weights, and free to change."""
         has_value = outputs.value is not None
@@ -193,8 +197,10 @@ class PreparedPolicy:
         return Outputs(outputs.features, joined[0], joined[1] if has_value else None)
 
     def distribution(self, batch: Batch, outputs: Outputs) -> Distribution:
-        if (gradient := self._of_log_std) is None:
+        if (gradient := self._of_log_std) is None and self._codec.reals:  # Frozen, or hooked.
             return self._policy.distribution(batch, outputs)
+        if gradient is None:
+            return distribution_of(self._codec, outputs.logits, None, mask_of(batch), True)
         weights = cast(Tensor, self._policy.log_std).detach().numpy()
 
         def backward(given: Array) -> list[Array]:

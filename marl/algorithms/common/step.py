@@ -259,14 +259,15 @@ def _move(
 def sum_of(values: Tensor) -> float:
     """On a minibatch, numpy's sum costs a fraction of torch's."""
     if values.is_cpu and values.dtype in (torch.float32, torch.bool):
-        return float(np.add.reduce(values.numpy(force=True), None))
+        return float(np.add.reduce(values.detach().numpy(), None))
     return values.detach().sum().item()
 
 
 def parts_of(units: Batch | Sequences, size: int | None) -> Iterator[Part]:
     if isinstance(units, Batch):
-        parts = [units[part] for part in slices(len(units), size)] if size else [units]
-        yield from ((part, None) for part in parts if len(part))
+        for rows in [units[part] for part in slices(len(units), size)] if size else [units]:
+            if len(rows):
+                yield rows, None
         return
     for part in microbatches(units.lengths, size):
         sequences = units[part]

@@ -8,10 +8,10 @@ from pettingzoo.utils import wrappers
 
 from marl.worlds.adapters.drivers import ByAgent, Driver, Report, endings, listed_agents, plain_id
 from marl.worlds.adapters.entries import AgentList, Entries
-from marl.worlds.adapters.world import ActionsByKind, Strays, World
+from marl.worlds.adapters.world import ActionsByKind, Strays, World, named_parents
 from marl.worlds.faults import Fault
 from marl.worlds.values import copy_info, copy_value
-from marl_envs.ticks import ACTS, OBSERVED, TRUNCATED
+from marl_envs.ticks import ACTS, BORN, OBSERVED, TRUNCATED
 
 _FORWARDING = (
     wrappers.OrderEnforcingWrapper,
@@ -35,7 +35,11 @@ class TurnDriver(Driver):
 
     def begin(self, result: Any) -> Report:
         self._bookkeeper = _bookkeeper(self.env)
-        return self.settle({})
+        agents = listed_agents(self._bookkeeper)
+        if not agents or (mover := self.next_mover_among(agents)) not in agents:
+            return self.settle({})
+        observation, infos = self.observe(mover)
+        return Report(agents, {mover: observation}, {}, {}, dict(infos))
 
     def step(self, actions: dict[Hashable, Any]) -> Report:
         return self.settle(self.move(actions[self._mover]) if actions else {})
@@ -136,7 +140,7 @@ def _bookkeeper(env: Any) -> Any:
 
 
 class TurnWorld(World):
-    """Most moves skip `World.record`, which takes longer than a light game's move.
+    """Most moves and resets skip `World.record`, which takes longer than a light game's move.
 
     A test holds the two ways to the same ticks.
     """
@@ -146,8 +150,14 @@ class TurnWorld(World):
     """By mover, for as long as the same agents live."""
 
     def record(self, report: Report, entries: dict[int, Entries], strays: Strays) -> None:
-        self._layouts = {}
-        super().record(report, entries, strays)
+        self._layouts, infos = {}, report.infos
+        if self.tick or len(report.observations) != 1 or named_parents(infos, infos):
+            super().record(report, entries, strays)
+            return
+        ((mover, obs),) = report.observations.items()  # A reset, after which only it has a turn.
+        self._births_and_endings(report)
+        self._fillers, self.running = {}, True
+        self._add_turn(self._layout_of(mover, BORN), obs, None, infos, entries)
 
     def step(self, by_kind: ActionsByKind, entries: dict[int, Entries], strays: Strays) -> None:
         if not self.acting or self._fillers:
@@ -160,8 +170,11 @@ class TurnWorld(World):
         if mover is None or mover not in self._kinds:
             self.record(driver.settle(rewards), entries, strays)
             return
-        mover, self.acting, kinds = self._layouts.get(mover) or self._layout_of(mover)
-        obs, infos = driver.observe(mover)
+        if not (layout := self._layouts.get(mover)):
+            layout = self._layout_of(mover, 0)
+            if len(self._layouts) < _MOST_LAYOUTS_KEPT:
+                self._layouts[mover] = layout
+        obs, infos = driver.observe(layout[0])
         paid = None
         for reward in rewards.values():
             if type(reward) not in (int, float) or reward:
@@ -169,6 +182,17 @@ class TurnWorld(World):
                 if not rewards.keys() <= self._kinds.keys():
                     self._add_strays(rewards, strays)
                 break
+        self._add_turn(layout, obs, paid, infos, entries)
+
+    def _add_turn(
+        self,
+        layout: _MoveLayout,
+        obs: Any,
+        paid: ByAgent | None,
+        infos: ByAgent,
+        entries: dict[int, Entries],
+    ) -> None:
+        mover, self.acting, kinds = layout
         for kind, members, flags, index in kinds:
             collected = entries.get(kind) or self._new_entries(kind, entries)
             if index is not None:
@@ -177,14 +201,11 @@ class TurnWorld(World):
                 collected.seen.add_one(len(collected.ids) + index, mover, obs, mask)
             collected.add_lives(self.number, members, flags, paid, infos)
 
-    def _layout_of(self, mover: Hashable) -> _MoveLayout:
+    def _layout_of(self, mover: Hashable, shared_flags: int) -> _MoveLayout:
         own, kinds = self._kinds[mover], []
         for kind, members in self._members.items():
-            flags, index = bytearray(len(members.ids)), None
+            flags, index = bytearray((shared_flags,)) * len(members.ids), None
             if kind == own:
-                flags[index := members.ids.index(mover)] = ACTS | OBSERVED
+                flags[index := members.ids.index(mover)] |= ACTS | OBSERVED
             kinds.append((kind, members, flags, index))
-        layout = mover, {own: [mover]}, kinds
-        if len(self._layouts) < _MOST_LAYOUTS_KEPT:
-            self._layouts[mover] = layout
-        return layout
+        return mover, {own: [mover]}, kinds

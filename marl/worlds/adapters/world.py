@@ -92,7 +92,8 @@ class World:
         for kind, members in self._members.items():
             collected = entries.get(kind) or self._new_entries(kind, entries)
             acting[kind] = collected.add(self.number, members, events, report, self._masks)
-        if events and (named := _named_parents(events, report.infos)):
+        born = (agent for agent, event in events.items() if event == BORN)
+        if events and (named := named_parents(born, report.infos)):
             warn = partial(self._warn, "unknown parent")
             parents = _parent_slots(named, self._members.values(), warn)
             for kind, members in self._members.items():
@@ -167,6 +168,11 @@ class World:
     def _release(self, report: Report, events: dict[Hashable, int]) -> None:
         """Free the slots of ended lives, and find actions for the dead that are still listed."""
         assert self.driver is not None
+        if not report.agents and events:  # Quicker, where every life has ended.
+            self._endings = TRUNCATED if TRUNCATED in events.values() else TERMINATED
+            self._kinds.clear()
+            self._members, self._free, self._lingering = {}, [], {}
+            return
         dead = self._lingering
         endings: dict[int, dict[Hashable, int]] = {}
         for agent, event in events.items():
@@ -236,14 +242,13 @@ class World:
         self.shared.warner.once(topic, f"{self.place(agent)}: the agent {problem}")
 
 
-def _named_parents(events: dict[Hashable, int], infos: Mapping[Any, Any]) -> dict[Hashable, Any]:
+def named_parents(born: Iterable[Hashable], infos: Mapping[Any, Any]) -> dict[Hashable, Any]:
     """What each newborn has in `info["parent"]`, where that is not None."""
     named = {}
-    for agent, event in events.items():
-        if event == BORN:
-            info = infos.get(agent)
-            if isinstance(info, dict) and (parent := info.get("parent")) is not None:
-                named[agent] = parent
+    for agent in born:
+        info = infos.get(agent)
+        if isinstance(info, dict) and (parent := info.get("parent")) is not None:
+            named[agent] = parent
     return named
 
 
