@@ -67,8 +67,9 @@ def default_worlds(source: EnvSource, run: RunSettings, task: Task, batch_size: 
     if source.differs_by_world or remembered_verdict(source, run.timeout).sharing:
         return RunSettings.num_envs  # Each takes a port, a process or a whole simulator.
     plain = round_size(batch_size / (task.agents * _SHORTEST_HORIZON), 1, RunSettings.num_envs)
+    horizon = min(task.life, _HORIZON) * (1 if task.native else 2)
     wanted = min(
-        batch_size / (task.agents * min(task.life, _HORIZON)),
+        batch_size / (task.agents * horizon),
         task.steps / (task.ticks * task.movers * _FEWEST_EPISODES),
         _MOST_NATIVE_WORLDS if task.native else _MOST_PYTHON_INPUTS / max(task.inputs, 1),
     )

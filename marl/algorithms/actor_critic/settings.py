@@ -16,9 +16,6 @@ if TYPE_CHECKING:
     from marl.algorithms.common.learner import Learner, LearnerContext
     from marl.policies.policy import Policy
 
-_POOLED_TEAM = 8
-"""In a team of this size, an agent's own advantage keeps as much weight as the team's."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class ActorCritic(Algorithm):
@@ -51,11 +48,12 @@ class ActorCritic(Algorithm):
             raise SettingsError('a local critic reads no state(); add critic="team" or "central"')
 
     def recipe(self, task: Task) -> Mapping[str, Any]:
+        members = task.team_size if task.self_play else task.agents
         return {
             **super().recipe(task),
             "gamma": _discount(task),
             "critic": "team" if task.self_play and task.team_size > 1 else "local",
-            "own_credit": 0.0,
+            "own_credit": task.falling(2.0 * round(members), 0.0),
         }
 
     @property
@@ -102,7 +100,7 @@ class PPO(ActorCritic):
     """Muon moves the weight matrices, and leaves the other weights to Adam."""
     momentum: Momentum = AUTO
     """The share of the running gradient that each step keeps."""
-    gae_lambda: Share = 0.9
+    gae_lambda: Share = AUTO
     """Trades bias (0) against variance (1) in advantages."""
     advantage_scale: Literal["batch", "widest"] = AUTO
     """Divide advantages by their deviation in this batch, or by the widest one so far."""
@@ -139,23 +137,24 @@ class PPO(ActorCritic):
         return clipped_surrogate(log_ratio, advantage, cast(float, self.clip))
 
     def recipe(self, task: Task) -> Mapping[str, Any]:
-        batch = round_size(max(task.scaled(2048, 0.5), 4 * task.movers), 512, 2**16)
-        given = [size for size in (self.minibatch_size, self.microbatch_size) if size]
         plain = {
-            "batch_size": max([batch, *given]),
+            "batch_size": round_size(max(task.scaled(4096, 0.65), 4 * task.movers), 512, 2**16),
             "lr": task.falling(5e-3),
             "optimiser": "muon",
             "momentum": 0.9,
             "epochs": 2,
+            "gae_lambda": round(1 - 1 / min(max(task.life**0.5, 5), 20), 2),
             "advantage_scale": "batch",
             "entropy_coef": task.falling(0.02, 0.002),
             "kl_coef": 0.0,
             "reference_every": max(task.steps // 10, 1),
             "average_reference": True,
-            "barrier_coef": 0.0,
+            "barrier_coef": task.falling(0.05, 0.0, 0.8),
         }
         duel = task.self_play and task.team_size == 1
-        return {**super().recipe(task), **plain, **(_regularised(task) if duel else {})}
+        chosen = {**super().recipe(task), **plain, **(_regularised(task) if duel else {})}
+        given = [size for size in (self.minibatch_size, self.microbatch_size) if size]
+        return chosen | {"batch_size": max([chosen["batch_size"], *given])}
 
     @classmethod
     def regularised(cls, steps: int = 5_000_000, **settings: Any) -> Self:
@@ -169,7 +168,9 @@ class PPO(ActorCritic):
 def _regularised(task: Task) -> dict[str, Any]:
     """For games whose best strategy may be a mixed one. Momentum and Muon widen their cycles."""
     return {
+        "batch_size": round_size(task.scaled(2048, 0.5), 512, 2**16),
         "gamma": 1.0,
+        "gae_lambda": 0.9,
         "lr": task.falling(6e-3),
         "optimiser": "adam",
         "momentum": 0.5,
