@@ -145,7 +145,7 @@ class Batch:
 
 def as_index(key: Any) -> slice | Array:
     """A slice as it is; a number, a list, an array or a tensor as an array."""
-    if isinstance(key, slice):
+    if isinstance(key, slice) or (type(key) is np.ndarray and key.ndim and key.size):
         return key
     index: Array = np.atleast_1d(key.cpu() if hasattr(key, "cpu") else key)
     return index if index.size else np.zeros(0, np.int64)

@@ -44,8 +44,7 @@ class GradientBuffer:
         """Call `loss`, add the gradient of its sum, and return what it gave."""
         token = _filling.set(self)
         try:
-            with torch.enable_grad():
-                values = loss()
+            values = loss() if torch.is_grad_enabled() else torch.enable_grad()(loss)()
             if self._has_nodes and values.grad_fn:
                 values.grad_fn.register_prehook(self._note_backward_pass)
             wanted, ones = (*self._weights, *self._leaves.values()), torch.ones_like(values)

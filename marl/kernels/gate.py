@@ -27,11 +27,15 @@ def is_tracing() -> bool:
     )
 
 
+def takes_weights(module: Any, weights: Iterable[Tensor]) -> bool:
+    """Whether a kernel may read these weights of the module where they lie."""
+    plain = (w.is_cpu and w.dtype == torch.float32 and w.is_contiguous() for w in weights)
+    return module.fused and all(plain) and not is_tracing()
+
+
 def replaces(module: nn.Module) -> bool:
     """Whether a kernel may read this module's weights, and never call it."""
-    return is_unmodified(module) and all(
-        takes(module, weight) and weight.is_contiguous() for weight in module.parameters()
-    )
+    return is_unmodified(module) and takes_weights(module, module.parameters())
 
 
 def is_unmodified(module: nn.Module) -> bool:

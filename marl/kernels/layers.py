@@ -276,6 +276,7 @@ def backward(
         _clear(own)
         _copy(own, padded[layer], parameters[sources[layer] :], below, widths[layer + 1], below)
     upper, lower, zeros = aligned(BLOCK * widest), aligned(BLOCK * widest), np.zeros(widest, f32)
+    every, ones = np.arange(BLOCK).astype(np.int32), np.ones(BLOCK, f32)
 
     for first in range(0, rows, BLOCK):
         count, block = min(BLOCK, rows - first), kept[first // BLOCK * rooms[-1] :]
@@ -287,7 +288,7 @@ def backward(
         for layer in range(depth - 1, -1, -1):
             below, width, own = padded[layer], padded[layer + 1], sums[places[layer] :]
             if len(gradient):
-                _add(own, zero, upper, width, count, width)
+                add_rows(own, 0, upper, width, every, ones, 0, count)
                 if layer or not sparse:
                     shape, strides = (widths[layer + 1], count, below), (below, one, width)
                     multiply(own[width:], own[width:], upper, block[rooms[layer] :], shape, strides)

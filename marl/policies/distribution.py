@@ -64,7 +64,7 @@ def sample_actions(
         return {"action": actions, "log_prob": log_prob}
     actions, log_prob = np.zeros(rows, codec.dtype), np.zeros(rows, np.float32)
     # One coin per row: exploring replaces the whole action, not each choice by itself.
-    explores = epsilon.any()
+    explores = np.count_nonzero(epsilon)
     exploring = (rng.random(rows) < epsilon).astype(np.float64) if explores else epsilon
     by_policy, by_chance = 1 - epsilon, epsilon
     pairs, options = codec.pairs if by_verb or has_table else None, outputs
@@ -176,7 +176,8 @@ class Distribution:
         check_shape("actions", actions, (self._outputs.shape[0], *codec.dtype.shape))
         rows = actions[:, None] if codec.discrete else actions
         chosen, reals = rows[:, :count].astype(np.int64), rows[:, count:].astype(f32)
-        if self._fused and (actions.dtype.kind != "f" or (chosen == rows[:, :count]).all()):
+        whole = not count or actions.dtype.kind != "f" or (chosen == rows[:, :count]).all()
+        if self._fused and whole:
             with contextlib.suppress(IndexError):  # The error below says which action it is.
                 return self._compiled(chosen, reals)
         outside = (chosen < 0) | (chosen >= codec.sizes) | (chosen != rows[:, :count])

@@ -98,10 +98,10 @@ class InputNormaliser(Moments):
     def observe(self, values: Array, all_reduce: AllReduce) -> None:
         every = len(self._chosen) == values.shape[1]
         self.update(values if every else values.take(self._chosen, axis=1), all_reduce)
+        mean, variance, scaling = (x.cpu().numpy() for x in (self.mean, self.variance, self.scaling))
         # The relative term keeps float32 rounding in a constant column from looking like signal.
-        spread = (self.variance + 1e-12 * self.mean**2 + 1e-16).sqrt()
-        self.scaling[0, self._chosen] = self.mean.float()
-        self.scaling[1, self._chosen] = (1 / spread).float()
+        scaling[:2, self._chosen] = mean, 1 / np.sqrt(variance + 1e-12 * mean**2 + 1e-16)
+        self.scaling.copy_(torch.from_numpy(scaling))
 
 
 class PopArt(Moments):

@@ -257,10 +257,13 @@ class Policy(RemembersArguments, nn.Module):
         would pay for ever more spread, though what lies beyond the bounds is clipped.
         """
         assert self.log_std is not None
-        reals, device = len(self._bounded), self.log_std.device
-        centre, radius = (tensor(each[-reals:], device) for each in (self._centre, self._radius))
-        mean = (outputs.logits[:, -reals:] - centre) / radius
-        return (2 * self.log_std).exp().addcmul(mean, mean) @ tensor(1.5 * self._bounded, device)
+        logits, reals = outputs.logits, len(self._bounded)
+        means = logits if logits.shape[1] == reals else logits[:, -reals:]
+        weights = self._bounded * 1.5**0.5  # A uniform action's variance is radius^2 / 3.
+        scales = self._centre[-reals:], weights / self._radius[-reals:], weights
+        centre, of_mean, of_deviation = (tensor(each, logits.device) for each in scales)
+        mean, deviation = (means - centre) * of_mean, self.log_std.exp() * of_deviation
+        return (mean * mean + deviation * deviation).sum(dim=1)
 
     def distribution(self, columns: Columns, outputs: Outputs) -> Distribution:
         """Over the legal actions of these rows, given the outputs for them."""

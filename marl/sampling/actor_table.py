@@ -210,7 +210,7 @@ class ActorTable:
                 lives.epsilon[seats[controllers == controller.number]] = epsilon
 
         leaders = self._leaders[controllers]
-        if not np.count_nonzero(leaders != leaders[0]):
+        if len(self.controllers) == 1 or not np.count_nonzero(leaders != leaders[0]):
             actions = self._decide(self.controllers[leaders[0]], seen, controllers)
         else:
             actions = np.zeros(len(seats), seen.spaces.action.dtype)
@@ -238,9 +238,10 @@ class ActorTable:
             for controller in self.recording:
                 rows = controller.rows
                 if rows and controller.actor is actor and controller.spaces == seen.spaces:
-                    own = (controllers == controller.number).nonzero()[0]
-                    seats = seen.seats[own]
-                    columns = {name: values[own] for name, values in decided.items()}
+                    seats, columns = seen.seats, dict(decided)
+                    if len(self.controllers) > 1:
+                        own = (controllers == controller.number).nonzero()[0]
+                        seats, columns = seats[own], {name: decided[name][own] for name in decided}
                     if controller.explorer:
                         columns["epsilon"] = lives.epsilon[seats]
                     rows.fill(lives.row[seats], columns)

@@ -41,7 +41,7 @@ class LifeCycle:
 
     def begin(self, groups: Sequence[Seated]) -> None:
         """Parents first, since one may itself be born in this tick, and in any group."""
-        waiting = [(seated, (seated.flags & BORN).nonzero()[0]) for seated in groups]
+        waiting = [(each, (each.flags & BORN).nonzero()[0]) for each in groups if not each.steady]
         while waiting := [(seated, born) for seated, born in waiting if len(born)]:
             for place, (seated, born) in enumerate(waiting):
                 group, parents, later = seated.group, None, born[:0]

@@ -13,11 +13,12 @@ from marl.data.history import History
 from marl.data.observations import Observations
 from marl.data.team_records import TeamRecords
 from marl.errors import EnvError
-from marl.sampling.actor_table import ActorTable, Controller
+from marl.sampling.actor_table import ActorTable, Controller, LifeCounts
 from marl.sampling.assigners import PolicyAssigner
 from marl.sampling.episodes import Episodes
 from marl.sampling.life_cycle import LifeCycle
 from marl.sampling.naming import Teams
+from marl.sampling.rows import PLAYING
 from marl.sampling.team_log import Seated
 from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
@@ -29,6 +30,8 @@ _PATIENCE = 20_000
 """Ticks in which no row closes, before we conclude that none ever will."""
 _DOUBT = 500
 """Such ticks before a warning. On a slow env, the error is many minutes away."""
+_ACTS, _ENDED = (np.arange(256) & flag != 0 for flag in (ACTS, ENDED))
+"""By the value of an entry's flags."""
 
 
 @dataclass(slots=True)
@@ -184,20 +187,25 @@ class RolloutLoop:
             group, flags = seated.group, seated.flags
             infos = None if group.infos is None else objects(group.infos)
             seen = Observations(seated.spaces, lives, seated.seats, group.obs, group.mask, infos)
-            acts, ended = flags & ACTS != 0, flags & ENDED != 0
+            acts, ended = _ACTS.take(flags), _ENDED.take(flags)
             controllers = lives.controller[seated.seats]
             for controller in self.actors.recording:
                 own = controllers == controller.number
                 # On small arrays, count_nonzero is several times as fast as any().
-                if np.count_nonzero(own) and controller.spaces == seated.spaces:
-                    self._record(controller, own, seated, seen, acts, ended)
+                if (count := np.count_nonzero(own)) and controller.spaces == seated.spaces:
+                    if seated.steady:
+                        controller.counts.agent_ticks += int(count)
+                        self._record(controller, own, seated, seen)
+                    else:
+                        due = self._count_lives(controller.counts, own, seated, ended)
+                        self._record(controller, due | own & acts, seated, seen)
                     if self.on_infos and infos is not None:
                         self.on_infos(controller, infos[own & (acts | ended)].tolist())
             if self.life_cycle.inherit:
                 self.life_cycle.count_population(controllers[~ended])
-            if np.count_nonzero(acts):
+            if seated.steady or np.count_nonzero(acts):
                 self.movers.append(Movers(group.kind, seen.pick(acts)))
-            if np.count_nonzero(ended):
+            if not seated.steady and np.count_nonzero(ended):
                 self.life_cycle.end(seated, ended, tick.done)
         self.life_cycle.finish_tick(tick.done)
 
@@ -232,7 +240,8 @@ class RolloutLoop:
             flags = np.where(capped[group.world], flags & (0xFF ^ ACTS) | TRUNCATED, flags)
         # Slot-major, so that a growing population only appends seats.
         seats = group.slot.astype(np.int64) * self._count + group.world
-        return Seated(group, self.worlds.kinds[group.kind], seats, flags)
+        steady = len(flags) > 0 and not flags.tobytes().strip(PLAYING)
+        return Seated(group, self.worlds.kinds[group.kind], seats, flags, steady)
 
     def _pay(self, tick: Tick, groups: Sequence[Seated]) -> Array:
         """Add the tick's rewards to lives and episodes. Returns them as [worlds, teams]."""
@@ -250,31 +259,31 @@ class RolloutLoop:
         returns += paid
         return paid
 
-    def _record(
-        self,
-        controller: Controller,
-        own: Array,
-        seated: Seated,
-        seen: Observations,
-        acts: Array,
-        ended: Array,
-    ) -> None:
-        lives, flags, counts = self.lives, seated.flags, controller.counts
-        newborn = flags & BORN != 0
-        living, ending, due = own & ~ended, own & ended, own & acts
+    def _count_lives(self, counts: LifeCounts, own: Array, seated: Seated, ended: Array) -> Array:
+        """Count births, living agents and endings. Returns which lives end with a row open."""
+        lives, flags = self.lives, seated.flags
+        newborn, living, ending = flags & BORN != 0, own & ~ended, own & ended
         counts.births += int(np.count_nonzero(living & newborn))
         counts.agent_ticks += int(np.count_nonzero(living))
-        if np.count_nonzero(ending):
-            due |= ending & (lives.row[seated.seats] >= 0)
-            ending &= ~newborn
-            seats = seated.seats[ending]
-            counts.lives += len(seats)
-            counts.returns += lives.total[seats].sum()
-            counts.lengths += lives.t[seats].sum()
-            counts.deaths += int(np.count_nonzero(flags[ending] & TERMINATED))
-        if not np.count_nonzero(due):
+        if not np.count_nonzero(ending):
+            return ending
+        counted = ending & ~newborn
+        seats = seated.seats[counted]
+        counts.lives += len(seats)
+        counts.returns += lives.total[seats].sum()
+        counts.lengths += lives.t[seats].sum()
+        counts.deaths += int(np.count_nonzero(flags[counted] & TERMINATED))
+        closing: Array = ending & (lives.row[seated.seats] >= 0)
+        return closing
+
+    def _record(
+        self, controller: Controller, due: Array, seated: Seated, seen: Observations
+    ) -> None:
+        lives, worlds, flags = self.lives, seated.group.world, seated.flags
+        if len(seen := seen.pick(due)) < len(due):
+            worlds, flags = worlds[due], flags[due]
+        if not len(seen):
             return
-        seen, worlds = seen.pick(due), seated.group.world[due]
         labels = {
             "world": worlds + self.episodes.first_world,
             "episode": self.episodes.number[worlds],
@@ -286,7 +295,7 @@ class RolloutLoop:
         if controller.team_log:
             labels["record"] = controller.team_log.numbers(worlds, lives.team[seen.seats])
         assert controller.rows is not None
-        controller.rows.add(lives, seen.seats, flags[due], controller.actor.inputs(seen), labels)
+        controller.rows.add(lives, seen.seats, flags, controller.actor.inputs(seen), labels)
 
 
 def open_loop(

@@ -12,6 +12,9 @@ from marl.worlds.codecs import widened
 from marl.worlds.spaces import Spaces
 from marl_envs.ticks import ACTS, ENDED, OBSERVED, TERMINATED, TRUNCATED
 
+PLAYING = bytes([ACTS | OBSERVED])
+"""The flags of a life that goes on and must act. Bytes compare faster than small arrays do."""
+
 
 class RowTable:
     """A record is added when a life must act or ends, and that closes the life's previous row.
@@ -69,13 +72,13 @@ class RowTable:
 
         added, previous = np.arange(start, stop), lives.row[seats]
         lives.row[seats] = added
-        if previous.min() < 0:
+        if previous[previous.argmin()] < 0:  # Several times as fast as min().
             closing = previous >= 0
             added, previous, seats, flags = (x[closing] for x in (added, previous, seats, flags))
         self.closed += len(previous)
         columns["next"][previous] = added
         columns["reward"][previous] = lives.earned[seats]
-        if not (flags & ACTS).all():
+        if flags.tobytes().strip(PLAYING):
             columns["terminated"][previous] = flags & TERMINATED
             columns["truncated"][previous] = flags & ENDED == TRUNCATED
             if (unseen := flags & OBSERVED == 0).any():

@@ -30,6 +30,8 @@ class Seated:
     spaces: Spaces
     seats: Array
     flags: Array
+    steady: bool
+    """Whether all of them act, and none is born. Such a tick needs far fewer calls of numpy."""
 
 
 class TeamLog:

@@ -76,7 +76,7 @@ class PreparedMLP:
         for mlp in mlps:
             plain = type(mlp) is MLP and gate.are_plain([mlp]) and mlp.size <= MOST_WEIGHTS
             weights = mlp.plain_weights() if plain else None
-            if not (weights and all(gate.takes(mlp, w) and w.is_contiguous() for w in weights)):
+            if not (weights and gate.takes_weights(mlp, weights)):
                 return None
             gradient = step.gradient_of(weights, mlp.size) if step else NO_GRADIENT
             if gradient is None:
@@ -168,15 +168,22 @@ class PreparedPolicy:
     def __call__(self, batch: Batch, value: bool = True) -> tuple[Outputs, list[Tensor]]:
         """The policy's outputs, and the further heads'. Sparse inputs give no features."""
         inputs = self._inputs.take(table_of(batch)[1])
-        logits = self._actor(inputs)
-        if self._codec.reals:
-            radius, centre = self._policy._radius, self._policy._centre
-            scaled = logits.detach().numpy() * radius + centre
-            (logits,) = as_node([scaled], lambda given: [given * radius], [logits])
-        values = self._critic(inputs, squeeze=True) if value else None
-        return Outputs(torch.from_numpy(inputs.dense), logits, values), [
-            head(inputs) for head in self._heads
-        ]
+        mlps = [self._actor, *[self._critic] * value, *self._heads]
+        found, backwards = map(list, zip(*[mlp.run(inputs) for mlp in mlps], strict=True))
+        if reals := self._codec.reals:
+            found[0] = found[0] * self._policy._radius + self._policy._centre
+        if value:
+            found[1] = found[1][:, 0]
+
+        def backward(of_logits: Array, *of_others: Array) -> tuple[()]:
+            given = of_logits * self._policy._radius if reals else of_logits, *of_others
+            for run_backward, gradient in zip(backwards[::-1], given[::-1], strict=True):
+                run_backward(gradient)  # The last network's activations may still be in the cache.
+            return ()
+
+        logits, *others = as_node(found, backward)
+        values = others.pop(0) if value else None
+        return Outputs(torch.from_numpy(inputs.dense), logits, values), others
 
     @cached_property
     def _layers(self) -> dict[str, Any]:

@@ -160,7 +160,7 @@ class ActionCodec:
             part = actions[:, columns].reshape(len(actions), *(leaf.shape or ()))
             if isinstance(leaf, spaces.Box):
                 whole = np.dtype(leaf.dtype).kind != "f"
-                part = np.clip(np.rint(part) if whole else part, leaf.low, leaf.high)
+                part = np.minimum(np.maximum(np.rint(part) if whole else part, leaf.low), leaf.high)
             elif isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
                 part = part + leaf.start
             arrays.append(part.astype(leaf.dtype))

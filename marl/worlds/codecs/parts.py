@@ -114,7 +114,7 @@ def infinite_within_bounds(values: Array, space: Space[Any]) -> bool:
 
 
 def value_problem(rows: Array, space: Space[Any], *, observed: bool = False) -> str | None:
-    if rows.dtype.kind == "f" and not np.isfinite(rows).all():
+    if rows.dtype.kind == "f" and np.count_nonzero(np.isfinite(rows)) < rows.size:
         return None if observed and infinite_within_bounds(rows, space) else _NOT_FINITE
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         outside = (rows < space.start) | (rows > highest_value(space))
