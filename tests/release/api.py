@@ -18,6 +18,7 @@ from marl.algorithms import PATHS
 from marl.algorithms.common.step import GradientStep
 from marl.cli.commands import OPTIONS
 from marl.cli.flags import flags_of
+from marl.cli.imitate import ImitateOptions
 from marl.cli.sweep import SweepOptions
 from marl.cli.train import training_flags
 from marl.data.batch import Transition
@@ -28,11 +29,12 @@ from marl.evaluation.evaluate import Evaluation
 from marl.imitation.settings import ImitationSettings
 from marl.league.payoff import Result
 from marl.policies.distribution import Distribution
-from marl.policies.network import NetworkSpec, Outputs
+from marl.policies.network import NetworkSpec
 from marl.policies.store import StoreStats
 from marl.sampling.episodes import LifeRecord
 from marl.sampling.rollout_loop import Rollout
 from marl.settings.base import Settings, hints, spelled
+from marl.settings.net import Net
 from marl.settings.run import LeagueSettings, RunSettings
 from marl.testing.findings import Population
 from marl_envs.compiled import kernel
@@ -53,7 +55,7 @@ MODULES = (
     "marl_envs.skirmish",
 )
 # Users meet these without importing them.
-RESULTS = (BestResponse, Evaluation, Outputs, Population, Result, StoreStats, Transition)
+RESULTS = (BestResponse, Evaluation, Population, Result, StoreStats, Transition)
 RESULTS += (Communicator, Distribution, GradientStep, NetworkSpec, Observations, Rollout)
 SETTINGS = (LeagueSettings, RunSettings, ImitationSettings)
 # Only the library makes these, so their constructors are not promised.
@@ -127,6 +129,7 @@ def describe(name, value, classes=()):
 def command_line():
     flags = {command: flags_of(options) for command, options in OPTIONS.items()}
     flags["sweep"] = flags_of(SweepOptions)
+    flags["imitate"] = flags_of(ImitateOptions) | flags_of(ImitationSettings) | flags_of(Net)
     train, league = (ChainMap(*training_flags(each, *PATHS).values()) for each in (False, True))
     flags["train and league"] = {name: train[name] for name in train if name in league}
     flags["train"] = {name: train[name] for name in train if name not in league}
@@ -156,6 +159,8 @@ def shown_in_docs(lines):
         path = line.partition("(")[0]
         name = re.findall(r"[\w-]+", path)[-1]
         if path.rpartition(".")[0] in MODULES or " < " in path or SPECIAL.fullmatch(name):
+            return True
+        if line.startswith("$") and name.isupper():  # A command's positional argument.
             return True
         return name in (members if re.search(r"[A-Z]\w*>?\.\w+$", path) else words)
 
