@@ -88,16 +88,20 @@ class Measure(Play):
 
 
 @dataclass(frozen=True)
-class Eval(Measure):
-    """Play a run's newest policies, without learning."""
-
+class OfOnePlayer(Play):
     run: str
     """A run's folder, RUN/best or RUN/pool/NAME. With --env, also a bot as file.py:name."""
     _: KW_ONLY
+    greedy: bool = False
+    """Networks always take their likeliest action."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eval(OfOnePlayer, Measure):
+    """Play a run's newest policies, without learning."""
+
     episodes: Count = 100
     """Episodes to play. With --against, for each team."""
-    greedy: bool = False
-    """Always take the likeliest action."""
     against: str | None = None
     """Play each team in turn against random, a bot of the env's, file.py:name or a run."""
     plot: str | None = None
@@ -121,36 +125,24 @@ class Tournament(Measure):
     """Enter the env's own scripted bots, if it has any."""
 
 
-@dataclass(frozen=True)
-class Exploit(Play):
+@dataclass(frozen=True, kw_only=True)
+class Exploit(OfOnePlayer, Measure):
     """Find a best response to a run's newest policies for each team, and print what it earns."""
 
-    run: str
-    """A run's folder, RUN/best or RUN/pool/NAME. With --env, also a bot as file.py:name."""
-    _: KW_ONLY
     steps: Count = 500_000
     """Decisions that the response trains for, in each team."""
     episodes: Count | None = None
     """Test games for each team. By default a tenth as many as it trained on, from 100 to 10,000."""
-    greedy: bool = False
-    """Let the run's policies always take their likeliest action."""
     exact: bool = True
     """Search a small deterministic game whole, in place of training."""
-    num_envs: WorldCount | None = None
-    """Worlds to play in at once. By default 16, or more of a compiled game."""
-    workers: Few | None = None
-    """Processes that step envs. By default none, unless the env's copies share state."""
-    json: bool = False
-    """Print only JSON."""
+    num_envs: WorldCount | None = None  # type: ignore[assignment]
+    """Worlds to play in at once. By default as many as training would have."""
 
 
-@dataclass(frozen=True)
-class Render(Play):
+@dataclass(frozen=True, kw_only=True)
+class Render(OfOnePlayer):
     """Write a GIF of a run's newest policies at play, or show them in a window."""
 
-    run: str
-    """A run's folder, RUN/best or RUN/pool/NAME. With --env, also a bot as file.py:name."""
-    _: KW_ONLY
     out: str | None = None
     """The GIF to write. By default play.gif in the run's folder."""
     episodes: Some = 1
@@ -161,8 +153,6 @@ class Render(Play):
     """Ticks per second. By default 10 for pictures, and 1 for text."""
     size: Annotated[int, Bounds(16, 4096)] | None = None
     """The longer side in pixels. By default the env's own, brought to between 240 and 720."""
-    greedy: bool = False
-    """Always take the likeliest action."""
     window: bool = False
     """Show the play in a window, and write no file."""
 
@@ -173,13 +163,10 @@ class Render(Play):
                 raise SettingsError(f"--window writes no file, so it takes no {spelled(name)}")
 
 
-@dataclass(frozen=True)
-class PersonPlays(Play):
+@dataclass(frozen=True, kw_only=True)
+class PersonPlays(OfOnePlayer):
     """Play a turn-based game against a run's newest policies, typing your moves."""
 
-    run: str
-    """A run's folder, RUN/best or RUN/pool/NAME. With --env, also a bot as file.py:name."""
-    _: KW_ONLY
     as_: str | None = None
     """The agent that you play. By default the one that moves first."""
     simulations: Annotated[int, Bounds(0, 2**20)] = 0
@@ -191,12 +178,20 @@ class PersonPlays(Play):
 
 
 @dataclass(frozen=True)
-class Record(Options):
-    """Play games, and add every decision to a folder of games, for marl imitate."""
-
+class OnEnv(Options):
     env: str
     """A registry id, a module, "package.module:name" or "path/file.py:name"."""
     _: KW_ONLY
+    env_arg: tuple[str, ...] = ()
+    """A setting of the env. VALUE is a TOML value, or else a string."""
+    mask: str | None = None
+    """Where the action masks are, if under no usual name: a key, or a function as file.py:name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record(OnEnv):
+    """Play games, and add every decision to a folder of games, for marl imitate."""
+
     player: str | None = None
     """Who plays: a bot of the env's, file.py:name, a run or random."""
     against: str | None = None
@@ -209,10 +204,6 @@ class Record(Options):
     """Seeds the worlds and the players. By default 1,000 for each recording in the folder."""
     greedy: bool = False
     """Networks always take their likeliest action."""
-    env_arg: tuple[str, ...] = ()
-    """A setting of the env. VALUE is a TOML value, or else a string."""
-    mask: str | None = None
-    """Where the action masks are, if under no usual name: a key, or a function as file.py:name."""
     teams: tuple[str, ...] = ()
     """Put agents whose id matches a glob pattern in a team. By default red_3 is in red."""
     outcome: str | None = None
@@ -259,17 +250,10 @@ class Report(Settings):
     """The x-axis of the curves. Ticks are env steps, summed over worlds."""
 
 
-@dataclass(frozen=True)
-class Check(Options):
+@dataclass(frozen=True, kw_only=True)
+class Check(OnEnv):
     """Play an env randomly, and report where it breaks the lifecycle rules. Exit 1 for faults."""
 
-    env: str
-    """A registry id, a module, "package.module:name" or "path/file.py:name"."""
-    _: KW_ONLY
-    env_arg: tuple[str, ...] = ()
-    """A setting of the env. VALUE is a TOML value, or else a string."""
-    mask: str | None = None
-    """Where the action masks are, if under no usual name: a key, or a function as file.py:name."""
     ticks: Count = 1000
     """Ticks to play, over as many episodes as that takes."""
     seed: Whole = 0

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import inspect
 import io
-import itertools
 import re
 import shlex
 import sys
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from marl.algorithms import PATHS, find_algorithm, table_of
 from marl.algorithms.base import Algorithm
-from marl.cli.commands import Resume
+from marl.cli.commands import OnEnv, Resume
 from marl.cli.flags import Flag, Parser, env_args, flags_of, pairs, parse
 from marl.errors import MarlError, SettingsError
 from marl.runs.config_reading import EXPLORATION, ConfigFile, explores, takes_code
@@ -30,7 +29,7 @@ from marl.runs.plan import (
     make_plan,
 )
 from marl.runs.run_config import RunConfig
-from marl.settings.base import Settings, hints, spelled
+from marl.settings.base import hints, spelled
 from marl.settings.exploration import EpsilonGreedy
 from marl.settings.net import Net, own_net
 from marl.settings.run import LeagueSettings, RunSettings
@@ -48,7 +47,7 @@ LEAGUE_REFUSALS = {
 
 
 @dataclass(frozen=True)
-class TrainOptions(Settings):
+class TrainOptions(OnEnv):
     """Train policies on an env. Numbers may be written as 2M, 1e6 or 1_000_000."""
 
     env: str = ""
@@ -67,10 +66,6 @@ class TrainOptions(Settings):
     """A file of settings, such as a run's config.toml. Flags override it."""
     print_config: bool = False
     """Print the resolved settings as TOML, and stop."""
-    env_arg: tuple[str, ...] = ()
-    """A setting of the env. VALUE is a TOML value, or else a string."""
-    mask: str | None = None
-    """Where the action masks are, if under no usual name: a key, or a function as file.py:name."""
     assign: tuple[str, ...] = ()
     """Give agents whose id matches a glob pattern to a policy. By default red_3 goes to red."""
     teams: tuple[str, ...] = ()
@@ -335,21 +330,14 @@ def _print_config(plan: Plan) -> None:
 @contextlib.contextmanager
 def fresh_folder(env: str) -> Iterator[Path]:
     """Made at once, so that runs started together differ, and removed if it stays empty."""
-    from marl.data.archive import writing
+    from marl.runs.run_folder import numbered_folder
 
     stem = re.sub(r"[^\w-]+", "-", re.split(r"[/\\]", env)[-1]).strip("-")[-60:] or "run"
-    parent = Path("runs")
-    had_parent = parent.exists()
-    with writing(parent):
-        parent.mkdir(exist_ok=True)
-        for count in itertools.count(1):
-            with contextlib.suppress(FileExistsError):
-                (folder := parent / f"{stem}-{count}").mkdir()
-                break
+    had_parent, folder = Path("runs").exists(), numbered_folder(Path("runs"), stem)
     try:
         yield folder
     finally:
         with contextlib.suppress(OSError):
             folder.rmdir()
             if not had_parent:
-                parent.rmdir()
+                folder.parent.rmdir()

@@ -30,7 +30,7 @@ _DTYPES = {"BOOL": np.dtype(np.bool_)} | {
 }
 """By their names in safetensors."""
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 """What a tree of the wrong shape raises as it is read or upgraded."""
 
 
@@ -210,7 +210,7 @@ def read_archive(
         raise
     except MemoryError as error:
         raise StorageError(f"{path} does not fit in memory: {error}") from error
-    except (SafetensorError, OSError, *_MALFORMED) as error:
+    except (SafetensorError, OSError, *MALFORMED) as error:
         raise StorageError(f"{path} is damaged: {error}") from error
 
 

@@ -57,9 +57,9 @@ def as_roster(
     return roster if assign is None else replace(roster, assign=assign, strict=True)
 
 
-def whole_roster(policies: Any, assign: Naming | None, env: Any, *, trust: bool = False) -> Roster:
+def whole_roster(policies: Any, assign: Naming | None, env: Any) -> Roster:
     """A player with no opponent. A dict is then read as a Trainer reads it: by name only."""
-    roster = as_roster(policies, env, assign=assign, argument="policies", trust=trust)
+    roster = as_roster(policies, env, assign=assign, argument="policies")
     by_name = isinstance(policies, Mapping) and not isinstance(policies, Roster)
     return replace(roster, strict=True, by_team=False) if by_name else roster
 

@@ -56,7 +56,7 @@ class FixedOpponents:
     """They are found before the env's teams are known, and given their sides afterwards."""
 
     def __init__(
-        self, given: Sequence[Opponents], saved: Mapping[str, Any], source: EnvSource, trust: bool
+        self, given: Opponents, saved: Mapping[str, Any], source: EnvSource, trust: bool
     ) -> None:
         """`saved` is a resumed league's state."""
         self.rosters: dict[str, Roster] = {}
@@ -64,12 +64,11 @@ class FixedOpponents:
         self._source, self._trust = source, trust
         self._references: dict[str, str] = dict(saved.get("opponents", {}))
         self._rules: dict[str, Any] = dict(saved.get("opponent_rules", {}))
-        for opponents in given:
-            if isinstance(opponents, Mapping) and not isinstance(opponents, Roster):
-                # An agent that is its own team may be named by its int id.
-                self._given += [self._under(str(key), own) for key, own in opponents.items()]
-            elif opponents is not None:
-                self._given.append(_Given(None, self._find(name_players(opponents)), False))
+        if isinstance(given, Mapping) and not isinstance(given, Roster):
+            # An agent that is its own team may be named by its int id.
+            self._given = [self._under(str(key), own) for key, own in given.items()]
+        elif given is not None:
+            self._given = [_Given(None, self._find(name_players(given)), False)]
         names = {name for key, own, single in self._given for name in [*own, key if single else ""]}
         self._found_again = self._find(
             {name: text for name, text in self._references.items() if name not in names}

@@ -54,10 +54,7 @@ class SelfPlay(Scheme):
             raise SettingsError(f"matchmaking must be a Matchmaker or its name, not {chosen!r}")
         check_outcome(run_config.outcome)
         state = launch.checkpoint.state if launch.checkpoint else {}
-        # A resume has the setting's opponents in its pool or its state, wherever their files were.
-        named = () if launch.checkpoint else getattr(self._settings, "opponents", ())
-        self._fixed = FixedOpponents([launch.opponents, named], state, source, launch.trust)
-
+        self._fixed = FixedOpponents(launch.opponents, state, source, launch.trust)
         folder = launch.pool or (launch.out and launch.out / "pool")
         self._store_is_private = folder is None
         if folder is None:

@@ -98,7 +98,8 @@ class InputNormaliser(Moments):
     def observe(self, values: Array, all_reduce: AllReduce) -> None:
         every = len(self._chosen) == values.shape[1]
         self.update(values if every else values.take(self._chosen, axis=1), all_reduce)
-        mean, variance, scaling = (x.cpu().numpy() for x in (self.mean, self.variance, self.scaling))
+        mean, variance = self.mean.cpu().numpy(), self.variance.cpu().numpy()
+        scaling = self.scaling.cpu().numpy()
         # The relative term keeps float32 rounding in a constant column from looking like signal.
         scaling[:2, self._chosen] = mean, 1 / np.sqrt(variance + 1e-12 * mean**2 + 1e-16)
         self.scaling.copy_(torch.from_numpy(scaling))

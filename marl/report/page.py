@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from marl.data.archive import write_output
+from marl.data.archive import MALFORMED, write_output
 from marl.errors import MarlError, SettingsError, StorageError
 from marl.report.charts import Exhibits
 from marl.report.comparison import Comparison, compare
 from marl.report.curves import curve_sections
 from marl.report.lineages import lineage_sections
 from marl.report.markup import Markup, caveat, note, table, tag
-from marl.report.runs import MALFORMED, Groups, LoggedRun, group_runs, read_runs
+from marl.report.runs import Groups, LoggedRun, group_runs, read_runs
 from marl.report.verdict import verdict
 from marl.runs.checkpoint_files import read_checkpoint
 from marl.settings.base import convert

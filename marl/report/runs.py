@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from marl.data.archive import MALFORMED
 from marl.errors import StorageError
 from marl.report.logs import Log, read_log, split_key
 from marl.runs.checkpoint_files import read_checkpoint
@@ -17,9 +18,6 @@ from marl.runs.run_folder import read_target
 
 TOTALS = ("episode_return", "population")
 """Given beside every score, since under births the return per life can fall as these rise."""
-MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
-"""What reading a stored tree raises if it is not of the form that marl writes."""
-
 Groups = dict[str, dict[str, list["LoggedRun"]]]
 """By task, then by method: a run for each seed."""
 

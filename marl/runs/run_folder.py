@@ -71,6 +71,17 @@ def check_unused(path: Path) -> None:
         )
 
 
+def numbered_folder(parent: Path, stem: str) -> Path:
+    """Make `stem-1`, or the next that is free."""
+    with writing(parent):
+        parent.mkdir(parents=True, exist_ok=True)
+        for count in itertools.count(1):
+            with contextlib.suppress(FileExistsError):
+                (folder := parent / f"{stem}-{count}").mkdir()
+                break
+    return folder
+
+
 class RunFolder:
     """Holds the folder's lock. The system releases it if the process dies."""
 
@@ -141,13 +152,7 @@ class RunFolder:
         return self._rescued_in
 
     def _new_neighbour(self) -> Path:
-        with writing(self.path.parent):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            for count in itertools.count(1):
-                folder = self.path.with_name(f"{self.path.name[:60]}-rescued-{count}")
-                with contextlib.suppress(FileExistsError):
-                    folder.mkdir()
-                    break
+        folder = numbered_folder(self.path.parent, f"{self.path.name[:60]}-rescued")
         if self._target:
             write_atomically(folder / "target.json", self._target)
         return folder

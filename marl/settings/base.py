@@ -302,7 +302,7 @@ def split_at_commas(text: str) -> list[str]:
     return [value.strip() for value in values]
 
 
-def call_arguments(text: str, name: str, count: int) -> list[str] | None:
+def call_arguments(text: str, name: str, count: int) -> list[Any] | None:
     """The arguments in a text such as `linear(1, 0, 2M)`, or None for another text."""
     match = re.fullmatch(rf"\s*{name}\((.*)\)\s*", text, re.IGNORECASE)
     if match is None:

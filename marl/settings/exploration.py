@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from marl.errors import SettingsError
-from marl.settings.base import AUTO, Bounds, Settings, Share, call_arguments, convert
+from marl.settings.base import AUTO, Bounds, Settings, Share, call_arguments
 from marl.settings.schedule import Linear
 
 Rung = Annotated[float, Bounds(0, 1, above_low=True)]
@@ -21,7 +21,7 @@ class Ladder(Settings):
     @classmethod
     def from_text(cls, text: str) -> Self | None:
         arguments = call_arguments(text, "ladder", 2)
-        return cls(*(convert("ladder", rung, Rung) for rung in arguments)) if arguments else None
+        return cls(*arguments) if arguments else None
 
     def __str__(self) -> str:
         return f"ladder({self.low!r}, {self.high!r})"

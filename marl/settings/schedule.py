@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from marl.settings.base import Count, Settings, Weight, call_arguments, convert
+from marl.settings.base import Count, Settings, Weight, call_arguments
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,7 @@ class Linear(Settings):
     @classmethod
     def from_text(cls, text: str) -> Self | None:
         arguments = call_arguments(text, "linear", 3)
-        if arguments is None:
-            return None
-        start, end, steps = arguments
-        return cls(
-            convert("start", start, Weight),
-            convert("end", end, Weight),
-            convert("steps", steps, Count),
-        )
+        return cls(*arguments) if arguments else None
 
     def __str__(self) -> str:
         return f"linear({self.start!r}, {self.end!r}, {self.steps})"
