@@ -52,6 +52,11 @@ class Task:
         """A size that grows with this power of the budget."""
         return float(at_a_million * (max(self.steps, 1) / 1e6) ** power)
 
+    def layers(self, at_a_million: float) -> tuple[int, int]:
+        """Two hidden layers, which widen slowly with the budget."""
+        width = round_size(self.scaled(at_a_million, 0.2), 64, 512)
+        return width, width
+
 
 def rounded(value: float) -> float:
     """To two digits, for the readers of config files."""

@@ -143,6 +143,7 @@ class PPO(ActorCritic):
             "optimiser": "muon",
             "momentum": 0.9,
             "epochs": 2,
+            "hidden": task.layers(115),
             "gae_lambda": round(1 - 1 / min(max(task.life**0.5, 5), 20), 2),
             "advantage_scale": "batch",
             "entropy_coef": task.falling(0.02, 0.002),
@@ -152,7 +153,9 @@ class PPO(ActorCritic):
             "barrier_coef": task.falling(0.05, 0.0, 0.8),
         }
         duel = task.self_play and task.team_size == 1
-        chosen = {**super().recipe(task), **plain, **(_regularised(task) if duel else {})}
+        chosen = {**super().recipe(task), **plain}
+        if duel:
+            chosen |= _regularised(task) | {"hidden": task.layers(64)}
         given = [size for size in (self.minibatch_size, self.microbatch_size) if size]
         return chosen | {"batch_size": max([chosen["batch_size"], *given])}
 
