@@ -13,8 +13,9 @@ steps = int(sys.argv[1]) if len(sys.argv) > 1 else 100_000
 # Any function of a numpy Generator will do. This one is log-uniform from 0.01 to 1.
 exploration = marl.EpsilonGreedy(lambda rng: 10 ** rng.uniform(-2, 0), per="episode")
 
-with marl.Trainer(ENV, marl.DQN(exploration=exploration), assign={"*": "main"}) as trainer:
-    trainer.train(steps)
+algo = marl.DQN(exploration=exploration)
+with marl.Trainer(ENV, algo, assign={"*": "main"}, steps=steps) as trainer:
+    trainer.train()
 print(f"trained for {trainer.steps:,} decisions")
 
 # Every row records its epsilon. Agents die and are born, but only a reset draws a new one.

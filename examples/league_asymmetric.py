@@ -22,8 +22,9 @@ with marl.League(
     outcome=caught,
     opponents={"agent": {"random runner": marl.Random()}},
     snapshot_every=max(steps // 10, 1),
+    steps=steps,
 ) as league:
-    league.train(steps)
+    league.train()
 
 print("learners:", ", ".join(league.policies))
 shares = league.equilibrium()

@@ -31,8 +31,9 @@ with marl.League(
     main_exploiters=1,
     snapshot_every=max(steps // 10, 1),
     num_envs=4,
+    steps=steps,
 ) as league:
-    league.train(steps)
+    league.train()
 
 for name, elo in league.ratings().items():
     print(f"{name:18} {elo:6.0f}  ({elo.games} games)")

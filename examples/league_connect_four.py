@@ -10,8 +10,8 @@ import marl
 ENV = "classic/connect_four-v3"
 steps = int(sys.argv[1]) if len(sys.argv) > 1 else 500_000
 
-with marl.League(ENV, snapshot_every=max(steps // 20, 1)) as league:
-    league.train(steps)
+with marl.League(ENV, snapshot_every=max(steps // 20, 1), steps=steps) as league:
+    league.train()
 
 # Random play comes first, so it is rated 0. The store is read a few snapshots at a time.
 snapshots = list(league.store)[::5]

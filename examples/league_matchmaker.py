@@ -26,8 +26,9 @@ with marl.League(
     matchmaking=Mix({Latest(): 0.7, Curious(): 0.3}),
     snapshot_every=max(steps // 10, 1),
     num_envs=256,
+    steps=steps,
 ) as league:
-    league.train(steps)
+    league.train()
 
 newest = list(league.store)[-1]
 for name in league.payoff.opponents(newest):

@@ -25,6 +25,6 @@ class DualClipPPO(marl.PPO):
 
 if __name__ == "__main__":
     steps = int(sys.argv[1]) if len(sys.argv) > 1 else 200_000
-    with marl.Trainer("fast/simple_spread-v4", DualClipPPO(dual_clip=2.0)) as trainer:
-        metrics = trainer.train(steps)
+    with marl.Trainer("fast/simple_spread-v4", DualClipPPO(dual_clip=2.0), steps=steps) as trainer:
+        metrics = trainer.train()
     print(f"return {metrics['policy/agent/return']:.1f} after {trainer.steps:,} decisions")

@@ -32,8 +32,9 @@ if __name__ == "__main__":
     steps = int(sys.argv[1]) if len(sys.argv) > 1 else 200_000
     net = marl.Net(encoder=Gated, hidden=(64,))
     with tempfile.TemporaryDirectory() as run:
-        with marl.Trainer(ENV, net=net, policies={"blue": marl.Random()}, out=run) as trainer:
-            trainer.train(steps)
+        rivals = {"blue": marl.Random()}
+        with marl.Trainer(ENV, net=net, policies=rivals, steps=steps, out=run) as trainer:
+            trainer.train()
         # A run folder holds weights but never code, and `load` imports none.
         red = marl.load(run, net=net)["red"]
     result = marl.evaluate(ENV, {"red": red, "blue": marl.Random()}, episodes=32)

@@ -37,7 +37,8 @@ class WeightDrift(marl.Hook):
 if __name__ == "__main__":
     steps = int(sys.argv[1]) if len(sys.argv) > 1 else 50_000
     with tempfile.TemporaryDirectory() as run:
-        with marl.League("churn/skirmish-v0", hooks=[WeightDrift()], out=run) as league:
+        hooks = [WeightDrift()]
+        with marl.League("churn/skirmish-v0", steps=2 * steps, hooks=hooks, out=run) as league:
             league.train(steps)
         with marl.League.resume(run, hooks=[WeightDrift()]) as league:
             metrics = league.train(steps)

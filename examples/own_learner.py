@@ -58,6 +58,7 @@ class Cloner(marl.Learner):
 
 if __name__ == "__main__":
     steps = int(sys.argv[1]) if len(sys.argv) > 1 else 100_000
-    with marl.Trainer("churn/skirmish-v0", Cloning(), assign={"*": "clone"}) as trainer:
-        metrics = trainer.train(steps)
+    assign = {"*": "clone"}
+    with marl.Trainer("churn/skirmish-v0", Cloning(), assign=assign, steps=steps) as trainer:
+        metrics = trainer.train()
     print(f"agrees with the bot on {metrics['policy/clone/agreement']:.0%} of its decisions")

@@ -54,7 +54,8 @@ class Auction(gymnasium.Env):
 
 if __name__ == "__main__":
     steps = int(sys.argv[1]) if len(sys.argv) > 1 else 40_000
-    with marl.Trainer(Auction, marl.PPO(batch_size=512, lr=5e-3), net=Attention) as trainer:
-        trainer.train(steps)
+    algo = marl.PPO(batch_size=512, lr=5e-3)
+    with marl.Trainer(Auction, algo, net=Attention, steps=steps) as trainer:
+        trainer.train()
     result = marl.evaluate(Auction, trainer.policies, episodes=200, greedy=True)
     print(f"names the highest bidder in {result.mean_return['agent']:.0%} of auctions")

@@ -53,7 +53,8 @@ steps = int(sys.argv[1]) if len(sys.argv) > 1 else 30_000
 for recurrent in ("gru", None):
     # The input is 0 wherever the key is absent, so only a memory can use it later.
     net = marl.Net(recurrent=recurrent, info_keys=("address",))
-    with marl.Trainer(Couriers, marl.PPO(batch_size=1024, lr=3e-3), net=net) as trainer:
-        trainer.train(steps)
+    algo = marl.PPO(batch_size=1024, lr=3e-3)
+    with marl.Trainer(Couriers, algo, net=net, steps=steps) as trainer:
+        trainer.train()
     result = marl.evaluate(Couriers, trainer.policies, episodes=16)
     print(f"recurrent={recurrent}: {result.mean_return['courier']:.0%} delivered")

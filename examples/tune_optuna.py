@@ -17,7 +17,7 @@ STEPS = int(sys.argv[2]) if len(sys.argv) > 2 else 200_000
 
 def scores(settings, seed):
     """Train, and yield the return at each check."""
-    with marl.Trainer(ENV, marl.PPO(**settings), seed=seed) as trainer:
+    with marl.Trainer(ENV, marl.PPO(**settings), steps=STEPS, seed=seed) as trainer:
         for _ in range(CHECKS):
             trainer.train(STEPS // CHECKS)
             result = marl.evaluate(ENV, trainer.policies, episodes=32, seed=10_000 + seed)

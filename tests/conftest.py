@@ -2,9 +2,11 @@ import gc
 import os
 import tempfile
 
+import cloudpickle
 import pytest
 from tqdm import tqdm
 
+from marl.worlds.child import attempts, pickled
 from tests.training.processes import Processes
 
 # The first two compile the learners' and the envs' kernels, so that two test processes share that
@@ -59,4 +61,23 @@ def no_workers_by_timing():
     """Or the machine's load would decide which tests start processes."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("marl.training.workers.usable_cores", lambda: 1)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def remembered_surveys():
+    """Hundreds of runs share a few envs, and forking this large process for each takes minutes."""
+    exits = {}
+
+    def remembered(job, source, *, silent):
+        key = pickled(source), cloudpickle.dumps(job)
+        if key in exits:
+            yield exits[key]
+        for ended in attempts(job, source, silent=silent):
+            if None not in key and ended.status == 0:
+                exits[key] = ended
+            yield ended
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("marl.training.survey.attempts", remembered)
         yield

@@ -62,6 +62,9 @@ class League(Trainer):
         arguments |= {"matchmaking": matchmaking, "opponents": opponents, "outcome": outcome}
         self._start(lambda: new_launch(arguments, settings, league=True))
 
+    def _is_open(self, config: RunConfig) -> bool:
+        return super()._is_open(config) or config.matchmaking is None
+
     def _with_defaults(self, launch: Launch, given: frozenset[str]) -> RunConfig:
         config, self._display.chosen_method = with_league_defaults(
             launch.run_config, given, has_opponents=bool(launch.opponents)

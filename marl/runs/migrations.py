@@ -48,7 +48,7 @@ def with_earlier_behaviour(kind: str, fields: Mapping[str, Any]) -> Tree:
         earlier["own_credit"] = 0.0
         if "clip" in fields:
             earlier |= {"optimiser": "adam", "momentum": 0.9, "advantage_scale": "batch"}
-            earlier["average_reference"] = False
+            earlier |= {"average_reference": False, "barrier_coef": 0.0}
             fields = {name: value for name, value in fields.items() if name != "action_floor"}
     if "opening_moves" in fields and "anneal_after" in fields:
         earlier["optimiser"] = "adam"

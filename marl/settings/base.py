@@ -94,7 +94,7 @@ def filled(settings: AnySettings, values: Mapping[str, Any]) -> AnySettings:
     """A copy with these values for the settings that are still "auto"."""
     result = copy.copy(settings)  # A subclass may have a constructor of its own.
     for name, hint in hints(type(settings)).items():
-        if name in values and is_auto(getattr(settings, name)):
+        if is_auto(getattr(settings, name)) and not is_auto(values.get(name, AUTO)):
             object.__setattr__(result, name, convert(name, values[name], hint))
     return result
 

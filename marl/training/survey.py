@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -61,6 +62,8 @@ def _play_in_child(
     trial.divert_logs(child.folder)
     random.seed(0)
     np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
     child.end_after(trial.BLOCKED_SECONDS if child.lacks_threads else START_SECONDS)
     for so_far in play(source):
         child.reply(so_far)

@@ -262,9 +262,12 @@ class Trainer:
     def _choose_settings(self, launch: Launch) -> None:
         """Settle what the caller has left open, before other ranks get the launch."""
         given = launch.settings_given | ({"algo", "num_envs"} if launch.checkpoint else set())
-        if has_open_settings(launch.run_config) or not {"algo", "num_envs"} <= given:
+        if self._is_open(launch.run_config) or not {"algo", "num_envs"} <= given:
             launch.run_config = self._with_defaults(launch, given)
         choose_workers(launch, self._source)
+
+    def _is_open(self, config: RunConfig) -> bool:
+        return has_open_settings(config)
 
     def _with_defaults(self, launch: Launch, given: frozenset[str]) -> RunConfig:
         config = launch.run_config

@@ -6,7 +6,9 @@ import torch
 
 import marl
 from marl.league import Matchmaker
+from marl.league.learners import MAIN_MATCHMAKING
 from tests.league.bids import BIDS, SIGHT, Bids
+from tests.named import a2c
 
 NET = marl.Net(hidden=(4,))
 
@@ -29,13 +31,14 @@ def bot(bid):
 
 def still(batch_size=64):
     """An algorithm that learns nothing, so that a learner keeps its bid."""
-    return marl.A2C(batch_size=batch_size, lr=0.0)
+    return a2c(batch_size=batch_size, lr=0.0)
 
 
 def league(env=Bids, bid=0, **options):
     """A league whose main player bids `bid`, and which takes no snapshots unless asked to."""
     defaults = {"algo": still(), "net": NET, "policies": {"main": bidder(bid)}}
-    return marl.League(env, **defaults | {"num_envs": 4, "snapshot_every": 10**9} | options)
+    defaults |= {"num_envs": 4, "snapshot_every": 10**9, "matchmaking": MAIN_MATCHMAKING}
+    return marl.League(env, **defaults | options)
 
 
 def stocked(run, bids):

@@ -8,6 +8,7 @@ import marl
 from marl.league import Uniform
 from tests.league.bids import WIDE_SIGHT, Bids, LowestWins
 from tests.league.players import NET, Named, bidder, bot, games_of, league
+from tests.named import a2c, dqn, ppo, qmix
 
 AGAINST_ONE = {"opponents": {"main": {"one": bot(1)}}, "matchmaking": Named(one=1)}
 
@@ -80,7 +81,7 @@ def test_a_team_of_mixed_spaces_is_one_player_with_a_network_for_each():
 def test_real_envs(env, env_args, learners):
     options = {"num_envs": 2, "max_ticks": 10, "snapshot_every": 200, "matchmaking": Uniform()}
     options |= {"outcome": lambda episode: episode.returns} if "mpe" in env else {}
-    with marl.League(env, marl.A2C(batch_size=100), net=NET, env_args=env_args, **options) as run:
+    with marl.League(env, a2c(batch_size=100), net=NET, env_args=env_args, **options) as run:
         run.train(10**6, lambda run, metrics: metrics["league/games"] < 12 or run.steps < 400)
     assert run.policies.keys() == learners
     assert {f"{name}@1" for name in learners} <= set(run.store) <= run.ratings().keys()
@@ -91,12 +92,12 @@ def test_real_envs(env, env_args, learners):
 @pytest.mark.parametrize(
     ("algo", "net"),
     [
-        (marl.PPO(batch_size=64, lr=0.02), NET),
-        (marl.A2C(batch_size=32, lr=0.05), NET),
-        (marl.DQN(batch_size=64, minibatch_size=64, warmup=64, lr=0.02), NET),
-        (marl.QMIX(batch_size=64, minibatch_size=64, warmup=64, lr=0.02, target_every=8), NET),
-        (marl.PPO(batch_size=128, lr=0.03), marl.Net(hidden=(4,), recurrent="gru", memory_size=4)),
-        (marl.PPO(batch_size=128, lr=0.03, critic="team"), NET),
+        (ppo(batch_size=64, lr=0.02), NET),
+        (a2c(batch_size=32, lr=0.05), NET),
+        (dqn(batch_size=64, minibatch_size=64, warmup=64, lr=0.02), NET),
+        (qmix(batch_size=64, minibatch_size=64, warmup=64, lr=0.02, target_every=8), NET),
+        (ppo(batch_size=128, lr=0.03), marl.Net(hidden=(4,), recurrent="gru", memory_size=4)),
+        (ppo(batch_size=128, lr=0.03, critic="team"), NET),
     ],
     ids=["ppo", "a2c", "dqn", "qmix", "recurrent", "team critic"],
 )

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-import marl
 from marl.league import PFSP, Latest, Matchmaker, Uniform
 from tests.league.bids import Bids
 from tests.league.players import Named, bidder, bot, games_of, league, set_bid, still
+from tests.named import a2c
 
 
 def bid_of(policy):
@@ -135,7 +135,7 @@ def test_payoff_games_measure_each_snapshot_in_one_extra_set_of_worlds():
 
 
 def test_a_snapshot_does_not_follow_its_learner():
-    with league(algo=marl.A2C(batch_size=32), policies=None) as run:
+    with league(algo=a2c(batch_size=32), policies=None) as run:
         before = {key: value.clone() for key, value in run.store["main@0"].state_dict().items()}
         run.train(64)
         torch.testing.assert_close(run.store["main@0"].state_dict(), before, rtol=0, atol=0)

@@ -11,13 +11,14 @@ from marl.league import Uniform
 from marl.policies import store as store_module
 from tests.league.bids import Bids
 from tests.league.players import Named, bidder, bot, games_of, league, still, stocked
+from tests.named import a2c
 
 
 def test_two_opponents_of_a_large_pool_are_loaded_once(tmp_path):
     store, policy = marl.PolicyStore(tmp_path / "pool"), bidder(1)
     for number in range(100):
         store.add(f"s{number}", policy)
-    algo = marl.A2C(batch_size=32, lr=marl.Linear(1e-3, 0, 1000))
+    algo = a2c(batch_size=32, lr=marl.Linear(1e-3, 0, 1000))
     options = {"capacity": 4, "snapshot_every": 100, "checkpoint_every": 1e-9}
     with league(algo=algo, matchmaking=Named(s3=1, s70=1), out=tmp_path, **options) as run:
         run.train(64)
@@ -99,8 +100,8 @@ def test_memory_stays_within_capacity_without_thrashing(tmp_path, monkeypatch, l
 
 def test_main_players_play_themselves_half_the_time_until_someone_is_forgotten():
     def shares(rival_bid):
-        opponents = {"main": {"beaten": bot(0)}}
-        with league(bid=3, algo=still(256), num_envs=16, opponents=opponents) as run:
+        options = {"opponents": {"main": {"beaten": bot(0)}}, "matchmaking": None}
+        with league(bid=3, algo=still(256), num_envs=16, **options) as run:
             run.store.add("rival", bidder(rival_bid))
             first = run.train(500)["league/games"]
             before = games_of(run.payoff, "main").total()

@@ -6,12 +6,13 @@ import torch
 import marl
 from marl.league import Uniform
 from tests.league.players import NET, Named, bidder, bot, league
+from tests.named import a2c
 
 pytestmark = pytest.mark.filterwarnings("ignore:the running episodes")
 
 
 def poker(out):
-    algo = marl.A2C(batch_size=128, lr=marl.Linear(0.02, 0, 3000))
+    algo = a2c(batch_size=128, lr=marl.Linear(0.02, 0, 3000))
     options = {"snapshot_every": 200, "capacity": 2, "payoff_games": 2, "exploiter_timeout": 200}
     options |= {"main_exploiters": 1, "league_exploiters": 1}
     opponents = {"main": {"random": marl.Random()}}

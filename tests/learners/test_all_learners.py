@@ -9,15 +9,16 @@ import torch
 import marl
 from marl.testing import Timeline
 from tests.learners.tasks import Matching
+from tests.named import a2c, dqn, klent, ppo, qmix
 from tests.policies.helpers import Noise, assert_close, policy_for, weights
 
 ALGORITHMS = {
-    "ppo": lambda **more: marl.PPO(**{"batch_size": 32, "epochs": 2} | more),
-    "a2c": lambda **more: marl.A2C(**{"batch_size": 32, "lr": 2e-3} | more),
-    "team": lambda **more: marl.A2C(**{"batch_size": 32, "lr": 2e-3, "critic": "team"} | more),
-    "klent": lambda **more: marl.KLENT(**{"batch_size": 32, "gamma": 0.97} | more),
-    "dqn": lambda **more: marl.DQN(**{"batch_size": 32, "minibatch_size": 32, "warmup": 0} | more),
-    "qmix": lambda **more: marl.QMIX(**{"batch_size": 32, "minibatch_size": 4, "warmup": 0} | more),
+    "ppo": lambda **more: ppo(**{"batch_size": 32, "epochs": 2} | more),
+    "a2c": lambda **more: a2c(**{"batch_size": 32, "lr": 2e-3} | more),
+    "team": lambda **more: a2c(**{"batch_size": 32, "lr": 2e-3, "critic": "team"} | more),
+    "klent": lambda **more: klent(**{"batch_size": 32, "gamma": 0.97} | more),
+    "dqn": lambda **more: dqn(**{"batch_size": 32, "minibatch_size": 32, "warmup": 0} | more),
+    "qmix": lambda **more: qmix(**{"batch_size": 32, "minibatch_size": 4, "warmup": 0} | more),
 }
 every_algorithm = pytest.mark.parametrize("algo", ALGORITHMS.values(), ids=ALGORITHMS)
 
@@ -90,7 +91,7 @@ def test_an_extra_loss_sees_the_infos_that_came_with_each_observation(algo, recu
 
 
 def test_an_extra_loss_must_be_per_row():
-    algo = marl.A2C(batch_size=6, extra_loss=lambda policy, rows, outputs: outputs.value.mean())
+    algo = a2c(batch_size=6, extra_loss=lambda policy, rows, outputs: outputs.value.mean())
     with (
         marl.Trainer(Noise, algo, num_envs=2) as trainer,
         pytest.raises(marl.SettingsError, match="one value for each of the 6 rows"),

@@ -10,6 +10,7 @@ import marl
 from marl.algorithms.actor_critic.learner import ActorCriticLearner
 from marl.testing import Timeline
 from tests.learners.tasks import Task
+from tests.named import a2c, ppo
 from tests.policies.helpers import Noise, assert_close, masked_noise, plain_mlp, shaken, weights
 
 STORY = (
@@ -70,7 +71,7 @@ def test_targets_equal_a_plain_reference(monkeypatch, batch_size):
         return found
 
     monkeypatch.setattr(ActorCriticLearner, "_own_advantages", check)
-    algo = marl.A2C(critic="central", batch_size=batch_size, gamma=gamma, gae_lambda=lam)
+    algo = a2c(critic="central", batch_size=batch_size, gamma=gamma, gae_lambda=lam)
     options = {
         "teams": {"x": "them", "*": "us"},
         "assign": {"d": "other", "x": "rival", "*": "agent"},
@@ -119,14 +120,14 @@ class HiddenWeather(Weather):
     ],
 )
 def test_it_explains_own_rewards_that_come_from_what_the_agent_cannot_see(env, settings, explains):
-    algo = marl.PPO(batch_size=512, epochs=2, gamma=0.0, lr=5e-3, **settings)
+    algo = ppo(batch_size=512, epochs=2, gamma=0.0, lr=5e-3, **settings)
     with marl.Trainer(env, algo, net=marl.Net(hidden=(32,)), num_envs=32) as trainer:
         explained = trainer.train(8000)["policy/agent/explained_variance"]
     assert explained > 0.9 if explains else explained < 0.1
 
 
 def test_only_the_records_of_open_rows_are_kept():
-    algo = marl.A2C(batch_size=20, critic="central")
+    algo = a2c(batch_size=20, critic="central")
     with marl.Trainer(masked_noise, algo, net=marl.Net(recurrent="gru"), num_envs=2) as trainer:
         trainer.train(200)
         history = trainer._learner_group.learners["agent"]._central.team.history
@@ -135,13 +136,13 @@ def test_only_the_records_of_open_rows_are_kept():
 
 def test_a_state_that_is_asked_for_must_exist():
     with pytest.raises(marl.EnvError, match="state"):
-        marl.Trainer(Noise, marl.PPO(critic="central", critic_state=True)).train(1)
+        marl.Trainer(Noise, ppo(critic="central", critic_state=True)).train(1)
 
 
 @pytest.mark.parametrize("critic", ["local", "central", "team"])
 def test_a2c_can_give_any_critic_a_rate_of_its_own(critic):
     def after_one_step(**settings):
-        algo = marl.A2C(batch_size=30, critic=critic, **settings)
+        algo = a2c(batch_size=30, critic=critic, **settings)
         with marl.Trainer(Noise, algo, net=marl.Net(hidden=(8,)), num_envs=2) as trainer:
             trainer.train(1)
             learner = trainer._learner_group.learners["agent"]

@@ -8,6 +8,7 @@ import marl
 from marl.data.batch import Batch, Table
 from marl.kernels.gate import set_fused
 from tests.learners.helpers import assert_same_gradient, flat, learner_for, update
+from tests.named import ppo
 from tests.policies.helpers import shaken
 
 REGULARISERS = {"kl_coef": 0.2, "barrier_coef": 0.05}
@@ -52,7 +53,7 @@ def test_any_shape(activation, inputs, hidden, actions, rows, density):
     policy = shaken(marl.Policy(Box(-1, 1, (inputs,)), Discrete(actions), net), size=0.05)
     batch = one_step_lives(policy, rows, density)
     extra = {"extra_loss": reads_everything} if activation == "tanh" else {}
-    algo = marl.PPO(batch_size=rows, minibatch_size=rows, epochs=2, lr=0, **REGULARISERS, **extra)
+    algo = ppo(batch_size=rows, minibatch_size=rows, epochs=2, lr=0, **REGULARISERS, **extra)
     found = []
     for fused in (True, False):
         set_fused(policy, fused)
@@ -68,7 +69,7 @@ def test_any_shape(activation, inputs, hidden, actions, rows, density):
 @pytest.mark.parametrize("normalise", ["auto", "always"])
 def test_whole_updates_on_a_real_env(net, critic, normalise):
     """The ecosystem has two kinds of agent, births, and grids that are mostly zeros."""
-    algo = marl.PPO(batch_size=400, epochs=1, kl_coef=0.1, critic=critic, sequence_length=3)
+    algo = ppo(batch_size=400, epochs=1, kl_coef=0.1, critic=critic, sequence_length=3)
     settings = {"num_envs": 2, "teams": {"*": "all"}, "env_args": {"prey": 20, "predators": 6}}
     net = marl.Net(hidden=(32,), activation="tanh", memory_size=16, normalise=normalise, **net)
     found = []

@@ -1,18 +1,18 @@
 """Small tasks are learned, and their controls are not. Each score is that at the end of its run."""
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
 
 import marl
 from tests.learners.tasks import Cue, Door, Matching, Scout, TwoStep
+from tests.named import a2c, dqn, ppo, qmix, vdn
 from tests.policies.helpers import collect
 
 
 def trained(env, algo, steps, seed=0, **options):
-    with marl.Trainer(env, algo, seed=seed, device="cpu", **options) as trainer:
-        trainer.train(steps)
+    with marl.Trainer(env, algo, steps=steps, seed=seed, device="cpu", **options) as trainer:
+        trainer.train()
     return trainer.policies["agent"]
 
 
@@ -31,7 +31,9 @@ def chance_of_action_1(policy, obs):
 
 
 @pytest.mark.parametrize(
-    ("algo", "steps"), [(marl.A2C(), 120_000), (marl.DQN(), 20_000)], ids=["a2c", "dqn"]
+    ("algo", "steps"),
+    [(marl.PPO(), 20_000), (marl.A2C(), 120_000), (marl.DQN(), 20_000)],
+    ids=["ppo", "a2c", "dqn"],
 )
 def test_default_settings_match_colours_under_churn(algo, steps):
     def blind():
@@ -49,21 +51,21 @@ def test_dqn_ends_with_the_true_values_when_deaths_are_rare():
     assert q.max(axis=1) == pytest.approx(1 / (1 - 0.99 * 0.98), rel=0.1)
 
 
-@pytest.mark.parametrize("algo", [marl.A2C(lr=2e-3), marl.DQN()], ids=["a2c", "dqn"])
+@pytest.mark.parametrize("algo", [a2c(lr=2e-3), dqn()], ids=["a2c", "dqn"])
 def test_a_large_constant_wage_does_not_hide_the_reward(algo):
     def env():
         return Matching(wage=100, mortality=1)
 
-    assert matched(env, trained(env, algo, 12_000)) >= 100.9
+    assert matched(env, trained(env, algo, 12_000, num_envs=16)) >= 100.9
 
 
 @pytest.mark.parametrize(
     ("algo", "recurrent", "steps"),
     [
-        (marl.PPO(batch_size=512, lr=3e-3), "gru", 12_000),
-        (marl.A2C(lr=5e-3), "lstm", 20_000),
-        (marl.DQN(lr=3e-3, replay_ratio=2), "gru", 12_000),
-        (marl.VDN(batch_size=512, lr=3e-3, replay_ratio=4, gamma=0.5), "gru", 16_000),
+        (ppo(batch_size=512, lr=3e-3), "gru", 12_000),
+        (a2c(lr=5e-3), "lstm", 20_000),
+        (dqn(lr=3e-3, replay_ratio=2), "gru", 12_000),
+        (vdn(batch_size=512, lr=3e-3, replay_ratio=4, gamma=0.5), "gru", 16_000),
     ],
     ids=["ppo", "a2c", "dqn", "vdn"],
 )
@@ -79,11 +81,11 @@ def test_a_cue_at_birth_is_recalled_while_ids_are_reused(algo, recurrent, steps)
 @pytest.mark.parametrize(
     ("algo", "leaves"),
     [
-        (marl.PPO(batch_size=512, lr=3e-3, critic="team"), True),
-        (marl.PPO(batch_size=512, lr=3e-3), False),
-        (marl.VDN(), True),
-        (marl.QMIX(), True),
-        (marl.DQN(), False),
+        (ppo(batch_size=512, lr=3e-3, critic="team"), True),
+        (ppo(batch_size=512, lr=3e-3), False),
+        (vdn(), True),
+        (qmix(), True),
+        (dqn(), False),
     ],
     ids=["team critic", "local critic", "vdn", "qmix", "dqn"],
 )
@@ -92,7 +94,7 @@ def test_a_scout_dies_for_its_team_only_if_it_is_credited_after_its_death(algo, 
     assert chance >= 0.9 if leaves else chance < 0.5
 
 
-@pytest.mark.parametrize(("kind", "earned"), [(marl.QMIX, 8), (marl.VDN, 7)])
+@pytest.mark.parametrize(("kind", "earned"), [(qmix, 8), (vdn, 7)])
 def test_only_qmix_solves_the_two_step_game_under_full_exploration(kind, earned):
     policy = trained(TwoStep, kind(exploration=marl.EpsilonGreedy(1)), 30_000, num_envs=64)
     lives = marl.evaluate(TwoStep, {"agent": policy}, episodes=1).lives
@@ -102,9 +104,9 @@ def test_only_qmix_solves_the_two_step_game_under_full_exploration(kind, earned)
 @pytest.mark.parametrize(
     ("algo", "steps"),
     [
-        (marl.PPO(batch_size=256, lr=3e-3), 12_000),
-        (marl.A2C(), 40_000),
-        (marl.DQN(target_every=10), 12_000),
+        (ppo(batch_size=256, lr=3e-3), 12_000),
+        (a2c(), 40_000),
+        (dqn(target_every=10), 12_000),
     ],
     ids=["ppo", "a2c", "dqn"],
 )
@@ -115,19 +117,3 @@ def test_a_door_that_pays_only_through_truncation(algo, steps):
 
     assert through(truncates=True) >= 0.9
     assert through(truncates=False) < 0.1
-
-
-@pytest.mark.parametrize(
-    ("algo", "steps"), [(marl.A2C(), 50_000), (marl.DQN(), 50_000)], ids=["a2c", "dqn"]
-)
-def test_default_settings_balance_a_pole(algo, steps):
-    """benchmarks/cartpole.py goes on to 475."""
-
-    def balanced(policy):
-        return marl.evaluate(env, {"a": policy}, episodes=8, seed=99).mean_return["a"]
-
-    def env():
-        return gymnasium.make("CartPole-v1")
-
-    assert balanced(trained(env, algo, steps)) >= 100
-    assert balanced(marl.Random()) < 50

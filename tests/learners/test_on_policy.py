@@ -10,6 +10,7 @@ import marl
 from marl.kernels.gate import set_fused
 from marl.testing import Timeline
 from tests.learners.helpers import assert_same_gradient, flat, learner_for, update
+from tests.named import a2c, ppo
 from tests.policies.helpers import (
     assert_close,
     collect,
@@ -50,8 +51,8 @@ def test_the_gradient_is_the_textbooks(kind, activation, fused):
     shared = {"lr": 0.0, "max_grad_norm": 1e9, "gamma": 0.9, "gae_lambda": 0.8, "batch_size": 200}
     shared |= {"entropy_coef": marl.Linear(0.4, 0.0, 1000), "value_coef": 0.7}
     kl_coef = 0.3 * (kind == "ppo with a reference")
-    ppo = marl.PPO(**shared, minibatch_size=200, epochs=1, clip=0.2, kl_coef=kl_coef)
-    algo = marl.A2C(**shared) if kind == "a2c" else ppo
+    own = {"minibatch_size": 200, "epochs": 1, "clip": 0.2, "kl_coef": kl_coef}
+    algo = a2c(**shared) if kind == "a2c" else ppo(**shared, **own)
     acted = policy_for(masked_noise, normalise="never", activation=activation)
     set_fused(acted, fused)
     acted.observe_targets(np.array([1.0, 7.0]), lambda sums: sums)
@@ -89,7 +90,7 @@ def test_an_averaged_reference_moves_by_a_batchs_share_of_its_span():
     policy = policy_for(masked_noise)
     _, batch = collect(masked_noise, policy, 10, 100)
     pull = {"kl_coef": 0.1, "reference_every": 400, "average_reference": True}
-    learner = learner_for(policy, marl.PPO(lr=0.0, batch_size=100, **pull))
+    learner = learner_for(policy, ppo(lr=0.0, batch_size=100, **pull))
     first = flat(learner.policy.network.actor.parameters()).detach().clone()
     later = flat(shaken(learner.policy, 1, 0.1).network.actor.parameters()).detach().clone()
     update(learner, batch)
@@ -108,8 +109,8 @@ def test_many_legal_actions_share_the_barrier_of_four(legal, weight):
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        (marl.A2C, {}),
-        (marl.PPO, {"minibatch_size": 50, "epochs": 2, "kl_coef": 0.1}),
+        (a2c, {}),
+        (ppo, {"minibatch_size": 50, "epochs": 2, "kl_coef": 0.1}),
         (marl.DQN, {"minibatch_size": 50, "warmup": 0, "replay_ratio": 1.5}),
     ],
 )
@@ -160,7 +161,7 @@ def test_an_update_sees_the_very_policy_that_acted(recurrent):
         return 0 * log_prob
 
     net = marl.Net(recurrent=recurrent, normalise="always")
-    algo = marl.A2C(batch_size=30, lr=0.01, extra_loss=note)
+    algo = a2c(batch_size=30, lr=0.01, extra_loss=note)
     with marl.Trainer(masked_noise, algo, net=net, num_envs=2, device="cpu") as trainer:
         metrics = trainer.train(200)
     assert len(gaps) == metrics["update"] and max(gaps[1:]) < 1e-5
@@ -169,9 +170,9 @@ def test_an_update_sees_the_very_policy_that_acted(recurrent):
 @pytest.mark.parametrize(
     ("algo", "steps"),
     [
-        (marl.A2C(batch_size=40), 1),
-        (marl.A2C(batch_size=40, microbatch_size=3), 1),
-        (marl.PPO(batch_size=40, minibatch_size=20, microbatch_size=3, epochs=3), 6),
+        (a2c(batch_size=40), 1),
+        (a2c(batch_size=40, microbatch_size=3), 1),
+        (ppo(batch_size=40, minibatch_size=20, microbatch_size=3, epochs=3), 6),
     ],
 )
 def test_gradient_steps_per_batch(algo, steps):
@@ -191,7 +192,7 @@ def test_lives_of_2_5_and_9_ticks_put_16_rows_in_the_loss(recurrent):
         return outputs.value * 0
 
     env = Timeline("a dies at 2, b dies at 5, c dies at 9")
-    algo = marl.PPO(batch_size=16, minibatch_size=5, epochs=1, extra_loss=note)
+    algo = ppo(batch_size=16, minibatch_size=5, epochs=1, extra_loss=note)
     with marl.Trainer(env, algo, net=marl.Net(recurrent=recurrent), num_envs=1) as trainer:
         trainer.train(16)
     assert sorted(seen) == [(0, life, t) for life, n in enumerate([2, 5, 9]) for t in range(n)]

@@ -7,6 +7,7 @@ from pettingzoo import ParallelEnv
 
 import marl
 from marl.algorithms.actor_critic import signalling
+from tests.named import ppo
 from tests.training.runs import weights
 
 
@@ -41,7 +42,7 @@ class Pair(ParallelEnv):
 
 def trained(monkeypatch, env_args, **settings):
     monkeypatch.setattr(signalling, "_PATIENCE", 256)
-    algo, net = marl.PPO(batch_size=512, **settings), marl.Net(hidden=(16,))
+    algo, net = ppo(batch_size=512, **settings), marl.Net(hidden=(16,))
     with marl.Trainer(Pair, algo, net=net, env_args=env_args, assign=str, num_envs=8) as trainer:
         return trainer.train(1536), trainer.policies
 
@@ -60,7 +61,7 @@ def test_a_speaker_is_found_and_paid(monkeypatch):
 
 
 def test_the_speaker_gives_each_landmark_a_word_of_its_own():
-    with marl.Trainer("fast/simple_speaker_listener-v4", num_envs=64) as trainer:
+    with marl.Trainer("fast/simple_speaker_listener-v4", ppo(), num_envs=64) as trainer:
         trainer.train(120_000)
     goals = 0.15 + 0.5 * np.eye(3, dtype=np.float32)
     words = np.array([trainer.policies["speaker"].probabilities(goal) for goal in goals])

@@ -10,6 +10,7 @@ from gymnasium.spaces import GraphInstance
 import marl
 from marl.testing import Timeline, check_env
 from marl.worlds.spaces import Spaces
+from tests.named import a2c, ppo
 from tests.policies.helpers import shaken
 from tests.training.envs import Arena
 
@@ -114,7 +115,7 @@ class LookUp(OneQuestion):
 
 @pytest.mark.parametrize(("env", "steps"), [(Neighbour, 2000), (LookUp, 8000)])
 def test_a_question_about_the_parts_is_learned(env, steps, tmp_path):
-    algo = marl.PPO(batch_size=256, minibatch_size=128, lr=1e-3, entropy_coef=0.1)
+    algo = ppo(batch_size=256, minibatch_size=128, lr=1e-3, entropy_coef=0.1)
     with marl.Trainer(env, algo, net=marl.Net(attention=True), out=tmp_path) as trainer:
         trainer.train(steps)
     assert marl.evaluate(env, marl.load(tmp_path), greedy=True).mean_return["agent"] > 0.9
@@ -137,7 +138,7 @@ class Duties(Arena):
 
 @pytest.mark.parametrize(("agent_id", "share"), [(True, 1), (False, 1 / 3)])
 def test_ids_let_one_policy_give_out_duties(agent_id, share):
-    with marl.Trainer(Duties, marl.PPO(batch_size=256), net=marl.Net(agent_id=agent_id)) as trainer:
+    with marl.Trainer(Duties, ppo(batch_size=256), net=marl.Net(agent_id=agent_id)) as trainer:
         trainer.train(2000)
     found = marl.evaluate(Duties, trainer.policies, greedy=True, episodes=1).mean_return["unit"]
     assert found == pytest.approx(2 * share)
@@ -157,7 +158,7 @@ def test_a_native_envs_agents_get_their_own_ids_from_the_first_tick():
         codes.update(map(bytes, batch["agent_id"][batch["t"] == 0]))
         return torch.zeros(len(batch))
 
-    codes, algo = set(), marl.A2C(extra_loss=note)
+    codes, algo = set(), a2c(extra_loss=note)
     with marl.Trainer("fast/simple_spread-v4", algo, net=marl.Net(agent_id=True)) as trainer:
         trainer.train(1)
     assert len(codes) == 3

@@ -6,6 +6,7 @@ from torch import nn
 
 import marl
 from marl.testing import Timeline
+from tests.named import a2c, ppo
 from tests.policies.helpers import FOUR, UNIT_BOX, Noise, shaken, weights
 from tests.policies.test_spaces import SMALL_DQN, SMALL_PPO, assert_trains
 
@@ -73,7 +74,7 @@ def test_fixed_weights_stay_fixed_after_a_resume(tmp_path):
 
 
 def test_the_team_critic_spares_it_a_team_with_nobody_left():
-    algo = marl.A2C(batch_size=8, microbatch_size=1, critic="team")
+    algo = a2c(batch_size=8, microbatch_size=1, critic="team")
     assert_trains(Timeline("a dies at 2"), algo, marl.Net(encoder=Rigid(5, 3)))
 
 
@@ -100,7 +101,7 @@ def test_a_wrong_one_is_refused_at_the_start(encoder, message):
 def test_batch_norm_learns_its_statistics_and_survives_a_single_row():
     net = marl.Net(encoder=nn.BatchNorm1d(UNIT_BOX.shape[0]))
     for size, updates_statistics in ((1, False), (12, True)):
-        algo = marl.PPO(batch_size=24, minibatch_size=size, epochs=1)
+        algo = ppo(batch_size=24, minibatch_size=size, epochs=1)
         with marl.Trainer(Noise, algo, net=net, num_envs=2) as trainer:
             trainer.train(1)
         policy = trainer.policies["agent"]

@@ -16,6 +16,7 @@ from gymnasium.spaces import (
 
 import marl
 from marl.testing import Timeline
+from tests.named import a2c, ppo
 from tests.policies.helpers import (
     FOUR,
     UNIT_BOX,
@@ -70,7 +71,7 @@ ACTIONS = {
         lambda action, mask: both_legal(action["keys"], mask["keys"]),
     ),
 }
-SMALL_PPO = marl.PPO(batch_size=24, minibatch_size=12, epochs=1)
+SMALL_PPO = ppo(batch_size=24, minibatch_size=12, epochs=1)
 SMALL_DQN = marl.DQN(batch_size=24, minibatch_size=12, warmup=0, replay_size=40, replay_ratio=1)
 
 
@@ -94,7 +95,7 @@ def assert_trains(env, algo, net=None, steps=48, **options):
     ("algo", "net"),
     [
         (SMALL_PPO, {}),
-        (marl.A2C(batch_size=24, critic="team"), {"recurrent": "lstm"}),
+        (a2c(batch_size=24, critic="team"), {"recurrent": "lstm"}),
         (SMALL_DQN, {"frames": 2}),
     ],
     ids=["ppo", "team", "dqn"],
@@ -108,7 +109,7 @@ def test_actions(parts):
     def env():
         return Noise(UNIT_BOX, *parts)
 
-    algo = marl.PPO(batch_size=24, epochs=1, kl_coef=0.1)
+    algo = ppo(batch_size=24, epochs=1, kl_coef=0.1)
     policies = assert_trains(env, algo, marl.Net(hidden=(8,), previous_action=True))
     for player in (policies["agent"], policy_for(env), marl.Random()):
         for greedy in (False, True):

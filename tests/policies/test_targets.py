@@ -15,6 +15,7 @@ from marl.kernels.gate import set_fused
 from marl.policies.entity_pass import EntityPass
 from marl.runs.config_file import config_text
 from tests.learners.helpers import assert_same_gradient, flat, learner_for, update
+from tests.named import a2c, ppo
 from tests.policies.aiming import Aiming
 from tests.policies.helpers import Noise, assert_close, collect, policy_for, shaken
 
@@ -49,9 +50,7 @@ def test_the_kernels_act_and_learn_as_torch_does(case):
     policy = policy_for(env, **net)
     assert bool(EntityPass.of(policy)) == (case not in ("memory", "reals"))
     (batch,) = collect(env, policy, 70)
-    algo = marl.PPO(
-        batch_size=len(batch), minibatch_size=len(batch), epochs=1, lr=0, barrier_coef=0.05
-    )
+    algo = ppo(batch_size=len(batch), minibatch_size=len(batch), epochs=1, lr=0, barrier_coef=0.05)
     found = []
     for fused in (False, True):
         set_fused(policy, fused)
@@ -105,7 +104,7 @@ def test_empty_places_are_illegal_unless_a_verb_has_no_other():
 def test_it_aims_in_longer_lists_than_it_has_met(padded, verbs):
     env = partial(Aiming, padded=padded, verbs=verbs)
     net = marl.Net(targets={1: "items"} if verbs else "items")
-    algo = marl.PPO(batch_size=256, minibatch_size=64, epochs=4, lr=2e-3)
+    algo = ppo(batch_size=256, minibatch_size=64, epochs=4, lr=2e-3)
     with marl.Trainer(env, algo, net=net, num_envs=8, workers=0) as trainer:
         trainer.train(4000)
     played = marl.evaluate(
@@ -117,8 +116,8 @@ def test_it_aims_in_longer_lists_than_it_has_met(padded, verbs):
 @pytest.mark.parametrize(
     "algo",
     [
-        marl.A2C(batch_size=64, critic="central"),
-        marl.PPO(batch_size=64, critic="team"),
+        a2c(batch_size=64, critic="central"),
+        ppo(batch_size=64, critic="team"),
         marl.DQN(warmup=32, batch_size=64, minibatch_size=32, dueling=False),
         marl.QMIX(warmup=32, batch_size=64, minibatch_size=32),
         marl.KLENT(batch_size=64),
@@ -179,7 +178,7 @@ def test_shapes_that_suggest_a_target_are_pointed_out_once(env, targets, advice)
 
     options = {"net": marl.Net(targets=targets), "num_envs": 1, "workers": 0}
     with warnings.catch_warnings(record=True, action="always") as caught:
-        marl.Trainer(lenient, marl.A2C(batch_size=16), **options).train(48)
+        marl.Trainer(lenient, a2c(batch_size=16), **options).train(48)
     said = [str(each.message) for each in caught if "targets" in str(each.message)]
     assert len(said) == len(advice)
     assert all(part in text for part, text in zip(advice, said, strict=True))
@@ -195,7 +194,7 @@ def test_the_flag_and_the_config_file(tmp_path, word, targets):
 
 def test_a_resumed_run_exports_a_file_that_takes_the_envs_table(tmp_path):
     env, net = partial(Aiming, verbs=True), marl.Net(targets={1: "items"}, hidden=(8,))
-    with marl.Trainer(env, marl.PPO(batch_size=64), net=net, workers=0, out=tmp_path) as trainer:
+    with marl.Trainer(env, ppo(batch_size=64), net=net, workers=0, out=tmp_path) as trainer:
         trainer.train(64)
     with marl.Trainer.resume(tmp_path, env=env) as trainer:
         policy = shaken(trainer.policies["agent"])

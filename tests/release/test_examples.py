@@ -24,7 +24,7 @@ SCRIPTS = {
     "league_connect_four.py": (["1"], "pool/main@0"),
     "league_matchmaker.py": (["1"], "main@1 against main@0"),
     "native_env.py": ([], r"\d+ cells lived"),
-    "own_algorithm.py": (["1"], r"return -\d+"),
+    "own_algorithm.py": (["2000"], r"return -\d+"),
     "own_hook.py": (["1"], r"have moved by \d"),
     "own_learner.py": (["1"], r"agrees with the bot on \d+%"),
     "own_network.py": (["1"], r"highest bidder in \d+%"),
@@ -65,7 +65,7 @@ def test_the_example_collector_passes_its_own_test():
 def test_the_readmes_code_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"))
-    code = re.sub(r"\.train\(\d[\d_]*", ".train(1", "\n".join(blocks))
+    code = re.sub(r"steps=\d[\d_]*", "steps=1", "\n".join(blocks))
     Path("readme.py").write_text(re.sub(r"episodes=\d[\d_]*", "episodes=4", code), "utf-8")
     runpy.run_path("readme.py", run_name="__main__")
     assert capsys.readouterr().out

@@ -9,6 +9,10 @@ import pytest
 
 import marl
 from marl.cli import main
+from marl.runs.config_file import config_text
+from marl.runs.plan import make_plan
+from marl.training.defaults import has_open_settings
+from tests.release.test_format_2 import SINCE_FORMAT_2
 
 EXPECTED = json.loads((Path(__file__).with_name("format-1") / "expected.json").read_text())
 OBSERVATIONS = np.sin(np.outer(np.arange(1, 13), np.arange(66))).astype(np.float32)
@@ -56,11 +60,17 @@ def test_the_config_keeps_its_meaning(stored, capsys, command, run):
     assert main([command, "--config", str(config), "--print-config"]) == 0
     old, new = tomllib.loads(config.read_text()), tomllib.loads(capsys.readouterr().out)
     assert old.pop("version") == 1
+    old.get("ppo", {}).pop("action_floor", None)  # The only setting that is gone.
     assert within(old, new), new
     if run == "dqn":
         assert not new["dqn"]["stop_at_exploration"]
     else:
         assert (new["ppo"]["signal_bonus"], new["league"]["exploiter_share"]) == (0, 0.5)
+        unused = {"average_reference": False, "barrier_coef": 0}
+        assert (SINCE_FORMAT_2["ppo"] | unused).items() <= new["ppo"].items()
+    assert not has_open_settings(make_plan({"config": config}, run == "league").run_config)
+    with getattr(marl, "League" if run == "league" else "Trainer").resume(stored / run) as trainer:
+        assert tomllib.loads(config_text(trainer._launch.run_config)) == new
 
 
 def test_a2c_keeps_one_learning_rate(tmp_path, capsys):

@@ -11,9 +11,17 @@ from gymnasium import spaces
 
 import marl
 from marl.cli import main
+from marl.runs.config_file import config_text
+from marl.runs.plan import make_plan
+from marl.training.defaults import has_open_settings
 
 STORED = Path(__file__).with_name("format-2")
 RUNS = ("central", "qmix", "sac", "klent", "alphazero", "evolution")
+SINCE_FORMAT_2 = {
+    "ppo": {"optimiser": "adam", "momentum": 0.9, "advantage_scale": "batch", "own_credit": 0},
+    "klent": {"optimiser": "adam"},
+}
+"""Settings that came later, with the values that say what earlier runs did."""
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -61,9 +69,15 @@ def check_stored_run(run, expected, version, capsys):
     assert main([command, "--config", str(run / "config.toml"), "--print-config"]) == 0
     new = tomllib.loads(capsys.readouterr().out)
     assert old.pop("version") == version
+    old.get("ppo", {}).pop("action_floor", None)  # The only setting that is gone.
     for key, value in old.items():
         assert value.items() <= new[key].items() if isinstance(value, dict) else value == new[key]
 
+    plan = make_plan({"config": run / "config.toml"}, kind is marl.League)
+    assert not has_open_settings(plan.run_config)
     with kind.resume(run) as trainer:
         assert trainer.steps == expected["steps"]
+        assert tomllib.loads(config_text(trainer._launch.run_config)) == new
+        if version == 2:
+            assert SINCE_FORMAT_2.get(new["algo"], {}).items() <= new[new["algo"]].items()
         assert trainer.train(32)["steps"] >= expected["steps"] + 32

@@ -170,7 +170,7 @@ def test_a_league_with_own_code_moves_freely_and_needs_trust_once_elsewhere(
 def test_a_trusted_league_trusts_every_snapshot_in_its_pool(tmp_path, become_another_user):
     with marl.League(RPS, num_envs=1, out=tmp_path / "run") as league:
         main = league.policies["main"]
-        net = marl.Net(encoder=nn.Flatten)
+        net = marl.Net(hidden=(8,), encoder=nn.Flatten)
         league.store.add("guest", marl.Policy(main.observation_space, main.action_space, net))
     become_another_user()
     with marl.League.resume(tmp_path / "run") as league, pytest.raises(marl.TrustError):

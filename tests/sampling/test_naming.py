@@ -7,6 +7,7 @@ import marl
 from marl.data.genealogy import prefix
 from marl.sampling.naming import chosen_name
 from marl.testing import Timeline
+from tests.named import a2c
 from tests.policies.helpers import policy_for
 
 TEAMS = Timeline("red_1 dies at 2, red_1 returns at 3, blue_1 starts, blue_2 is born at 1")
@@ -70,7 +71,7 @@ def test_agents_left_without_a_policy_play_randomly_with_one_warning():
 
 
 def test_a_trainers_variants_find_their_agents_again():
-    with marl.Trainer(UNLIKE, marl.A2C(batch_size=8), num_envs=1) as trainer:
+    with marl.Trainer(UNLIKE, a2c(batch_size=8), num_envs=1) as trainer:
         trainer.train(8)
     _, variant = trainer.policies
     assert players(UNLIKE, trainer.policies) == {"agent": {"a"}, variant: {"b"}}

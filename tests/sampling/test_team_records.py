@@ -10,6 +10,7 @@ import marl
 from marl.algorithms.actor_critic.team_critic import TeamCritic, TeamLearner
 from marl.testing import Timeline
 from tests.learners.helpers import assert_same_gradient, flat
+from tests.named import a2c
 from tests.policies.helpers import Noise, assert_close, shaken
 
 Estimates = namedtuple("Estimates", "advantage value")
@@ -28,7 +29,7 @@ def train(monkeypatch):
                 updates.append((rollout, Estimates(*result[:2]), learner))
             return result
 
-        algo = marl.A2C(**{"batch_size": steps, "critic": "team", "lr": 0.0} | dict(algo))
+        algo = a2c(**{"batch_size": steps, "critic": "team", "lr": 0.0} | dict(algo))
         with monkeypatch.context() as patch:
             patch.setattr(TeamLearner, "update", watched)
             with marl.Trainer(env, algo, **{"num_envs": 1, "device": "cpu"} | options) as trainer:

@@ -14,6 +14,7 @@ import torch
 import marl
 from marl.cli import main
 from marl.settings import own_code
+from marl.settings.base import filled
 from tests.seams import parts
 from tests.training.runs import QUICK, SMALL, outcome_of, updates
 
@@ -137,9 +138,9 @@ class Fixed(marl.PPO):
 
 
 def test_a_subclass_with_its_own_constructor_is_given_again(tmp_path):
-    marl.Trainer(RPS, Fixed(), out=tmp_path, **SMALL).close()
+    (first := marl.Trainer(RPS, Fixed(), out=tmp_path, **SMALL)).close()
     with marl.Trainer.resume(tmp_path, algo=Fixed()) as resumed:
-        assert 32 <= resumed.train(1)["steps"] < 64
+        assert 32 <= resumed.train(1)["steps"] < 64 and resumed.algo == first.algo
 
 
 Mode = enum.Enum("Mode", "SOFT HARD")
@@ -155,9 +156,9 @@ class Capped(marl.PPO):
 
 def test_own_fields_come_back_from_a_runs_config_and_checkpoint(tmp_path, capsys):
     algo = Capped(cap=None, exploration=0.3, mode=Mode.HARD, layer=torch.nn.Tanh)
-    marl.Trainer(RPS, algo, out=tmp_path, **SMALL).close()
+    (first := marl.Trainer(RPS, algo, out=tmp_path, **SMALL)).close()
     with marl.Trainer.resume(tmp_path) as resumed:
-        assert resumed._launch.run_config.algo == algo
+        assert resumed.algo == first.algo == filled(algo, vars(first.algo))
     assert main(["train", "--config", str(tmp_path / "config.toml"), "--print-config"]) == 0
     table = tomllib.loads(capsys.readouterr().out)["Capped"]
     assert (table["cap"], table["exploration"], table["mode"]) == ("none", 0.3, "HARD")

@@ -7,6 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo import ParallelEnv
 
 import marl
+from tests.named import a2c
 
 
 class Levels(ParallelEnv):
@@ -69,4 +70,4 @@ def small(kind=None, algo=None, **options):
     """An update is one episode in each of the four worlds: 24 decisions, if both teams learn."""
     options = {"net": marl.Net(hidden=(8,)), "num_envs": 4} | options
     kind = kind or marl.Trainer  # Not a default, or each worker would import torch.
-    return kind(Levels, algo or marl.A2C(batch_size=24, lr=0.05), **options)
+    return kind(Levels, algo or a2c(batch_size=24, lr=0.05), **options)

@@ -10,10 +10,11 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import marl
 from marl.data.archive import FORMAT_VERSION
+from tests.named import ppo
 
 NEWER = FORMAT_VERSION + 1
 SMALL = {"net": marl.Net(hidden=(8,)), "num_envs": 2, "device": "cpu"}
-QUICK = marl.PPO(batch_size=32, minibatch_size=16, epochs=1)
+QUICK = ppo(batch_size=32, minibatch_size=16, epochs=1)
 
 
 def weights(policies):

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 import marl
 from marl.algorithms.sac.policy import SquashedPolicy
+from tests.named import ppo
 from tests.policies.helpers import Noise
 from tests.policies.test_export import lively, run, session_of
 from tests.training.runs import SMALL, outcome_of, updates, weights
@@ -19,7 +20,7 @@ TAG = {"env": "fast/simple_tag-v4", "env_args": THRUST, "snapshot_every": 60, "n
 SKIRMISH = {"env": "churn/skirmish-v0", "env_args": {"units": 2, "max_cycles": 14}}
 BOARD = {"env": "fast/tictactoe-v3"}
 MEMORY = {"net": marl.Net(hidden=(8,), recurrent="gru", memory_size=8, previous_action=True)}
-CENTRAL = marl.PPO(batch_size=32, minibatch_size=16, epochs=1, critic="central")
+CENTRAL = ppo(batch_size=32, minibatch_size=16, epochs=1, critic="central")
 SOFT = {"batch_size": 32, "minibatch_size": 16, "warmup": 16, "replay_ratio": 1, "replay_size": 90}
 SAC, CENTRAL_SAC = marl.SAC(**SOFT), marl.SAC(**SOFT, critic="central")
 

@@ -6,6 +6,7 @@ import pytest
 
 import marl
 from marl.training.progress import Progress
+from tests.named import a2c
 from tests.training.envs import Arena
 from tests.training.runs import QUICK, SMALL, weights
 
@@ -41,12 +42,13 @@ def test_a_net_with_a_field_of_its_own_is_read_back(tmp_path):
 
 def test_single_settings_change_the_file_and_objects_replace_its_tables(config):
     with marl.Trainer.from_config(config, epochs=2, recurrent="gru") as trainer:
-        assert trainer.algo == marl.PPO(batch_size=32, lr=0.5, epochs=2)
+        assert (trainer.algo.batch_size, trainer.algo.lr, trainer.algo.epochs) == (32, 0.5, 2)
         assert {p.net for p in trainer.policies.values()} == {
             marl.Net(hidden=(8,), recurrent="gru")
         }
-    with marl.League.from_config(config, algo=marl.A2C(), net=marl.Net(frames=2)) as league:
-        assert (league.algo, league.policies["main"].net) == (marl.A2C(), marl.Net(frames=2))
+    with marl.League.from_config(config, algo=a2c(), net=marl.Net(frames=2)) as league:
+        net = league.policies["main"].net
+        assert (league.algo, net.frames) == (a2c(), 2) and net.hidden != (8,)
 
 
 @pytest.mark.parametrize(
@@ -75,10 +77,10 @@ def test_what_a_config_could_not_hold_is_given_again(tmp_path):
 )
 def test_progress_is_shown_where_someone_watches(capsys, monkeypatch, terminal, progress, shown):
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
-    with marl.League("churn/rps-v0", num_envs=2) as league:
+    with marl.League("churn/kuhn-v0", num_envs=2, batch_size=32) as league:
         league.train(1, progress=progress)
     out = capsys.readouterr().out
-    said = [f"{type(league.algo).__name__} league on churn/rps-v0", "Chose ", "decisions (100%)"]
+    said = [f"{type(league.algo).__name__} league on churn/kuhn-v0", "Chose ", "decisions (100%)"]
     assert all(part in out for part in said) if shown else out == ""
 
 

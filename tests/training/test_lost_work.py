@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import marl
+from tests.named import ppo
 from tests.training.envs import Arena, noted_pids
 from tests.training.processes import ROOT
 from tests.training.runs import (
@@ -61,7 +62,7 @@ def test_an_error_in_a_users_loss_keeps_the_updates_before_it(tmp_path):
     def extra_loss(policy, batch, outputs):
         return outputs.logits[:, 0] * (0 / (trainer.steps < 64))
 
-    algo = marl.PPO(batch_size=32, extra_loss=extra_loss)
+    algo = ppo(batch_size=32, extra_loss=extra_loss)
     trainer = marl.Trainer(Arena, algo, out=tmp_path, **PLAIN)
     with pytest.raises(ZeroDivisionError):
         trainer.train(1000)

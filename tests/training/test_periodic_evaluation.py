@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import marl
+from tests.named import a2c
 from tests.training import levels
 from tests.training.levels import small, two
 
@@ -43,7 +44,7 @@ def test_turning_it_on_changes_no_weight(kind):
 
 
 def test_each_team_plays_each_named_opponent(tmp_path):
-    frozen = marl.A2C(batch_size=24, lr=1e-12)
+    frozen = a2c(batch_size=24, lr=1e-12)
     with small(algo=frozen, policies={"red": always(0), "blue": always(1)}, out=tmp_path / "old"):
         pass
     in_file, old = f"{levels.__file__}:two", str(tmp_path / "old")

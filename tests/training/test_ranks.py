@@ -21,6 +21,7 @@ from marl.distributed.communicator import Communicator
 from marl.distributed.local_ranks import SocketCommunicator
 from marl.distributed.ranks import join_torchrun
 from tests.learners.helpers import learner_for, update
+from tests.named import a2c, ppo
 from tests.training.envs import Arena, Trapped, noted_pids, noted_seeds, set_trap
 from tests.training.processes import is_running
 from tests.training.runs import (
@@ -63,7 +64,7 @@ def prepared_gradient(comm, rows):
     policy = marl.Policy(spaces.Box(-1, 1, (2,)), spaces.Discrete(3), net)
     with marl.Sampler(Arena, {"main": policy}, num_envs=4) as sampler:
         batch = sampler.collect(48)["main"]
-    algo = marl.A2C(microbatch_size=7, max_grad_norm=1e9)
+    algo = a2c(microbatch_size=7, max_grad_norm=1e9)
     learner = learner_for(policy, algo, comm)
 
     def gradient():
@@ -100,7 +101,7 @@ def test_ranks_hold_equal_weights_with_every_learner(processes):
     recurrent = marl.Net(hidden=(8,), recurrent="gru", memory_size=8)
     dqn = marl.DQN(batch_size=32, minibatch_size=16, warmup=0)
     qmix = marl.QMIX(batch_size=32, minibatch_size=16, warmup=0)
-    team = marl.PPO(batch_size=32, epochs=1, critic="team")
+    team = ppo(batch_size=32, epochs=1, critic="team", optimiser="muon", own_credit=1.0)
     klent = marl.KLENT(batch_size=32, minibatch_size=8)
 
     def work(rank):
@@ -132,7 +133,7 @@ def test_ranks_hold_equal_weights_with_every_learner(processes):
 
 def test_policies_that_one_rank_meets_later_reach_all_ranks(processes):
     def work(rank):
-        env, algo = generated_agents_parallel_v0.parallel_env, marl.PPO(batch_size=256, epochs=1)
+        env, algo = generated_agents_parallel_v0.parallel_env, ppo(batch_size=256, epochs=1)
         with marl.Trainer(env, algo, **SMALL) as trainer:
             first = len(trainer.policies)
             trainer.train(1200)

@@ -24,8 +24,10 @@ from tests.worlds.envs import Counter
 SKIRMISH = {"env": "churn/skirmish-v0", "env_args": {"units": 2, "max_cycles": 14}}
 ECOSYSTEM = {"env": "churn/ecosystem-v0", "env_args": {"size": 8, "max_cycles": 20}}
 KUHN = {"env": "churn/kuhn-v0"}
-PPO = marl.PPO(batch_size=48, minibatch_size=24, epochs=2, lr=marl.Linear(1e-2, 1e-3, 500))
-TEAM = marl.PPO(batch_size=48, epochs=1, critic="team", critic_state=True)
+PPO = marl.PPO(
+    batch_size=48, minibatch_size=24, epochs=2, optimiser="muon", lr=marl.Linear(1e-2, 1e-3, 500)
+)
+TEAM = marl.PPO(batch_size=48, epochs=1, critic="team", critic_state=True, own_credit=1.0)
 REMEMBERING = marl.Net(hidden=(8,), recurrent="lstm", memory_size=8, frames=2, previous_action=True)
 DQN = {"batch_size": 32, "minibatch_size": 16, "warmup": 64, "replay_size": 200, "target_every": 7}
 LEAGUE = {"capacity": 2, "snapshot_every": 90, "num_envs": 4}

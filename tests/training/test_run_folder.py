@@ -11,6 +11,7 @@ from safetensors import safe_open
 
 import marl
 from marl.runs import checkpoint_files
+from tests.named import ppo
 from tests.training.envs import Arena
 from tests.training.runs import (
     NEWER,
@@ -277,7 +278,7 @@ def test_links_out_of_the_folder_are_not_followed(run, tmp_path, pattern):
 
 def test_a_non_finite_loss_stops_with_the_last_checkpoint_intact(tmp_path):
     scale = [0.0]
-    algo = marl.PPO(batch_size=32, extra_loss=lambda _, batch, out: out.logits[:, 0] * scale[0])
+    algo = ppo(batch_size=32, extra_loss=lambda _, batch, out: out.logits[:, 0] * scale[0])
     options = SMALL | {"checkpoint_every": 0, "keep_checkpoints": 1}
     with marl.Trainer(Counter, algo, out=tmp_path, **options) as trainer:
         updates(trainer, 2)

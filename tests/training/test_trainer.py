@@ -12,6 +12,7 @@ from pettingzoo.test.example_envs import generated_agents_parallel_v0
 
 import marl
 from marl.testing import Timeline
+from tests.named import a2c, ppo
 from tests.training.envs import Arena
 from tests.training.runs import QUICK, SMALL, logged, updates, weights
 from tests.worlds.envs import Colony
@@ -57,7 +58,7 @@ def test_an_assigned_policy_that_does_not_fit_is_an_error_naming_both_spaces():
 def test_among_endless_prefixes_newcomers_join_a_learner_with_their_spaces():
     lives = {f"kind{number}_0": 3 for number in range(20)}
     with pytest.warns(UserWarning, match="max_policies=1"):
-        trainer = trainer_of(lives, marl.PPO(batch_size=4), max_policies=1, num_envs=1)
+        trainer = trainer_of(lives, ppo(batch_size=4), max_policies=1, num_envs=1)
     with trainer:
         assert list(trainer.policies) == ["kind0"]
         assert trainer.train(1)["policy/kind0/births"] == 20
@@ -92,7 +93,7 @@ def test_only_networks_that_are_not_frozen_train_and_count_as_steps():
 
 def test_metrics_match_hand_worked_numbers():
     # Two worlds play one episode each: red decides 3 + 5 times, and the bot earns 4 * 2.
-    actions, algo = [], marl.PPO(batch_size=16)
+    actions, algo = [], ppo(batch_size=16)
     bot = {"blue": marl.Scripted(lambda obs, info: 2)}
     with trainer_of(algo=algo, policies=bot, env_args={"actions": actions}) as trainer:
         metrics = trainer.train(1)
@@ -147,7 +148,7 @@ def test_an_error_in_the_callback_leaves_the_trainer_usable():
 
 
 def test_schedules_count_absolute_decisions(tmp_path):
-    algo = marl.PPO(batch_size=32, epochs=1, lr=marl.Linear(0.004, 0.0, 128))
+    algo = ppo(batch_size=32, epochs=1, lr=marl.Linear(0.004, 0.0, 128))
     with trainer_of({"red_0": 4}, algo, out=tmp_path) as trainer:
         trainer.train(64)
         trainer.train(128)
@@ -156,7 +157,7 @@ def test_schedules_count_absolute_decisions(tmp_path):
 
 
 def test_policies_outlive_the_trainer_and_have_learned():
-    with trainer_of({"red_0": 1}, marl.PPO(batch_size=64, lr=0.02), num_envs=16) as trainer:
+    with trainer_of({"red_0": 1}, ppo(batch_size=64, lr=0.02), num_envs=16) as trainer:
         trainer.train(1000)
     assert trainer.policies["red"].probabilities(np.zeros(2))[2] > 0.9
     assert marl.Player(trainer.policies, greedy=True).act({"red_9": np.zeros(2)}, {}) == {
@@ -179,7 +180,7 @@ def test_a_policy_with_no_rows_is_left_alone():
 
 def test_an_endless_env_that_invents_spaces_trains():
     env = generated_agents_parallel_v0.parallel_env
-    with marl.Trainer(env, marl.PPO(batch_size=256, epochs=1), **SMALL) as trainer:
+    with marl.Trainer(env, ppo(batch_size=256, epochs=1), **SMALL) as trainer:
         first = len(trainer.policies)
         metrics = trainer.train(3000)
         assert len(trainer.policies) > first
@@ -218,7 +219,7 @@ def test_memory_does_not_grow_with_the_ids_that_pass_through(tmp_path):
         gc.collect()
         return sys.getallocatedblocks()
 
-    algo = marl.A2C(batch_size=2000)
+    algo = a2c(batch_size=2000)
     with marl.Trainer(Stream, algo, out=tmp_path, **SMALL) as trainer:
         trainer.train(10_000)
         before = held()
@@ -231,7 +232,7 @@ def test_memory_does_not_grow_with_the_ids_that_pass_through(tmp_path):
 def test_results_depend_on_the_seed_but_not_on_workers():
     def run(workers, seed=0):
         options = SMALL | {"num_envs": 8, "workers": workers, "seed": seed}
-        with marl.Trainer(Colony, marl.PPO(batch_size=128, epochs=1), **options) as trainer:
+        with marl.Trainer(Colony, ppo(batch_size=128, epochs=1), **options) as trainer:
             return updates(trainer, 4)["steps"], weights(trainer.policies)
 
     assert run(0) == run(1) == run(2) != run(0, seed=1)
@@ -321,7 +322,7 @@ def test_having_nobody_to_train_gets_a_warning_long_before_the_error(monkeypatch
 def test_an_assign_pattern_that_matches_nobody_is_reported():
     env = Timeline("red_0 starts, the episode ends at 4")
     with (
-        marl.Trainer(env, marl.PPO(batch_size=8), assign={"rde_*": "ours"}) as trainer,
+        marl.Trainer(env, ppo(batch_size=8), assign={"rde_*": "ours"}) as trainer,
         pytest.warns(UserWarning, match=r"assign has \['ours'\].*in use are \['red'\]"),
     ):
         trainer.train(1)

@@ -11,10 +11,11 @@ from marl.policies.normaliser import InputNormaliser
 from marl.policies.serialization import policy_from_tree, policy_to_tree
 from marl.runs.migrations import upgrade_policy
 from marl.testing import check_env
+from tests.named import ppo
 from tests.worlds.envs import BOX, THREE, Script, frame, vec
 from tests.worlds.play import play
 
-SMALL = {"algo": marl.PPO(batch_size=64, epochs=1), "num_envs": 4}
+SMALL = {"algo": ppo(batch_size=64, epochs=1), "num_envs": 4}
 
 
 class Guess(gymnasium.Env):
@@ -35,7 +36,7 @@ class Guess(gymnasium.Env):
 
 def final_score(space, draw, steps, **options):
     env = lambda: Guess(space, draw)  # noqa: E731
-    with marl.Trainer(env, marl.PPO(batch_size=256), **options) as trainer:
+    with marl.Trainer(env, ppo(batch_size=256), **options) as trainer:
         trainer.train(steps)
     return marl.evaluate(env, trainer.policies, greedy=True).mean_return["agent"]
 
@@ -119,7 +120,7 @@ def stacked_items(rng):
         (
             RANGES,
             sensor,
-            {"net": marl.Net(frames=2), "algo": marl.PPO(batch_size=64, critic="team")},
+            {"net": marl.Net(frames=2), "algo": ppo(batch_size=64, critic="team")},
         ),
         (spaces.Discrete(3, start=2, dtype=np.uint64), lambda rng: (np.uint64(4), 0), {}),
         (spaces.Discrete(3, dtype=np.uint16), lambda rng: (2, 0), {"fused": False}),
@@ -145,7 +146,7 @@ def test_unusual_observations_train_and_play(space, draw, options):
 
 def test_the_team_critic_reads_the_state_while_a_side_dies_out():
     pytest.importorskip("magent2")
-    algo = marl.PPO(batch_size=256, epochs=1, critic="team", critic_state=True)
+    algo = ppo(batch_size=256, epochs=1, critic="team", critic_state=True)
     options = {"env_args": {"map_size": 12}, "num_envs": 1, "net": marl.Net(hidden=(8,))}
     with marl.Trainer("magent2.environments.tiger_deer_v4", algo, **options) as trainer:
         lengths = []

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 import marl
+from tests.named import ppo
 from tests.training.levels import small
 from tests.training.test_periodic_evaluation import same
 
@@ -19,7 +20,7 @@ def source(tmp_path_factory):
 def test_only_weights_are_taken_and_only_once(source, tmp_path):
     shutil.copytree(source, tmp_path / "copy")
     options = {"start_from": tmp_path / "copy", "env_args": {"duel": True}}
-    with small(algo=marl.PPO(batch_size=24), out=tmp_path / "new", **options) as trainer:
+    with small(algo=ppo(batch_size=24), out=tmp_path / "new", **options) as trainer:
         assert trainer.steps == 0
         assert all(same(trainer.policies[name], old) for name, old in marl.load(source).items())
         trainer.train(24)

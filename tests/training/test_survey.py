@@ -1,0 +1,107 @@
+"""What a little random play finds in envs whose answers can be worked out by hand."""
+
+import os
+import random
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+from marl.settings.run import RunSettings
+from marl.training.survey import survey
+from marl.worlds import EnvSource
+from marl.worlds.child import attempts
+from tests.league.sticks import Sticks
+from tests.learners.tasks import Matching
+from tests.training.envs import Arena
+
+
+@pytest.fixture(autouse=True)
+def every_survey_is_played(monkeypatch):
+    monkeypatch.setattr("marl.training.survey.attempts", attempts)
+
+
+def surveyed(env, env_args=None, teams=None, **settings):
+    return survey(EnvSource(env, env_args), RunSettings(**settings), teams, rivals=True)
+
+
+def assert_found(task, **expected):
+    assert {name: getattr(task, name) for name in expected} == pytest.approx(expected, rel=0.02)
+
+
+def test_agents_that_move_at_once_and_die_one_by_one():
+    # Lives of 3, 5 and 4 ticks make 12 decisions in 5 ticks.
+    task = surveyed(Arena, {"sizes": {"blue_0": 5}}, steps=777)
+    assert_found(task, steps=777, ticks=5, agents=2.4, movers=2.4, life=5, inputs=5, team_size=2)
+    assert not (task.turn_based or task.time_limited or task.native or task.warm_start)
+
+
+def test_the_runs_own_cap_and_teams_count():
+    task = surveyed(Arena, teams={"red_0": "a", "red_1": "b", "blue_0": "c"}, max_ticks=2)
+    assert_found(task, ticks=2, agents=3, movers=3, team_size=1)
+    assert task.time_limited
+
+
+def test_a_player_that_waits_for_its_turn_is_alive():
+    task = surveyed(Sticks, {"sticks": 1})
+    assert_found(task, ticks=1, agents=2, movers=1, inputs=2, team_size=1)
+    assert task.turn_based and not task.time_limited
+
+
+def test_native_envs():
+    task = surveyed(Matching, {"mortality": 0})
+    assert_found(task, ticks=50, agents=8, movers=8, life=50, inputs=4)
+    assert task.native and task.time_limited
+    board = surveyed("fast/tictactoe-v3")
+    assert_found(board, agents=2, movers=1, team_size=1)
+    assert board.native and board.turn_based and board.ticks == pytest.approx(7.63, abs=0.6)
+
+
+def test_an_endless_episode_counts_as_a_long_one():
+    task = surveyed(Arena, {"lives": {"a_0": 10**9}})
+    assert task.ticks >= 500 and not task.time_limited
+
+
+class Restless(Arena):
+    """Its episodes' lengths come from the global generators."""
+
+    def reset(self, seed=None, options=None):
+        draws = random.randint(1, 9), np.random.randint(1, 9), int(torch.randint(1, 9, ()))
+        self.lives = dict(zip(("a_0", "b_0", "c_0"), draws, strict=True))
+        return super().reset(seed)
+
+
+def test_it_leaves_no_trace_and_depends_on_no_seed(tmp_path):
+    arguments, found = {"notes": tmp_path, "actions": []}, []
+    for seed in (1, 2):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+        found.append(surveyed(Restless, arguments, seed=seed))
+        assert random.random() == random.Random(seed).random()
+        assert np.random.random() == np.random.RandomState(seed).random()
+    assert found[0] == found[1] and 4 < found[0].ticks < 9
+    assert not arguments["actions"] and not list(tmp_path.iterdir())
+
+
+class Faulty(Arena):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def step(self, actions):
+        if self.now == 1:
+            if self.fault == "hang":
+                signal.pause()
+            if self.fault == "crash":
+                os._exit(3)
+            raise ZeroDivisionError
+        return super().step(actions)
+
+
+@pytest.mark.parametrize("fault", ["raise", "crash", "hang"])
+def test_a_fault_ends_it_in_silence_with_what_was_seen(fault, capfd):
+    task = surveyed(Faulty, {"fault": fault}, timeout=1 if fault == "hang" else 300)
+    assert_found(task, agents=3, movers=3, team_size=2)
+    assert not task.turn_based and capfd.readouterr() == ("", "")
