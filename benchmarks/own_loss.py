@@ -18,8 +18,8 @@ import time
 from pathlib import Path
 
 SPREAD, BOX = "fast/simple_spread-v4", {"env_args": {"continuous_actions": True}}
-TURNS, TURN_SECONDS, COMPARED_UPDATES = 9, 0.15, 3
-ACTOR_CRITIC = {"gamma": 0.97, "critic": "local", "own_credit": 0.0}
+TURNS, TURN_SECONDS, COMPARED_UPDATES = 25, 0.06, 3
+ACTOR_CRITIC = {"gamma": 0.97, "gae_lambda": 0.9, "critic": "local", "own_credit": 0.0}
 PPO = ACTOR_CRITIC | {
     "batch_size": 2048,
     "epochs": 4,
