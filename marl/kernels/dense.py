@@ -23,7 +23,8 @@ def tanh(x: np.float32) -> np.float32:
 def activate(values: Array, count: int, relu: bool) -> None:
     if relu:
         for i in range(count):
-            values[i] = f32(0) if values[i] < 0 else values[i]
+            # An `if` would compile to a masked store, which AMD's CPUs do slowly.
+            values[i] *= f32(values[i] > 0)
     else:
         for i in range(count):
             values[i] = tanh(values[i])
@@ -34,7 +35,7 @@ def through_activation(gradient: Array, outputs: Array, relu: bool) -> None:
     """Take a flat gradient back through the activation that gave `outputs`, in place."""
     if relu:
         for i in range(len(gradient)):
-            gradient[i] = gradient[i] if outputs[i] > 0 else f32(0)
+            gradient[i] *= f32(outputs[i] > 0)
     else:
         for i in range(len(gradient)):
             gradient[i] *= f32(1) - outputs[i] * outputs[i]

@@ -12,7 +12,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from marl.kernels import Array, f32, kernel, simd
 from marl.kernels.dense import activate, through_activation
-from marl.kernels.simd import NARROW, WIDE, add_rows, differences, transpose_tile
+from marl.kernels.simd import HALF, NARROW, WIDE, add_rows, differences, transpose_tile
 
 BLOCK = 64
 Step = int | np.int64
@@ -173,19 +173,23 @@ def multiply(
     `strides` are those of a row of `start`, and of a row and of a column of `left`.
     """
     (rows, steps, width), (by_start, by_row, by_step) = shape, strides
-    column, every = 0, (width, by_start, by_row, by_step)
-    while column < width:
-        room = min(width - column, simd.WIDEST_TILE)
-        span = WIDE if room >= WIDE else WIDE // 2 if room >= WIDE // 2 else NARROW
+    every = width, by_start, by_row, by_step
+    for panel in range(0, width, WIDE):  # Its part of `right` stays in the cache.
+        end = min(panel + WIDE, width)
         for row in range(0, rows, simd.TILE_ROWS):
-            places = row * width + column, row * by_start + column, row * by_row, column
-            if span == WIDE:
-                simd.wide_tile(out, start, left, right, places, every, steps)
-            elif span == NARROW:
-                simd.narrow_tile(out, start, left, right, places, every, steps)
-            else:
-                simd.half_tile(out, start, left, right, places, every, steps)
-        column += span
+            column = panel
+            while column < end:
+                room = min(end - column, simd.WIDEST_TILE)
+                places = row * width + column, row * by_start + column, row * by_row, column
+                if room >= WIDE:
+                    simd.wide_tile(out, start, left, right, places, every, steps)
+                    column += WIDE
+                elif room >= HALF:
+                    simd.half_tile(out, start, left, right, places, every, steps)
+                    column += HALF
+                else:
+                    simd.narrow_tile(out, start, left, right, places, every, steps)
+                    column += NARROW
 
 
 @kernel
