@@ -23,13 +23,13 @@ class KLENT(Algorithm):
 
     batch_size: Rows = AUTO
     """Decisions collected for each update, summed over the trainable policies."""
-    minibatch_size: Rows = 512
+    minibatch_size: Rows = 256
     """Rows in each gradient step."""
     epochs: Span = 2
     """Passes over each batch."""
     gamma: Share = AUTO
     """Discount per decision of a life."""
-    td_lambda: Share = 0.4
+    td_lambda: Share = 0.6
     """Trades bias (0) against variance (1) in returns."""
     lr: Weight | Linear = AUTO
     """The learning rate: a number or "linear(start, end, steps)"."""
@@ -37,7 +37,7 @@ class KLENT(Algorithm):
     """Muon moves the weight matrices, and leaves the other weights to Adam."""
     entropy_coef: Weight | Linear = AUTO
     """The temperature that the policy settles at, as a share of the returns' widest spread."""
-    kl_coef: Positive | Linear = 0.04
+    kl_coef: Positive | Linear = 0.1
     """The pull towards the policy before the update, in the same units. More is slower."""
     anneal_after: Count | None = None
     """From this many decisions on, lr and entropy_coef fall with the square root of decisions."""
@@ -46,13 +46,13 @@ class KLENT(Algorithm):
 
     def recipe(self, task: Task) -> Mapping[str, Any]:
         batch = round_size(task.scaled(4096, 0.5), 512, 2**16)
-        opening = min(task.scaled(8, 1 / 3), 0.8 * task.ticks)
+        opening = min(task.scaled(10, 1 / 3), 0.8 * task.ticks)
         return {
             "batch_size": max(batch, self.microbatch_size or 0),
-            "gamma": round(math.exp(-2 / task.ticks), 3) if task.won_or_lost else 1.0,
+            "gamma": round(math.exp(-0.5 / task.ticks), 3) if task.won_or_lost else 1.0,
             "lr": task.falling(2e-3),
             "optimiser": "muon",
-            "entropy_coef": task.falling(0.08, 0.02),
+            "entropy_coef": task.falling(0.12, 0.02),
             "opening_moves": round(opening) if task.perfect_information else 0,
             "hidden": task.layers(150),
         }
