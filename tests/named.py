@@ -5,7 +5,7 @@ A run that is also given `num_envs` and its layers needs no survey of its env, a
 
 import marl
 
-_ACTOR_CRITIC = {"gamma": 0.97, "critic": "local", "own_credit": 0.0}
+_ACTOR_CRITIC = {"gamma": 0.97, "critic": "local", "own_credit": 0.0, "critic_warmup": 0}
 _PPO = {
     "batch_size": 2048,
     "lr": 1e-3,

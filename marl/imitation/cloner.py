@@ -152,6 +152,8 @@ class Cloner(Learner[Algorithm]):
         distribution = (self._prepared or self.policy).distribution(batch, outputs)
         loss = self._action_loss(distribution, batch)
         self.log(policy_loss=loss)
+        if self._settings.smoothing:
+            loss = loss.add(distribution.log_barrier(), alpha=self._settings.smoothing)
         if outputs.value is None:
             return loss
         error = squared_error(outputs.value, tensor(batch["target"], loss.device))

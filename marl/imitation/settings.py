@@ -30,6 +30,9 @@ class ImitationSettings(Settings):
     """Discount per decision of a life, in the returns that the critic is fitted to."""
     value_coef: Weight = 0.1
     """The weight of the critic's loss."""
+    smoothing: Weight = 0.01
+    """About the probability that a legal action keeps though the player never takes it, so that
+    fine-tuning has something to try."""
     skip_illegal: bool = False
     """Learn no action from decisions that the action mask forbids. By default they are an error."""
     memory: Count = 1024

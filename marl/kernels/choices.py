@@ -210,6 +210,42 @@ def pair_log_prob_and_entropy(
 
 
 @kernel
+def pair_log_barrier(
+    outputs: Array, legal: Array, verbs: int, sizes: Array, most: int
+) -> tuple[Array, Array]:
+    """`PairDistribution.log_barrier` and its derivative, from the same layout as above.
+
+    A choice's legal options share the weight of at most `most` of them.
+    """
+    (rows, width), options = outputs.shape, sizes.sum()
+    barrier, derivative = np.zeros(rows, f32), np.zeros(outputs.size, f32)
+    logits, flags, none = outputs.reshape(-1), legal.reshape(-1), np.zeros(0, f32)
+    of_verbs, of_part = _lists(verbs), _lists(options)
+    for row in range(rows):
+        first = row * width
+        legal_verbs, _ = _legal_softmax(logits, none, flags, first, verbs, of_verbs)
+        barrier[row] = _add_barrier(derivative, of_verbs, legal_verbs, min(most / legal_verbs, 1.0))
+        for v in range(legal_verbs):
+            start = first + verbs + (np.int64(of_verbs[0][v]) - first) * options
+            allowed = np.count_nonzero(flags[start : start + options])
+            weight = min(most * len(sizes) / max(allowed, 1), 1.0) / legal_verbs
+            for size in sizes:
+                count, _ = _legal_softmax(logits, none, flags, start, size, of_part)
+                barrier[row] += _add_barrier(derivative, of_part, count, weight)
+                start += size
+    return barrier, derivative.reshape(rows, width)
+
+
+@helper
+def _add_barrier(derivative: Array, lists: tuple[Array, ...], count: int, weight: float) -> float:
+    (places, log_p, p, _), total = lists, 0.0
+    for i in range(count):
+        total -= log_p[i]
+        derivative[places[i]] = weight * (count * p[i] - 1)
+    return weight * total
+
+
+@kernel
 def legal_by_verb(mask: Array, first_verb: int, verbs: int, others: Array) -> Array:
     """Flags laid out as the logits above, from masks with or without a table of pairs."""
     options, count = verbs + len(others), np.uint64(len(others))

@@ -1,7 +1,7 @@
 """Action distributions: in numpy for acting, in torch for learning."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -336,6 +336,12 @@ class PairDistribution(Distribution):
 
     def log_barrier(self) -> Tensor:
         """That of the verb, and the mean of the other choices' over the legal verbs."""
+        if self._fused and self._by_verb and not self._codec.reals:
+            pairs, logits = self._pairs, self._outputs.detach().contiguous().numpy()
+            found = choices.pair_log_barrier(
+                logits, self._legal, pairs.verbs, pairs.other_sizes, _BARRIER_ACTIONS
+            )
+            return self._term(*found, PairDistribution.log_barrier)
         legal, (first, others) = self._legal[:, : self._pairs.verbs], self._parts
         shares = tensor((legal / legal.sum(axis=1)[:, None]).astype(f32), self._outputs.device)
         return first.log_barrier() + (shares * others.log_barrier().view(shares.shape)).sum(dim=1)
@@ -348,13 +354,20 @@ class PairDistribution(Distribution):
             return of_verb + self._expected(of_others)
         anything = np.zeros((len(own), len(self._codec.sizes)), np.int64)
         _, negative, _, derivative = self._kernel(fixed.numpy().ravel(), anything)
+        return self._term(-negative, -derivative, lambda plain: plain.kl(other))
 
-        def in_torch(own: Tensor) -> list[Tensor]:
-            return [PairDistribution(self._codec, own, None, self._mask, False).kl(other)]
+    def _term(
+        self, values: Array, derivative: Array, of_plain: Callable[["PairDistribution"], Tensor]
+    ) -> Tensor:
+        """A kernel's values [rows] as a tensor. `of_plain` computes them without kernels."""
 
-        return as_node([-negative], lambda given: [derivative * -given[:, None]], [own], in_torch)[
-            0
-        ]
+        def in_torch(outputs: Tensor) -> list[Tensor]:
+            return [of_plain(PairDistribution(self._codec, outputs, None, self._mask, False))]
+
+        def backward(given: Array) -> list[Array]:
+            return [derivative * given[:, None]]
+
+        return as_node([values], backward, [self._outputs], in_torch)[0]
 
 
 def _paired(given: Distribution) -> PairDistribution:

@@ -45,7 +45,7 @@ def with_earlier_behaviour(kind: str, fields: Mapping[str, Any]) -> Tree:
             earlier = {"stop_at_exploration": False}
     # By their fields, so that a user's subclasses are upgraded too.
     if "gae_lambda" in fields and "value_coef" in fields:
-        earlier["own_credit"] = 0.0
+        earlier |= {"own_credit": 0.0, "critic_warmup": 0}
         if "clip" in fields:
             earlier |= {"optimiser": "adam", "momentum": 0.9, "advantage_scale": "batch"}
             earlier |= {"average_reference": False, "barrier_coef": 0.0}

@@ -118,6 +118,17 @@ def test_the_barrier_covers_the_legal_verbs_and_their_targets():
     assert_close(given.log_barrier(), [2 * np.log(2) + 2 * np.log(2)])
 
 
+def test_the_compiled_barrier_is_torchs():
+    codec, rng = ActionCodec(MultiDiscrete([6, 9, 3])), np.random.default_rng(0)
+    mask = codec.pack_pairs(rng.random((30, 6, 12)) < rng.random((30, 1, 1)))
+    logits = torch.tensor(rng.normal(size=(30, 6 + 6 * 12))).float().requires_grad_()
+    found = [distribution_of(codec, logits, None, mask, x).log_barrier() for x in (True, False)]
+    assert_close(*found, 1e-4)
+    assert_close(
+        *(torch.autograd.grad(each @ torch.arange(30.0) / 30, logits)[0] for each in found)
+    )
+
+
 def test_exploring_draws_legal_pairs_at_the_rate_that_it_records():
     codec, rng, rows = ActionCodec(NAMED), np.random.default_rng(0), 20_000
     logits = np.tile(rng.normal(size=15).astype(np.float32), (rows, 1))

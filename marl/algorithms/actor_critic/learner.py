@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from marl.algorithms.actor_critic.settings import A2C, PPO, ActorCritic
 from marl.algorithms.actor_critic.signalling import Signalling
 from marl.algorithms.actor_critic.team_critic import TeamLearner
+from marl.algorithms.actor_critic.warm_up import actions_held
 from marl.algorithms.base import has_auxiliary_losses
 from marl.algorithms.common.central_critic import Critic
 from marl.algorithms.common.learner import Learner, LearnerContext, at_legal_actions, check_per_row
@@ -92,7 +93,18 @@ class ActorCriticLearner(Learner[Algo]):
     def new_step(self, module: nn.Module) -> GradientStep:
         return self.gradient_step(module)
 
+    @property
+    def _warms_up(self) -> bool:
+        return self.steps < self.algo.critic_warmup
+
     def update(self, rollout: Rollout) -> dict[str, float]:
+        if not self._warms_up:
+            return self._update(rollout)
+        with actions_held(self.policy):
+            self.step.track_parameters()
+            return self._update(rollout)
+
+    def _update(self, rollout: Rollout) -> dict[str, float]:
         if not (self._central and self._central.team and rollout.team):
             return self._learn(rollout)
         if self._central.team.take_in(rollout.team, self.comm):
@@ -113,7 +125,7 @@ class ActorCriticLearner(Learner[Algo]):
         epochs, minibatches = self._passes(rows)
         # Later batches move the input statistics only after the update, so that the update sees
         # the very policy that acted.
-        first = not self.step.count
+        first = not (self.step.count or algo.critic_warmup)
         if first:
             self.observe_inputs(batch)
         self._prepared = None if self._central else PreparedPolicy.of(self, self.step, batch)
@@ -123,7 +135,8 @@ class ActorCriticLearner(Learner[Algo]):
         if not rows:
             return {}
         batch, explained_variance = self._with_targets(batch, rollout, team)
-        self._optimise(batch, epochs, minibatches, lr)
+        if not self._warms_up or (self._has_own_values and self.step.has_weights):
+            self._optimise(batch, epochs, minibatches, lr)
         self._prepared = None
         if not first:
             self.observe_inputs(batch)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from marl.algorithms.base import Algorithm, Momentum, Optimiser, Rows, Span
 from marl.errors import SettingsError
-from marl.settings.base import AUTO, Count, Positive, Share, Weight
+from marl.settings.base import AUTO, Count, Positive, Share, Weight, Whole
 from marl.settings.schedule import Linear
-from marl.settings.task import Task, round_size
+from marl.settings.task import Task, round_size, rounded
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,6 +40,9 @@ class ActorCritic(Algorithm):
     critic_state: bool | None = None
     """Whether that critic reads the env's state(). By default only a central one does, if the env
     has one."""
+    critic_warmup: Whole = AUTO
+    """Decisions at the start in which only the critic learns. By default none without
+    start_from."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,7 +56,8 @@ class ActorCritic(Algorithm):
             **super().recipe(task),
             "gamma": _discount(task),
             "critic": "team" if task.self_play and task.team_size > 1 else "local",
-            "own_credit": task.falling(2.0 * round(members), 0.0),
+            "own_credit": 0.5 if task.warm_start else task.falling(2.0 * round(members), 0.0),
+            "critic_warmup": task.steps // 40 if task.warm_start else 0,
         }
 
     @property
@@ -156,6 +160,8 @@ class PPO(ActorCritic):
         chosen = {**super().recipe(task), **plain}
         if duel:
             chosen |= _regularised(task) | {"hidden": task.layers(64)}
+        if task.warm_start:
+            chosen |= _fine_tuning(task, duel)
         given = [size for size in (self.minibatch_size, self.microbatch_size) if size]
         return chosen | {"batch_size": max([chosen["batch_size"], *given])}
 
@@ -184,6 +190,27 @@ def _regularised(task: Task) -> dict[str, Any]:
         "reference_every": max(task.steps // 10, 1),
         "average_reference": True,
         "barrier_coef": task.falling(0.003, 0.0015),
+    }
+
+
+def _fine_tuning(task: Task, duel: bool) -> dict[str, Any]:
+    """For a policy that plays well already. The reference stays the start for the whole budget.
+
+    The barrier lets it try what its teacher never did, at less cost than an entropy bonus.
+    """
+    # A short duel may need a mixed strategy, around which a weak pull lets self-play circle.
+    pull = rounded(min(max(1 / task.life, 0.03), 0.5)) if duel else 0.03
+    return {
+        "lr": task.falling(3e-3),
+        "optimiser": "muon",
+        "momentum": 0.9,
+        "epochs": 2,
+        "advantage_scale": "batch",
+        "entropy_coef": 0.0,
+        "barrier_coef": task.falling(0.01, 0.0, 0.85),
+        "kl_coef": task.falling(pull, rounded(pull / 2 if duel else pull / 10)),
+        "reference_every": max(task.steps, 1),
+        "average_reference": False,
     }
 
 

@@ -107,6 +107,10 @@ class GradientStep:
                     "gradient step after such a change"
                 )
 
+    @property
+    def has_weights(self) -> bool:
+        return bool(self._parameters)
+
     def gradient_of(self, weights: Sequence[Tensor], size: int) -> Array | None:
         """Where a kernel may add these weights' gradient, during a loss's backward pass."""
         return self._buffer.part_for(weights, size) if self._parameters else None
