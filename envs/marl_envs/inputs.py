@@ -114,7 +114,7 @@ class InputChecks:
             parts = np.reshape(action, (count, space.nvec.size)).T
             for part, start, size in zip(parts, space.start.flat, space.nvec.flat, strict=True):
                 check_range("An action", part, int(start), int(start + size))
-        elif not np.isfinite(action).all():
+        elif np.count_nonzero(np.isfinite(action)) < np.size(action):
             raise ValueError("An action must not be NaN or infinite")
 
 

@@ -56,6 +56,18 @@ def draw_choices(probabilities: Array, uniform: Array) -> tuple[Array, Array]:
 
 
 @kernel
+def draw_gaussians(
+    outputs: Array, log_std: Array, noise: Array, actions: Array, log_prob: Array
+) -> None:
+    """Fill the last columns of `actions`, whose means end `outputs`, and add to `log_prob`."""
+    for i in range(-len(log_std), 0):
+        deviation = math.exp(log_std[i])
+        for row in range(len(noise)):
+            actions[row, i] = outputs[row, i] + noise[row, i] * deviation
+            log_prob[row] -= 0.5 * noise[row, i] ** 2 + log_std[i] + HALF_LOG_TAU
+
+
+@kernel
 def exponentials(values: Array, out: Array) -> None:
     """Of values up to 0, to float32 rounding. Unlike libm's exp, this vectorises."""
     for i in range(len(values)):

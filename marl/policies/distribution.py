@@ -90,9 +90,9 @@ def sample_actions(
     if explores:
         log_prob[:] = np.log(by_policy + by_chance)
     if log_std is not None:
-        noise = rng.standard_normal((rows, codec.reals), np.float32) * (not greedy)
-        actions[:, len(codec.sizes) :] = outputs[:, width - means :] + noise * np.exp(log_std)
-        log_prob -= (0.5 * noise**2 + log_std + HALF_LOG_TAU).sum(axis=1)
+        check_shape("log_std", log_std, (means,))
+        noise = rng.standard_normal((rows, means), np.float32)
+        choices.draw_gaussians(outputs, log_std, 0 * noise if greedy else noise, actions, log_prob)
     return {"action": actions, "log_prob": log_prob}
 
 
@@ -175,7 +175,7 @@ class Distribution:
         codec, actions, count = self._codec, np.asarray(actions), len(self._codec.sizes)
         check_shape("actions", actions, (self._outputs.shape[0], *codec.dtype.shape))
         rows = actions[:, None] if codec.discrete else actions
-        chosen, reals = rows[:, :count].astype(np.int64), rows[:, count:].astype(f32)
+        chosen, reals = rows[:, :count].astype(np.int64), np.ascontiguousarray(rows[:, count:], f32)
         whole = not count or actions.dtype.kind != "f" or (chosen == rows[:, :count]).all()
         if self._fused and whole:
             with contextlib.suppress(IndexError):  # The error below says which action it is.

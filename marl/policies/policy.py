@@ -128,7 +128,6 @@ class Policy(RemembersArguments, nn.Module):
             return
         low, high = self.spaces.action.real_bounds()
         bounded = np.abs(high) + np.abs(low) < widest_bound
-        self._bounded = bounded.astype(np.float32)
         # Where a side is open, start inside the other: a clipped action teaches nothing.
         inside = np.minimum(np.maximum(0.0, low + 1), high - 1)
         low, high = np.where(bounded, low, inside - 1), np.where(bounded, high, inside + 1)
@@ -138,6 +137,8 @@ class Policy(RemembersArguments, nn.Module):
         self._centre = np.r_[np.zeros(options), (low + high) / 2].astype(np.float32)
         radius = np.where(high > low, (high - low) / 2, 1.0)
         self._radius = np.r_[np.ones(options), radius].astype(np.float32)
+        weight = bounded * 1.5**0.5  # A uniform action's variance is radius^2 / 3.
+        self._overshoot_scales = np.array([(low + high) / 2, weight / radius, weight], np.float32)
 
     @property
     def observation_space(self) -> Space[Any]:
@@ -257,11 +258,9 @@ class Policy(RemembersArguments, nn.Module):
         would pay for ever more spread, though what lies beyond the bounds is clipped.
         """
         assert self.log_std is not None
-        logits, reals = outputs.logits, len(self._bounded)
+        logits, reals = outputs.logits, self.spaces.action.reals
         means = logits if logits.shape[1] == reals else logits[:, -reals:]
-        weights = self._bounded * 1.5**0.5  # A uniform action's variance is radius^2 / 3.
-        scales = self._centre[-reals:], weights / self._radius[-reals:], weights
-        centre, of_mean, of_deviation = (tensor(each, logits.device) for each in scales)
+        centre, of_mean, of_deviation = tensor(self._overshoot_scales, logits.device).unbind()
         mean, deviation = (means - centre) * of_mean, self.log_std.exp() * of_deviation
         return (mean * mean + deviation * deviation).sum(dim=1)
 
