@@ -1,17 +1,22 @@
 import gc
 import os
 import tempfile
+import threading
 
 import cloudpickle
 import pytest
 from tqdm import tqdm
 
+from marl.runs.sweep import process
+from marl.worlds import trial
 from marl.worlds.child import attempts, pickled
 from tests.training.processes import Processes
 
 # The first two compile the learners' and the envs' kernels, so that two test processes share that
 # work and do not both do it. The third is long, and would leave a process idle if it came last.
 FIRST = ("test_all_learners.py", "test_checker.py", "test_export.py")
+# The trial for shared state is not what these folders test, and it forks once for each env.
+WITHOUT_TRIAL = ("evaluation", "imitation", "league", "learners", "policies", "sampling", "search")
 
 
 def pytest_configure(config):
@@ -81,3 +86,25 @@ def remembered_surveys():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("marl.training.survey.attempts", remembered)
         yield
+
+
+@pytest.fixture(autouse=True)
+def trial_only_where_it_matters(request, monkeypatch):
+    if request.path.parent.name in WITHOUT_TRIAL:
+        monkeypatch.setattr(trial, "try_env", lambda *_, **__: trial.Verdict(played=True))
+        monkeypatch.setattr(trial, "_verdicts", {})
+
+
+@pytest.fixture
+def sweeps_in_process(monkeypatch):
+    """Trains a sweep's runs in the test's process, which has torch imported already."""
+
+    class Finished:
+        def __init__(self, folder, planned, job, trust):
+            self.planned, resumes = planned, bool(folder.prepare(planned))
+            process.train(job, folder.path / planned.name, resumes, threading.Event(), trust=trust)
+
+        has_ended, warnings, error, close = lambda _: True, list, lambda _: None, lambda _: None
+
+    monkeypatch.setattr("marl.runs.sweep.RunProcess", Finished)
+    monkeypatch.setattr("marl.runs.sweep._POLL_SECONDS", 0)

@@ -13,7 +13,7 @@ from marl.errors import MarlError, SettingsError, StorageError, TrustError
 from marl.policies.policy import Policy, seeded
 from marl.policies.size_check import TooLarge, WeightBudget, check_inputs
 from marl.policies.stored_code import built_in_class, is_net_safe, is_subclass_safe, subclass_code
-from marl.settings.base import Share, convert
+from marl.settings.base import Share, convert, filled
 from marl.settings.encoding import (
     Unstored,
     code_in,
@@ -27,7 +27,7 @@ from marl.settings.encoding import (
     why_undecodable,
     without_code,
 )
-from marl.settings.net import Net
+from marl.settings.net import PLAIN_LAYERS, Net
 from marl.settings.own_code import class_path
 from marl.settings.signature import is_signed, sign
 from marl.worlds.spaces import describe, rebuild
@@ -71,7 +71,8 @@ def describe_subclass(policy: Policy) -> dict[str, Any] | None:
     def stored(value: Any) -> Any:
         if isinstance(value, Space):
             return {"space": describe(value)}
-        if value is policy.net or (callable(value) and value is policy.net.network):
+        is_its_net = isinstance(value, Net) and filled(value, PLAIN_LAYERS) == policy.net
+        if is_its_net or (callable(value) and value is policy.net.network):
             return {"net": True}
         if not is_whole(encoded := encode_argument(value)):
             raise SettingsError(

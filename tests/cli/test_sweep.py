@@ -39,21 +39,6 @@ def train_here(folder, made, planned):
     process.train(made.job(planned), folder.path / planned.name, resumes, threading.Event())
 
 
-@pytest.fixture
-def in_process(cli, monkeypatch):
-    """Trains a sweep's runs in the test's process, which has torch imported already."""
-
-    class Finished:
-        def __init__(self, folder, planned, job, trust):
-            self.planned, resumes = planned, bool(folder.prepare(planned))
-            process.train(job, folder.path / planned.name, resumes, threading.Event(), trust=trust)
-
-        has_ended, warnings, error, close = lambda _: True, list, lambda _: None, lambda _: None
-
-    monkeypatch.setattr("marl.runs.sweep.RunProcess", Finished)
-    monkeypatch.setattr("marl.runs.sweep._POLL_SECONDS", 0)
-
-
 def results():
     with Path("sweep/results.csv").open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
@@ -93,7 +78,7 @@ def test_leagues_and_odd_values_stay_inside_the_folder():
     assert all(len(Path(t.name).parts) == 3 and ".." not in Path(t.name).parts for t in made.runs)
 
 
-def test_a_league_that_chose_its_method_is_not_taken_for_one_with_the_defaults(cli, in_process):
+def test_a_league_that_chose_its_method_is_not_taken_for_one_with_the_defaults(cli, sweeps_in_process):
     line = "sweep churn/rps-v0 --league --seeds 0 --steps 1 --out sweep"
     assert cli(line).status == 0
     for flag in ("--algo ppo", "--num-envs 16"):
@@ -142,7 +127,7 @@ def test_a_sweep_finishes_what_is_missing_and_goes_on_after_a_failure(cli):
     assert status == 0 and "0 to train" in out and results() == [finished]
 
 
-def test_an_unfinished_run_from_elsewhere_goes_on_with_trust(cli, in_process, become_another_user):
+def test_an_unfinished_run_from_elsewhere_goes_on_with_trust(cli, sweeps_in_process, become_another_user):
     line = f"tests.training.envs:Arena --seeds 0 {NATIVE}"
     with open_sweep(Path("sweep"), made := grid(line)):
         arguments = make_plan(*pickle.loads(made.job(made.runs[0]))).arguments
@@ -169,7 +154,7 @@ def test_python_sweeps_a_lambda_in_processes_of_their_own(tmp_path, capfd):
         marl.sweep(lambda **given: Arena(lives, **given), **arguments)
 
 
-def test_a_table_never_mixes_two_experiments(in_process):
+def test_a_table_never_mixes_two_experiments(cli, sweeps_in_process):
     Path("c.toml").write_text("gamma = 0.5")
     first = {"seeds": [0], "vary": {"lr": [0.1]}, "config": "c.toml", "out": "sweep", **TINY}
     first |= {"env_args": {"lives": {"red_0": 3, "blue_0": 3}}, "assign": {"r*": "r", "*": "rest"}}
@@ -206,7 +191,7 @@ def test_an_edit_to_the_config_during_a_sweep_reaches_no_run(cli):
     assert configs(made)[0].algo.gamma == 0.5
 
 
-def test_a_sweep_whose_record_has_command_lines_goes_on(cli, in_process):
+def test_a_sweep_whose_record_has_command_lines_goes_on(cli, sweeps_in_process):
     line = "sweep churn/rps-v0 --num-envs 2 --batch-size 16 --steps 16 --out sweep --seeds 0"
     line += " --assign player_1=second --assign *=first"
     assert cli(f"{line} --vary lr=0.1").status == 0

@@ -116,7 +116,8 @@ class LookUp(OneQuestion):
 @pytest.mark.parametrize(("env", "steps"), [(Neighbour, 2000), (LookUp, 8000)])
 def test_a_question_about_the_parts_is_learned(env, steps, tmp_path):
     algo = ppo(batch_size=256, minibatch_size=128, lr=1e-3, entropy_coef=0.1)
-    with marl.Trainer(env, algo, net=marl.Net(attention=True), out=tmp_path) as trainer:
+    net = marl.Net(hidden=(64, 64), attention=True)
+    with marl.Trainer(env, algo, net=net, num_envs=16, out=tmp_path) as trainer:
         trainer.train(steps)
     assert marl.evaluate(env, marl.load(tmp_path), greedy=True).mean_return["agent"] > 0.9
     assert check_env(env, ticks=20).ok
@@ -138,7 +139,8 @@ class Duties(Arena):
 
 @pytest.mark.parametrize(("agent_id", "share"), [(True, 1), (False, 1 / 3)])
 def test_ids_let_one_policy_give_out_duties(agent_id, share):
-    with marl.Trainer(Duties, ppo(batch_size=256), net=marl.Net(agent_id=agent_id)) as trainer:
+    net = marl.Net(hidden=(64, 64), agent_id=agent_id)
+    with marl.Trainer(Duties, ppo(batch_size=256), net=net, num_envs=16) as trainer:
         trainer.train(2000)
     found = marl.evaluate(Duties, trainer.policies, greedy=True, episodes=1).mean_return["unit"]
     assert found == pytest.approx(2 * share)

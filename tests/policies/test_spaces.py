@@ -16,7 +16,7 @@ from gymnasium.spaces import (
 
 import marl
 from marl.testing import Timeline
-from tests.named import a2c, ppo
+from tests.named import a2c, dqn, ppo
 from tests.policies.helpers import (
     FOUR,
     UNIT_BOX,
@@ -72,7 +72,7 @@ ACTIONS = {
     ),
 }
 SMALL_PPO = ppo(batch_size=24, minibatch_size=12, epochs=1)
-SMALL_DQN = marl.DQN(batch_size=24, minibatch_size=12, warmup=0, replay_size=40, replay_ratio=1)
+SMALL_DQN = dqn(batch_size=24, minibatch_size=12, warmup=0, replay_size=40, replay_ratio=1)
 
 
 def assert_trains(env, algo, net=None, steps=48, **options):

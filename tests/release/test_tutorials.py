@@ -56,7 +56,7 @@ def empty_folder(tmp_path, monkeypatch):
         sys.modules.pop(saved.stem, None)
 
 
-@pytest.mark.usefixtures("empty_folder", "blank_charts")
+@pytest.mark.usefixtures("empty_folder", "blank_charts", "sweeps_in_process")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_tutorial_works_and_prints_what_it_shows(page, monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO("q\n"))

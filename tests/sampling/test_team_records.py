@@ -25,7 +25,7 @@ def train(monkeypatch):
 
         def watched(learner, rollout, *more):
             result = update(learner, rollout, *more)
-            if learner._name == name:
+            if learner._learner.name == name:
                 updates.append((rollout, Estimates(*result[:2]), learner))
             return result
 
