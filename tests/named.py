@@ -5,6 +5,7 @@ A run that is also given `num_envs` and its layers needs no survey of its env, a
 
 import marl
 
+PLAIN = marl.Net(hidden=(64, 64))
 _ACTOR_CRITIC = {"gamma": 0.97, "critic": "local", "own_credit": 0.0, "critic_warmup": 0}
 _PPO = {
     "batch_size": 2048,
@@ -20,6 +21,17 @@ _PPO = {
     "average_reference": False,
     "barrier_coef": 0.0,
 }
+_KLENT = {
+    "batch_size": 4096,
+    "minibatch_size": 256,
+    "gamma": 1.0,
+    "td_lambda": 0.6,
+    "lr": 3e-3,
+    "optimiser": "adam",
+    "entropy_coef": 0.25,
+    "kl_coef": 0.1,
+    "opening_moves": 0,
+}
 _TEAM_Q = {"lr": 2e-3, "exploration": marl.EpsilonGreedy(marl.Linear(1.0, 0.3, 250_000))}
 
 
@@ -32,8 +44,7 @@ def a2c(**settings):
 
 
 def klent(**settings):
-    named = {"batch_size": 4096, "gamma": 1.0, "lr": 3e-3, "optimiser": "adam"}
-    return marl.KLENT(**named | {"entropy_coef": 0.25, "opening_moves": 0} | settings)
+    return marl.KLENT(**_KLENT | settings)
 
 
 def dqn(**settings):

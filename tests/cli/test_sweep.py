@@ -78,7 +78,9 @@ def test_leagues_and_odd_values_stay_inside_the_folder():
     assert all(len(Path(t.name).parts) == 3 and ".." not in Path(t.name).parts for t in made.runs)
 
 
-def test_a_league_that_chose_its_method_is_not_taken_for_one_with_the_defaults(cli, sweeps_in_process):
+def test_a_league_that_chose_its_method_is_not_taken_for_one_with_the_defaults(
+    cli, sweeps_in_process
+):
     line = "sweep churn/rps-v0 --league --seeds 0 --steps 1 --out sweep"
     assert cli(line).status == 0
     for flag in ("--algo ppo", "--num-envs 16"):
@@ -127,7 +129,9 @@ def test_a_sweep_finishes_what_is_missing_and_goes_on_after_a_failure(cli):
     assert status == 0 and "0 to train" in out and results() == [finished]
 
 
-def test_an_unfinished_run_from_elsewhere_goes_on_with_trust(cli, sweeps_in_process, become_another_user):
+def test_an_unfinished_run_from_elsewhere_goes_on_with_trust(
+    cli, sweeps_in_process, become_another_user
+):
     line = f"tests.training.envs:Arena --seeds 0 {NATIVE}"
     with open_sweep(Path("sweep"), made := grid(line)):
         arguments = make_plan(*pickle.loads(made.job(made.runs[0]))).arguments

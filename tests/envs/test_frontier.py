@@ -1,5 +1,7 @@
 """Frontier's rules against cases worked by hand, its bookkeeping, its fairness, and its bots."""
 
+from functools import partial
+
 import numpy as np
 import pettingzoo
 import pytest
@@ -228,14 +230,14 @@ def test_every_bot_beats_aimless_play(bot):
 
 def test_the_sampler_shows_a_bot_what_the_face_does():
     def spy(seen):
-        def act(obs, info):
-            seen.append((obs["own"], obs["entities"], info["action_mask"]))
+        def act(life, obs, info):
+            life.append((obs["own"], obs["entities"], info["action_mask"]))
             return BOTS["builder"](obs, info)
 
-        return act
+        return marl.Scripted.per_life(lambda agent, rng: partial(act, seen.setdefault(agent, [])))
 
-    native, through_face, settings = [], [], {"episodes": 1, "num_envs": 1, "seed": 0}
+    native, through_face, settings = {}, {}, {"episodes": 1, "num_envs": 1, "seed": 0}
     marl.evaluate(FRONTIER, spy(native), **settings)
     marl.evaluate(lambda: pettingzoo.make("parallel", FRONTIER), spy(through_face), **settings)
-    assert len(native) > 500
+    assert sum(map(len, native.values())) > 500
     np.testing.assert_equal(native, through_face)

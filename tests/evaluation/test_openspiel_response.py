@@ -11,7 +11,8 @@ def test_random_kuhn_poker_loses_what_is_published():
     assert found.mean_return == pytest.approx({"player_0": 1 / 2, "player_1": 5 / 12})
 
 
-def test_paper_always_beats_a_script_that_plays_rock():
+def test_paper_always_beats_a_script_that_plays_rock(monkeypatch):
+    monkeypatch.setattr("marl.evaluation.best_response.exact._FEWEST_CALLS", 1)
     found = marl.exploit("openspiel/matrix_rps", marl.Scripted(lambda obs, info: 0), exact=True)
     assert found.mean_return == found.win_rate == {"player_0": 1, "player_1": 1}
 

@@ -6,7 +6,7 @@ import torch
 
 import marl
 from tests.learners.tasks import Cue, Door, Matching, Scout, TwoStep
-from tests.named import a2c, dqn, ppo, qmix, vdn
+from tests.named import PLAIN, a2c, dqn, ppo, qmix, vdn
 from tests.policies.helpers import collect
 
 
@@ -56,7 +56,7 @@ def test_a_large_constant_wage_does_not_hide_the_reward(algo):
     def env():
         return Matching(wage=100, mortality=1)
 
-    assert matched(env, trained(env, algo, 12_000, num_envs=16)) >= 100.9
+    assert matched(env, trained(env, algo, 12_000, net=PLAIN, num_envs=16)) >= 100.9
 
 
 @pytest.mark.parametrize(
@@ -90,13 +90,15 @@ def test_a_cue_at_birth_is_recalled_while_ids_are_reused(algo, recurrent, steps)
     ids=["team critic", "local critic", "vdn", "qmix", "dqn"],
 )
 def test_a_scout_dies_for_its_team_only_if_it_is_credited_after_its_death(algo, leaves):
-    chance = chance_of_action_1(trained(Scout, algo, 20_000, num_envs=64), [1, 1, 0])
+    chance = chance_of_action_1(trained(Scout, algo, 20_000, net=PLAIN, num_envs=64), [1, 1, 0])
     assert chance >= 0.9 if leaves else chance < 0.5
 
 
 @pytest.mark.parametrize(("kind", "earned"), [(qmix, 8), (vdn, 7)])
 def test_only_qmix_solves_the_two_step_game_under_full_exploration(kind, earned):
-    policy = trained(TwoStep, kind(exploration=marl.EpsilonGreedy(1)), 30_000, num_envs=64)
+    policy = trained(
+        TwoStep, kind(exploration=marl.EpsilonGreedy(1)), 30_000, net=PLAIN, num_envs=64
+    )
     lives = marl.evaluate(TwoStep, {"agent": policy}, episodes=1).lives
     assert sum(life["return"] for life in lives) == earned
 
@@ -112,7 +114,7 @@ def test_only_qmix_solves_the_two_step_game_under_full_exploration(kind, earned)
 )
 def test_a_door_that_pays_only_through_truncation(algo, steps):
     def through(truncates):
-        policy = trained(lambda: Door(truncates), algo, steps, num_envs=64)
+        policy = trained(lambda: Door(truncates), algo, steps, net=PLAIN, num_envs=64)
         return chance_of_action_1(policy, [1, 0, 0])
 
     assert through(truncates=True) >= 0.9

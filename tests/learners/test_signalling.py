@@ -7,7 +7,7 @@ from pettingzoo import ParallelEnv
 
 import marl
 from marl.algorithms.actor_critic import signalling
-from tests.named import ppo
+from tests.named import PLAIN, ppo
 from tests.training.runs import weights
 
 
@@ -61,7 +61,7 @@ def test_a_speaker_is_found_and_paid(monkeypatch):
 
 
 def test_the_speaker_gives_each_landmark_a_word_of_its_own():
-    with marl.Trainer("fast/simple_speaker_listener-v4", ppo(), num_envs=64) as trainer:
+    with marl.Trainer("fast/simple_speaker_listener-v4", ppo(), net=PLAIN, num_envs=64) as trainer:
         trainer.train(120_000)
     goals = 0.15 + 0.5 * np.eye(3, dtype=np.float32)
     words = np.array([trainer.policies["speaker"].probabilities(goal) for goal in goals])

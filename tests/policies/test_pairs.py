@@ -12,7 +12,7 @@ from marl.policies.distribution import distribution_of, sample_actions
 from marl.worlds.codecs import ActionCodec
 from marl.worlds.groups import join_by_kind
 from marl_envs.ticks import Group
-from tests.named import ppo
+from tests.named import PLAIN, ppo
 from tests.policies.aiming import Aiming
 from tests.policies.helpers import Noise, assert_close, collect, policy_for
 
@@ -190,7 +190,7 @@ class Orders(gymnasium.Env):
 
 def test_ppo_learns_among_the_pairs_in_an_observation():
     algo = ppo(batch_size=64, lr=0.01, epochs=2, kl_coef=0.01, barrier_coef=0.001)
-    with marl.Trainer(Orders, algo, num_envs=16, workers=0) as trainer:
+    with marl.Trainer(Orders, algo, net=PLAIN, num_envs=16, workers=0) as trainer:
         trainer.train(640)
     assert marl.evaluate(Orders, trainer.policies, episodes=50).mean_return["agent"] > 0.8
 

@@ -103,7 +103,7 @@ def test_empty_places_are_illegal_unless_a_verb_has_no_other():
 @pytest.mark.parametrize(("padded", "verbs"), [(False, False), (True, True)])
 def test_it_aims_in_longer_lists_than_it_has_met(padded, verbs):
     env = partial(Aiming, padded=padded, verbs=verbs)
-    net = marl.Net(targets={1: "items"} if verbs else "items")
+    net = marl.Net(hidden=(64, 64), targets={1: "items"} if verbs else "items")
     algo = ppo(batch_size=256, minibatch_size=64, epochs=4, lr=2e-3)
     with marl.Trainer(env, algo, net=net, num_envs=8, workers=0) as trainer:
         trainer.train(4000)

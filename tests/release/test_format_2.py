@@ -18,7 +18,8 @@ from marl.training.defaults import has_open_settings
 STORED = Path(__file__).with_name("format-2")
 RUNS = ("central", "qmix", "sac", "klent", "alphazero", "evolution")
 SINCE_FORMAT_2 = {
-    "ppo": {"optimiser": "adam", "momentum": 0.9, "advantage_scale": "batch", "own_credit": 0},
+    "ppo": {"optimiser": "adam", "momentum": 0.9, "advantage_scale": "batch"}
+    | {"own_credit": 0, "critic_warmup": 0},
     "klent": {"optimiser": "adam"},
 }
 """Settings that came later, with the values that say what earlier runs did."""

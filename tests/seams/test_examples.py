@@ -65,9 +65,10 @@ def test_an_algorithm_in_a_league(run):
     assert "--dual-clip" in run(f"train --algo {algo} --help").out
 
 
-def test_a_learner_on_two_ranks(run):
+def test_a_learner_on_two_ranks(run, processes, tmp_path):
     algo, env = named("own_learner.py", "Cloning"), "churn/skirmish-v0 --assign '*=clone'"
-    run(f"train {env} --algo {algo} --bot hunter --ranks 2 --steps 10k --out r")
+    line = shlex.split(f"train {env} --algo {algo} --bot hunter --ranks 2 --steps 10k")
+    assert processes.run(partial(main, [*line, "--out", str(tmp_path / "r")])).result() == 0
     run("resume r --ranks 1 --steps 10k")
     first, *_, last = logged(Path("r"))
     assert last["policy/clone/cloning_loss"] < first["policy/clone/cloning_loss"] / 2

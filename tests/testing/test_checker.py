@@ -13,6 +13,7 @@ from marl.errors import SettingsError
 from marl.testing import Timeline, assert_env_ok, check_env
 from marl.testing.findings import KINDS
 from marl.testing.values import observation_problem
+from marl.worlds.trial import _Comparison
 from marl_envs.registry import NATIVE_ENVS
 from tests.testing.planted import Pond
 
@@ -179,7 +180,11 @@ def test_the_report_is_plain_json_whatever_the_ids():
 
 
 @pytest.mark.parametrize("style", ["parallel", "aec", "rllib"])
-def test_scenarios_have_only_the_faults_that_they_describe(churn_scenario, style):
+def test_scenarios_have_only_the_faults_that_they_describe(churn_scenario, style, monkeypatch):
+    def with_no_fork(source, ticks, seed, *, seconds, timeout):
+        return _Comparison(source, seed, lambda *_: None).judge(ticks, seconds, True)
+
+    monkeypatch.setattr("marl.testing.checker.try_env", with_no_fork)
     report = check_env(getattr(churn_scenario, f"{style}_env"), ticks=15)
     rule = churn_scenario.name.partition("-")[0]
     expected = set()

@@ -11,11 +11,11 @@ from marl.policies.normaliser import InputNormaliser
 from marl.policies.serialization import policy_from_tree, policy_to_tree
 from marl.runs.migrations import upgrade_policy
 from marl.testing import check_env
-from tests.named import ppo
+from tests.named import PLAIN, ppo
 from tests.worlds.envs import BOX, THREE, Script, frame, vec
 from tests.worlds.play import play
 
-SMALL = {"algo": ppo(batch_size=64, epochs=1), "num_envs": 4}
+SMALL = {"algo": ppo(batch_size=64, epochs=1), "net": PLAIN, "num_envs": 4}
 
 
 class Guess(gymnasium.Env):
@@ -36,7 +36,9 @@ class Guess(gymnasium.Env):
 
 def final_score(space, draw, steps, **options):
     env = lambda: Guess(space, draw)  # noqa: E731
-    with marl.Trainer(env, ppo(batch_size=256), **options) as trainer:
+    with marl.Trainer(
+        env, ppo(batch_size=256), **{"net": PLAIN, "num_envs": 16} | options
+    ) as trainer:
         trainer.train(steps)
     return marl.evaluate(env, trainer.policies, greedy=True).mean_return["agent"]
 

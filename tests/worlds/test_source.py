@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 
+import marl
 from marl.errors import EnvError, SettingsError
 from marl.worlds import EnvSource, env_style, list_envs, open_worlds
 from tests.worlds.envs import Colony
@@ -175,10 +176,16 @@ def test_a_file_that_raises_shows_its_traceback(tmp_path, monkeypatch):
         EnvSource(tmp_path / "broken game.py")
 
 
-@pytest.mark.parametrize("options", [{"num_worlds": 0}, {"workers": -1}, {"timeout": 0}])
-def test_settings_out_of_range(options):
-    with pytest.raises(SettingsError):
-        open_worlds(EnvSource(Colony), **{"num_worlds": 1} | options)
+@pytest.mark.parametrize("options", [{"num_envs": 0}, {"workers": -1}])
+@pytest.mark.parametrize("opener", ["Sampler", "evaluate", "exploit"])
+def test_settings_out_of_range(opener, options):
+    with pytest.raises(SettingsError, match=next(iter(options))):
+        getattr(marl, opener)(Colony, {"main": marl.Random()}, **options)
+
+
+def test_a_timeout_must_be_positive():
+    with pytest.raises(SettingsError, match="timeout"):
+        marl.Trainer(Colony, timeout=0)
 
 
 def test_openspiel_ids_take_their_games_parameters():
