@@ -45,7 +45,10 @@ def with_defaults(config: RunConfig, task: Task, given: Collection[str]) -> RunC
 def chosen_net(algo: Algorithm, net: Net | None, task: Task) -> Net:
     layers = algo.default_net.hidden
     values = algo.recipe(task) if is_auto(layers) else {"hidden": layers}
-    return filled(net or algo.default_net, values)
+    net = filled(net or algo.default_net, values)
+    if net.normalise == "auto":
+        return dataclasses.replace(net, normalise=values.get("normalise", "auto"))
+    return net
 
 
 def _chosen_nets(config: RunConfig, task: Task) -> Net | dict[str, Net]:

@@ -8,7 +8,7 @@ from marl.algorithms.base import Algorithm, Momentum, Optimiser, Rows, Span
 from marl.errors import SettingsError
 from marl.settings.base import AUTO, Count, Positive, Share, Weight, Whole
 from marl.settings.schedule import Linear
-from marl.settings.task import Task, round_size, rounded
+from marl.settings.task import Task, round_size, rounded, rounded
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -185,9 +185,9 @@ def _regularised(task: Task) -> dict[str, Any]:
         "momentum": 0.5,
         "epochs": 1,
         "advantage_scale": "widest",
-        "entropy_coef": task.falling(0.15, 0.02),
+        "entropy_coef": task.falling(0.13, 0.03),
         "kl_coef": 0.4,
-        "reference_every": max(task.steps // 10, 1),
+        "reference_every": round(rounded(task.scaled(32_000, 0.5))),
         "average_reference": True,
         "barrier_coef": task.falling(0.003, 0.0015),
     }

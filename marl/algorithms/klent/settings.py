@@ -55,6 +55,7 @@ class KLENT(Algorithm):
             "entropy_coef": task.falling(0.12, 0.02),
             "opening_moves": round(opening) if task.perfect_information else 0,
             "hidden": task.layers(150),
+            "normalise": "always",
         }
 
     def check_policy(self, name: str, policy: "Policy") -> None:
