@@ -37,7 +37,11 @@ PPO = ACTOR_CRITIC | {
 REGULARISED = PPO | {"batch_size": 8192, "epochs": 1, "kl_coef": 0.3, "barrier_coef": 0.02}
 KLENT = {
     "batch_size": 4096,
+    "minibatch_size": 256,
+    "epochs": 2,
     "gamma": 1.0,
+    "td_lambda": 0.6,
+    "kl_coef": 0.1,
     "lr": 3e-3,
     "optimiser": "adam",
     "entropy_coef": 0.25,

@@ -15,7 +15,7 @@ from marl_envs.compiled import kernel
 def squared_error(prediction: Tensor, target: Tensor) -> Tensor:
     """Of values or Q-values, whose loss is half of this. All are [rows]."""
     # This is `mse_loss(reduction="none")` without its checks in Python: one node of torch's graph.
-    return torch._C._nn.mse_loss(prediction, target, 0)
+    return torch._C._nn.mse_loss(prediction, target, 0)  # type: ignore[arg-type]
 
 
 def advantages(
