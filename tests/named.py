@@ -1,11 +1,11 @@
 """Algorithms with no setting left open, for tests that must not follow the default recipes.
 
-A run that is also given `num_envs` and its layers needs no survey of its env, and starts sooner.
+With `num_envs` and a net like PLAIN too, a run needs no survey of its env, and starts sooner.
 """
 
 import marl
 
-PLAIN = marl.Net(hidden=(64, 64))
+PLAIN = marl.Net(hidden=(64, 64), normalise="auto")
 _ACTOR_CRITIC = {"gamma": 0.97, "critic": "local", "own_credit": 0.0, "critic_warmup": 0}
 _PPO = {
     "batch_size": 2048,

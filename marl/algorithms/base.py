@@ -59,7 +59,7 @@ class Algorithm(Settings):
     """Whether one learner trains all of its policies (in a league, all of one player's)."""
 
     def recipe(self, task: Task) -> Mapping[str, Any]:
-        """The values of the settings that are "auto", its net's `hidden` and `epsilon` too."""
+        """The values of the settings that are "auto", those of its net and its `epsilon` too."""
         return {"epsilon": task.falling(1.0, 0.05, 1 / 5), **PLAIN_LAYERS}
 
     def for_task(self, task: Task) -> Self:

@@ -66,6 +66,8 @@ class Settings:
         for name, hint in hints(type(self)).items():
             value = getattr(self, name)
             is_open = isinstance(value, str) and value == AUTO and _may_be_open(type(self), name)
+            if is_open and not is_auto(value):  # A setting may have a choice of that name too.
+                is_open = AUTO not in typing.get_args(hint)
             object.__setattr__(self, name, AUTO if is_open else convert(name, value, hint))
 
     @classmethod

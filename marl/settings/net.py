@@ -9,7 +9,7 @@ from marl.settings.base import AUTO, Bounds, Settings
 from marl.settings.own_code import import_code
 
 Width = Annotated[int, Bounds(1, 2**15)]
-PLAIN_LAYERS: dict[str, Any] = {"hidden": (64, 64)}
+PLAIN_LAYERS: dict[str, Any] = {"hidden": (64, 64), "normalise": "auto"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +44,9 @@ class Net(Settings):
     """Use the reward for the life's previous action as an input."""
     agent_id: bool = False
     """Use a fixed code of the agent's id as an input, so that equal views can differ in duty."""
-    normalise: Literal["auto", "always", "never"] = "auto"
-    """Standardise Box observations. "auto" leaves wide ones with bounds of about unit size."""
+    normalise: Literal["auto", "always", "never"] = AUTO
+    """Standardise Box observations. "auto" leaves wide ones with bounds of about unit size.
+    KLENT's default is "always"."""
     pixel_max: Annotated[int, Bounds(1, 255)] | None = None
     """What the values of a uint8 image are divided by. By default its space's upper bounds."""
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from marl.algorithms.base import Algorithm
 from marl.runs.run_config import RunConfig
 from marl.settings.base import filled, hints, is_auto
-from marl.settings.net import Net
+from marl.settings.net import PLAIN_LAYERS, Net
 from marl.settings.per_policy import each, for_policy
 from marl.settings.run import RunSettings
 from marl.settings.task import Task, round_size
@@ -43,12 +43,8 @@ def with_defaults(config: RunConfig, task: Task, given: Collection[str]) -> RunC
 
 
 def chosen_net(algo: Algorithm, net: Net | None, task: Task) -> Net:
-    layers = algo.default_net.hidden
-    values = algo.recipe(task) if is_auto(layers) else {"hidden": layers}
-    net = filled(net or algo.default_net, values)
-    if net.normalise == "auto":
-        return dataclasses.replace(net, normalise=values.get("normalise", "auto"))
-    return net
+    default = filled(algo.default_net, {**PLAIN_LAYERS, **algo.recipe(task)})
+    return filled(net or default, vars(default))
 
 
 def _chosen_nets(config: RunConfig, task: Task) -> Net | dict[str, Net]:

@@ -10,7 +10,7 @@ from marl.league.learners import MAIN_MATCHMAKING
 from tests.league.bids import BIDS, SIGHT, Bids
 from tests.named import a2c
 
-NET = marl.Net(hidden=(4,))
+NET = marl.Net(hidden=(4,), normalise="auto")
 
 
 def bidder(bid, sight=SIGHT, net=NET):

@@ -173,10 +173,9 @@ def test_it_trains_beside_ppo_each_with_its_own_default_net():
     algo = {"prey": marl.Evolution(batch_size=200), "predator": marl.PPO(batch_size=200)}
     with marl.Trainer("churn/ecosystem-v0", algo, env_args={"size": 10}, num_envs=2) as trainer:
         metrics = trainer.train(400)
-    assert {name: p.net.hidden for name, p in trainer.policies.items()} == {
-        "prey": (16,),
-        "predator": (64, 64),
-    }
+    with marl.Trainer("churn/ecosystem-v0", algo["predator"], env_args={"size": 10}) as alone:
+        assert trainer.policies["predator"].net == alone.policies["predator"].net
+    assert trainer.policies["prey"].net == marl.Evolution.default_net
     assert 0 < metrics["policy/prey/diversity"] < 1
 
 

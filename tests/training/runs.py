@@ -13,7 +13,7 @@ from marl.data.archive import FORMAT_VERSION
 from tests.named import ppo
 
 NEWER = FORMAT_VERSION + 1
-SMALL = {"net": marl.Net(hidden=(8,)), "num_envs": 2, "device": "cpu"}
+SMALL = {"net": marl.Net(hidden=(8,), normalise="auto"), "num_envs": 2, "device": "cpu"}
 QUICK = ppo(batch_size=32, minibatch_size=16, epochs=1)
 
 

@@ -134,6 +134,16 @@ def test_a_warm_start_keeps_the_layers_and_the_printed_config_shows_them(tmp_pat
     assert tomllib.loads(capsys.readouterr().out)["net"]["hidden"] == [8]
 
 
+def test_a_named_or_stored_choice_called_auto_is_kept(tmp_path, monkeypatch):
+    recipe = marl.KLENT.recipe
+    monkeypatch.setattr(marl.KLENT, "recipe", lambda *both: recipe(*both) | {"normalise": "never"})
+    assert chosen(marl.KLENT(), net=marl.Net(hidden=(8,))).net.normalise == "never"
+    assert chosen(marl.KLENT(), net=marl.Net(normalise="auto")).net.normalise == "auto"
+    marl.Trainer(SPREAD, out=tmp_path, **SMALL).close()
+    with marl.Trainer(SPREAD, marl.KLENT(), start_from=tmp_path) as trainer:
+        assert [policy.net.normalise for policy in trainer.policies.values()] == ["auto"]
+
+
 def test_a_subclass_sees_numbers_and_keeps_its_own_defaults():
     class Mine(marl.PPO):
         epochs = 3

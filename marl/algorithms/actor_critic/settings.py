@@ -8,7 +8,7 @@ from marl.algorithms.base import Algorithm, Momentum, Optimiser, Rows, Span
 from marl.errors import SettingsError
 from marl.settings.base import AUTO, Count, Positive, Share, Weight, Whole
 from marl.settings.schedule import Linear
-from marl.settings.task import Task, round_size, rounded, rounded
+from marl.settings.task import Task, round_size, rounded
 
 if TYPE_CHECKING:
     from torch import Tensor
