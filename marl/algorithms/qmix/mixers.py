@@ -1,6 +1,6 @@
 """From the members' utilities to their team's value, for any number of members in any order.
 
-On the CPU, training runs the same layers through `prepared_mixer.py`.
+On the CPU, QMIX runs the same layers through `prepared_mixer.py`.
 """
 
 from collections.abc import Mapping

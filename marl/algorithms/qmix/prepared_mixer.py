@@ -1,11 +1,11 @@
-"""The mixers' forward and backward pass as one compiled function. Tests hold it to torch's.
+"""The forward and backward pass of QMIX's mixer, compiled. Tests hold it to torch's.
 
 `made` is the hypernetwork's output [records, 3 * width + 1], laid out as the mixer says.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -21,7 +21,7 @@ _POOLED = 2 * MIXING_WIDTH + 1
 
 
 class PreparedMixer:
-    """Stands in for a mixer during one update."""
+    """Stands in for a MonotonicMixer during one update."""
 
     def __init__(self, mixer: Mixer, mlps: list[PreparedMLP], of_offset: Array) -> None:
         self._offset, self._of_offset, self._mlps = mixer.offset.detach().numpy(), of_offset, mlps
@@ -29,10 +29,9 @@ class PreparedMixer:
     @classmethod
     def of(cls, mixer: Mixer, step: GradientStep | None) -> Self | None:
         """None if torch must run the mixer. Without a step, the values have no gradient."""
-        layers = (
-            [*mixer.embeddings, mixer.hypernetwork] if isinstance(mixer, MonotonicMixer) else []
-        )
-        mlps = PreparedMLP.of(layers, step)
+        if not isinstance(mixer, MonotonicMixer):
+            return None
+        mlps = PreparedMLP.of([*mixer.embeddings, mixer.hypernetwork], step)
         if mlps is None or not gate.takes(mixer.state_normaliser, mixer.offset):
             return None
         of_offset = step.gradient_of([mixer.offset], 1) if step else np.zeros(1, f32)
@@ -48,27 +47,8 @@ class PreparedMixer:
     ) -> Tensor:
         """`Mixer.forward` of the Q-values of these actions. Features may be `FlatInputs`."""
         places = [(np.arange(len(own)), own) for own in actions]
-        parts = [own.detach().numpy()[at] for own, at in zip(q, places, strict=True)]
-        taken = np.concatenate([np.zeros(0, f32), *parts])
-        if self._mlps:
-            values, mix_backward = self._monotonic(taken, owners, features, state)
-        else:
-            values = np.bincount(owners, taken, len(state)).astype(f32)
-
-        def backward(of_values: Array) -> list[Array]:
-            self._of_offset += of_values.sum()
-            of_taken = mix_backward(of_values) if self._mlps else of_values[owners]
-            of_q = [np.zeros(own.shape, f32) for own in q]
-            for own, at, given in zip(of_q, places, _split_like(parts, of_taken), strict=True):
-                own[at] = given
-            return of_q
-
-        return as_node([values + self._offset], backward, q)[0]
-
-    def _monotonic(
-        self, taken: Array, owners: Array, features: Mapping[int, Any], state: Array
-    ) -> tuple[Array, Callable[[Array], Array]]:
-        """The values, and the backward pass, which returns the gradient of `taken`."""
+        by_policy = [own.detach().numpy()[at] for own, at in zip(q, places, strict=True)]
+        taken = np.concatenate([np.zeros(0, f32), *by_policy])
         passes = [
             self._mlps[index].run(
                 own if isinstance(own, FlatInputs) else own.detach().contiguous().numpy()
@@ -86,7 +66,8 @@ class PreparedMixer:
         mixing = taken, owners, counts, embedded, made
         values, hidden = _mix(*mixing)
 
-        def backward(of_values: Array) -> Array:
+        def backward(of_values: Array) -> list[Array]:
+            self._of_offset += of_values.sum()
             of_taken, of_embedded, of_made = _mix_backward(*mixing, hidden, of_values)
             of_context = np.zeros_like(context)
             hypernetwork_backward(of_made, of_context)
@@ -95,9 +76,12 @@ class PreparedMixer:
                 passes, _split_like(parts, of_embedded), strict=True
             ):
                 embedding_backward(own)
-            return of_taken
+            of_q = [np.zeros(own.shape, f32) for own in q]
+            for own, at, given in zip(of_q, places, _split_like(parts, of_taken), strict=True):
+                own[at] = given
+            return of_q
 
-        return values, backward
+        return as_node([values + self._offset], backward, q)[0]
 
 
 def _split_like(parts: list[Array], joined: Array) -> list[Array]:

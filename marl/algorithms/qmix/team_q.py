@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from marl.algorithms.common.step import GradientStep
 from marl.algorithms.dqn.q_values import PreparedQ
-from marl.algorithms.qmix.mixers import Mixer
+from marl.algorithms.qmix.mixers import Mixer, MonotonicMixer
 from marl.algorithms.qmix.prepared_mixer import PreparedMixer
 from marl.algorithms.qmix.team_replay import MemberRows, TeamReplay
 from marl.data.batch import Array, Batch, table_of
@@ -90,10 +90,12 @@ class TeamQ:
         state = replay.states(drawn.records, self._mixer.state_width)
         self._state = self._mixer.state_normaliser(tensor(state, self._mixer.offset.device))
         self._prepared_mixer = PreparedMixer.of(self._mixer, step)
+        # QMIX's mixer in torch cannot read a prepared policy's features. VDN's reads none.
+        needs_tensors = isinstance(self._mixer, MonotonicMixer) and not self._prepared_mixer
         self._prepared = {
             index: PreparedQ.of(self._policies[index], rows.batch, step)
             for index, rows in self._members.items()
-            if at_once and self._prepared_mixer
+            if at_once and not needs_tensors
         }
 
     @property
