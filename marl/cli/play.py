@@ -26,6 +26,7 @@ from marl.settings.base import suggestion
 from marl.terminal import number, printable
 from marl.worlds import EnvSource, Spaces, env_style
 from marl.worlds.masks import LooseMaskReader
+from marl.worlds.styles import game_method
 from marl_envs import NativeEnv, as_pettingzoo
 
 _QUIT = ("q", "quit", "exit")
@@ -85,6 +86,7 @@ class _Game:
         )
         # Otherwise the env's own text, and the others' moves, might give away what is hidden.
         self._all_is_public = hides_nothing(env, self._mask)
+        self._action_name = game_method(env, "action_name")
         self._searches: dict[Hashable, Search] = {}
 
     def play(self, step: Callable[[Any], None]) -> None:
@@ -92,7 +94,7 @@ class _Game:
         if self._simulations:  # So that a game that cannot be searched is refused at once.
             for agent in [agent for agent in env.agents if agent != self._person][:1]:
                 self._search(agent).act(env, mask=self._mask)
-        what = "a move" if self._method("action_name") else "the number of a move"
+        what = "a move" if self._action_name else "the number of a move"
         print(f"You are {printable(self._person)}. Type {what}, or q to stop.")
         last_view, ticks, withheld = None, 0, []
         while env.agents:
@@ -144,18 +146,12 @@ class _Game:
     def _spaces(self, agent: Hashable) -> Spaces:
         return Spaces(self._env.observation_space(agent), self._env.action_space(agent))
 
-    def _method(self, name: str) -> Any:
-        """Not every wrapper passes on the methods that an env adds."""
-        inner = getattr(self._env, "unwrapped", None)
-        return getattr(self._env, name, None) or getattr(inner, name, None)
-
     def _move_name(self, agent: Hashable, move: Any) -> str:
-        action_name = self._method("action_name")
-        return printable(action_name(agent, move) if action_name else move).strip()
+        return printable(self._action_name(agent, move) if self._action_name else move).strip()
 
     def _view(self, obs: Any) -> str:
         env, text = self._env, None
-        if observation_text := self._method("observation_text"):
+        if observation_text := game_method(env, "observation_text"):
             text = observation_text(self._person)
         elif self._all_is_public and "ansi" in env.metadata.get("render_modes", ()):
             text = env.render()
@@ -178,7 +174,7 @@ class _Game:
             name if name and uses[name] == 1 else f"{name}#{move}": move
             for move, name in names.items()
         }
-        listed = (", " if self._method("action_name") else " ").join(moves)
+        listed = (", " if self._action_name else " ").join(moves)
         while True:
             try:
                 typed = input(f"Legal moves: {listed}\nYour move: ").strip()

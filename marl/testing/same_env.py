@@ -13,7 +13,7 @@ from marl.testing.checker import require_run_settings
 from marl.testing.random_play import RandomPlay
 from marl.testing.subject import EnvCopy, Frame, Subject
 from marl.testing.values import as_numbers
-from marl.worlds.styles import env_style, unwrapped
+from marl.worlds.styles import env_style, game_method, unwrapped
 
 Differences = Iterator[str]
 
@@ -204,8 +204,8 @@ def _allows_all(mask: Any) -> bool:
 
 def _answer(env: Any, method: str) -> Any:
     """None if the env does not offer the method."""
-    call = getattr(env, method, None) or getattr(unwrapped(env), method, None)
+    call = game_method(env, method)
     try:
-        return call() if callable(call) else None
+        return call() if call else None
     except NotImplementedError:
         return None

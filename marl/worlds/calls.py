@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from marl.errors import SettingsError
 from marl.settings.base import suggestion
 from marl.worlds.faults import ENV_ERRORS, Fault, Warner, explain
-from marl.worlds.styles import find_attribute, layers, unwrapped
+from marl.worlds.styles import find_attribute, game_method, layers, unwrapped
 from marl.worlds.values import as_reward, copy_value
 from marl_envs.native import Indices, NativeEnv
 
@@ -54,9 +54,7 @@ def optional_state(
 
 def dict_outcome(env: Any, *, cut: bool) -> Answer | None:
     """None if the env names no result. `cut`: the episode is not over as the env sees it."""
-    inner = unwrapped(env)
-    method = getattr(env, "outcome", None) or getattr(inner, "outcome", None)
-    if not callable(method):
+    if (method := game_method(env, "outcome")) is None:
         return None
     try:
         with suppress(ValueError):  # Compiled functions may have no signature.
@@ -69,7 +67,7 @@ def dict_outcome(env: Any, *, cut: bool) -> Answer | None:
         answer = _scores(method())
     except ENV_ERRORS as error:
         return _too_early(error)
-    if answer is None and isinstance(native := getattr(inner, "native", None), NativeEnv):
+    if answer is None and isinstance(native := getattr(unwrapped(env), "native", None), NativeEnv):
         # The PettingZoo adapter of a native env answers only at the end.
         teams = native.teams or [kind.name for kind in native.kinds]
         return native_outcomes(native, teams, np.zeros(1, np.int64), cut=True).get(0)

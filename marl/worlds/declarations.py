@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from itertools import takewhile
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 from pettingzoo.utils import wrappers
 
 from marl.errors import SettingsError
-from marl.worlds.styles import layers, unwrapped
+from marl.worlds.styles import layers, unwrapped, wrappers_of
 from marl_envs import NativeEnv
 
 HOW_TO_DECLARE = (
@@ -48,12 +47,10 @@ def read_declaration(env: Any) -> Declaration:
     What is said of rewards does not pass through a wrapper that may change them, nor what is said
     of information through one that may hide some.
     """
-    # An env that is no wrapper makes a game of its own out of any env that it holds.
     game = unwrapped(env)
-    wrapping = list(takewhile(lambda layer: layer is not game, layers(env)))
     perfect, bounds, pays_at_end = False, None, False
     inner: dict[str, Any] = {}
-    for layer in (game, *reversed(wrapping)):
+    for layer in (game, *reversed(wrappers_of(env))):
         said = _metadata(layer)
         if layer is game:
             pays_at_end = _is_classic(layer) or getattr(_native(layer), "pays_at_end", False)

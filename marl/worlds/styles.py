@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any, Literal
 
 from gymnasium import spaces
@@ -64,6 +65,18 @@ def layers(env: Any) -> Iterator[Any]:
         seen.append(env)
         own = getattr(env, "__dict__", {})
         env = own.get("env", own.get("aec_env", unwrapped(env)))
+
+
+def wrappers_of(env: Any) -> list[Any]:
+    """From the outside in. An env that is no wrapper is a game of its own, whatever it holds."""
+    game = unwrapped(env)
+    return list(takewhile(lambda layer: layer is not game, layers(env)))
+
+
+def game_method(env: Any, name: str) -> Callable[..., Any] | None:
+    """The outermost wrapper's, or else the game's. Not every wrapper passes on added methods."""
+    found = (getattr(layer, name, None) for layer in (*wrappers_of(env), unwrapped(env)))
+    return next(filter(callable, found), None)
 
 
 def find_attribute(env: Any, name: str) -> Any:

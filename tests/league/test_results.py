@@ -4,7 +4,7 @@ import warnings
 from contextlib import contextmanager
 
 import pytest
-from pettingzoo.utils import BaseParallelWrapper
+from pettingzoo.utils import BaseParallelWrapper, BaseWrapper, aec_to_parallel, parallel_to_aec
 
 import marl
 import marl_envs
@@ -105,6 +105,18 @@ def test_an_outcome_that_cannot_be_read_is_refused_only_where_it_is_needed(answe
     assert own.win_rate["blue"] == 1 and own.decided_by == {"function": 1}
     with marl.Trainer(env, still(6), net=NET, num_envs=1) as trainer:
         assert trainer.train(6)["episodes"] == 2
+
+
+def test_the_outcome_of_a_wrapper_is_found_inside_one_that_passes_nothing_on():
+    class RedWins(BaseWrapper):
+        def outcome(self):
+            return "red"
+
+    def env():
+        return aec_to_parallel(RedWins(parallel_to_aec(Bids())))
+
+    result = marl.evaluate(env, LOW_AND_HIGH, episodes=2)
+    assert result.win_rate == {"red": 1, "blue": 0} and result.decided_by == {"env": 2}
 
 
 def test_an_episode_that_is_cut_asks_the_env():
