@@ -239,7 +239,7 @@ def pair_log_barrier(
         barrier[row] = _add_barrier(derivative, of_verbs, legal_verbs, min(most / legal_verbs, 1.0))
         for v in range(legal_verbs):
             start = first + verbs + (np.int64(of_verbs[0][v]) - first) * options
-            allowed = np.count_nonzero(flags[start : start + options])
+            allowed = int(np.count_nonzero(flags[start : start + options]))
             weight = min(most * len(sizes) / max(allowed, 1), 1.0) / legal_verbs
             for size in sizes:
                 count, _ = _legal_softmax(logits, none, flags, start, size, of_part)

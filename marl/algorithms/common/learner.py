@@ -3,7 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -142,6 +142,9 @@ class Learner(Generic[Algo]):
         A learner of several policies says which one gave the outputs.
         """
         algo, policy, self._adds_losses = self.algo, policy or self.policy, True
+        if has_auxiliary_losses(algo) and outputs.value is not None:
+            # The value loss keeps its input for the gradient, and a user may change it in place.
+            outputs = replace(outputs, value=outputs.value.clone())
         losses = dict(algo.auxiliary_losses(policy, batch, outputs))
         if algo.extra_loss is not None:
             losses["extra_loss"] = algo.extra_loss(policy, batch, outputs)
