@@ -1,9 +1,10 @@
 """How well the default settings learn, on tasks that an outside judge scores.
 
-    python benchmarks/scoreboard [--half tuning | held-out] [--seeds 0 1] [TASK ...]
+    python benchmarks/scoreboard [--part tuning | held-out | algorithms] [--seeds 0 1] [TASK ...]
 
 Each finished run is a line of results/LABEL.jsonl, so the command carries on where it was stopped.
 To score another version of marl, run it with that version's Python and another --label.
+The label "released" is the one that the others are compared with, and "sb3" runs that library.
 """
 
 import argparse
@@ -14,6 +15,8 @@ import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -27,20 +30,24 @@ marl_envs.__path__.append(str(HERE.parents[1] / "envs" / "marl_envs"))
 sys.path.append(str(HERE.parents[1]))
 
 from table import read_runs, table  # noqa: E402
-from tasks import HELD_OUT, TASKS, TUNING  # noqa: E402
+from tasks import ALGORITHMS, HELD_OUT, TASKS, TUNING  # noqa: E402
 
 RESULTS = HERE / "results"
 MARKS = (1 / 6, 1 / 3, 2 / 3, 1)
 """The shares of the budget at which a run is judged."""
 
 
-def train(name, seed):
+def marl_trainer(task, seed):
+    kind = marl.League if task.league else marl.Trainer
+    options = {"env_args": task.env_args, "steps": task.steps, "seed": seed, "workers": 0}
+    return kind(task.env, threads=1, **options, **task.options)
+
+
+def train(make_trainer, name, seed):
     """The score and the CPU seconds of training at each mark."""
     task, scores, seconds = TASKS[name], [], [0.0]
     warnings.simplefilter("ignore")
-    kind = marl.League if task.league else marl.Trainer
-    options = {"env_args": task.env_args, "steps": task.steps, "seed": seed, "workers": 0}
-    with kind(task.env, threads=1, **options, **task.options) as trainer:
+    with closing(make_trainer(task, seed)) as trainer:
         trainer.train(1)  # Untimed, as it may compile kernels.
         for mark in MARKS:
             started = time.process_time()
@@ -73,19 +80,24 @@ def fill(file, work, names, seeds, jobs):
 
 
 def main():
-    halves = {"tuning": TUNING, "held-out": HELD_OUT}
+    parts = {"tuning": TUNING, "held-out": HELD_OUT, "algorithms": ALGORITHMS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
-    parser.add_argument("--half", choices=halves, default="tuning")
+    parser.add_argument("--part", choices=parts, default="tuning")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--label", default="current", help="names the file of results")
     parser.add_argument("--jobs", type=int, default=2)
     given = parser.parse_args()
     if unknown := set(given.tasks) - TASKS.keys():
         parser.error(f"no task is named {sorted(unknown)}")
-    names = given.tasks or list(halves[given.half])
+    names = given.tasks or list(parts[given.part])
     fill(RESULTS / "random.jsonl", play_randomly, names, [0], given.jobs)
-    fill(RESULTS / f"{given.label}.jsonl", train, names, given.seeds, given.jobs)
+    work, trained = partial(train, marl_trainer), names
+    if given.label == "sb3":
+        from sb3 import SB3_TASKS, SB3Trainer
+
+        work, trained = partial(train, SB3Trainer), [name for name in names if name in SB3_TASKS]
+    fill(RESULTS / f"{given.label}.jsonl", work, trained, given.seeds, given.jobs)
     columns = {file.stem: read_runs(file) for file in sorted(RESULTS.glob("*.jsonl"))}
     print(table({name: TASKS[name] for name in names}, columns.pop("random"), columns))
 

@@ -1,7 +1,7 @@
 """The tasks, in two halves. Defaults are tuned on `TUNING` only, and reported on `HELD_OUT`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import gymnasium
@@ -104,4 +104,18 @@ HELD_OUT = {
     "thrust": Task("Box actions", SPREAD, 900_000, GREEDY, -13.5, {"continuous_actions": True}),
     "cue": Task("memory", Cue, 200_000, judges.cues_named, 1.0, options=MEMORY),
 }
-TASKS = TUNING | HELD_OUT
+
+
+def by(algo, name, steps):
+    task = (TUNING | HELD_OUT)[name]
+    return replace(task, steps=steps, options=task.options | {"algo": algo})
+
+
+ALGORITHMS = {
+    "spread-a2c": by(marl.A2C(), "spread", 600_000),
+    "spread-qmix": by(marl.QMIX(), "spread", 300_000),
+    "cue-dqn": by(marl.DQN(), "cue", 100_000),
+    "pendulum-sac": by(marl.SAC(), "pendulum", 30_000),
+}
+"""The algorithms that no default chooses, on tasks of both halves."""
+TASKS = TUNING | HELD_OUT | ALGORITHMS
