@@ -9,7 +9,7 @@ from marl.algorithms.base import Algorithm, Optimiser, Rows, Span
 from marl.errors import SettingsError
 from marl.settings.base import AUTO, Count, Positive, Share, Weight, Whole
 from marl.settings.schedule import Linear
-from marl.settings.task import Task, round_size
+from marl.settings.task import Task, round_size, rounded
 
 if TYPE_CHECKING:
     from marl.algorithms.common.learner import Learner, LearnerContext
@@ -50,7 +50,8 @@ class KLENT(Algorithm):
         return {
             "batch_size": max(batch, self.microbatch_size or 0),
             "gamma": round(math.exp(-0.5 / task.ticks), 3) if task.won_or_lost else 1.0,
-            "lr": task.falling(2e-3),
+            # A short run has few gradient steps, so they must be longer.
+            "lr": task.falling(rounded(min(max(task.scaled(6e-4, -0.5), 2e-3), 6e-3))),
             "optimiser": "muon",
             "entropy_coef": task.falling(0.12, 0.02),
             "opening_moves": round(opening) if task.perfect_information else 0,
