@@ -1,7 +1,7 @@
 """Entities, pairs and the way from a bot's games to a champion. Times are CPU times.
 
-    python -m benchmarks.strategy aiming pairs speed
-    python -m benchmarks.strategy tutorial [--seeds 11 12 13] [--scratch-seeds 11]
+python -m benchmarks.strategy aiming pairs speed
+python -m benchmarks.strategy tutorial [--seeds 11 12 13] [--scratch-seeds 11]
 """
 
 import argparse
@@ -43,7 +43,9 @@ class Audited(Frontier):
 
     def allocate(self, num_worlds):
         super().allocate(num_worlds)
-        self.tables = np.zeros((num_worlds, 2 * self._units, *self.kinds[0].action_space.nvec), bool)
+        self.tables = np.zeros(
+            (num_worlds, 2 * self._units, *self.kinds[0].action_space.nvec), bool
+        )
 
     def observe(self, worlds):
         tick = super().observe(worlds)

@@ -20,6 +20,7 @@ SMALLER = {
     r"--(steps|eval-every|exploit-every) \w+": r"--\1 1k",
     r"--seeds( \d+)+": "--seeds 0",
     r"(marl train \S+)": r"\1 --workers 0",
+    r"(?m)^(marl imitate \S+)": r"\1 --steps 1k",
     r"(episodes[ =])\d+": r"\g<1>2",
 }
 

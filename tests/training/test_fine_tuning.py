@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 from torch import nn
 
 import marl
@@ -73,3 +74,15 @@ def test_the_pull_is_towards_the_start_also_after_a_resume(tmp_path, critic):
         assert torch.equal(chance_of_the_right_item(reference), before)
         assert not torch.equal(chance_of_the_right_item(resumed.policies["agent"]), before)
         assert resumed.algo.kl_coef.at(0) > resumed.algo.kl_coef.at(1000) > 0
+
+
+@pytest.mark.parametrize(("smoothing", "low", "high"), [(0.0, 0, 0.002), (0.02, 0.015, 0.025)])
+def test_a_clone_keeps_some_probability_for_what_its_player_never_does(
+    tmp_path, smoothing, low, high
+):
+    """The optimum of -log p0 - s (log p0 + log p1) has p1 = s / (1 + 2 s)."""
+    env = partial(Noise, Discrete(1), Discrete(2))
+    marl.record(env, lambda obs, info: 0, episodes=4, workers=0, out=tmp_path / "games")
+    settings = {"smoothing": smoothing, "steps": 3000, "batch_size": 16, "lr": 0.01}
+    run = marl.imitate(tmp_path / "games", out=tmp_path / "run", **settings)
+    assert low <= run.policies["main"].probabilities(0)[1] < high

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from marl.algorithms.common.learner import Learner, LearnerContext
     from marl.policies.policy import Policy
 
+_WARMUP_EPISODES = 100
+
 
 @dataclass(frozen=True, kw_only=True)
 class ActorCritic(Algorithm):
@@ -52,12 +54,13 @@ class ActorCritic(Algorithm):
 
     def recipe(self, task: Task) -> Mapping[str, Any]:
         members = task.team_size if task.self_play else task.agents
+        warmup = min(task.steps // 40, round(_WARMUP_EPISODES * task.ticks * task.movers))
         return {
             **super().recipe(task),
             "gamma": _discount(task),
             "critic": "team" if task.self_play and task.team_size > 1 else "local",
             "own_credit": 0.5 if task.warm_start else task.falling(2.0 * round(members), 0.0),
-            "critic_warmup": task.steps // 40 if task.warm_start else 0,
+            "critic_warmup": warmup if task.warm_start else 0,
         }
 
     @property

@@ -37,7 +37,7 @@ class KLENT(Algorithm):
     """Muon moves the weight matrices, and leaves the other weights to Adam."""
     entropy_coef: Weight | Linear = AUTO
     """The temperature that the policy settles at, as a share of the returns' widest spread."""
-    kl_coef: Positive | Linear = 0.1
+    kl_coef: Positive | Linear = AUTO
     """The pull towards the policy before the update, in the same units. More is slower."""
     anneal_after: Count | None = None
     """From this many decisions on, lr and entropy_coef fall with the square root of decisions."""
@@ -47,17 +47,19 @@ class KLENT(Algorithm):
     def recipe(self, task: Task) -> Mapping[str, Any]:
         batch = round_size(task.scaled(4096, 0.5), 512, 2**16)
         opening = min(task.scaled(10, 1 / 3), 0.8 * task.ticks)
-        return {
+        chosen = {
             "batch_size": max(batch, self.microbatch_size or 0),
             "gamma": round(math.exp(-0.5 / task.ticks), 3) if task.won_or_lost else 1.0,
             # A short run has few gradient steps, so they must be longer.
             "lr": task.falling(rounded(min(max(task.scaled(6e-4, -0.5), 2e-3), 6e-3))),
             "optimiser": "muon",
             "entropy_coef": task.falling(0.12, 0.02),
+            "kl_coef": 0.1,
             "opening_moves": round(opening) if task.perfect_information else 0,
             "hidden": task.layers(150),
             "normalise": "always",
         }
+        return chosen | _fine_tuning(task) if task.warm_start else chosen
 
     def check_policy(self, name: str, policy: "Policy") -> None:
         super().check_policy(name, policy)
@@ -76,3 +78,12 @@ class KLENT(Algorithm):
         from marl.algorithms.klent.learner import KLENTLearner
 
         return KLENTLearner(context)
+
+
+def _fine_tuning(task: Task) -> dict[str, Any]:
+    """The advantages begin at 0, so at first the entropy term alone would flatten the policy."""
+    return {
+        "lr": task.falling(1e-3),
+        "entropy_coef": 0.02,
+        "kl_coef": task.falling(1.0, 0.04, 1 / 4),
+    }
