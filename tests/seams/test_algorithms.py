@@ -12,12 +12,13 @@ import marl
 from marl.algorithms.actor_critic.learner import clipped_surrogate
 from marl.algorithms.common.learner import LearnerContext
 from marl.distributed.communicator import Communicator
+from tests.named import ppo
 from tests.policies.helpers import weights
 from tests.seams import parts
 from tests.training.envs import Arena
 from tests.training.runs import SMALL, logged, outcome_of, updates
 
-FAST = {"batch_size": 64, "lr": 0.03}
+FAST = vars(ppo(batch_size=64, lr=0.03))
 
 
 def test_a_subclass_needs_no_decorator_and_its_fields_are_checked():
@@ -67,7 +68,7 @@ def test_another_policy_loss_is_learned_from():
             assert isinstance(self.clip, float)
             return super().policy_loss(log_ratio, -advantage)
 
-    algo = Contrary(clip=marl.Linear(0.3, 0.1, 1000), **FAST)
+    algo = Contrary(**FAST | {"clip": marl.Linear(0.3, 0.1, 1000)})
     with marl.Trainer(Arena, algo, **SMALL) as trainer:
         trainer.train(1500)
     assert trainer.policies["red"].probabilities(np.zeros(2))[0] > 0.9
@@ -77,7 +78,7 @@ def test_another_policy_loss_is_learned_from():
     "algo",
     [
         parts.CuriousPPO(**FAST),
-        parts.CuriousPPO(critic="team", **FAST),
+        parts.CuriousPPO(**FAST | {"critic": "team"}),
         parts.CuriousDQN(batch_size=64, minibatch_size=64, warmup=64, n_step=1, gamma=0.5),
     ],
     ids=["local", "team", "dqn"],
