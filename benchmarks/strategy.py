@@ -112,19 +112,20 @@ def show(folder, name, seed, seconds, games):
 def tutorial(options):
     """The league from scratch gets more decisions, to fill the time of recording and imitating."""
     print(f"| Player | Seed | Seconds | {' | '.join(BOTS)} |\n{'|---' * (3 + len(BOTS))}|")
+    league = f"league {ENV} --opponents rusher"
     for seed in options.seeds:
         with tempfile.TemporaryDirectory() as folder:
             commands = [
                 f"record {ENV} --player rusher --out games",
                 "imitate games --targets 1=entities --out clone",
-                f"league {ENV} --start-from clone --steps {options.steps} --out champion",
+                f"{league} --start-from clone --steps {options.steps} --out champion",
             ]
             times = [seconds_for(f"{command} --seed {seed}", folder) for command in commands]
             show(folder, "clone", seed, sum(times[:2]), options.games // 4)
             show(folder, "champion", seed, sum(times), options.games)
             if seed in (options.scratch_seeds or options.seeds):
                 steps = round(options.steps * sum(times) / times[2])
-                command = f"league {ENV} --targets 1=entities --steps {steps} --out scratch"
+                command = f"{league} --targets 1=entities --steps {steps} --out scratch"
                 seconds = seconds_for(f"{command} --seed {seed}", folder)
                 show(folder, "scratch", seed, seconds, options.games)
 

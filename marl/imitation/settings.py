@@ -30,7 +30,7 @@ class ImitationSettings(Settings):
     """Discount per decision of a life, in the returns that the critic is fitted to."""
     value_coef: Weight = 0.1
     """The weight of the critic's loss."""
-    smoothing: Weight = 0.01
+    smoothing: Weight = 0.003
     """About the probability that a legal action keeps though the player never takes it, so that
     fine-tuning has something to try."""
     skip_illegal: bool = False
