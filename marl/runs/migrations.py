@@ -237,7 +237,7 @@ def upgrade_sweep(record: Tree) -> None:
             for name, value in with_earlier_behaviour("", fields).items():
                 run["settings"][f"{table}.{name}"] = value if name in fields else repr(value)
         run.pop("argv", None)
-        _add_missing(run, values=dict(run["varied"]))
+        _add_missing(run, values=dict(run["varied"]), earlier_defaults=True)
         for table in ("assign.", "teams."):  # The order of their patterns was only implied.
             patterns = [key.removeprefix(table) for key in run["settings"] if key.startswith(table)]
             if len(patterns) > 1:

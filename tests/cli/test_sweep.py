@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -205,6 +206,24 @@ def test_a_sweep_whose_record_has_command_lines_goes_on(cli, sweeps_in_process):
     del record["runs"][0]["values"], record["runs"][0]["settings"]["assign.(order)"]
     Path("sweep/sweep.json").write_text(json.dumps(record))
     assert cli(f"{line} --vary lr=0.2").status == 0 and len(results()) == 2
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_a_sweep_of_format_2_keeps_the_defaults_that_it_had(algo, cli, sweeps_in_process):
+    line = f"sweep churn/rps-v0 --algo {algo} --batch-size 16 --steps 16 --out sweep"
+    once_default = "--lr 0.01 --hidden 8 --num-envs 3" + " --epsilon 0.5" * (algo == "dqn")
+    assert cli(f"{line} {once_default} --vary gamma=0.5 --seeds 0").status == 0
+    record = json.loads(Path("sweep/sweep.json").read_text())
+    del record["runs"][0]["earlier_defaults"]
+    Path("sweep/sweep.json").write_text(json.dumps(record | {"version": 2}))
+    assert "0 to train" in cli(f"{line} --vary gamma=0.5 --seeds 0").out
+    assert cli(f"{line} --vary gamma=0.6 --seeds 1").status == 0
+    old, new = (
+        tomllib.loads(Path("sweep", r["run"], "config.toml").read_text()) for r in results()
+    )
+    assert (old[algo]["lr"], old["net"]["hidden"], old["num_envs"]) == (0.01, [8], 3)
+    assert new == old | {"seed": 1, algo: old[algo] | {"gamma": 0.6}}
+    assert "max_grad_norm = " in cli(f"{line} --vary gamma=0.5 --max-grad-norm 2").err
 
 
 def test_a_run_that_fails_in_its_last_evaluation_is_tried_again(cli, monkeypatch):

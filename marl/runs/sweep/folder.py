@@ -26,6 +26,7 @@ from marl.report.runs import BESIDE_THE_RESULT, final_results, last_evaluation_f
 from marl.runs.checkpoint_files import drop_checkpoints, read_checkpoint
 from marl.runs.migrations import upgrade_sweep
 from marl.runs.run_folder import has_checkpoint
+from marl.runs.sweep.earlier_defaults import is_left_open, method_of, model_for
 from marl.runs.sweep.grid import Grid, PlannedRun, words
 
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d{1,2})?")
@@ -54,6 +55,11 @@ class SweepFolder:
                 )
         self.runs = earlier | {planned.name: planned for planned in grid.runs}
         """This sweep's, and those of earlier ones that have a checkpoint."""
+        for planned in grid.runs:
+            if model := model_for(planned, earlier.values()):
+                self.runs[planned.name] = dataclasses.replace(planned, earlier_defaults=True)
+                if not self.is_finished(planned):
+                    grid.defaults[planned.name] = method_of(path / model.name)
         runs = [dataclasses.asdict(planned) for planned in self.runs.values()]
         write_atomically(
             self._record, json.dumps({"version": FORMAT_VERSION, "runs": runs}).encode()
@@ -82,7 +88,8 @@ class SweepFolder:
             varied = words(earlier.varied) or "nothing varied"
             raise SettingsError(f"{trained} {varied}, but {error}; {_REMEDY}") from None
         for key in sorted(old.keys() | new.keys(), key=_most_telling_first):
-            if old.get(key) != new.get(key):
+            is_kept = earlier.earlier_defaults and is_left_open(key, new)
+            if old.get(key) != new.get(key) and not is_kept:
                 raise SettingsError(
                     f"{trained} {key} = {old.get(key, '(unset)')}, but this command gives "
                     f"{new.get(key, '(unset)')}; {_REMEDY}"

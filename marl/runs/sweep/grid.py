@@ -27,7 +27,7 @@ from marl.settings.variables import variables_of
 from marl.worlds.workers.serialization import dumps
 
 MAX_RUNS = 10_000
-_CHOSEN = "(chosen for the game)"
+CHOSEN = "(chosen for the game)"
 _REFUSED = {"seed": "give --seeds (seeds=) instead", "out": "each run gets a folder of its own"}
 
 
@@ -47,6 +47,8 @@ class PlannedRun:
     cores: int
     values: dict[str, Any]
     """The varied values, encoded."""
+    earlier_defaults: bool = False
+    """Whether it has the defaults of the earlier release that began the sweep."""
 
 
 class Grid:
@@ -55,6 +57,8 @@ class Grid:
     ) -> None:
         self._league, self._fixed = league, dict(fixed)
         self._files: dict[Any, ConfigFile] = {}
+        self.defaults: dict[str, dict[str, Any]] = {}
+        """By a run's name, settings for it that the sweep's arguments override."""
         self._axes = _axes(env, convert("vary", vary, dict[str, Any]), fixed)
         listed = [*seeds] if isinstance(seeds, Iterable) and not isinstance(seeds, str) else seeds
         seeds = convert("seeds", listed, tuple[Whole, ...])
@@ -76,6 +80,7 @@ class Grid:
     def job(self, planned: PlannedRun) -> bytes:
         """What a run's process needs to make its plan."""
         given = self._given(self._values(planned.varied)) | {"seed": planned.seed}
+        given = self.defaults.get(planned.name, {}) | given
         remedy = "Create such objects inside the env's factory"
         return dumps(
             (given, self._league), "the settings cannot be sent to a run's process", remedy
@@ -215,7 +220,7 @@ def _settings(plan: Plan) -> dict[str, str]:
         if name in unstored or (holds_players and not is_whole(encode(value))):
             settings[f"{name} (object)"] = _digest(_content(value))
     # The plan has stand-ins for these, until the run itself has looked at the env.
-    return settings | {name: _CHOSEN for name in ("algo", "num_envs") if name not in plan.arguments}
+    return settings | {name: CHOSEN for name in ("algo", "num_envs") if name not in plan.arguments}
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
