@@ -66,8 +66,17 @@ class Algorithm(Settings):
         """A copy in which no setting is "auto"."""
         values = self.recipe(task)
         chosen = filled(self, values)
+        parts: list[Settings] = [chosen]
         if isinstance(exploration := getattr(self, "exploration", None), EpsilonGreedy):
-            object.__setattr__(chosen, "exploration", filled(exploration, values))
+            parts.append(filled(exploration, values))
+            object.__setattr__(chosen, "exploration", parts[-1])
+        if left := [
+            name for part in parts for name in hints(type(part)) if is_auto(getattr(part, name))
+        ]:
+            raise SettingsError(
+                f"{type(self).__name__}.recipe() gives no value for {', '.join(left)}; "
+                "return {**super().recipe(task), ...}"
+            )
         return chosen
 
     def make_policy(

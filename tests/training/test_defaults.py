@@ -156,3 +156,13 @@ def test_a_subclass_sees_numbers_and_keeps_its_own_defaults():
     plain = marl.Trainer(SPREAD, marl.PPO(epochs=3), steps=100, device="cpu")
     plain.close()
     assert all(getattr(trainer.algo, name) == getattr(plain.algo, name) for name in hints(Mine))
+
+
+@pytest.mark.parametrize(("kind", "left"), [(marl.PPO, "gamma"), (marl.DQN, "epsilon")])
+def test_a_recipe_that_leaves_a_setting_open_is_told_which(kind, left):
+    class Mine(kind):
+        def recipe(self, task):
+            return {"lr": 1e-3}
+
+    with pytest.raises(marl.SettingsError, match=rf"Mine.recipe\(\) gives no value for .*{left}"):
+        chosen(Mine())

@@ -48,6 +48,7 @@ class KLENT(Algorithm):
         batch = round_size(task.scaled(4096, 0.5), 512, 2**16)
         opening = min(task.scaled(10, 1 / 3), 0.8 * task.ticks)
         chosen = {
+            **super().recipe(task),
             "batch_size": max(batch, self.microbatch_size or 0),
             "gamma": round(math.exp(-0.5 / task.ticks), 3) if task.won_or_lost else 1.0,
             # A short run has few gradient steps, so they must be longer.
