@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Collection
 
 from marl.algorithms.actor_critic.settings import PPO
+from marl.algorithms.base import Algorithm
 from marl.algorithms.klent.settings import KLENT
 from marl.evaluation.partners import find_partners
 from marl.runs.run_config import RunConfig
-from marl.search.examination import examine
-from marl.settings.base import hints
+from marl.search.examination import Findings, examine
+from marl.settings.base import hints, is_auto
+from marl.settings.per_policy import each
 from marl.settings.task import Task
 from marl.training.defaults import with_defaults
 from marl.training.survey import survey
@@ -28,6 +30,8 @@ def with_league_defaults(
     task = dataclasses.replace(_survey_with_partners(source, config), self_play=True)
     if "algo" not in given:
         config, task, reason = _with_algorithm(config, task, given, source)
+    elif any(map(_awaits_the_game, each(config.algo))) and _is_duel_in_turns(task):
+        task = _with_findings(task, examine(source, config.run))
     others = has_opponents or league.mains + league.main_exploiters + league.league_exploiters > 1
     if config.matchmaking is None and task.team_size == 1 and not others:
         config = dataclasses.replace(config, matchmaking=_MOSTLY_SELF_PLAY)
@@ -49,7 +53,7 @@ def _with_algorithm(
     config: RunConfig, task: Task, given: Collection[str], source: EnvSource
 ) -> tuple[RunConfig, Task, str]:
     """The config has PPO so far, with any single settings that the user gave."""
-    if task.team_size > 1 or not task.turn_based or "policies" in given:
+    if not _is_duel_in_turns(task) or "policies" in given:
         return config, task, ""
     findings = examine(source, config.run)
     if not findings.searchable:
@@ -58,6 +62,19 @@ def _with_algorithm(
     named = {name: getattr(config.algo, name) for name in hints(PPO) if name in given}
     if foreign := sorted(named.keys() - hints(KLENT).keys()):
         return config, task, f"Chose PPO, as KLENT has no setting {foreign[0]}."
-    task = dataclasses.replace(task, perfect_information=True, won_or_lost=findings.won_or_lost)
     reason = "Chose KLENT with random openings, as this game declares perfect information."
-    return dataclasses.replace(config, algo=KLENT(**named)), task, reason
+    return dataclasses.replace(config, algo=KLENT(**named)), _with_findings(task, findings), reason
+
+
+def _is_duel_in_turns(task: Task) -> bool:
+    return task.team_size == 1 and task.turn_based
+
+
+def _awaits_the_game(algo: Algorithm) -> bool:
+    return isinstance(algo, KLENT) and (is_auto(algo.opening_moves) or is_auto(algo.gamma))
+
+
+def _with_findings(task: Task, findings: Findings) -> Task:
+    if not findings.searchable:
+        return task
+    return dataclasses.replace(task, perfect_information=True, won_or_lost=findings.won_or_lost)

@@ -19,13 +19,20 @@ def printed(capfd, *words):
 def test_the_method_follows_the_kind_of_game(capfd):
     board = printed(capfd, "fast/tictactoe-v3")
     assert board["algo"] == "klent" and 0 < board["klent"]["opening_moves"] < 9
-    assert board["net"] == printed(capfd, "fast/tictactoe-v3", "--algo", "klent")["net"]
     assert printed(capfd, STICKS, "--hidden", "64", "64")["net"]["hidden"] == [64, 64]
     assert printed(capfd, STICKS)["algo"] == "klent"
     for hidden in (["churn/kuhn-v0"], [STICKS, "--env-arg", "blind=true"]):
         assert printed(capfd, *hidden)["ppo"]["kl_coef"] > 0
     assert printed(capfd, "churn/skirmish-v0")["ppo"]["critic"] == "team"
     assert printed(capfd, "churn/rps-v0") == printed(capfd, "churn/rps-v0", "--algo", "ppo")
+
+
+def test_a_named_klent_is_the_one_that_a_league_would_choose(capfd):
+    named = printed(capfd, STICKS, "--algo", "klent")
+    assert named == printed(capfd, STICKS)
+    assert named["klent"]["opening_moves"] > 0 and named["klent"]["gamma"] < 1
+    blind = printed(capfd, STICKS, "--algo", "klent", "--env-arg", "blind=true")["klent"]
+    assert (blind["opening_moves"], blind["gamma"]) == (0, 1)
 
 
 def test_the_method_rests_on_the_declaration_however_the_run_is_carried_out(capfd):
