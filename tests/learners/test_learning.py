@@ -82,12 +82,13 @@ def test_a_cue_at_birth_is_recalled_while_ids_are_reused(algo, recurrent, steps)
     ("algo", "leaves"),
     [
         (ppo(batch_size=512, lr=3e-3, critic="team"), True),
+        (marl.PPO(critic="team"), True),
         (ppo(batch_size=512, lr=3e-3), False),
         (vdn(), True),
         (qmix(), True),
         (dqn(), False),
     ],
-    ids=["team critic", "local critic", "vdn", "qmix", "dqn"],
+    ids=["team critic", "team critic with own credit", "local critic", "vdn", "qmix", "dqn"],
 )
 def test_a_scout_dies_for_its_team_only_if_it_is_credited_after_its_death(algo, leaves):
     chance = chance_of_action_1(trained(Scout, algo, 20_000, net=PLAIN, num_envs=64), [1, 1, 0])
