@@ -50,7 +50,7 @@ class Curriculum(marl.Hook):
         self.mastered, self.length = mastered, 1
 
     def start(self, trainer):
-        """After a resume the envs are new, so they are told again."""
+        """After a resume the envs are new, so their length is set again."""
         trainer.call_envs("set_length", self.length)
 
     def after_update(self, trainer, metrics):

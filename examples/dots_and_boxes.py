@@ -1,4 +1,4 @@
-"""Your own board game: Dots and Boxes on 2x2 boxes. Who closes a box owns it and moves again.
+"""Your own board game: Dots and Boxes on 2x2 boxes. Closing a box wins it and another move.
 
 Train it with `marl league examples/dots_and_boxes.py`. Run this file to solve it.
 """

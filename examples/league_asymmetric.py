@@ -1,4 +1,4 @@
-"""Unlike teams: three chasers and one runner, each side with its own learner and pool.
+"""An asymmetric game: three chasers and one runner, with a learner and a pool for each side.
 
 python examples/league_asymmetric.py [STEPS]
 """

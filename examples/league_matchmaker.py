@@ -14,7 +14,7 @@ steps = int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000
 
 
 class Curious(Matchmaker):
-    """Prefers the snapshots that the learner has met least of late."""
+    """Prefers the snapshots that the learner has recently played least."""
 
     def weights(self, field: Field) -> np.ndarray:
         return field.snapshot / np.sqrt(1 + field.games)

@@ -23,7 +23,7 @@ class Cloning(marl.Algorithm):
     """Passes over each batch."""
     lr = 3e-3
 
-    needs_infos = True  # A script reads them.
+    needs_infos = True  # The bots read their action masks from the infos.
 
     def make_actor(self, policy):
         """The bot plays in the policy's place, so its decisions are the rows to learn from."""
@@ -36,7 +36,7 @@ class Cloning(marl.Algorithm):
 class Cloner(marl.Learner):
     def __init__(self, context):
         super().__init__(context)
-        # It joins the ranks' gradients, and is saved and resumed as an attribute.
+        # This optimiser sums gradients over ranks. As an attribute, it is kept in checkpoints.
         self.step = self.gradient_step(self.policy)
 
     def update(self, rollout):

@@ -18,7 +18,7 @@ env = pettingzoo.make("aec", "classic/connect_four-v3")
 for game in range(int(sys.argv[2]) if len(sys.argv) > 2 else 1):
     env.reset(seed=game)
     states = {agent: np.zeros((1, state_size), np.float32) for agent in env.agents}
-    # A greedy policy plays one game only against itself, so each starts in another column.
+    # A greedy policy always plays the same game against itself, so vary the first move.
     moves = [game % 7]
     env.step(moves[0])
     while not any(env.terminations.values()):
