@@ -1,9 +1,7 @@
 """What each pairing of players earns together in a cooperative game."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -11,18 +9,23 @@ from typing import Any
 import numpy as np
 
 from marl.errors import SettingsError
-from marl.evaluation.arena import Arena, arena_for
+from marl.evaluation.arena import Arena
 from marl.evaluation.evaluate import mean_over_lives
 from marl.evaluation.layout import Layout
 from marl.league.competitors import Competitor, Game
 from marl.league.lineups import Scorer
-from marl.league.matches import enter_players, pairs_in_cache_order, play_games, reads_infos
+from marl.league.matches import (
+    capacity_for,
+    open_matches,
+    pairs_in_cache_order,
+    play_games,
+    repeated,
+)
 from marl.sampling.episodes import Episode, Episodes
-from marl.sampling.threads import torch_threads
 from marl.settings.base import Count, convert
 from marl.settings.per_policy import Naming
 from marl.terminal import number, printable
-from marl.worlds import EnvSource, Mask, Worlds, open_worlds
+from marl.worlds import EnvSource, Mask, Worlds
 
 _Pairing = tuple[str, str]
 
@@ -78,15 +81,9 @@ def cross_play(
     """
     games = convert("games", games, Count)
     source = EnvSource(env, env_args, mask)
-    entered, rosters = enter_players(players, source)
-    if not entered:
-        raise SettingsError("cross_play needs at least one player")
     run = {"num_envs": num_envs, "seed": seed, "max_ticks": max_ticks, "inherit": inherit}
-    arena = replace(arena_for(source, rosters, teams, None, workers, **run), finds_partners=False)
-    infos = any(map(reads_infos, entered)) or any(roster.needs_infos for roster in rosters)
-    worlds = open_worlds(source, arena.run.num_envs, workers=arena.run.workers, infos=infos)
-    with closing(worlds), torch_threads(1):
-        count = arena.run.num_envs
+    with open_matches(source, players, 1, teams, None, workers, **run) as (entered, arena, worlds):
+        arena, count = replace(arena, finds_partners=False), arena.run.num_envs
         layout = arena.layout_in(worlds, Episodes(count, 0, count, arena.run.seed))
         table = play_pairings(arena, worlds, layout, entered, games)
     for name in (name for name, row in table.returns.items() if not row):
@@ -105,18 +102,16 @@ def play_pairings(
     games: int,
 ) -> CrossPlay:
     """In the arena's number of worlds, which are open already."""
-    capacity = min((each.store.capacity for each in players if each.store is not None), default=2)
-    pairs = [*((player, player) for player in players), *pairs_in_cache_order(players, capacity)]
+    pairs = [*((player, player) for player in players), *pairs_in_cache_order(players)]
     if len(layout.teams) > 2:  # With two seats, both orders of a pair are the same games.
         pairs = [own for a, b in pairs for own in dict.fromkeys([(a, b), (b, a)])]
-    seatings = [ways for a, b in pairs if (ways := _seatings(layout, a, b))]
     scorer, count = _TeamReturns(arena), arena.run.num_envs
     play_games(
         worlds,
         Episodes(count, 0, count, arena.run.seed),
         layout,
-        itertools.chain.from_iterable(ways * -(-games // len(ways)) for ways in seatings),
-        capacity=max(capacity, 2 * max(player.places for player in players)),
+        (game for a, b in pairs for game in repeated(_seatings(layout, a, b), games)),
+        capacity=capacity_for(players),
         teams=arena.teams,
         scorer=scorer,
         max_ticks=arena.max_ticks,

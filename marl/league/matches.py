@@ -4,10 +4,10 @@ import itertools
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from marl.distributed.communicator import Communicator
 from marl.errors import SettingsError
@@ -84,14 +84,9 @@ def tournament(
     """
     games = convert("games", games, Count)
     source = EnvSource(env, env_args, mask)
-    entered, rosters = enter_players(players, source)
-    if len(entered) < 2:
-        raise SettingsError(f"a tournament needs two players or more, but has {len(entered)}")
     run = {"num_envs": num_envs, "seed": seed, "max_ticks": max_ticks, "inherit": inherit}
-    arena = arena_for(source, rosters, teams, outcome, workers, **run)
-    infos = any(map(reads_infos, entered)) or any(roster.needs_infos for roster in rosters)
-    worlds = open_worlds(source, arena.run.num_envs, workers=arena.run.workers, infos=infos)
-    with closing(worlds), torch_threads(1):
+    opened = open_matches(source, players, 2, teams, outcome, workers, **run)
+    with opened as (entered, arena, worlds):
         matches = _round_robin(arena, worlds, entered, games)
         if matches.scorer.referee.parted:
             matches = _round_robin(replace(arena, finds_partners=False), worlds, entered, games)
@@ -126,15 +121,14 @@ def _round_robin(arena: Arena, worlds: Worlds, entered: list[Competitor], games:
                 "check that its spaces are those of a whole team, and that someone "
                 "can play the other teams"
             )
-    capacity = min((each.store.capacity for each in entered if each.store is not None), default=2)
-    pairs = pairs_in_cache_order(entered, capacity)
+    pairs = pairs_in_cache_order(entered)
     swap = all(player.can_play(team, layout.teams) for player in entered for team in layout.teams)
     return play_games(
         worlds,
         episodes,
         layout,
-        (game for a, b in pairs for game in _repeated(_seatings(layout, a, b), games)),
-        capacity=max(capacity, 2 * max(player.places for player in entered)),
+        (game for a, b in pairs for game in repeated(_seatings(layout, a, b), games)),
+        capacity=capacity_for(entered),
         teams=layout.naming,
         scorer=Scorer(arena.referee(layout, sides_swap=swap), whole_games=True),
         max_ticks=arena.max_ticks,
@@ -219,7 +213,7 @@ def play_games(
     return assigner
 
 
-def _repeated(ways: list[Game], games: int) -> Iterable[Game]:
+def repeated(ways: list[Game], games: int) -> Iterable[Game]:
     """At least `games` games, equally many of each way."""
     return itertools.chain.from_iterable(itertools.repeat(ways, -(-games // max(len(ways), 1))))
 
@@ -238,18 +232,44 @@ def _seatings(layout: Layout, a: Competitor, b: Competitor) -> list[Game]:
     ]
 
 
-def pairs_in_cache_order(
-    players: Sequence[Competitor], capacity: int
-) -> Iterator[tuple[Competitor, Competitor]]:
+def capacity_for(players: Sequence[Competitor]) -> int:
+    """That of their smallest store, but enough for any two of them to meet."""
+    smallest = min((each.store.capacity for each in players if each.store is not None), default=2)
+    return max(smallest, 2 * max(player.places for player in players))
+
+
+def pairs_in_cache_order(players: Sequence[Competitor]) -> Iterator[tuple[Competitor, Competitor]]:
     """Every pair, in an order that keeps a block of players cached while it meets the others."""
-    block = max(capacity // max(1, *(player.places for player in players)) - 2, 1)
+    block = max(capacity_for(players) // max(1, *(player.places for player in players)) - 2, 1)
     for start in range(0, len(players), block):
         for later in range(start + 1, len(players)):
             for held in range(start, min(start + block, later)):
                 yield players[held], players[later]
 
 
-def enter_players(players: Any, source: EnvSource) -> tuple[list[Competitor], list[Roster]]:
+@contextmanager
+def open_matches(
+    source: EnvSource,
+    players: Any,
+    fewest: Literal[1, 2],
+    teams: Naming | None,
+    outcome: Outcome | None,
+    workers: int | None,
+    **run: Any,
+) -> Iterator[tuple[list[Competitor], Arena, Worlds]]:
+    """Enter a user's players, of which there must be at least `fewest`, and open their worlds."""
+    entered, rosters = _enter_players(players, source)
+    if len(entered) < fewest:
+        needed = "one player" if fewest == 1 else "two players"
+        raise SettingsError(f"players must hold {needed} or more, but has {len(entered)}")
+    arena = arena_for(source, rosters, teams, outcome, workers, **run)
+    infos = any(map(_reads_infos, entered)) or any(roster.needs_infos for roster in rosters)
+    worlds = open_worlds(source, arena.run.num_envs, workers=arena.run.workers, infos=infos)
+    with closing(worlds), torch_threads(1):
+        yield entered, arena, worlds
+
+
+def _enter_players(players: Any, source: EnvSource) -> tuple[list[Competitor], list[Roster]]:
     named = name_players(players)
     if not all(isinstance(name, str) for name in named):
         raise SettingsError(f"players must be a list, or a dict by name, not {players!r}")
@@ -277,7 +297,7 @@ def _snapshots(name: str, store: PolicyStore, chosen: Any) -> list[Competitor]:
     return [Competitor(f"{name}/{key}", "snapshot", found[key], store) for key in chosen]
 
 
-def reads_infos(player: Competitor) -> bool:
+def _reads_infos(player: Competitor) -> bool:
     if player.store is None:
         return False
     entries = index_of(player.store).entries()
@@ -354,4 +374,4 @@ class PayoffGames:
             for rival in players:
                 seated = others | dict.fromkeys(sides[side], rival)
                 ways = [Game(home, seated | {home: new}) for home in sides[new.sides[0]]]
-                yield from _repeated(ways, count)
+                yield from repeated(ways, count)
