@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import compress
 from math import inf
@@ -51,7 +51,7 @@ class Matchmaker(ABC):
     def weights(self, field: Field) -> ArrayLike:
         """One non-negative number per name, on any scale. All zero means that nobody suits.
 
-        Called once per update; games are drawn in proportion until the next.
+        Called after each update; games are drawn in proportion until the next.
         """
 
 
@@ -249,12 +249,27 @@ def probabilities(matchmaker: Matchmaker, field: Field) -> _Floats:
     raise SettingsError(f"{field.learner!r} has no opponent to play")
 
 
-def lookahead_share(matchmaker: Matchmaker) -> float:
-    """The share of games that it gives to `Lookahead`."""
+def members_of(matchmaker: Matchmaker) -> Iterator[Matchmaker]:
+    """Itself or, for a Mix, its members at any depth that have a share."""
     if not isinstance(matchmaker, Mix):
-        return float(isinstance(matchmaker, Lookahead))
-    ahead = sum(share * lookahead_share(member) for member, share in matchmaker.shares)
-    return ahead / sum(share for _, share in matchmaker.shares)
+        yield matchmaker
+        return
+    for member, share in matchmaker.shares:
+        yield from members_of(member) if share else ()
+
+
+def lookahead_share(matchmaker: Matchmaker, field: Field) -> float:
+    """The share of games that go to `Lookahead`. Members that nobody suits give up theirs."""
+    has_lookahead = any(isinstance(member, Lookahead) for member in members_of(matchmaker))
+    if not (has_lookahead and isinstance(matchmaker, Mix)):
+        return float(has_lookahead)
+    suited = [
+        (member, share)
+        for member, share in matchmaker.shares
+        if share and _normalised_weights(member, field).any()
+    ]
+    ahead = sum(share * lookahead_share(member, field) for member, share in suited)
+    return ahead and ahead / sum(share for _, share in suited)
 
 
 def _normalised_weights(matchmaker: Matchmaker, field: Field) -> _Floats:

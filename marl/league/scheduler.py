@@ -115,7 +115,7 @@ class GameScheduler:
                     if side.players[place] is slot.players[place]
                 }
                 slot.players, slot.odds = side.players, np.cumsum(chances).data
-                if share := lookahead_share(schedule.matchmaker):
+                if share := lookahead_share(schedule.matchmaker, found):
                     own = np.flatnonzero(found.live & found.own)
                     slot.ahead = {side.players[place]: share / chances[place] for place in own}
                 stored = np.flatnonzero(side.stored & (chances > 0))[: capacity + 1]

@@ -225,6 +225,8 @@ class Paid(Bids):
         (Paid, {"env_args": {"pay": lambda a, b: (a, -b)}}, "only ever gained"),
         (Digits, {"main_exploiters": 1}, "main_exploiters is for games between rivals"),
         (Digits, {"outcome": lambda episode: episode.returns}, "leave outcome= out"),
+        (Digits, {"matchmaking": "pfsp,(latest,lookahead)"}, "Lookahead is for games between"),
+        (Digits, {"matchmaking": "equilibrium"}, "Equilibrium is for games between rivals"),
     ],
 )
 def test_rivals_are_refused_before_anything_is_written(env, options, words, tmp_path):

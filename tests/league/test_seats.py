@@ -95,6 +95,13 @@ def test_a_lookahead_takes_its_share_of_a_mix_on_each_side():
     )
 
 
+def test_a_lookahead_gets_its_part_of_a_share_that_nobody_suits():
+    """With no fixed opponent, no game may go to the other side's learner, and so be rated."""
+    options = {"symmetric": False, "policies": {"red": bidder(1), "blue": bidder(2)}}
+    with league(matchmaking="fixed,(lookahead,fixed)", **options) as run:
+        assert run.train(64)["episodes"] >= 32 and not run.payoff.result("red", "blue").games
+
+
 def test_fixed_opponents_keep_their_share_in_a_large_pool_until_they_are_beaten(tmp_path):
     stocked(tmp_path, {f"old{number}": 3 for number in range(6)})
     opponents = {"main": {"strong": bot(7), "weak": bot(0)}}

@@ -22,7 +22,7 @@ from marl.league.cooperative.population import POPULATION_SHARE, PartnerLearners
 from marl.league.cooperative.rivalry import find_rivalry
 from marl.league.cross_play import CrossPlay, play_pairings
 from marl.league.learners import LeagueLearner
-from marl.league.matchmaking import Matchmaker
+from marl.league.matchmaking import Equilibrium, Lookahead, Matchmaker, members_of
 from marl.league.self_play import SelfPlay
 from marl.policies.policy import Policy
 from marl.sampling.assigners import PolicyAssigner, family
@@ -56,6 +56,12 @@ class CoPlay(SelfPlay):
         config, checkpoint = self.launch.run_config, self.launch.checkpoint
         if config.outcome is not None:
             raise SettingsError("partners share a return and nobody wins, so leave outcome= out")
+        for member in members_of(self._matchmaking):
+            if isinstance(member, Lookahead | Equilibrium):
+                raise SettingsError(
+                    f"the matchmaker {type(member).__name__} is for games between rivals, and "
+                    "partners for cooperative games; use latest, uniform or pfsp in its place"
+                )
         saved = checkpoint.state["partners"] if checkpoint else {}
         self._stage_end = saved.get("stage_end", round(config.run.steps * POPULATION_SHARE))
         self._earnings, self._table = Earnings(saved), saved.get("table")
