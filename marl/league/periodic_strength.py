@@ -232,7 +232,7 @@ class PeriodicStrength(PeriodicEvaluation):
         seed = zlib.crc32(f"{run.seed} {self._steps}".encode())
         run = dataclasses.replace(run, seed=seed, num_envs=worlds, workers=workers, max_ticks=cap)
         arena = dataclasses.replace(self._arena, run=run, keep_alive=bool)
-        return StrengthGames(arena, self._scheme.pool.layout, lineups, apart)
+        return StrengthGames(arena, self._scheme.pool.layout, lineups, self._scheme.sums, apart)
 
 
 def _marks_passed(steps: int, budget: int) -> int:

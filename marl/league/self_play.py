@@ -218,6 +218,11 @@ class SelfPlay(Scheme):
     def opponents(self) -> Mapping[str, Roster]:
         return self._fixed.rosters
 
+    @property
+    def sums(self) -> Sums:
+        """What its rated games show of whether summed rewards can name a winner."""
+        return self._referee.sums
+
     def current_pool(self) -> Pool:
         """With whatever has been added to the store, or deleted from it."""
         self._assigner.follow_store()

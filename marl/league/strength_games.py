@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from marl.errors import EnvError
 from marl.evaluation.arena import Arena, Quota
 from marl.evaluation.layout import Layout
 from marl.evaluation.partners import own_random_streams
+from marl.evaluation.referee import Sums
 from marl.evaluation.seating import Roster, RosterAssigner, TeamAssigner
 from marl.league.strength import Tallies, Tally
 from marl.sampling.actor_table import Controller
@@ -40,6 +42,8 @@ class StrengthGames:
     arena: Arena
     layout: Layout
     lineups: Sequence[Lineup]
+    sums: Sums
+    """What the league's rated games show of summed rewards. Plain self-play has rated none."""
     apart: bool
     """Whether to play in a child process. A user's env or bot may have state that training
     shares, and may crash or hang in a second copy."""
@@ -82,13 +86,16 @@ class StrengthGames:
                 # JAX would compile again for another number of worlds than training has.
                 None if source.is_known_native else len(lineups),
             )
-            worlds, referee, games = len(loop.episodes.number), arena.referee(), arena.play(loop)
-            placed = [(_place(g.world, g.number, worlds) % len(lineups), g) for g in games]
-            for place, game in sorted(placed, key=lambda pair: pair[0]):
+            worlds, games = len(loop.episodes.number), arena.play(loop)
+            referee = arena.referee(sides_swap=self.layout.symmetric)
+            referee.sums = deepcopy(self.sums)  # These games must not change the league's verdict.
+            places = [_place(game.world, game.number, worlds) % len(lineups) for game in games]
+            judged = zip(places, games, referee.judge(games), strict=True)
+            for place, game, scores in sorted(judged, key=lambda each: each[0]):
                 _, team, opponent, is_start = lineups[place]
                 pairing, own = (self.layout.side_of(team), opponent.name), tallies[is_start]
                 total = float(game.returns.get(team, 0.0))
-                own[pairing] = own[pairing].plus(Tally.of_game(team, total, referee.scores(game)))
+                own[pairing] = own[pairing].plus(Tally.of_game(team, total, scores or {}))
         return dict(tallies[False]), dict(tallies[True]), loop.world_ticks
 
 

@@ -17,6 +17,7 @@ from marl.league.strength import Strength, Tally
 from marl.policies.serialization import weights_of
 from marl.report import write_report
 from tests import named
+from tests.league import players
 
 
 class Highest(ParallelEnv):
@@ -169,6 +170,15 @@ def test_a_game_without_winners_is_measured_by_each_sides_return():
         < (strength.latest["b", "random"].mean_return.value)
     )
     assert "Strength of b rose: since the start, its return" in str(strength)
+
+
+def test_plain_self_play_does_not_score_by_sums_that_cannot_be_compared():
+    """It rates no game, so only the strength games show that one team is twice the other."""
+    env_args = {"agents": ("red_0", "red_1", "blue_0")}
+    options = {"matchmaking": "latest", "steps": 512, "strength_share": 0.25}
+    with players.league(env_args=env_args, **options) as made:
+        made.train()
+    assert made.strength.table()[0] == ["opponent", "games", "return", "at the start"]
 
 
 def test_games_that_never_end_are_cut(monkeypatch):
