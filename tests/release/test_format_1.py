@@ -12,7 +12,7 @@ from marl.cli import main
 from marl.runs.config_file import config_text
 from marl.runs.plan import make_plan
 from marl.training.defaults import has_open_settings
-from tests.release.test_format_2 import SINCE_FORMAT_2
+from tests.release.test_formats import SINCE_FORMAT_2
 
 EXPECTED = json.loads((Path(__file__).with_name("format-1") / "expected.json").read_text())
 OBSERVATIONS = np.sin(np.outer(np.arange(1, 13), np.arange(66))).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Every release must open the runs that the first one with format 2 wrote."""
+"""Every release must open the runs that the first one with each format wrote, from format 2 on."""
 
 import json
 import shutil
@@ -11,12 +11,16 @@ from gymnasium import spaces
 
 import marl
 from marl.cli import main
+from marl.imitation.data_set import by_policy, read_folder
 from marl.runs.config_file import config_text
 from marl.runs.plan import make_plan
 from marl.training.defaults import has_open_settings
 
-STORED = Path(__file__).with_name("format-2")
-RUNS = ("central", "qmix", "sac", "klent", "alphazero", "evolution")
+RUNS = {
+    2: ("central", "qmix", "sac", "klent", "alphazero", "evolution"),
+    3: ("league", "dqn", "evolution"),
+    4: ("league", "partners", "mingru"),
+}
 SINCE_FORMAT_2 = {
     "ppo": {"optimiser": "adam", "momentum": 0.9, "advantage_scale": "batch"}
     | {"own_credit": 0, "critic_warmup": 0},
@@ -50,16 +54,16 @@ def played(run):
     return found
 
 
-@pytest.fixture(params=RUNS)
-def run(request, tmp_path):
-    return Path(shutil.copytree(STORED / request.param, tmp_path / request.param))
+def copied(version, name, tmp_path):
+    """A copy of a stored folder, and what the release that wrote it found in it."""
+    stored = Path(__file__).with_name(f"format-{version}")
+    expected = json.loads((stored / "expected.json").read_text()).get(name)
+    return Path(shutil.copytree(stored / name, tmp_path / name)), expected
 
 
-def test_it_acts_as_it_did_keeps_its_settings_and_trains_on(run, capsys):
-    check_stored_run(run, json.loads((STORED / "expected.json").read_text())[run.name], 2, capsys)
-
-
-def check_stored_run(run, expected, version, capsys):
+@pytest.mark.parametrize(("version", "folder"), [(v, name) for v in RUNS for name in RUNS[v]])
+def test_it_acts_as_it_did_keeps_its_settings_and_trains_on(version, folder, tmp_path, capsys):
+    run, expected = copied(version, folder, tmp_path)
     found = played(run)
     assert list(found) == list(expected["outputs"])
     for name, outputs in expected["outputs"].items():
@@ -82,3 +86,32 @@ def check_stored_run(run, expected, version, capsys):
         if version == 2:
             assert SINCE_FORMAT_2.get(new["algo"], {}).items() <= new[new["algo"]].items()
         assert trainer.train(32)["steps"] >= expected["steps"] + 32
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_the_league_keeps_its_results(version, tmp_path):
+    run, expected = copied(version, "league", tmp_path)
+    with marl.League.resume(run) as league:
+        assert json.loads(json.dumps(league.payoff.to_json())) == expected["payoff"]
+
+
+def test_the_best_checkpoint_loads(tmp_path):
+    assert "main" in marl.load(copied(3, "league", tmp_path)[0], checkpoint="best")
+
+
+def test_the_partners_keep_their_pairings(tmp_path):
+    run, expected = copied(4, "partners", tmp_path)
+    with marl.League.resume(run) as league:
+        assert league.pairings.returns == expected["pairings"]
+
+
+def test_recorded_games_are_read_as_they_were_written_and_imitated(tmp_path):
+    games, _ = copied(3, "games", tmp_path)
+    (lives,) = by_policy(read_folder(games), ["rusher"], None).values()
+    rows = lives[0].file.read_rows(0)
+    assert rows["action"][:7].tolist() == [[5, 0], [0, 0], [0, 0], [0, 0], [0, 0], [3, 3], [3, 3]]
+    assert rows["reward"][5:9] == pytest.approx([0, 0, 0.012, 0.012])
+    assert rows["mask"][:4].sum() == 14 and rows["obs"]["entities"][0, 0, 0] == 1
+    run = marl.imitate(games, net=marl.Net(targets={1: "entities"}), steps=30, out=tmp_path / "run")
+    assert run.metrics[-1]["policy/main/held_out_decisions"] == 15
+    assert (run.settings["env"], run.settings["env_args"]) == ("churn/frontier-v0", {"units": 4})
