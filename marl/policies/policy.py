@@ -27,6 +27,7 @@ from marl.policies.normaliser import AllReduce, PopArt
 from marl.policies.standard_network import StandardNetwork
 from marl.policies.tensors import tensor
 from marl.settings.base import filled
+from marl.settings.encoding import encode, is_whole
 from marl.settings.net import PLAIN_LAYERS, NetLike, as_net, has_own_code
 from marl.settings.own_code import RemembersArguments, is_built_in
 from marl.worlds.codecs.actions import NO_BOUND
@@ -335,7 +336,7 @@ class Policy(RemembersArguments, nn.Module):
 
 
 def runs_own_code(policy: Policy) -> bool:
-    return has_own_code(policy.net) or not is_built_in(policy)
+    return has_own_code(policy.net) or not (is_built_in(policy) and is_whole(encode(policy.net)))
 
 
 @contextlib.contextmanager

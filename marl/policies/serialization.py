@@ -15,6 +15,7 @@ from marl.policies.size_check import TooLarge, WeightBudget, check_inputs
 from marl.policies.stored_code import built_in_class, is_net_safe, is_subclass_safe, subclass_code
 from marl.settings.base import Share, convert, filled
 from marl.settings.encoding import (
+    UNSTORED,
     Unstored,
     code_in,
     code_location,
@@ -165,6 +166,9 @@ def _untrusted_net(
 
 
 def _decoded_net(stored: Any, name: str, given: Net | None) -> Net:
+    # Its fields were lost with its class, and a plain Net's might fit the weights and act wrongly.
+    if stored == UNSTORED and (given is None or type(given) is Net):
+        raise _lacks_code(name, "subclass of marl.Net", Unstored(), "pass it again as net=")
     try:
         net = decode(stored, given)
     except Unstored as error:

@@ -17,7 +17,7 @@ from marl.policies.stored_code import policy_code
 from marl.runs.migrations import upgrade_policy
 from marl.settings.base import Count, convert, suggestion
 from marl.settings.encoding import import_own_code
-from marl.settings.net import Net, NetLike, as_nets, has_own_code
+from marl.settings.net import Net, NetLike, as_nets
 from marl.settings.per_policy import for_policy
 
 
@@ -105,8 +105,7 @@ class PolicyStore:
                 self._file(entry).unlink()
         if not listed:
             raise taken
-        if has_own_code(policy.net):
-            self._added_nets[entry.file] = policy.net
+        self._added_nets[entry.file] = policy.net
         self.stats.writes += 1
 
     def __getitem__(self, name: str) -> Policy:

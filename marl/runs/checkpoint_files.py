@@ -33,6 +33,10 @@ BEST = "best"
 """The folder, beside "checkpoints", of the one that did best in evaluation."""
 
 
+class UnreadableError(StorageError):
+    """The system refused to read a checkpoint, which may be whole."""
+
+
 @dataclass
 class Checkpoint:
     steps: int
@@ -92,7 +96,7 @@ def drop_checkpoints(run: Path, from_steps: int) -> None:
 
 def _remove_debris(parent: Path) -> None:
     """Drafts and pruned checkpoints. Those that a kill left may hold the room that we need."""
-    for leftover in parent.glob(".*"):
+    for leftover in parent.glob(f".{'[0-9a-f]' * 32}"):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
@@ -125,6 +129,11 @@ def read_checkpoint(
             faults.append(str(error))
             if (now := _listed(parent)) != listed:  # A running trainer pruned it while we read.
                 listed, untried, faults = now, now.copy(), []
+            elif isinstance(error.__cause__, OSError | MemoryError):
+                # A resume from an older one would delete this one, and all that was logged since.
+                raise UnreadableError(
+                    f"{error}; try again, or move {folder} away to do without it"
+                ) from error
             continue
         if faults:
             warnings.warn(f"{'; '.join(faults)}; using {folder.name} instead", stacklevel=2)

@@ -21,6 +21,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from marl.data.archive import FORMAT_VERSION, refuse_link, writing
 from marl.runs.metric_lines import updates_with_ends
 
+_OUR_EVENT_FILES = f"events.out.tfevents.{'[0-9]' * 19}.{'[0-9a-f]' * 8}"
+"""A user's own SummaryWriter may share the folder, and its files must not be cut."""
+
 
 class MetricsLog:
     """Opening it drops whatever was logged after `steps`, and any torn last entry.
@@ -47,7 +50,7 @@ class _EventFiles:
     def __init__(self, folder: Path, steps: int) -> None:
         self._path = folder / f"events.out.tfevents.{time.time_ns():019d}.{uuid.uuid4().hex[:8]}"
         with writing(folder):
-            older = sorted(folder.glob("events.out.tfevents.*"))
+            older = sorted(folder.glob(_OUR_EVENT_FILES))
             updates = (event for path in older for event, _ in _events(path) if event.summary.value)
             kept = (event for event in updates if event.step <= steps)
             last = max(kept, key=lambda event: event.step, default=None)

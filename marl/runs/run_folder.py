@@ -56,15 +56,17 @@ def has_checkpoint(path: Path) -> bool:
     return any(path.glob("checkpoints/[!.]*"))
 
 
-def check_unused(path: Path) -> None:
-    """A pool may be there already, and so may what a kill before the first checkpoint leaves."""
+def is_used(path: Path) -> bool:
+    """A pool does not count, nor does what a kill before the first checkpoint leaves."""
     with writing(path):
-        if not path.exists():
-            return
-        used = not path.is_dir() or any(
-            entry.name not in ("lock", "pool", "checkpoints") for entry in path.iterdir()
-        )
-    if used or has_checkpoint(path):
+        if not path.is_dir():
+            return path.exists()
+        names = {entry.name for entry in path.iterdir()}
+    return bool(names - {"lock", "pool", "checkpoints"}) or has_checkpoint(path)
+
+
+def check_unused(path: Path) -> None:
+    if is_used(path):
         raise StorageError(
             f"{path} already exists and is not empty, and a run is never overwritten; "
             f"choose another folder, or carry on with `marl resume {path}`"

@@ -8,8 +8,10 @@ import warnings
 import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from marl.data.archive import NewerFormatError
 from marl.errors import SettingsError, StorageError
 from marl.evaluation.arena import Arena
 from marl.evaluation.evaluate import Evaluation, play_against, play_alone, teams_against
@@ -17,7 +19,12 @@ from marl.evaluation.partners import own_random_streams
 from marl.evaluation.players import UnknownPlayer, as_roster
 from marl.evaluation.seating import Roster
 from marl.policies.scripted import Random
-from marl.runs.checkpoint_files import Checkpoint, read_checkpoint, write_checkpoint
+from marl.runs.checkpoint_files import (
+    Checkpoint,
+    UnreadableError,
+    read_checkpoint,
+    write_checkpoint,
+)
 from marl.runs.checkpoints import stored_policies
 from marl.runs.metric_lines import MetricLine, over_policies
 from marl.runs.run_config import RunConfig, encode_run_config
@@ -186,8 +193,7 @@ class BestCheckpoint:
         config, metric = encode_run_config(settings), settings.run.eval_metric
         if not _keys(results, metric):
             warnings.warn(f"the evaluation gave no {metric} to judge by", stacklevel=2)
-        with contextlib.suppress(StorageError):  # There is none yet, or it is damaged.
-            kept = read_checkpoint(run, with_state=["score", "weighted"], best=True)
+        if kept := _best_so_far(run):
             score = _score(results, metric, weighted=kept.state["weighted"])
             # After a resume with other conditions, the old score cannot be compared.
             if _conditions(kept.run_config) == _conditions(config) and kept.state["score"] >= score:
@@ -195,6 +201,15 @@ class BestCheckpoint:
         state = {"score": _score(results, metric, weighted=True), "weighted": True}
         checkpoint = Checkpoint(steps, config, stored_policies(policies), state)
         write_checkpoint(run, checkpoint, keep=1, best=True)
+
+
+def _best_so_far(run: Path) -> Checkpoint | None:
+    try:
+        return read_checkpoint(run, with_state=["score", "weighted"], best=True)
+    except (NewerFormatError, UnreadableError):
+        raise
+    except StorageError:  # There is none yet, or it is damaged.
+        return None
 
 
 def _score(results: MetricLine, metric: str, *, weighted: bool) -> list[float]:

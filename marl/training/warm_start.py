@@ -116,11 +116,12 @@ def _misfits(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[s
             yield f"its {kind} space is {space_text(new)}, but was {space_text(old)}"
     if stored["head"] != wanted["head"]:
         yield f"its algorithm needs the head {wanted['head']!r}, but it was {stored['head']!r}"
-    old, new = (tree["net"]["fields"] for tree in (stored, wanted))
+    # A subclass of Net with no import path is stored without its fields.
+    old, new = (tree["net"].get("fields", {}) for tree in (stored, wanted))
     for setting in [key for key in old if key in new and key not in _UNCHECKED_NET_SETTINGS]:
         if old[setting] != new[setting]:
             yield f"its {setting} is {_plain(new[setting])}, but was {_plain(old[setting])}"
-    if (keys := _info_keys(new)) != _info_keys(old):
+    if old and new and (keys := _info_keys(new)) != _info_keys(old):
         yield f"its info_keys are {keys}, but were {_info_keys(old)}"
     old, new = (_shapes(tree["weights"]) for tree in (stored, wanted))
     for layer in {**new, **old}:

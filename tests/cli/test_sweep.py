@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
@@ -19,6 +20,7 @@ from marl.runs.sweep.grid import Grid
 from marl.training.periodic_evaluation import PeriodicEvaluation
 from tests.cli.conftest import words
 from tests.training.envs import Arena
+from tests.training.runs import contents
 
 NATIVE = "--num-envs 2 --batch-size 64 --hidden 8 --steps 256"
 TINY = {"num_envs": 2, "batch_size": 16, "hidden": [8], "steps": 16}
@@ -240,6 +242,28 @@ def test_a_run_that_fails_in_its_last_evaluation_is_tried_again(cli, monkeypatch
         assert 0 < folder.prepare(planned) < planned.steps
         train_here(folder, made, planned)
         assert folder.is_finished(planned)
+
+
+def test_a_run_that_was_trained_further_by_hand_keeps_its_checkpoints(cli, monkeypatch):
+    made = grid(f"churn/rps-v0 {NATIVE} --eval-every 256 --eval-episodes 1 --eval-against random")
+    (planned,) = made.runs
+    with open_sweep(Path("sweep"), made) as folder:
+        train_here(folder, made, planned)
+        monkeypatch.setattr(PeriodicEvaluation, "_evaluate", lambda *_: 1 / 0)
+        run = marl.Trainer.resume(Path("sweep", planned.name))
+        with run, pytest.raises(ZeroDivisionError):
+            run.train(256)
+        assert folder.is_finished(planned) and folder.prepare(planned) == run.steps
+
+
+def test_a_run_whose_checkpoints_were_deleted_keeps_its_metrics(cli, sweeps_in_process):
+    line = f"sweep churn/rps-v0 --seeds 0 {NATIVE} --out sweep"
+    assert cli(line).status == 0
+    run = Path("sweep", results()[0]["run"])
+    shutil.rmtree(run / "checkpoints")
+    before = contents(run)
+    assert cli(line).status == 1 and "has files but no checkpoint" in results()[0]["error"]
+    assert contents(run) == before
 
 
 def test_varying_mains_says_that_the_chosen_matchmaking_may_vary_too():

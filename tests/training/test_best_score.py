@@ -43,3 +43,15 @@ def test_an_older_best_is_compared_as_it_was_scored(tmp_path):
     for steps, outcome, best in ((1, (6, 99), 0), (2, (0, 9), 2), (3, (2, 9), 3)):
         keeper.consider(results(*outcome), steps, {})
         assert read_checkpoint(tmp_path, best=True).steps == best
+
+
+def test_a_best_that_cannot_be_read_is_not_replaced_by_a_worse_one(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(5, "Input/output error")
+
+    keeper = best_of(tmp_path, "return")
+    keeper.consider(results(4, 9), 1, {})
+    with monkeypatch.context() as broken, pytest.raises(marl.StorageError, match="Input/output"):
+        broken.setattr("marl.data.archive.safe_open", refuse)
+        keeper.consider(results(0, 9), 2, {})
+    assert read_checkpoint(tmp_path, best=True).steps == 1

@@ -8,6 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.context import RequestContext
 from tensorboard.data import server_ingester
+from tensorboard.summary import Writer
 from tensorboard.util import grpc_util
 
 from marl.runs.metrics_log import MetricsLog
@@ -80,3 +81,14 @@ def test_logs_that_are_deleted_or_saved_anew_during_training_go_on(tmp_path):
     assert [line["steps"] for line in logged(tmp_path)] == [10, 20]
     with python_reader(tmp_path) as read:
         assert read() == [20]
+
+
+def test_a_resume_leaves_the_users_own_event_files_whole(tmp_path):
+    writer = Writer(str(tmp_path / "tensorboard"))
+    writer.add_scalar("mine", 1.0, step=1000)
+    writer.close()
+    (mine,) = (tmp_path / "tensorboard").iterdir()
+    before = mine.read_bytes()
+    log(tmp_path, 0, 10, 20)
+    log(tmp_path, 10)
+    assert mine.read_bytes() == before

@@ -187,6 +187,44 @@ def test_with_no_whole_checkpoint_nothing_is_changed(run):
     assert contents(run) == before
 
 
+@pytest.mark.parametrize("fault", [PermissionError(13, "denied"), MemoryError("denied")])
+def test_a_whole_checkpoint_that_cannot_be_read_is_not_passed_over(run, monkeypatch, fault):
+    def refuse_the_newest(path, *arguments):
+        if path == newest:
+            raise fault
+        return safe_open(path, *arguments)
+
+    before, newest = contents(run), checkpoints(run)[-1] / "state.safetensors"
+    monkeypatch.setattr("marl.data.archive.safe_open", refuse_the_newest)
+    with pytest.raises(marl.StorageError, match="denied; try again, or move"):
+        marl.League.resume(run)
+    assert contents(run) == before
+
+
+def test_a_save_leaves_the_users_hidden_folders_alone(run):
+    (run / "checkpoints/.kept").mkdir()
+    (run / "checkpoints/.kept/notes.txt").write_text("mine")
+    with marl.League.resume(run) as league:
+        league.save()
+    assert (run / "checkpoints/.kept/notes.txt").read_text() == "mine"
+
+
+def test_a_net_whose_class_is_lost_is_asked_for_and_not_guessed(tmp_path):
+    class Smooth(marl.Net):
+        activation = "tanh"
+
+    net = Smooth(hidden=(64, 64))  # Its weights would fit the default net too.
+    with marl.Trainer(Counter, QUICK, out=tmp_path / "a", **SMALL | {"net": net}) as trainer:
+        store = marl.PolicyStore(tmp_path / "store")
+        store.add("kept", trainer.policies["adder"])
+    for load in (lambda: marl.load(tmp_path / "a"), lambda: marl.PolicyStore(store.path)["kept"]):
+        with pytest.raises(marl.SettingsError, match=r"subclass of marl\.Net.*net="):
+            load()
+    assert marl.load(tmp_path / "a", net=net)["adder"].net == store["kept"].net == net
+    with marl.Trainer(Counter, QUICK, start_from=tmp_path / "a", **SMALL | {"net": net}) as new:
+        assert weights(new.policies) == weights(trainer.policies)
+
+
 def test_torn_logs_are_mended_and_a_damaged_config_is_written_again(run):
     for file in (run / "metrics.jsonl", *run.glob("tensorboard/*")):
         file.write_bytes(file.read_bytes() + file.read_bytes()[:30])

@@ -25,7 +25,7 @@ from marl.report.markup import write_csv
 from marl.report.runs import BESIDE_THE_RESULT, final_results, last_evaluation_failed
 from marl.runs.checkpoint_files import drop_checkpoints, read_checkpoint
 from marl.runs.migrations import upgrade_sweep
-from marl.runs.run_folder import has_checkpoint
+from marl.runs.run_folder import has_checkpoint, is_used, read_target
 from marl.runs.sweep.earlier_defaults import is_left_open, method_of, model_for
 from marl.runs.sweep.grid import Grid, PlannedRun, words
 
@@ -96,7 +96,7 @@ class SweepFolder:
                 )
 
     def saved_steps(self, planned: PlannedRun) -> int:
-        """0 if there is no checkpoint. With damaged ones it is 1, and resuming tells the cause."""
+        """0 without a checkpoint. 1 if none can be read, so that a resume reports why."""
         run = self.path / planned.name
         if not has_checkpoint(run):
             return 0
@@ -109,6 +109,11 @@ class SweepFolder:
     def prepare(self, planned: PlannedRun) -> int:
         """Make a run ready to be finished. Returns the steps that it goes on from."""
         run = self.path / planned.name
+        if is_used(run) and not has_checkpoint(run):
+            raise StorageError(
+                f"{run} has files but no checkpoint, and a run is never overwritten; put its "
+                "checkpoints back, or move it away to train it again"
+            )
         if self._lacks_last_evaluation(planned):  # Only the update that leads to it can repeat it.
             with _locked(run / "lock", run):
                 drop_checkpoints(run, planned.steps)
@@ -127,10 +132,12 @@ class SweepFolder:
         return reached and not self._lacks_last_evaluation(planned)
 
     def _lacks_last_evaluation(self, planned: PlannedRun) -> bool:
-        every = int(planned.settings.get("eval_every", 0))
+        run, every = self.path / planned.name, int(planned.settings.get("eval_every", 0))
         if not every or self.saved_steps(planned) < planned.steps:
             return False
-        return last_evaluation_failed(self.path / planned.name, every, planned.steps)
+        # What the user has trained beyond the plan would be dropped, and never trained again.
+        is_extended = (read_target(run) or 0) > planned.steps
+        return not is_extended and last_evaluation_failed(run, every, planned.steps)
 
     def write_results(self, errors: Mapping[str, str]) -> list[dict[str, Any]]:
         """Write results.csv and return its rows. No column depends on the clock."""
