@@ -1,6 +1,7 @@
 """A run's resolved settings as TOML, in the form that `--config` takes."""
 
 from collections.abc import Mapping
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def config_text(run_config: RunConfig) -> str:
 
 
 def _plain(value: Any, where: str, unstored: list[str]) -> Any:
-    """The TOML form, or None. A setting that is None is left out, where that is its default."""
+    """The TOML form, or None. Adds to `unstored` the name of each part that has no such form."""
     if isinstance(value, Linear | Ladder | PerWorld):
         return str(value)
     if isinstance(value, Settings):
@@ -60,7 +61,7 @@ def _plain(value: Any, where: str, unstored: list[str]) -> Any:
             value = {"class": path, **value} if (path := path_of(kind)) else _UNFIT
     if isinstance(value, Path) and not where.startswith("env_args"):
         return str(value)
-    if isinstance(value, bool | int | float | str):
+    if isinstance(value, bool | int | float | str) and not isinstance(value, Enum):
         return value
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         parts = {
@@ -70,8 +71,9 @@ def _plain(value: Any, where: str, unstored: list[str]) -> Any:
         }
         return {key: item for key, item in parts.items() if item is not None}
     if isinstance(value, list | tuple):
-        items = [_plain(item, where, []) for item in value]
-        if None not in items:
+        lost: list[str] = []
+        items = [_plain(item, where, lost) for item in value]
+        if not lost:
             return items
     unstored.append(where)
     return None

@@ -52,8 +52,12 @@ def overlaid(stored: Any, given: Any) -> Any:
             for field in dataclasses.fields(given)
             if _differ(value := getattr(given, field.name), _default(field))
         }
+        for name in [name for name in changes if isinstance(changes[name], Settings)]:
+            changes[name] = overlaid(getattr(stored, name), changes[name])
         return dataclasses.replace(stored, **changes)
     if isinstance(stored, Mapping) and isinstance(given, Mapping):
+        if type(given) is not dict and stored.keys() <= given.keys():
+            return given  # A config object or a Dict space must not turn into a plain dict.
         return {**stored, **{key: overlaid(stored.get(key), given[key]) for key in given}}
     return given
 

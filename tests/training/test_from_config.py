@@ -1,10 +1,13 @@
 """Config files and the progress display, from Python."""
 
 from dataclasses import replace
+from enum import IntEnum
 
 import pytest
 
 import marl
+from marl.runs.config_file import config_text
+from marl.runs.run_config import RunConfig
 from marl.training.progress import Progress
 from tests.named import a2c
 from tests.training.envs import Arena
@@ -69,6 +72,15 @@ def test_what_a_config_could_not_hold_is_given_again(tmp_path):
     with pytest.raises(marl.SettingsError, match="whose env could not be stored"):
         marl.Trainer.from_config(tmp_path / "config.toml")
     marl.Trainer.from_config(tmp_path / "config.toml", env=lambda: Arena()).close()
+
+
+@pytest.mark.parametrize(
+    "units", [[{"speed": 1, "limit": None}], [[{"rule": len}]], IntEnum("Units", "FEW").FEW]
+)
+def test_an_env_argument_that_a_config_would_change_is_listed_as_unstored(tmp_path, units):
+    (tmp_path / "c.toml").write_text(config_text(RunConfig(env="a", env_args={"units": units})))
+    with pytest.raises(marl.SettingsError, match=r"whose env_args\.units could not be stored"):
+        marl.Trainer.from_config(tmp_path / "c.toml")
 
 
 @pytest.mark.parametrize(

@@ -128,3 +128,25 @@ def test_values_given_beside_a_function_take_effect(tmp_path):
         metrics = trainer.train(1)
     assert (metrics["policy/red/learning_rate"], metrics["policy/red/life_length"]) == (0.02, 2)
     assert metrics["steps"] == 16
+
+
+def test_a_function_that_is_given_again_leaves_the_settings_beside_it(tmp_path):
+    def draw(rng):
+        return 0.5
+
+    explores = marl.EpsilonGreedy(draw, per="episode", evaluation=0.25)
+    marl.Trainer(Arena, marl.DQN(exploration=explores), out=tmp_path, **PLAIN).close()
+    again = marl.DQN(exploration=marl.EpsilonGreedy(draw))
+    with marl.Trainer.resume(tmp_path, algo=again) as trainer:
+        assert trainer.algo.exploration == explores
+
+
+def test_an_env_argument_that_is_given_again_keeps_its_type(tmp_path):
+    def make(seen):
+        assert isinstance(seen, spaces.Dict)
+        return Arena()
+
+    arguments = {"env": make, "env_args": {"seen": spaces.Dict({"a": spaces.Discrete(2)})}}
+    marl.Trainer(algo=QUICK, out=tmp_path, **arguments, **PLAIN).close()
+    with marl.Trainer.resume(tmp_path, **arguments) as trainer:
+        assert trainer.train(1)["update"] == 1
