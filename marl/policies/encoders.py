@@ -127,12 +127,12 @@ class _ImageEncoder(nn.Module):
     """
 
     brightest: Tensor
-    """A share of the top value that no input has exceeded. 0 until one has been seen."""
+    """A share of its upper bound that no pixel has exceeded. 0 until one has been seen."""
 
     def __init__(self, space: Space[Any], frames: int, net: Net) -> None:
         super().__init__()
         assert isinstance(space, spaces.Box)
-        shape, self._top = space.shape, max(int(space.high.max()), 1)
+        shape, self._tops = space.shape, np.maximum(space.high, 1)
         self.register_buffer("brightest", torch.tensor(1.0 if net.pixel_max else 0.0))
         first = max(range(len(shape) - 1), key=lambda axis: min(shape[axis : axis + 2]))
         self._picture_axes = (first + 1, first + 2)
@@ -166,9 +166,8 @@ class _ImageEncoder(nn.Module):
     def observe(self, pictures: Array, all_reduce: AllReduce) -> None:
         if self.brightest < 1:
             # Ranks can only add up, so each says which levels it has exceeded.
-            exceeded = all_reduce(
-                (pictures.max(initial=0) / self._top > _LEVELS[:-1]).astype(float)
-            )
+            share = (pictures.max(axis=0, initial=0) / self._tops).max()
+            exceeded = all_reduce((share > _LEVELS[:-1]).astype(float))
             self.brightest.clamp_(min=_LEVELS[np.count_nonzero(exceeded)])
 
 

@@ -86,3 +86,12 @@ def test_overflow_is_refused_and_changes_nothing():
     with pytest.raises(marl.TrainingError, match="too large"):
         moments.update(np.array([[1e200], [-1e200]]), alone)
     assert (moments.count, moments.mean, moments.variance) == (0, 0, 1)
+
+
+def test_brightening_never_merges_the_values_of_a_channel_with_a_low_bound():
+    high = np.broadcast_to(np.array([255, 10], np.uint8), (32, 32, 2))
+    policy = marl.Policy(Box(0, high, dtype=np.uint8), FOUR)
+    pictures = np.zeros((2, 32, 32, 2), np.uint8)
+    pictures[0, ..., 1], pictures[1, ..., 1] = 6, 10
+    policy.observe_inputs({"obs": pictures, "t": np.zeros(2)}, lambda sums: sums)
+    assert not torch.equal(*policy({"obs": pictures}).features)
