@@ -146,6 +146,7 @@ class Trainer:
     ) -> Metrics:
         """Train for at least `steps` more decisions, or up to `target`. Returns the last metrics.
 
+        Once `target` is reached, a call without `steps` trains to the end of a given budget.
         `callback(trainer, metrics)` runs after each update, and stops training by returning False.
         `progress` is shown by default in a terminal or a notebook.
         The run is saved at the end, and before Ctrl-C, SIGTERM or an error is passed on.
@@ -155,6 +156,8 @@ class Trainer:
         convert("callback", callback, Callable[..., Any] | None)
         progress = convert("progress", progress, bool | None)
         target = self._target if steps is None else self.steps + convert("steps", steps, Whole)
+        if steps is None and self.steps >= target and "steps" in self._launch.settings_given:
+            target = max(target, self._run.steps)
         self._learner_group.check_replays_fit(target)
         self._target = target
         if self._folder:

@@ -138,6 +138,13 @@ def test_train_without_a_number_goes_to_the_target():
         assert trainer.train()["steps"] == 96
 
 
+@pytest.mark.parametrize(("budget", "end"), [({"steps": 96}, 96), ({}, 32)])
+def test_train_after_a_finished_call_goes_to_the_end_of_a_given_budget(budget, end):
+    with trainer_of({"red_0": 4}, **budget) as trainer:
+        trainer.train(32)
+        assert trainer.train()["steps"] == end
+
+
 def test_an_error_in_the_callback_leaves_the_trainer_usable():
     with trainer_of() as trainer:
         with pytest.raises(ZeroDivisionError):
