@@ -82,18 +82,8 @@ def storable(owner: Any) -> Any:
 
     One that cannot be kept is left out with a warning, so that the weights are saved all the same.
     """
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return {_TENSOR: value.detach().cpu().numpy()}
-        if isinstance(value, Mapping):
-            return {key: convert(item) for key, item in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(map(convert, value))
-        return value
-
     try:
-        state = convert(owner.state_dict())
+        state = _with_arrays(owner.state_dict())
         cause = None if is_built_in(owner) else why_unstorable(state)
     except Exception as error:
         if is_built_in(owner):
@@ -117,6 +107,14 @@ def load_stored_state(owner: Any, stored: Any) -> None:
         )
     else:
         owner.load_state_dict(_with_tensors(stored))
+
+
+def _with_arrays(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return {_TENSOR: value.detach().cpu().numpy()}
+    if isinstance(value, Mapping):
+        return {key: _with_arrays(item) for key, item in value.items()}
+    return type(value)(map(_with_arrays, value)) if type(value) in (list, tuple) else value
 
 
 def _with_tensors(value: Any) -> Any:

@@ -61,7 +61,7 @@ def new_run_config(arguments: Mapping[str, Any], league: bool) -> RunConfig:
 
 
 def _default_nets(algo: object) -> Net | dict[str, Net]:
-    """RunConfig refuses what is no algorithm."""
+    """The algorithms' own default nets. `algo` is not checked yet, and may be anything."""
     if not isinstance(algo, Mapping):
         return getattr(algo, "default_net", Net())
     nets = {name: getattr(own, "default_net", Net()) for name, own in algo.items()}

@@ -27,9 +27,9 @@ class Task:
     turn_based: bool = True
     """Whether no two agents ever decided in the same tick."""
     agents: float = 1
-    """Those alive in a world, in the mean."""
+    """The mean number of living agents in a world."""
     movers: float = 1
-    """Those that decide in a tick, in the mean."""
+    """The mean number of agents that decide in a tick."""
     ticks: float = 1000
     """An episode's mean length. If none ended, twice the ticks that were played."""
     time_limited: bool = False

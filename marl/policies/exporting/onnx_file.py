@@ -15,7 +15,7 @@ import torch
 from gymnasium import spaces
 from torch.torch_version import TorchVersion
 
-from marl.data.archive import write_atomically, writing
+from marl.data.archive import write_output
 from marl.errors import MarlError, SettingsError, StorageError
 from marl.policies.exporting.check import MismatchError, check_session, made_up_lives
 from marl.policies.exporting.step import GreedyStep
@@ -52,9 +52,7 @@ def export(
         data = _checked_model(step, runtime)
     except Exception as error:
         raise MarlError(_explanation(error, policy, runtime)) from error
-    with writing(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(target, data)
+    write_output(target, data)
     return target
 
 
