@@ -236,6 +236,8 @@ def _image(drawing: Drawing, title: str) -> Markup:
 
 
 def _unused_name(title: str, taken: Container[str]) -> str:
-    stem = re.sub(r"[^a-z0-9]+", "-", title.lower())[-80:].strip("-") or "figure"
+    """Only letters and digits, of any script. A file system limits a name's bytes."""
+    words = re.sub(r"[\W_]+", "-", title.casefold())
+    stem = words.encode()[-80:].decode(errors="ignore").strip("-") or "figure"
     names = itertools.chain([stem], (f"{stem}-{count}" for count in itertools.count(2)))
     return next(name for name in names if name not in taken)

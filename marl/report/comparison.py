@@ -11,7 +11,7 @@ from marl.data.batch import Array
 from marl.errors import SettingsError
 from marl.report import statistics
 from marl.report.logs import Curve
-from marl.report.runs import TOTALS, Groups, LoggedRun, default_scores
+from marl.report.runs import TOTALS, UNNAMED_CODE, Groups, LoggedRun, default_scores
 from marl.report.statistics import ENOUGH_SEEDS, Estimate, estimate_mean
 from marl.settings.base import suggestion
 
@@ -211,6 +211,11 @@ def _caveats_of_runs(groups: Groups, metrics: dict[str, str]) -> Iterable[str]:
         runs, metric = _runs({task: methods}), metrics[task]
         if unscored := [run.label for run in runs if metric not in run.log.scores]:
             yield f"Left out, as they have not logged {metric}: {_some(unscored)}."
+        if len(runs) > 1 and runs[0].settings["env"] == UNNAMED_CODE:
+            yield (
+                "Taken to have played the same env, though it was given as a lambda or an object "
+                f"and so is not stored: {_some([run.label for run in runs])}."
+            )
         steps = [run.log.last["steps"] for run in runs if run.finished and run.log.scores]
         if steps and max(steps) > 1.25 * min(steps):
             yield f"On {task}, runs trained for {min(steps):,} to {max(steps):,} decisions."

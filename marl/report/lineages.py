@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +28,28 @@ _OTHERS, _ARRIVALS = "#bbbbbb", "#e4e4e4"
 
 def plot_lives(lives: Iterable[Mapping[str, Any]], out: str | os.PathLike[str]) -> Path:
     """Draw the first episode among an evaluation's `lives`, as an .svg, .pdf or .png file."""
-    target, records = Path(out), list(lives)
+    target, records = Path(out).expanduser(), list(lives)
     kind = picture_kind(target)
     if not records:
         raise SettingsError("there are no lives to draw")
-    first = min((life["episode"], life["world"]) for life in records)
-    episode = Genealogy.of([life for life in records if (life["episode"], life["world"]) == first])
+    episode = Genealogy.of(_first_episode(records))
     write_output(target, rendered(lambda: lineage_figure(episode), kind))
     return target
+
+
+def _first_episode(lives: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    first = min((life["episode"], life["world"]) for life in lives)
+    own = [life for life in lives if (life["episode"], life["world"]) == first]
+    if len({life["life"] for life in own}) == len(own):
+        return own
+    # Against an opponent, each team's turn numbers its episodes and lives afresh. A turn's lives
+    # are in the order of their ends.
+    episode = {own[0]["life"]: own[0]}
+    for before, life in pairwise(own):
+        if life["life"] in episode or life["died"] < before["died"]:
+            break
+        episode[life["life"]] = life
+    return [*episode.values()]
 
 
 def lineage_sections(runs: Sequence[LoggedRun], exhibits: Exhibits) -> list[Markup]:

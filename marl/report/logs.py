@@ -45,6 +45,8 @@ class Log:
     curves: dict[str, dict[str, Curve]] = field(default_factory=dict)
     """By metric, then by policy, which is "" for a metric of the whole run."""
     scores: dict[str, Score] = field(default_factory=dict)
+    updates: int = 0
+    """How many could be read."""
     lacks_x: bool = False
     """Whether some update was logged without the x-axis' metric."""
 
@@ -103,12 +105,15 @@ class _LogReader:
         """A run stops giving win rates once its games show that summed rewards name no winner."""
         seen = self._last_seen
         for metric, keys in self._keys_of_metric.items():
-            if rate := re.fullmatch(r"((?:eval|exploit)/.*|)(win|draw)_rate", metric):
-                returns = self._keys_of_metric.get(f"{rate[1]}return", [])
-                if max(seen[key] for key in keys) < max((seen[key] for key in returns), default=0):
-                    for name in (metric, *keys):
-                        for table in (self._log.last, self._points, self._scores):
-                            table.pop(name, None)
+            if not re.fullmatch(r"((eval|exploit)/.*)?(win|draw)_rate", metric):
+                continue
+            # A rate with no return beside it is a hook's, which may log it only now and then.
+            beside = {key: re.sub(r"(win|draw)_rate$", "return", key) for key in keys}
+            ours = [key for key in keys if beside[key] in seen]
+            if ours and max(seen[key] for key in ours) < max(seen[beside[key]] for key in ours):
+                for name in ours if metric in keys else (metric, *ours):
+                    for table in (self._log.last, self._points, self._scores):
+                        table.pop(name, None)
 
     def finish(self) -> Log:
         log = self._log
@@ -136,7 +141,8 @@ class _LogReader:
             if not name.startswith(("eval/", "exploit/")):
                 values = _means(tenth, values, counts)
             log.scores[name] = Score(curve, *map(float, (values[-1], values.max(), values.min())))
-        log.newest = {key for key, at in self._last_seen.items() if at == len(steps) - 1}
+        log.updates = len(steps)
+        log.newest = {key for key, at in self._last_seen.items() if at == log.updates - 1}
         return log
 
 

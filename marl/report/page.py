@@ -79,19 +79,20 @@ def report_on(
     given = [runs] if isinstance(runs, str | os.PathLike) else runs
     if not isinstance(given, Sequence) or not all(isinstance(p, str | os.PathLike) for p in given):
         raise SettingsError(f"runs must be a run's folder or a list of them, not {runs!r}")
-    if not (paths := [Path(path) for path in given]):
+    if not (paths := [Path(path).expanduser() for path in given]):
         raise SettingsError("a report needs at least one run")
     metric, x = convert("metric", metric, str | None), convert("x", x, XAxis)
     minimise = convert("minimise", minimise, bool)
-    target = paths[0] / "report.html" if out is None else Path(out)
+    target = paths[0] / "report.html" if out is None else Path(out).expanduser()
     _check_target(target)
     found, faults = read_runs(paths, x, metric)
     if lacking := [run.label for run in found if run.log.lacks_x]:
         raise SettingsError(
-            f"{lacking[0]} was trained, at least in part, by a release that did not log {x}; "
-            "draw it against decisions, or leave it out"
+            f"{lacking[0]} was trained, at least in part, by imitation or by a release that did "
+            f"not log {x}; draw it against decisions, or leave it out"
         )
     faults = [f"A run is left out: {fault}" for fault in faults]
+    faults += filter(None, map(_gap_in_log, found))
     for fault in faults:
         warnings.warn(fault, stacklevel=3)
     groups, exhibits = group_runs(found), Exhibits()
@@ -99,8 +100,22 @@ def report_on(
     text = _page(found, groups, comparison, faults, exhibits, x)
     write_output(target, text.encode())
     if save is not None:
-        exhibits.save(Path(save))
+        exhibits.save(Path(save).expanduser())
     return target, comparison if len(found) > 1 else None
+
+
+def _gap_in_log(run: LoggedRun) -> str | None:
+    steps, updates = (run.log.last.get(key, 0) for key in ("steps", "update"))
+    if run.log_is_cut:
+        shown = f"up to {steps:,} of its {run.steps:,} decisions"
+    elif run.log.updates < updates:
+        shown = f"for {run.log.updates:,} of its {updates:,.0f} updates"
+    else:
+        return None
+    return (
+        f"{run.label} is shown only {shown}. The rest of its metrics.jsonl is missing, or is not "
+        "UTF-8 JSON with a line break after each update."
+    )
 
 
 def _check_target(target: Path) -> None:

@@ -18,6 +18,8 @@ from marl.runs.run_folder import read_target
 
 TOTALS = ("episode_return", "population")
 """Given beside every score, since under births the return per life can fall as these rise."""
+UNNAMED_CODE = "(code)"
+"""The text of a setting that could not be stored, such as a lambda."""
 Groups = dict[str, dict[str, list["LoggedRun"]]]
 """By task, then by method: a run for each seed."""
 
@@ -47,6 +49,13 @@ class LoggedRun:
     is_league: bool
     finished: bool
     policies: list[str]
+    steps: int
+    """Its checkpoint's."""
+
+    @property
+    def log_is_cut(self) -> bool:
+        """Whether it finished and its last updates cannot be read, so that no score is final."""
+        return self.finished and self.log.last.get("steps", 0) < self.steps
 
 
 def read_runs(
@@ -100,7 +109,7 @@ def read_run(
     finished = checkpoint.steps >= (read_target(folder) or 0)
     if finished and eval_every and "time/eval" not in log.newest:
         finished = not last_evaluation_failed(folder, eval_every, steps)
-    return LoggedRun(folder, label, settings, log, is_league, finished, policies)
+    return LoggedRun(folder, label, settings, log, is_league, finished, policies, checkpoint.steps)
 
 
 def default_scores(eval_metric: str) -> list[str]:
@@ -131,7 +140,8 @@ def final_results(folder: Path) -> dict[str, str | float]:
     }
     preferred = default_scores(run.settings.get("run.eval_metric", "return"))
     # A run that stopped early has no final score to set beside the others.
-    if run.finished and (scored := [name for name in preferred if name in run.log.scores]):
+    scored = [name for name in preferred if name in run.log.scores]
+    if scored and run.finished and not run.log_is_cut:
         score = run.log.scores[scored[0]]
         results |= {"metric": scored[0], "final": score.final, "best": score.highest}
     return results
@@ -154,7 +164,7 @@ def _flat(name: str, stored: Any) -> dict[str, str]:
         case {"code": {"import": path}}:
             own, parts = {name: str(path)}, stored.get("keywords", {}).get("dict", ())
         case {"unstored": _}:
-            return {name: "(code)"}
+            return {name: UNNAMED_CODE}
         case _:
             return {name: str(stored)}
     return own | {k: v for key, part in parts for k, v in _flat(f"{name}.{key}", part).items()}
@@ -227,13 +237,20 @@ def _differing_settings(
     parts: Sequence[Sequence[LoggedRun]] = list(groups)
     chosen = []
     names = dict.fromkeys(name for part in parts for run in part for name in run.settings)
-    for name in filter(counts, names):
+    # Otherwise runs that differ in their budget would be named by a default that follows it.
+    for name in sorted(filter(counts, names), key=_may_be_chosen):
         value = functools.partial(_value, name=name)
         finer = [each for part in parts for each in _split(part, value).values()]
         if len(finer) > len(parts):
             parts = finer
             chosen.append(name)
     return chosen
+
+
+def _may_be_chosen(name: str) -> bool:
+    """Whether the setting's default may depend on other settings."""
+    chosen = ("algo", "net", "run.num_envs", "league.", "matchmaking")
+    return name.startswith(chosen) and name != "league.partners"
 
 
 def _value(run: LoggedRun, name: str) -> str:

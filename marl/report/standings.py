@@ -11,10 +11,10 @@ from marl.league.payoff import PayoffTable
 from marl.league.pool import Pool
 from marl.league.ratings import Rating
 from marl.report.charts import Exhibits
+from marl.report.leaders import leaders
 from marl.report.logs import Curve, Log, thinned
 from marl.report.markup import Markup, caveat, note, table, tag
 
-_LEADERS = 10
 _MAP_SIDE = 24
 
 _UNMEASURED = (
@@ -92,12 +92,8 @@ def _rating_curves(pool: Pool, ratings: Mapping[str, Rating]) -> dict[str, Curve
 
 
 def _leaders(pool: Pool, ratings: Mapping[str, Rating], rated: list[str]) -> Markup:
-    """The best rated players, the fixed opponents, and the players in the equilibrium."""
     shares = defaultdict(float, pool.equilibrium())
-    ranked = sorted(rated, key=ratings.__getitem__, reverse=True)
-    others = [n for n in ranked if shares[n] >= 0.005 or pool.competitors[n].kind == "fixed"]
-    others.sort(key=shares.__getitem__, reverse=True)
-    chosen = {*ranked[:_LEADERS], *others[:_LEADERS]}
+    mixed = sorted((n for n in rated if shares[n] >= 0.005), key=shares.__getitem__, reverse=True)
     rows = [
         (
             name,
@@ -106,7 +102,7 @@ def _leaders(pool: Pool, ratings: Mapping[str, Rating], rated: list[str]) -> Mar
             f"{rating.games:,}",
             f"{shares[name]:.0%}" if shares[name] >= 0.005 else "",
         )
-        for name, rating in ((name, ratings[name]) for name in ranked if name in chosen)
+        for name, rating in leaders(pool, ratings, mixed).items()
     ]
     head = ("Player", "Elo", "95% interval", "Games", "Equilibrium")
     return tag("div", table(head, rows), note(f"{len(rows)} of {len(rated):,} rated players."))

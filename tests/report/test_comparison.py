@@ -161,3 +161,29 @@ def test_a_report_needs_no_torch(tmp_path):
     script = "import sys, marl.cli; marl.cli.main(sys.argv[1:]); print('torch' in sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", script, "report", tmp_path], text=True)
     assert printed.split()[-1] == "False" and (tmp_path / "report.html").exists()
+
+
+def test_a_method_is_named_by_its_budget_and_not_by_the_defaults_that_follow_it(tmp_path):
+    for env, scale in (("a", 1), ("b", 2)):
+        for steps in (100, 200):
+            algo = marl.PPO(batch_size=scale * steps)
+            made_up(tmp_path / f"{env}{steps}", [1], env=env, algo=algo, steps=steps)
+    assert {*compared(tmp_path).aggregates} == {"PPO steps=100", "PPO steps=200"}
+
+
+def test_runs_on_envs_that_were_not_stored_are_named(tmp_path):
+    for seed in range(2):
+        made_up(tmp_path / str(seed), [1], env=lambda: None, seed=seed)
+    assert any("is not stored: 0, 1" in text for text in compared(tmp_path).caveats)
+
+
+def test_saved_files_are_named_in_any_script_and_stay_in_their_folder(
+    tmp_path, monkeypatch, blank_charts
+):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    made_up(tmp_path / "run", [1], more={"能量": 1, "../../up": 1, "長" * 200: 1})
+    assert write_report("~/run", "~/page.html", save="~/paper") == tmp_path / "page.html"
+    assert {"能量", "up", "長" * 26} <= {path.stem for path in (tmp_path / "paper").iterdir()}
+    assert {path.name for path in tmp_path.iterdir()} == {"run", "page.html", "paper"}

@@ -4,6 +4,7 @@ import pytest
 import marl
 from marl.data.genealogy import Genealogy
 from marl.report.lineages import lineage_figure
+from tests.imitation.envs import Signs
 
 
 def life(number, agent, parent, born, died):
@@ -45,3 +46,16 @@ def test_only_a_picture_is_written(tmp_path):
     assert marl.report.plot_lives(LIVES, tmp_path / "new" / "a.PNG").read_bytes()[1:4] == b"PNG"
     with pytest.raises(marl.SettingsError, match=r"\.svg"):
         marl.report.plot_lives(LIVES, tmp_path / "a.txt")
+
+
+@pytest.mark.filterwarnings("ignore::marl.evaluation.referee.ResultWarning")
+@pytest.mark.parametrize("episodes", [1, 2])
+def test_the_turns_against_an_opponent_are_not_drawn_as_one_episode(
+    tmp_path, monkeypatch, episodes
+):
+    drawn = []
+    monkeypatch.setattr("marl.report.lineages.lineage_figure", drawn.append)
+    monkeypatch.setattr("marl.report.lineages.rendered", lambda drawing, kind: drawing() or b"")
+    result = marl.evaluate(Signs, "random", against="random", episodes=episodes, max_ticks=9)
+    marl.report.plot_lives(result.lives, tmp_path / "a.svg")
+    assert drawn[0].alive(drawn[0].born >= 0, np.arange(4)).tolist() == [2, 3, 3, 2]

@@ -15,6 +15,7 @@ from marl.league.pool import Pool
 from marl.report import write_report
 from marl.report.charts import Exhibits
 from marl.report.comparison import over_seeds
+from marl.report.leaders import leaders
 from marl.report.logs import Curve, Log
 from marl.report.runs import read_runs
 from marl.report.standings import standings
@@ -142,3 +143,16 @@ def test_bad_input_is_named_and_nothing_is_overwritten(tmp_path):
     with pytest.raises(marl.StorageError, match="no run folder"):
         write_report(run)
     assert not run.exists()
+
+
+def test_the_leaders_are_listed_with_the_anchor_and_the_fixed_opponents():
+    pool = Pool(Layout({"red": [], "blue": []}, solo=False, symmetric=True))
+    main = {"sides": ("main",), "learner": "main", "role": "main", "line": "main"}
+    pool.add(Competitor("main", "live", **main))
+    pool.add(Competitor("bot", "fixed", sides=("main",)))
+    for number in range(15):
+        pool.payoff.record("main", f"main@{number - 1}" if number else "bot", 1.0)
+        pool.add_snapshot(Competitor(f"main@{number}", "snapshot", **main))
+    cells = Page("".join(standings(pool, Log(), "decisions", Exhibits()))).texts["td"]
+    assert cells[cells.index("main@0") :][:3] == ["main@0", "0", "0 to 0"]
+    assert [*leaders(pool, pool.ratings())][-3:] == ["main@6", "main@0", "bot"]

@@ -140,3 +140,33 @@ def test_win_rates_that_a_run_stopped_giving_are_left_out(tmp_path):
 def test_a_notebook_gets_the_curves_as_a_picture(tmp_path):
     assert curves_png(logged(tmp_path / "new", [])) is None
     assert curves_png(logged(tmp_path / "run", EPISODE))[1:4] == b"PNG"
+
+
+@pytest.mark.parametrize("key", ["win_rate", "eval/win_rate", "eval/mine/win_rate"])
+def test_a_win_rate_that_a_hook_logs_now_and_then_is_kept(tmp_path, key):
+    returns = {"policy/p/return": 1, "eval/p/return": 1}
+    log = read_run(
+        logged(tmp_path / "run", [returns | {key: 0.25}, returns]), "run", metric=key
+    ).log
+    assert log.scores[key].final == 0.25 and any("win_rate" in name for name in log.curves)
+
+
+@pytest.mark.parametrize(
+    ("saved", "shown"),
+    [
+        (lambda text: (text + "\n\n").replace("\n", "\r\n").encode("utf-8-sig"), None),
+        (lambda text: text[:-9].encode(), "200 of its 300 decisions"),
+        (lambda text: text.encode("utf-16"), "of its 3 updates"),
+    ],
+)
+def test_a_log_that_was_saved_anew_is_read_whole_or_named(tmp_path, blank_charts, saved, shown):
+    lines = [{"update": number, "policy/p/return": number} for number in (1, 2, 3)]
+    log = logged(tmp_path / "run", lines) / "metrics.jsonl"
+    clean = write_report(log.parent).read_text()
+    log.write_bytes(saved(log.read_text()))
+    if shown is None:
+        assert write_report(log.parent).read_text() == clean
+        return
+    with pytest.warns(UserWarning, match=f"{shown}.*UTF-8"):
+        assert "The rest of its metrics.jsonl" in write_report(log.parent).read_text()
+    assert final_results(log.parent).get("final") == (3 if "updates" in shown else None)
