@@ -27,7 +27,7 @@ def printable(text: object) -> str:
 def number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "-"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.4g}"
 
 
 def percent(share: float | None) -> str:

@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import functools
+import os
+import re
 import tomllib
 import typing
 from collections import ChainMap
@@ -13,7 +15,7 @@ from typing import Any, Literal, NoReturn
 import docstring_parser
 
 from marl.errors import SettingsError
-from marl.settings.base import alternatives, hints, spelled, suggestion
+from marl.settings.base import alternatives, hints, spelled, split_at_commas, suggestion
 from marl.settings.per_world import parse_per_world
 
 _REPEATED = {
@@ -185,6 +187,14 @@ def pairs(name: str, texts: Iterable[str]) -> dict[str, str]:
     return found
 
 
+def list_items(typed: Sequence[str]) -> list[str]:
+    """`a b`, `a,b` and `[a, b]` are the same list. Other brackets, as in `red_[01]`, are text."""
+    if re.fullmatch(r"\[[^][]*\]", joined := ",".join(typed)):
+        typed = [joined[1:-1]]
+    parts = ([word] if os.path.exists(word) else split_at_commas(word) for word in typed)
+    return [item for part in parts for item in part if item]
+
+
 def env_args(texts: Iterable[str]) -> dict[str, Any]:
     return {key: env_value(text) for key, text in pairs("env_arg", texts).items()}
 
@@ -195,7 +205,8 @@ def env_value(text: str) -> Any:
     if text in constants:
         return constants[text]
     try:
-        (value,) = tomllib.loads(f"value = {text}").values()
+        # Inside braces, so that TOML cannot take the end of `3#a` for a comment.
+        (value,) = tomllib.loads(f"row = {{value = {text}}}")["row"].values()
     except (ValueError, RecursionError):
         value = text
     return parse_per_world(value if isinstance(value, int | float | str | list | dict) else text)

@@ -1,7 +1,5 @@
 """marl envs, marl check and marl report, which need no torch."""
 
-from pathlib import Path
-
 from marl import testing
 from marl.cli.commands import Check, Envs, Report
 from marl.cli.flags import env_args
@@ -45,8 +43,7 @@ def run_report(options: Report) -> int:
     from marl.report.page import report_on  # matplotlib is slow to load.
     from marl.report.verdict import text_tables
 
-    out, save = (Path(path).expanduser() if path else None for path in (options.out, options.save))
-    runs = [Path(run).expanduser() for run in options.runs]
+    runs, out, save = options.runs, options.out or None, options.save or None
     page, comparison = report_on(runs, out, save, options.metric, options.minimise, options.x)
     if comparison is not None:
         for title, (head, rows) in text_tables(comparison).items():

@@ -27,7 +27,7 @@ _SOURCES = {
 
 
 def run_eval(options: Eval) -> int:
-    picture = None if options.plot is None else Path(options.plot).expanduser()
+    picture = None if options.plot is None else Path(options.plot)
     if picture:
         from marl.report.lineages import picture_kind, plot_lives  # matplotlib is slow to load.
 

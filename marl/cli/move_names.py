@@ -23,7 +23,8 @@ def ask_for_move(names: Mapping[int, str]) -> int | None:
     print(_listed(moves, _MOST_LISTED))
     while True:
         try:
-            typed = input("Your move: ").strip()
+            # A file of moves that is piped in may begin with a byte order mark.
+            typed = input("Your move: ").removeprefix("\ufeff").strip()
         except EOFError:
             print()
             return None

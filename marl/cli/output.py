@@ -25,7 +25,7 @@ def ratings_table(ratings: Mapping[str, "Rating"]) -> Table:
     return table(
         ["player", "Elo", "95% interval", "games"],
         (
-            [name, f"{elo:.0f}", f"{elo.low:.0f} to {elo.high:.0f}", f"{elo.games:,}"]
+            [name, f"{elo:z.0f}", f"{elo.low:z.0f} to {elo.high:z.0f}", f"{elo.games:,}"]
             for name, elo in ratings.items()
         ),
     )

@@ -33,7 +33,7 @@ def run_record(options: Record) -> int:
     for name, mean in result.mean_return.items():
         wins = f", wins {percent(result.win_rate.get(name))}" if options.against else ""
         # A player of both sides of a zero-sum game would get rounding noise such as 4e-17.
-        show(f"{name}: mean return {number(round(mean, 12) + 0.0)}{wins}")
+        show(f"{name}: mean return {number(round(mean, 12))}{wins}")
     show(
         f"Added {result.episodes:,} games, {result.distinct_games:,} of them distinct, to "
         f"{options.out}. Next: marl imitate {shlex.quote(options.out)}"

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from marl.algorithms import PATHS, find_algorithm, table_of
 from marl.algorithms.base import Algorithm
 from marl.cli.commands import OnEnv, Resume
-from marl.cli.flags import Flag, Parser, env_args, flags_of, pairs, parse
+from marl.cli.flags import Flag, Parser, env_args, flags_of, list_items, pairs, parse
 from marl.errors import MarlError, SettingsError
 from marl.runs.config_reading import EXPLORATION, ConfigFile, explores, takes_code
 from marl.runs.plan import (
@@ -28,7 +28,6 @@ from marl.runs.plan import (
     default_exploration,
     make_plan,
 )
-from marl.runs.run_config import RunConfig
 from marl.settings.base import hints, spelled
 from marl.settings.exploration import EpsilonGreedy
 from marl.settings.net import Net, own_net
@@ -39,7 +38,6 @@ if TYPE_CHECKING:
     from marl.league.league import League
     from marl.training.trainer import Trainer
 
-_TOP_RATINGS = 10
 LEAGUE_REFUSALS = {
     flag: f"{flag} is a flag of `marl league`, not of `marl train`"
     for flag in map(spelled, LEAGUE_ONLY)
@@ -162,7 +160,7 @@ def flat_setting(flag: Flag, typed: Any) -> tuple[str, Any]:
         return flag.name, pairs(flag.name, typed)
     if not flag.item:
         return flag.name, typed
-    words = [word for item in typed for word in item.strip("[]").split(",") if word]
+    words = list_items(typed)
     takes_mapping = any(typing.get_origin(choice) is dict for choice in flag.choices)
     if takes_mapping and words and all("=" in word for word in words):
         return flag.name, dict(word.split("=", 1) for word in words)
@@ -277,6 +275,7 @@ def exit_status(stop: KeyboardInterrupt | SystemExit) -> int:
 
 def _summarise(league: "League") -> None:
     from marl.cli.output import ratings_table, show
+    from marl.report.leaders import leaders
     from marl.terminal import table
 
     ratings, strength = league.ratings(), league.strength
@@ -284,9 +283,8 @@ def _summarise(league: "League") -> None:
         show("", f"{strength.title}:", table(*strength.table()))
     if strength.history or not league.no_winner:
         show("", *strength.findings(ratings))
-    rated = [(name, rating) for name, rating in ratings.items() if rating.games]
-    if rated:
-        show("", ratings_table(dict(sorted(rated, key=lambda pair: -pair[1])[:_TOP_RATINGS])), "")
+    if listed := leaders(league._scheme.pool, ratings):
+        show("", ratings_table(listed), "")
     elif league.pairings:
         show("", *str(league.pairings).splitlines(), "")
     elif league.no_winner:
@@ -298,32 +296,15 @@ def _summarise(league: "League") -> None:
     )
 
 
-def _chosen_config(plan: Plan) -> RunConfig:
-    """As the run itself would complete it."""
-    from marl.training.defaults import with_surveyed_defaults
-    from marl.worlds import EnvSource
-
-    config, given = plan.run_config, plan.arguments
-    if config.run.start_from:
-        from marl.training.launch import with_stored_net
-
-        config = with_stored_net(config, "net" in given)
-    if config.league:
-        from marl.league.defaults import with_league_defaults
-
-        return with_league_defaults(config, given, has_opponents=bool(config.opponents))[0]
-    source = EnvSource(config.env, config.env_args, config.mask)
-    return with_surveyed_defaults(config, source, given)
-
-
 def _print_config(plan: Plan) -> None:
     from marl.cli.output import stdout_kept_clean
+    from marl.league.planned_config import planned_config
     from marl.runs.config_file import config_text
 
     config, given = plan.run_config, plan.arguments
     try:
         with stdout_kept_clean():
-            config = _chosen_config(plan)
+            config = planned_config(plan)
     except MarlError as error:
         warnings.warn(f"nothing can be chosen for the env: {error}", stacklevel=1)
     text = config_text(config)

@@ -261,3 +261,8 @@ def test_openspiels_moves_are_told_where_the_game_hides_none(play, game, told):
     pytest.importorskip("pyspiel")
     shown = play("q\n", f"random --env openspiel/{game} --as player_1")
     assert ("player_0 plays" in shown) == told != ("player_0 moves." in shown)
+
+
+def test_moves_may_be_piped_in_from_a_file_saved_on_windows(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeff1\r\n0\r\n"))
+    assert ask_for_move({0: "0", 1: "1"}) == 1

@@ -234,3 +234,19 @@ def test_the_manuals_examples_resolve(cli):
     assert cli("league --config c.toml --print-config").toml["league"]["capacity"] == 4
     for line in re.search(r"(?s)```sh\n(.*?)```", DOCS)[1].splitlines():
         assert cli(f"{line.removeprefix('marl ')} --print-config").toml["env"] == line.split()[2]
+
+
+@pytest.mark.parametrize(
+    ("typed", "items"),
+    [
+        *((typed, ("a", "b")) for typed in (["a", "b"], ["a,b"], ["[a, b]"], ["[a,", "b]"])),
+        *(([text], (text,)) for text in ("hp[0]", "[ab]_[01]", "at[1,2]", "a,folder")),
+    ],
+)
+def test_only_a_lists_own_brackets_and_commas_are_dropped(cli, typed, items):
+    Path("a,folder").mkdir()
+    assert read("train", ["x", "--log-infos", *typed]).run_config.run.log_infos == items
+
+
+def test_an_env_arg_has_no_comment():
+    assert read("train", ["x", "--env-arg", "key=3#a"]).run_config.env_args == {"key": "3#a"}
