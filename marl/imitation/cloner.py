@@ -29,23 +29,23 @@ from marl.policies.tensors import tensor
 
 _DEFAULT_STEPS = 2_000_000
 _COPIES = 3
-"""Of a window's rows, at the peak: as they are read, joined and standardised."""
+"""Copies of a window's rows in memory at the peak: as read, joined and standardised."""
 _FORWARD_ROWS = 2048
 _SAMPLE_ROWS = 32_768
 """Enough to standardise the inputs by."""
 _ROWS_PER_TESTED_ROW = 5
-"""Fitted between two tests. A test then takes under a tenth of the time."""
+"""Rows to fit between two tests. A test then takes under a tenth of the time."""
 _FEWEST_STEPS_PER_TEST = 25
 _FEWEST_STEPS_PER_VALUATION = 100
 """The returns and the memory's states of a small window are not renewed at every pass."""
 _PATIENCE = 1000
 """Gradient steps without progress on the held-out games, after which the rate starts to fall."""
 _COOLING_SHARE = 0.4
-"""Of all steps, those in which the rate falls."""
+"""The share of all steps in which the learning rate falls."""
 _PROGRESS = 0.005
-"""In nats: less than this is none."""
+"""The least fall of the held-out loss, in nats, that counts as progress."""
 _NARROWEST = math.log(0.05)
-"""A script is exact, but a Gaussian that narrow would leave fine-tuning nothing to try."""
+"""The lowest log std. A bot is exact, but fine-tuning needs some noise to learn from."""
 _CLOSE = 0.1
 """A real number agrees within this distance. Both are in units of half the space's width."""
 
@@ -64,13 +64,14 @@ class Cloner(Learner[Algorithm]):
         self._settings, self.step = settings, self.gradient_step(policy)
         room = settings.memory * 2**20 // _COPIES
         self._fitted = Windows(fitted, policy, room * 3 // 4, settings.skip_illegal)
-        self._held_out = Windows(held_out, policy, room // 4, settings.skip_illegal)
-        self._rows = count_decisions(fitted)
+        tested = held_out or fitted
+        self._held_out = Windows(tested, policy, room // 4, settings.skip_illegal)
+        self._rows, self._tested_rows = count_decisions(fitted), count_decisions(tested)
         self.sizes = {"decisions": self._rows, "held_out_decisions": count_decisions(held_out)}
         self.target = settings.steps or max(_DEFAULT_STEPS, self._rows)
         """The decisions at which it stops. This falls when the held-out games stop improving."""
         self._test_every = max(
-            min(_ROWS_PER_TESTED_ROW * count_decisions(held_out), self.target // 4),
+            min(_ROWS_PER_TESTED_ROW * self._tested_rows, self.target // 4),
             _FEWEST_STEPS_PER_TEST * settings.batch_size,
         )
         self.best: dict[str, float] = {}
@@ -111,7 +112,7 @@ class Cloner(Learner[Algorithm]):
         """One pass, or no end of them if it holds all rows. Yields each step's learning rate."""
         policy, settings, valued_at = self.policy, self._settings, -math.inf
         if not self.step.count:
-            self._take_measure(window)
+            self._before_first_step(window)
         window = at_legal_actions(self, window)
         self._prepared = PreparedPolicy.of(self, self.step, window)
         for _ in itertools.count() if len(window) == self._rows else range(1):
@@ -128,8 +129,8 @@ class Cloner(Learner[Algorithm]):
                 yield lr
         self._prepared = None
 
-    def _take_measure(self, window: Batch) -> None:
-        """Of the inputs and the returns, before the first step."""
+    def _before_first_step(self, window: Batch) -> None:
+        """Set the normalisers of the inputs and the returns, and warn of unfit targets."""
         sample = window[self.rng.permutation(len(window))[:_SAMPLE_ROWS]]
         self.observe_inputs(sample)
         self.policy.value_normaliser.guess(
@@ -222,7 +223,7 @@ class Cloner(Learner[Algorithm]):
             errors.append(returns[-1] - values[index])
         test = dict(zip(("agreement", "held_out_loss"), sums[1:] / max(sums[0], 1), strict=True))
         if self._settings.skip_illegal:
-            test["illegal"] = 1 - sums[0] / self.sizes["held_out_decisions"]
+            test["illegal"] = 1 - sums[0] / self._tested_rows
         variance, error = np.concatenate(returns).var(), np.square(np.concatenate(errors)).mean()
         if variance > 1e-24 and np.isfinite(error):
             test["explained_variance"] = 1 - error / variance

@@ -119,14 +119,15 @@ def _cloner(name: str, lives: list[Selection], net: Net, options: ImitationSetti
     fitted, held_out = hold_out(lives, options.held_out, options.seed)
     if not held_out:
         warnings.warn(
-            f"{name!r} has only one distinct game, so none is held out to test it on",
+            f"{name!r} has only one distinct game, so none is held out, and its agreement and "
+            "losses are those on the game that it is fitted to",
             stacklevel=3,
         )
     sizes = info_sizes(net, info_example(lives, list(net.info_keys)))
     spaces, net = lives[0].spaces, dataclasses.replace(net, info_keys=sizes or ())
     policy = Policy(spaces.obs.space, spaces.action.space, net, seed=options.seed)
     policy.to(Devices(options.device, Communicator()).for_network(policy))
-    return Cloner(name, policy, options, fitted, held_out or fitted)
+    return Cloner(name, policy, options, fitted, held_out)
 
 
 def _fit(

@@ -373,6 +373,7 @@ def test_games_of_an_env_object_give_a_run_that_asks_for_its_env(tmp_path):
         env.step(dict.fromkeys(env.agents, 1))
     with pytest.warns(UserWarning, match="only one distinct game"):
         run = marl.imitate(tmp_path / "games", out=tmp_path / "run", steps=10)
+    assert run.metrics[-1]["policy/main/held_out_decisions"] == 0
     assert marl.evaluate(Signs, run, episodes=2).episode_return == {"main": 11}
     with pytest.raises(marl.SettingsError, match="give it again with --env"):
         run.evaluate()
