@@ -53,9 +53,7 @@ def check_env(
         # First, since a copy in this process could block the trial's, even once it is closed.
         few, patience = min(int(ticks), _SHARING_TICKS), timeout or math.inf
         verdict = try_env(subject.source, few, int(seed), seconds=math.inf, timeout=patience)
-    named = "env" if subject.reference is None else repr(subject.reference)
-    arguments = f"{named}, {dict(env_args)!r}" if env_args else named
-    plan = _Plan(subject.name, arguments, int(ticks), int(seed), verdict, timeout)
+    plan = _Plan(subject.name, _arguments(subject), int(ticks), int(seed), verdict, timeout)
     if timeout is None:
         return _Check(plan, env, env_args).run()
     job = partial(_check_in_child, plan, subject.made)
@@ -83,6 +81,15 @@ def require_run_settings(ticks: Any, seed: Any) -> None:
         raise SettingsError(f"ticks must be a whole number of at least 1, not {ticks!r}")
     if not isinstance(seed, Integral) or not 0 <= int(seed) < SEEDS:
         raise SettingsError(f"seed must be a whole number from 0 to 2**31 - 1, not {seed!r}")
+
+
+def _arguments(subject: Subject) -> str:
+    source = subject.source
+    named = "env" if subject.reference is None else repr(subject.reference)
+    if source.mask and subject.reference:
+        mask = repr(source.mask.given) if isinstance(source.mask.given, str) else "mask"
+        named = f"marl.worlds.EnvSource({named}, mask={mask})"
+    return f"{named}, {source.args!r}" if source.args else named
 
 
 @dataclass

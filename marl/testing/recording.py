@@ -45,7 +45,7 @@ def record_episode(
     keys = [infos] if isinstance(infos, str) else list(infos)
     if not all(isinstance(key, str) for key in keys):
         raise SettingsError(f"infos must be keys such as ('energy',), not {infos!r}")
-    path = Path(path)
+    path = Path(path).expanduser()
     if path.exists() and not overwrite:
         raise StorageError(f"{path} exists; pass overwrite=True to record it anew")
     seen: set[str] = set()
@@ -81,7 +81,7 @@ def assert_same_episode(
     __tracebackhide__ = True
     if not tolerance >= 0:
         raise SettingsError(f"tolerance must be at least 0, not {tolerance!r}")
-    header, ticks = _read(Path(path))
+    header, ticks = _read(Path(path).expanduser())
     subject = Subject(env, env_args)
     with subject.open() as run:
         seed, tick = header["seed"], -1
@@ -207,10 +207,13 @@ def _difference(old: Any, new: Any, tolerance: float, where: str) -> str | None:
 
 def _read(path: Path) -> tuple[Json, list[Json]]:
     try:
-        header, *ticks, footer = (json.loads(line) for line in path.read_text().splitlines())
+        lines = filter(str.strip, path.read_text("utf-8-sig").splitlines())
+        header, *ticks, footer = map(json.loads, lines)
         known, version = header["format"] == _FORMAT, header["version"]
     except FileNotFoundError:
         raise StorageError(f"there is no recording {path}; make it with record_episode") from None
+    except UnicodeDecodeError:
+        raise StorageError(f"the recording {path} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise StorageError(f"{path} is not a readable recording: {error}") from error
     if not known or version not in (1, _VERSION):

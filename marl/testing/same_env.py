@@ -187,7 +187,7 @@ def _alike(runs: list[EnvCopy]) -> list[EnvCopy]:
     if in_turns[0] != in_turns[1]:
         index = in_turns.index(True)
         if getattr(runs[index].env, "metadata", {}).get("is_parallelizable"):
-            runs[index] = EnvCopy(aec_to_parallel(runs[index].env))
+            runs[index] = EnvCopy(aec_to_parallel(runs[index].env), runs[index].mask)
     return runs
 
 

@@ -92,7 +92,7 @@ class EnvCopy:
     """One copy of the env. Its own errors pass through; a Fault means that it broke its API."""
 
     def __init__(self, env: Any, mask: MaskChoice | None = None, watch: Watcher = bool) -> None:
-        self.env, self._before_call = env, watch
+        self.env, self.mask, self._before_call = env, mask, watch
         self.oddities: list[Oddity] = []
         """Oddities that no frame shows. The checker empties the list."""
         self.samples: dict[int, list[Any]] = {}

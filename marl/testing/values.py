@@ -20,7 +20,7 @@ _ARRAY_SPACES = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.Mul
 def as_numbers(value: Any) -> np.ndarray[Any, Any] | None:
     try:
         array = np.asarray(value)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RuntimeError):  # The last from a tensor with a gradient.
         return None
     return array if array.dtype.kind in "biuf" else None
 
@@ -122,6 +122,8 @@ def fingerprint(value: Any) -> str:
     elif isinstance(value, list | tuple | np.ndarray):
         parts = value.flat if isinstance(value, np.ndarray) else value
         content = repr([fingerprint(part) for part in parts]).encode()
+    elif hasattr(value, "__array__") and (array := as_numbers(value)) is not None:
+        return fingerprint(array)  # A tensor of torch or JAX.
     else:
         return type(value).__name__  # Its repr may hold an address, which differs between runs.
     return hashlib.sha256(content).hexdigest()[:16]

@@ -304,3 +304,31 @@ def test_our_own_envs_pass(env):
 def test_bad_settings_are_refused(settings):
     with pytest.raises(SettingsError, match=next(iter(settings))):
         check_env(Pond, **settings)
+
+
+class Tensor:
+    """As torch's and JAX's are: numbers, but no numpy array."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+
+@pytest.mark.parametrize(("plant", "faults"), [(None, []), ("ignored seed", ["ignored-seed"])])
+def test_observations_that_are_tensors_must_repeat_too(plant, faults):
+    class OfTensors(Pond):
+        def observe(self, agent):
+            return Tensor(super().observe(agent))
+
+    assert [fault.kind for fault in check_env(OfTensors(plant), ticks=10).faults] == faults
+
+
+def test_a_replay_has_the_mask_and_the_arguments_of_its_check():
+    source = marl.worlds.EnvSource(Pond, {"plant": "bounds"}, mask="legal")
+    (finding, *_) = check_env(source, ticks=10).faults
+    called = []
+    replay = finding.replay.replace("marl.testing.check_env", "call")
+    eval(replay, {"marl": marl, "call": lambda *given, **_: called.extend(given)})
+    assert (called[0].mask.given, called[1]) == ("legal", {"plant": "bounds"})

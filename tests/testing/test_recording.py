@@ -118,3 +118,14 @@ def test_a_damaged_file_is_an_error_and_no_pass(pond, spoil, words):
 def test_a_missing_file_is_an_error_and_no_pass(tmp_path):
     with pytest.raises(StorageError, match="make it with record_episode"):
         assert_same_episode(Pond, tmp_path / "none.jsonl")
+
+
+def test_a_recording_that_an_editor_saved_is_the_same_or_told_its_encoding(pond):
+    text = pond.read_text()
+    pond.write_bytes(f"{text}\n \n".replace("\n", "\r\n").encode("utf-8-sig"))
+    assert_same_episode(Pond, pond)
+    with pytest.raises(AssertionError, match="reward was"):
+        assert_same_episode(Pond, pond, {"plant": "nan reward"})
+    pond.write_bytes(text.encode("utf-16"))
+    with pytest.raises(StorageError, match="save it as UTF-8"):
+        assert_same_episode(Pond, pond)

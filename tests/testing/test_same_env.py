@@ -11,6 +11,7 @@ from pettingzoo.utils.conversions import parallel_to_aec
 
 from marl.errors import SettingsError
 from marl.testing import assert_same_env
+from marl.worlds import EnvSource
 
 
 class Count(ParallelEnv):
@@ -116,3 +117,13 @@ def test_one_object_is_not_compared_with_itself():
     env = Count()
     with pytest.raises(SettingsError, match="factory"):
         assert_same_env(env, env)
+
+
+def test_a_mask_of_ones_own_holds_in_an_env_that_is_played_in_rounds():
+    def mask(obs):
+        return np.array([1, 0, 0], np.int8)
+
+    in_turns = EnvSource(lambda: parallel_to_aec(Count()), mask=mask)
+    assert_same_env(in_turns, EnvSource(Count, mask=mask), ticks=8)
+    with pytest.raises(AssertionError, match="action mask"):
+        assert_same_env(in_turns, Count, ticks=8)
