@@ -88,10 +88,6 @@ def _random_games(worlds: Worlds, max_ticks: int | None) -> Findings:
     tick, length, truncated = worlds.advance(NO_WORLDS, [], _ONLY_WORLD, _ONLY_WORLD), 0, 0
     dead, pays_the_dead = set[Hashable](), False
     while True:
-        if worlds.teams:
-            pays_the_dead |= any(agent in dead for _, agent, _ in tick.strays)
-            for group in tick.groups:
-                dead.update(identify(worlds, group, (group.flags & ENDED).nonzero()[0], True)[0])
         orders, length = random_orders(worlds, tick, rng), length + 1
         movers.append(sum(len(order.slot) for order in orders))
         agents.append(sum(int((group.flags & ENDED == 0).sum()) for group in tick.groups))
@@ -111,8 +107,13 @@ def _random_games(worlds: Worlds, max_ticks: int | None) -> Findings:
         ):
             return
         tick = worlds.advance(_ONLY_WORLD, orders, NO_WORLDS, NO_WORLDS)
+        if worlds.teams:
+            pays_the_dead |= any(agent in dead for _, agent, _ in tick.strays)
+            for group in tick.groups:
+                dead.update(identify(worlds, group, (group.flags & ENDED).nonzero()[0], True)[0])
         if len(tick.done) or length == max_ticks:
             endings = (group.flags & (TERMINATED | TRUNCATED) for group in tick.groups)
             truncated += not len(tick.done) or any(TRUNCATED in flags for flags in endings)
             lengths, length = [*lengths, length], 0
+            dead.clear()
             tick = worlds.advance(NO_WORLDS, [], _ONLY_WORLD, np.array([len(lengths) + 1]))

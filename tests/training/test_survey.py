@@ -13,7 +13,7 @@ from marl.training.survey import survey
 from marl.worlds import EnvSource
 from marl.worlds.child import attempts
 from tests.league.sticks import Sticks
-from tests.learners.tasks import Matching
+from tests.learners.tasks import Matching, Task
 from tests.training.envs import Arena
 
 
@@ -105,3 +105,32 @@ def test_a_fault_ends_it_in_silence_with_what_was_seen(fault, capfd):
     task = surveyed(Faulty, {"fault": fault}, timeout=1 if fault == "hang" else 300)
     assert_found(task, agents=3, movers=3, team_size=2)
     assert not task.turn_based and capfd.readouterr() == ("", "")
+
+
+class Pensions(Task):
+    """Slot 0 dies in tick 2 of 4. `strays` says at which (episode, tick) its id is paid."""
+
+    slots, ticks = 2, 4
+
+    def __init__(self, strays):
+        super().__init__()
+        self.strays, self.episode = strays, -1
+
+    def play(self, worlds, acted, actions, *dice):
+        tick = self.tick[worlds, None]
+        self.episode += int(tick.item() == 0)
+        return tick == 0, (tick == 2) & [True, False], 0, 0
+
+    def observe(self, worlds):
+        tick = super().observe(worlds)
+        if (self.episode, self.tick.item()) in self.strays:
+            tick.strays = [(0, "agent_0", 1.0)]
+        return tick
+
+
+@pytest.mark.parametrize(
+    ("when", "after_death"), [((0, 3), True), ((0, 4), True), ((1, 0), False), ((1, 1), False)]
+)
+def test_only_a_reward_after_a_death_in_the_same_episode_pays_the_dead(when, after_death):
+    task = survey(EnvSource(Pensions, {"strays": [when]}), RunSettings())
+    assert task.ticks == 4 and task.pays_the_dead == after_death
