@@ -132,7 +132,8 @@ class ActorTable:
         """Whether the controllers that are added from now on all keep their rows and infos."""
         self._greedy = greedy
         self._shared: dict[Hashable, Actor] = {}
-        self._explorers: dict[int, Explorer] = {}
+        self._explorers: dict[int, tuple[EpsilonGreedy, Explorer]] = {}
+        """By the id of the settings, which are kept so that no later ones can get that id."""
         self._leaders = np.zeros(0, np.int64)
         """For each controller, the first that shares its actor."""
 
@@ -167,7 +168,8 @@ class ActorTable:
                     f"EpsilonGreedy needs discrete actions, but {name!r} has {spaces.action.space}"
                 )
             # Shared, so that a per-episode draw is the same for every policy in the world.
-            controller.explorer = self._explorers.setdefault(id(exploration), Explorer(exploration))
+            pair = exploration, Explorer(exploration)
+            _, controller.explorer = self._explorers.setdefault(id(exploration), pair)
         if record or self.records_all:
             controller.keeps_infos = self.records_all
             info_columns = policy.layout.info_columns if isinstance(policy, Policy) else {}

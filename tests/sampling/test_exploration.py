@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import marl
+from marl.sampling.actor_table import ActorTable
 from marl.testing import Timeline
+from marl.worlds import Spaces
 from tests.learners.tasks import Matching
 from tests.policies.helpers import UNIT_BOX, Noise, collect, masked_noise, policy_for
 
@@ -133,3 +135,14 @@ def test_a_bad_draw_is_refused(drawn):
 def test_continuous_actions_are_refused():
     with pytest.raises(marl.SettingsError, match="needs discrete actions"):
         sampled(marl.EpsilonGreedy(0.1), lambda: Noise(action=UNIT_BOX), marl.Random())
+
+
+def test_settings_that_nobody_else_keeps_are_not_taken_for_each_other():
+    """As when an algorithm's `needs_exploration` makes them anew for each policy."""
+    actors, spaces = ActorTable(0), Spaces(UNIT_BOX, Noise().action)
+    epsilons = [number / 10 for number in range(10)]
+    added = [
+        actors.add("bot", ALWAYS_ZERO, spaces, exploration=marl.EpsilonGreedy(epsilon))
+        for epsilon in epsilons
+    ]
+    assert [controller.explorer.at_birth(None, None) for controller in added] == epsilons
