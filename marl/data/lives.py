@@ -65,7 +65,7 @@ class Lives:
         return len(self.life)
 
     def begin(self, seats: Array, controllers: Array | int) -> None:
-        if (needed := int(seats.max()) + 1) > len(self):
+        if (needed := seats.item(seats.argmax()) + 1) > len(self):
             length = needed + needed // 4
             for name in self._SAVED:
                 empty = -1 if name in ("controller", "row") else 0

@@ -9,6 +9,7 @@ import numpy as np
 
 from marl.data.batch import Array
 from marl.sampling.naming import Teams
+from marl.sampling.tick_kernels import episode_seed, finish_episodes, start_episodes
 from marl_envs.ticks import Tick
 
 LifeRecord = TypedDict(
@@ -94,31 +95,20 @@ class Episodes:
         self.spaces_of: dict[int, dict[int, str]] = {}
         self.totals = np.zeros(3)
         """Finished episodes, and their summed returns and ticks, since this was last cleared."""
-        self._keys = np.random.default_rng(seed).integers(2**31, size=2).tolist()
+        self._keys = tuple(np.random.default_rng(seed).integers(2**31, size=2).tolist())
 
     def start(self, worlds: Array) -> Array:
         """Begin an episode in each world. Returns their seeds."""
-        if not len(worlds):
-            return worlds
-        self.number[worlds] += 1
-        self.running[worlds] = True
-        self.ticks[worlds] = self.returns[worlds] = self.present[worlds] = False
-        self.fingerprints[worlds] = self.census[worlds] = 0
-        return self.seeds(worlds, self.number[worlds])
+        seeds = np.empty(len(worlds), np.int64)
+        by_world = self.number, self.running, self.ticks, self.fingerprints
+        columns = *by_world, self.returns, self.present, self.census
+        start_episodes(worlds, self.first_world, self.total_worlds, self._keys, columns, seeds)
+        return seeds
 
     def seeds(self, worlds: Array, numbers: Array | int) -> Array:
         places: Array = numbers * self.total_worlds + self.first_world + worlds
-        if len(places) <= _FEW_WORLDS:  # Python's ints are then several times as fast.
-            return np.array([self._mix(place) for place in places.tolist()], np.int64)
-        seeds: Array = self._mix(places)
+        seeds: Array = episode_seed(places, self._keys)
         return seeds
-
-    def _mix(self, mixed: Any) -> Any:
-        # Each step maps 31 bits to 31 bits one to one, so no two resets share a seed.
-        for key in self._keys:
-            mixed = ((mixed + key) % 2**31) * 0x45D9F3B % 2**31
-            mixed ^= mixed >> 15
-        return mixed
 
     def add_to_fingerprints(self, worlds: Array, slots: Array, rows: Array) -> None:
         """Hash a row per agent, with its slot and the tick. The order of agents does not matter."""
@@ -151,8 +141,7 @@ class Episodes:
             self.census = np.pad(self.census, ((0, 0), (0, extra), (0, 0)))
 
     def finish(self, worlds: Array) -> None:
-        self.running[worlds] = False
-        self.totals += len(worlds), self.returns[worlds].sum(), self.ticks[worlds].sum()
+        finish_episodes(worlds, self.running, self.returns, self.ticks, self.totals)
         for world in worlds.tolist() if self.lives or self.team_of else ():
             self.lives.pop(world, None)
             self.team_of.pop(world, None)
@@ -189,7 +178,6 @@ class Episodes:
             setattr(self, name, saved[name])
 
 
-_FEW_WORLDS = 8
 _SLOT_FACTOR, _TICK_FACTOR = np.int64(0x2545F4914F6CDD1D), np.int64(0x5851F42D4C957F2D)
 
 

@@ -10,7 +10,7 @@ from marl.sampling.assigners import Births, PolicyAssigner
 from marl.sampling.episodes import Episodes, LifeRecord
 from marl.sampling.life_log import LifeLog
 from marl.sampling.naming import Birth, Teams, identify
-from marl.sampling.team_log import Seated
+from marl.sampling.seated import Seated
 from marl.worlds.base import Worlds
 from marl_envs.ticks import BORN, TERMINATED, Group
 
@@ -41,7 +41,7 @@ class LifeCycle:
 
     def begin(self, groups: Sequence[Seated]) -> None:
         """Parents first, since one may itself be born in this tick, and in any group."""
-        waiting = [(each, (each.flags & BORN).nonzero()[0]) for each in groups if not each.steady]
+        waiting = [(seated, seated.born) for seated in groups]
         while waiting := [(seated, born) for seated, born in waiting if len(born)]:
             for place, (seated, born) in enumerate(waiting):
                 group, parents, later = seated.group, None, born[:0]
@@ -115,7 +115,7 @@ class LifeCycle:
     ) -> tuple[Array, Array]:
         """The controllers and the teams of newborns: their parents', or the assigner's."""
         group, lives, teams = seated.group, self.lives, self.teams
-        controllers, team = np.zeros((2, len(born)), np.int64)
+        controllers, team = np.zeros(len(born), np.int64), np.zeros(len(born), np.int64)
         rest: Array | slice = slice(None)
         if self.inherit and parents is not None:
             heirs = self._heirs(seated, parents)
@@ -175,10 +175,11 @@ class LifeCycle:
             agents, _ = identify(self.worlds, seated.group, born, ids=True)
             log.add(self.lives, self.actors, seated.seats[born], agents)
 
-    def end(self, seated: Seated, ended: Array, done: Array) -> None:
-        lives, seats = self.lives, seated.seats[ended]
+    def end(self, seated: Seated, done: Array) -> None:
+        lives, ended = self.lives, seated.ended
+        seats = seated.seats[ended]
         if self._keep_lives:
-            self._note_lives(seated, np.flatnonzero(ended & (seated.flags & BORN == 0)))
+            self._note_lives(seated, ended[seated.flags[ended] & BORN == 0])
         if self.teams is not None and self.assigner.reads_results:
             self.episodes.count_ends(
                 seated.group.world[ended], lives.team[seats], lives.born[seats]

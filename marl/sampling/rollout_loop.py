@@ -18,22 +18,18 @@ from marl.sampling.assigners import PolicyAssigner
 from marl.sampling.episodes import Episodes
 from marl.sampling.life_cycle import LifeCycle
 from marl.sampling.naming import Teams
-from marl.sampling.team_log import Seated
+from marl.sampling.seated import Seated, seat
 from marl.sampling.tick_kernels import count_lives, pay
 from marl.settings.per_policy import Naming
 from marl.settings.run import RunSettings
 from marl.worlds import EnvSource, States, open_worlds
 from marl.worlds.base import NO_WORLDS, Worlds
-from marl_envs.ticks import ACTS, ENDED, OBSERVED, TRUNCATED, Group, Orders, Tick
+from marl_envs.ticks import ACTS, ENDED, TRUNCATED, Group, Orders, Tick
 
 _PATIENCE = 20_000
 """Ticks in which no row closes, before we conclude that none ever will."""
 _DOUBT = 500
 """Such ticks before a warning. On a slow env, the error is many minutes away."""
-_ACTS, _ENDED = (np.arange(256) & flag != 0 for flag in (ACTS, ENDED))
-"""By the value of an entry's flags."""
-_PLAYING = bytes([ACTS | OBSERVED])
-"""The flags of a life that goes on and must act. Bytes compare faster than small arrays do."""
 
 
 @dataclass(slots=True)
@@ -76,6 +72,7 @@ class RolloutLoop:
         keep_lives: bool = False,
     ) -> None:
         self.worlds, self.episodes, self.teams = worlds, episodes, teams
+        self._named_teams = teams or Teams(None, ())
         self._count = len(episodes.number)
         self.actors = ActorTable(episodes.seed, self._count, rank, greedy=greedy)
         self.lives = self.actors.lives
@@ -154,15 +151,13 @@ class RolloutLoop:
                 episodes.add_to_fingerprints(world, slot, action)
         self.movers = []
 
-        stepping = episodes.running.nonzero()[0]
+        stepping, resetting, seeds = episodes.running.nonzero()[0], NO_WORLDS, NO_WORLDS
         if len(stepping) < self._count:
             resetting = self.assigner.admit((~episodes.running).nonzero()[0])
-        else:
-            resetting = stepping[:0]
+            seeds = episodes.start(resetting)
+            self.history.start(resetting, seeds)
         episodes.ticks[stepping] += 1
         self.env_steps += len(stepping)
-        seeds = episodes.start(resetting)
-        self.history.start(resetting, seeds)
         capped = NO_WORLDS
         if self._max_ticks is not None:
             capped = stepping[episodes.ticks[stepping] >= self._max_ticks]
@@ -187,28 +182,29 @@ class RolloutLoop:
             group, flags = seated.group, seated.flags
             infos = None if group.infos is None else objects(group.infos)
             seen = Observations(seated.spaces, lives, seated.seats, group.obs, group.mask, infos)
-            acts, ended = _ACTS.take(flags), _ENDED.take(flags)
             for controller in self.actors.recording:
                 if controller.spaces == seated.spaces:
                     self._record(controller, seated, seen)
                     if self.on_infos and infos is not None:
                         own = lives.controller[seated.seats] == controller.number
                         if own.any():
-                            self.on_infos(controller, infos[own & (acts | ended)].tolist())
+                            self.on_infos(
+                                controller, infos[own & (flags & (ACTS | ENDED) != 0)].tolist()
+                            )
             if self.life_cycle.inherit:
-                self.life_cycle.count_population(lives.controller[seated.seats[~ended]])
-            if len(moving := seen if seated.steady else seen.pick(acts)):
+                self.life_cycle.count_population(lives.controller[seated.seats[flags & ENDED == 0]])
+            if acting := len(seated.acting):
+                moving = seen if acting == len(flags) else seen.take(seated.acting)
                 self.movers.append(Movers(group.kind, moving))
-            if not seated.steady and np.count_nonzero(ended):
-                self.life_cycle.end(seated, ended, tick.done)
+            if len(seated.ended):
+                self.life_cycle.end(seated, tick.done)
         self.life_cycle.finish_tick(tick.done)
 
         if len(tick.done):
-            teams = self.teams or Teams(None, ())
             self.assigner.finish(
                 tick.done,
                 lambda world: episodes.describe(
-                    world, teams, tick, cut=capped is not None and bool(capped[world])
+                    world, self._named_teams, tick, cut=capped is not None and bool(capped[world])
                 ),
             )
             episodes.finish(tick.done)
@@ -232,10 +228,7 @@ class RolloutLoop:
         flags = group.flags
         if capped is not None:
             flags = np.where(capped[group.world], flags & (0xFF ^ ACTS) | TRUNCATED, flags)
-        # Slot-major, so that a growing population only appends seats.
-        seats = group.slot.astype(np.int64) * self._count + group.world
-        steady = len(flags) > 0 and not flags.tobytes().strip(_PLAYING)
-        return Seated(group, self.worlds.kinds[group.kind], seats, flags, steady)
+        return seat(group, self.worlds.kinds[group.kind], flags, self._count)
 
     def _pay(self, tick: Tick, groups: Sequence[Seated]) -> Array:
         """Add the tick's rewards to lives and episodes. Returns them as [worlds, teams]."""

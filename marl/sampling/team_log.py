@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,9 @@ from marl.data.batch import Array
 from marl.data.lives import Lives, grown
 from marl.data.team_records import Members, TeamRecords
 from marl.sampling.episodes import Episodes
+from marl.sampling.seated import Seated
 from marl.worlds import Spaces, States
-from marl_envs.ticks import BORN, ENDED, OBSERVED, TRUNCATED, Group, Tick
+from marl_envs.ticks import BORN, ENDED, OBSERVED, TRUNCATED, Tick
 
 _COLUMNS: dict[str, Any] = {
     "reward": np.float64,
@@ -21,18 +21,6 @@ _COLUMNS: dict[str, Any] = {
 }
 TEAM_BITS = 24
 """The low bits of a record's `game`. The others hold episode * worlds + world."""
-
-
-@dataclass(slots=True)
-class Seated:
-    """A group of a tick, with its agents' places in the table of lives."""
-
-    group: Group
-    spaces: Spaces
-    seats: Array
-    flags: Array
-    steady: bool
-    """Whether all of them act, and none is born. Such a tick needs far fewer calls of numpy."""
 
 
 class TeamLog:

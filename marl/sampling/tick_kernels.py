@@ -1,15 +1,81 @@
-"""The bookkeeping of a tick's entries, compiled.
+"""The bookkeeping of a tick, compiled.
 
-A call of numpy costs as much for one agent as for hundreds, and these would take sixty calls.
-Each function has a tick's entries as `seats` and `flags`, and then columns of `Lives`.
+A call of numpy costs as much for one agent as for hundreds, and these would take a hundred calls.
+Each function takes a tick's entries or worlds, and then columns of `Lives` or `Episodes`.
 """
 
+from typing import Any
+
 from marl.data.batch import Array
-from marl_envs.compiled import kernel
+from marl_envs.compiled import helper, kernel
 from marl_envs.ticks import ACTS, BORN, ENDED, OBSERVED, TERMINATED, TRUNCATED
 
 _checked = kernel(boundscheck=True, _nrt=False, no_cfunc_wrapper=True)
 """Seats come from the env's slots, so they are not trusted."""
+
+
+@helper
+def episode_seed(place: Any, keys: tuple[int, int]) -> Any:
+    """Each step maps 31 bits to 31 bits one to one, so no two places share a seed."""
+    for key in keys:
+        place = ((place + key) % 2**31) * 0x45D9F3B % 2**31
+        place ^= place >> 15
+    return place
+
+
+@_checked
+def start_episodes(
+    worlds: Array,
+    first_world: int,
+    total_worlds: int,
+    keys: tuple[int, int],
+    columns: tuple[Array, Array, Array, Array, Array, Array, Array],
+    seeds: Array,
+) -> None:
+    """Clear these worlds' columns for their next episodes, and fill in `seeds`."""
+    number, running, ticks, fingerprints, returns, present, census = columns
+    for place in range(len(worlds)):
+        world = worlds[place]
+        number[world] += 1
+        running[world], ticks[world], fingerprints[world] = True, 0, 0
+        for team in range(returns.shape[1]):
+            returns[world, team], present[world, team] = 0.0, False
+            for part in range(census.shape[2]):
+                census[world, team, part] = 0
+        seeds[place] = episode_seed(number[world] * total_worlds + first_world + world, keys)
+
+
+@_checked
+def finish_episodes(
+    worlds: Array, running: Array, returns: Array, ticks: Array, totals: Array
+) -> None:
+    for world in worlds:
+        running[world] = False
+        totals[0] += 1
+        totals[2] += ticks[world]
+        for team in range(returns.shape[1]):
+            totals[1] += returns[world, team]
+
+
+@_checked
+def sort_entries(
+    worlds: Array, slots: Array, flags: Array, num_worlds: int, found: Array
+) -> tuple[int, int, int]:
+    """Fill the rows of `found`: the seats, then the entries that are born, act and end.
+
+    Returns the lengths of the last three.
+    """
+    born, acting, ended = 0, 0, 0
+    for entry in range(len(flags)):
+        # Slot-major, so that a growing population only appends seats.
+        found[0, entry] = slots[entry] * num_worlds + worlds[entry]
+        if flags[entry] & BORN:
+            found[1, born], born = entry, born + 1
+        if flags[entry] & ACTS:
+            found[2, acting], acting = entry, acting + 1
+        if flags[entry] & ENDED:
+            found[3, ended], ended = entry, ended + 1
+    return born, acting, ended
 
 
 @_checked

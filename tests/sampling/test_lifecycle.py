@@ -176,3 +176,9 @@ def test_a_worlds_seed_does_not_depend_on_how_many_are_reset_with_it():
     episodes, worlds = Episodes(20, 3, 40, seed=5), np.arange(20)
     alone = [episodes.seeds(worlds[world : world + 1], 7).item() for world in worlds]
     assert alone == episodes.seeds(worlds, 7).tolist()
+
+
+def test_an_episode_starts_with_the_seed_that_was_foretold():
+    episodes, worlds = Episodes(20, 3, 40, seed=5), np.arange(0, 20, 3)
+    for number in range(3):
+        assert episodes.start(worlds).tolist() == episodes.seeds(worlds, number).tolist()
