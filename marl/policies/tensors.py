@@ -12,7 +12,7 @@ from torch import Tensor
 from marl.data.batch import Array
 from marl.kernels import check_shape, gate
 from marl.settings.net import Net, has_own_code
-from marl.worlds.codecs import ObsCodec, Path, field
+from marl.worlds.codecs import CHOICES, ObsCodec, Path, field
 
 FAR = 1e4
 """What an infinite observation becomes for a network that does not standardise it."""
@@ -126,17 +126,19 @@ class FlatParts:
     """Choices are one-hot. Kernels and statistics read the row in numpy, and networks in torch."""
 
     def __init__(self, leaves: Sequence[tuple[Path, Space[Any]]], net: Net) -> None:
-        self._leaves = leaves
+        self._leaves = [(path, leaf, _width(leaf)) for path, leaf in leaves]
         self._capped = any(caps_infinity(leaf, net) for _, leaf in leaves)
         self._named = [(input_name("obs", path), leaf) for path, leaf in leaves]
 
     def needs_scaling(self, mode: str) -> list[Array]:
-        return [_needs_scaling(leaf, mode) for _, leaf in self._leaves]
+        return [_needs_scaling(leaf, mode) for _, leaf, _ in self._leaves]
 
     def flatten(self, frames: Sequence[Array], extras: Sequence[Array]) -> Array:
         """[rows, width], not yet standardised."""
         columns = [
-            _flatten(field(obs, path), leaf) for obs in frames for path, leaf in self._leaves
+            _flatten(field(obs, path), leaf, width)
+            for obs in frames
+            for path, leaf, width in self._leaves
         ]
         if self._capped:
             columns = [np.where(np.isinf(part), np.copysign(FAR, part), part) for part in columns]
@@ -179,9 +181,9 @@ def _sizes(leaf: spaces.Discrete | spaces.MultiDiscrete) -> Array:
     return np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec).astype(np.int64)
 
 
-def _flatten(values: Array, leaf: Space[Any]) -> Array:
-    if not isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-        return values.reshape(len(values), _width(leaf))
+def _flatten(values: Array, leaf: Space[Any], width: int) -> Array:
+    if not isinstance(leaf, CHOICES):
+        return values.reshape(len(values), width)
     options, sizes = values.astype(np.int64) - np.asarray(leaf.start, np.int64), _sizes(leaf)
     return one_hot(options.reshape(len(values), len(sizes)), sizes)
 

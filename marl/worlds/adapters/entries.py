@@ -24,16 +24,18 @@ FEW = 8
 
 
 class AgentList:
-    """Ids and slots, in order of birth."""
+    """The agents of one kind in one world, in order of birth, as columns of a Group."""
 
-    def __init__(self) -> None:
+    def __init__(self, world: int) -> None:
+        self._world = world
         self.ids: list[Hashable] = []
-        self.slots = array("q")
+        self.slots, self.worlds = array("q"), array("q")
         self._getter: Any = None
 
     def add(self, agent: Hashable, slot: int) -> None:
         self.ids.append(agent)
         self.slots.append(slot)
+        self.worlds.append(self._world)
         self._getter = None
 
     def remove(self, agents: dict[Hashable, int]) -> list[int]:
@@ -47,6 +49,7 @@ class AgentList:
             stays = [agent not in agents for agent in self.ids]
             self.ids = list(compress(self.ids, stays))
             self.slots = array("q", compress(self.slots, stays))
+        del self.worlds[len(self.ids) :]
         self._getter = None
         return freed
 
@@ -87,12 +90,11 @@ class Entries:
     def __init__(self, kind: int, pair: Spaces, keep_infos: bool) -> None:
         self.kind = kind
         self.pair = pair
-        self.worlds: list[int] = []
-        self.counts: list[int] = []
         self.ids: list[Hashable] = []
-        self.slots = array("q")
+        self.slots, self.worlds = array("q"), array("q")
         self.flags = bytearray()
         self.rewards = array("d")
+        """Up to the last world that paid any."""
         self.paid = False
         """Whether any reward may be other than zero."""
         self.infos: list[dict[str, Any]] | None = [] if keep_infos else None
@@ -102,7 +104,6 @@ class Entries:
 
     def add(
         self,
-        world: int,
         members: AgentList,
         events: dict[Hashable, int],
         report: Report,
@@ -125,7 +126,7 @@ class Entries:
         if events:
             for index, event in members.positions(events):
                 flags[index] = event | flags[index] & (_PLAYING if event == BORN else OBSERVED)
-        self.add_lives(world, members, flags, report.rewards, report.infos)
+        self.add_lives(members, flags, report.rewards, report.infos)
         if values:
             codec, legal = self.pair.action, None
             if codec.mask_width:
@@ -134,31 +135,26 @@ class Entries:
         return acting
 
     def add_lives(
-        self,
-        world: int,
-        members: AgentList,
-        flags: bytes | bytearray,
-        rewards: ByAgent | None,
-        infos: ByAgent,
+        self, members: AgentList, flags: bytes | bytearray, rewards: ByAgent | None, infos: ByAgent
     ) -> None:
         """Every column but observations and masks."""
-        ids = members.ids
-        self.flags += flags
-        self.worlds.append(world)
-        self.counts.append(len(ids))
-        self.ids += ids
-        self.slots += members.slots
-        if not rewards:
-            self.rewards += _NO_REWARD * len(ids)
-        else:
-            self.paid = True
-            paid = members.values(rewards, 0.0)
+        if rewards:
+            self._fill_rewards()
+            self.paid, paid = True, members.values(rewards, 0.0)
             try:
-                self.rewards.frombytes(struct.pack(f"{len(ids)}d", *paid))
+                self.rewards.frombytes(struct.pack(f"{len(paid)}d", *paid))
             except (struct.error, OverflowError):
-                self.rewards.extend(map(as_reward, paid, ids))
+                self.rewards.extend(map(as_reward, paid, members.ids))
+        self.flags += flags
+        self.ids += members.ids
+        self.slots += members.slots
+        self.worlds += members.worlds
         if self.infos is not None:
             self.infos += map(copy_info, members.values(infos))
+
+    def _fill_rewards(self) -> None:
+        if unpaid := len(self.ids) - len(self.rewards):
+            self.rewards += _NO_REWARD * unpaid
 
     def add_parents(self, members: AgentList, parents: dict[Hashable, int]) -> None:
         """For the world that was added last."""
@@ -169,13 +165,14 @@ class Entries:
         flags = np.frombuffer(self.flags, np.uint8)
         count = len(flags)
         obs, mask = self.seen.arrays(count)
+        self._fill_rewards()
         parent = None
         if self.parents:
             parent = np.full(count, NO_PARENT)
             parent[list(self.parents)] = list(self.parents.values())
         return Group(
             kind=self.kind,
-            world=np.array(self.worlds, np.int64).repeat(self.counts),
+            world=np.frombuffer(self.worlds, np.int64),
             slot=np.frombuffer(self.slots, np.int64),
             flags=flags,
             reward=np.frombuffer(self.rewards, np.float64),

@@ -199,7 +199,7 @@ class TurnWorld(World):
                 codec = collected.pair.action
                 mask = self._masks.read(codec, mover, obs, infos) if codec.mask_width else None
                 collected.seen.add_one(len(collected.ids) + index, mover, obs, mask)
-            collected.add_lives(self.number, members, flags, paid, infos)
+            collected.add_lives(members, flags, paid, infos)
 
     def _layout_of(self, mover: Hashable, shared_flags: int) -> _MoveLayout:
         own, kinds = self._kinds[mover], []

@@ -91,7 +91,7 @@ class World:
         acting = {}
         for kind, members in self._members.items():
             collected = entries.get(kind) or self._new_entries(kind, entries)
-            acting[kind] = collected.add(self.number, members, events, report, self._masks)
+            acting[kind] = collected.add(members, events, report, self._masks)
         born = (agent for agent, event in events.items() if event == BORN)
         if events and (named := named_parents(born, report.infos)):
             warn = partial(self._warn, "unknown parent")
@@ -137,7 +137,7 @@ class World:
                 # With no slot free, the living hold exactly the slots below their count.
                 slot = heapq.heappop(self._free) if self._free else len(kinds)
                 if kind not in self._members:
-                    self._members[kind] = AgentList()
+                    self._members[kind] = AgentList(self.number)
                 self._members[kind].add(agent, slot)
                 kinds[agent], events[agent] = kind, BORN
         return events

@@ -3,9 +3,18 @@
 from marl.worlds.codecs.actions import RULED_OUT, ActionCodec, as_flags, find_mask, is_mapping
 from marl.worlds.codecs.observations import ObsCodec
 from marl.worlds.codecs.pairs import Pairs, widened
-from marl.worlds.codecs.parts import Path, children, field, infinite_within_bounds, leaves, nest
+from marl.worlds.codecs.parts import (
+    CHOICES,
+    Path,
+    children,
+    field,
+    infinite_within_bounds,
+    leaves,
+    nest,
+)
 
 __all__ = [
+    "CHOICES",
     "RULED_OUT",
     "ActionCodec",
     "ObsCodec",

@@ -63,6 +63,7 @@ class ActionCodec:
         self.mask_width = int(self.sizes.sum())
         if self.mask_width > MAX_ACTION_CHOICES:
             raise SettingsError(f"{space!r} has over {MAX_ACTION_CHOICES:,} options")
+        self._mask_as_bytes = np.dtype(f"S{self.mask_width}")
         self.starts = np.cumsum(self.sizes) - self.sizes
         self._columns: list[slice] = []
         choice, real = 0, len(self.sizes)
@@ -329,9 +330,9 @@ class ActionCodec:
         if not masks.size:
             return masks
         if self.discrete and masks.dtype == np.bool_ and masks.flags.c_contiguous:
-            # As one value a row, which numpy compares many times faster than it reduces.
-            empty = masks.view(f"S{self.mask_width}") == b""
-            return masks | empty if np.count_nonzero(empty) else masks
+            # As one value a row, which numpy tests many times faster than it reduces.
+            rows = masks.view(self._mask_as_bytes)
+            return masks if np.count_nonzero(rows) == len(rows) else masks | (rows == b"")
         if self.pairs and masks.shape[1] > self.mask_width:
             tables = masks[:, self.mask_width :].reshape(len(masks), *self.pairs.shape)
             return self.pairs.settled(self.open_empty_masks(masks[:, : self.mask_width]), tables)

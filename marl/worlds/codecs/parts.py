@@ -13,6 +13,7 @@ Path = tuple[Any, ...]
 _NOT_FINITE = "holds NaN or infinity"
 _LINK = spaces.Box(0, 2**24, (2,), np.int32)
 PARENTS = (spaces.Dict, spaces.Tuple, spaces.Graph)
+CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
 
 
 def children(space: Space[Any]) -> list[tuple[Any, Space[Any]]]:
@@ -116,7 +117,7 @@ def infinite_within_bounds(values: Array, space: Space[Any]) -> bool:
 def value_problem(rows: Array, space: Space[Any], *, observed: bool = False) -> str | None:
     if rows.dtype.kind == "f" and np.count_nonzero(np.isfinite(rows)) < rows.size:
         return None if observed and infinite_within_bounds(rows, space) else _NOT_FINITE
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+    if isinstance(space, CHOICES):
         outside = (rows < space.start) | (rows > highest_value(space))
         return f"is outside its space {space}" if outside.any() else None
     return None
