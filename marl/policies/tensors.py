@@ -97,7 +97,7 @@ def as_input(values: Tensor, leaf: Space[Any] | None, net: Net) -> Tensor:
     """Choices become int64 and count from 0. The rest become float32, images from 0 to 1."""
     if leaf is None:
         return values
-    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+    if isinstance(leaf, CHOICES):
         start = np.asarray(leaf.start, np.int64)
         return (
             values.long() - torch.tensor(start).to(values.device) if start.any() else values.long()
@@ -190,7 +190,7 @@ def _flatten(values: Array, leaf: Space[Any], width: int) -> Array:
 
 def _flatten_tensor(values: Tensor, leaf: Space[Any]) -> Tensor:
     rows = values.unsqueeze(-1).flatten(1)
-    if not isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+    if not isinstance(leaf, CHOICES):
         return rows
     sizes = _sizes(leaf)
     if rows.is_cpu and not gate.is_tracing():

@@ -16,7 +16,6 @@ class Seated:
     spaces: Spaces
     flags: Array
     """The group's, with the tick cap applied."""
-    worlds: Array
     seats: Array
     born: Array
     """The indices of the entries that are born, like the next two."""
@@ -30,4 +29,4 @@ def seat(group: Group, spaces: Spaces, flags: Array, num_worlds: int) -> Seated:
     found = np.empty((4, len(flags)), np.int64)
     born, acting, ended = sort_entries(worlds, slots, flags, num_worlds, found)
     indices = found[1, :born], found[2, :acting], found[3, :ended]
-    return Seated(group, spaces, flags, worlds, found[0], *indices)
+    return Seated(group, spaces, flags, found[0], *indices)
