@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from marl.kernels import Array, in_place, inline
 
 WIDE, HALF, NARROW = 64, 32, 16
-TILE_ROWS, TALL_TILE_ROWS = 4, 8
+TILE_ROWS, _FULL_TILE_ROWS, TALL_TILE_ROWS = 4, 6, 8
 WIDEST_TILE = WIDE if "+avx512f" in get_host_cpu_features() else NARROW
 """A tile of a matrix product must fit in the CPU's registers."""
 Step = int | np.int64
@@ -246,7 +246,7 @@ def float_pointer(context: Any, address: Any) -> Any:
 add_wide = _weighted_rows(WIDE)
 add_narrow = _weighted_rows(NARROW)
 wide_tile, half_tile, narrow_tile = map(_product_tile, (WIDE, HALF, NARROW))
-tall_tile = _product_tile(NARROW, TALL_TILE_ROWS)
+full_tile, tall_tile = (_product_tile(NARROW, rows) for rows in (_FULL_TILE_ROWS, TALL_TILE_ROWS))
 
 
 @inline
@@ -291,9 +291,16 @@ def multiply(
             places = row * width, row * by_start, row * by_row, 0
             tall_tile(out, start, left, right, places, every, steps)
         return
+    done = 0
+    if WIDEST_TILE == NARROW:  # Six rows fill AVX2's registers, and a pair of them is whole tiles.
+        done = rows - rows % (2 * _FULL_TILE_ROWS)
+        for column in range(0, width, NARROW):
+            for row in range(0, done, _FULL_TILE_ROWS):
+                places = row * width + column, row * by_start + column, row * by_row, column
+                full_tile(out, start, left, right, places, every, steps)
     for panel in range(0, width, WIDE):  # Its part of `right` stays in the cache.
         end = min(panel + WIDE, width)
-        for row in range(0, rows, TILE_ROWS):
+        for row in range(done, rows, TILE_ROWS):
             column = panel
             while column < end:
                 room = min(end - column, WIDEST_TILE)
