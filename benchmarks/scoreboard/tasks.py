@@ -111,11 +111,17 @@ def by(algo, name, steps):
     return replace(task, steps=steps, options=task.options | {"algo": algo})
 
 
+def with_mingru(name):
+    return replace((TUNING | HELD_OUT)[name], options={"net": marl.Net(recurrent="mingru")})
+
+
 ALGORITHMS = {
     "spread-a2c": by(marl.A2C(), "spread", 600_000),
     "spread-qmix": by(marl.QMIX(), "spread", 300_000),
     "cue-dqn": by(marl.DQN(), "cue", 100_000),
     "pendulum-sac": by(marl.SAC(), "pendulum", 30_000),
+    "cue-mingru": with_mingru("cue"),
+    "blind-cartpole-mingru": with_mingru("blind-cartpole"),
 }
-"""The algorithms that no default chooses, on tasks of both halves."""
+"""The algorithms and the memory that no default chooses, on tasks of both halves."""
 TASKS = TUNING | HELD_OUT | ALGORITHMS
