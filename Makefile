@@ -26,11 +26,13 @@ demo: .venv/.base
 
 # Tests start many processes, which would each compile the source where bytecode is not written.
 # The two test processes get a thread each, as idle threads spin on the other's core.
-# tests/conftest.py sets the order of the files.
+# tests/conftest.py sets the order of the files. Plugins are named, because pytest would rewrite
+# the asserts in the whole package of each one that it finds by itself, and so in all of marl.
 test: .venv/.dev
-	$(BIN)/python -m compileall -q marl envs
+	$(BIN)/python -m compileall -q -j 2 marl envs
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile \
-		--no-loadscope-reorder
+		--no-loadscope-reorder --disable-plugin-autoload \
+		-p xdist.plugin -p _hypothesis_pytestplugin -p marl.testing.plugin
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -10,13 +10,26 @@ from tqdm import tqdm
 from marl.runs.sweep import process
 from marl.worlds import trial
 from marl.worlds.child import attempts, pickled
+from tests import shortcuts
 from tests.training.processes import Processes
 
 # The first two compile the learners' and the envs' kernels, so that two test processes share that
-# work and do not both do it. The third is long, and would leave a process idle if it came last.
-FIRST = ("test_all_learners.py", "test_checker.py", "test_export.py")
+# work and do not both do it. The others are long, and would leave a process idle at the end.
+FIRST = ("test_all_learners.py", "test_checker.py", "test_export.py", "test_workers.py")
 # The trial for shared state is not what these folders test, and it forks once for each env.
-WITHOUT_TRIAL = ("evaluation", "imitation", "league", "learners", "policies", "sampling", "search")
+WITHOUT_TRIAL = (
+    "data",
+    "evaluation",
+    "imitation",
+    "league",
+    "learners",
+    "policies",
+    "report",
+    "runs",
+    "sampling",
+    "seams",
+    "search",
+)
 
 
 def pytest_configure(config):
@@ -59,6 +72,14 @@ def blank_charts(monkeypatch):
 def become_another_user(monkeypatch, tmp_path_factory):
     """After a call, the runs that were stored before are from elsewhere."""
     return lambda: monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_unseen_work():
+    with pytest.MonkeyPatch.context() as patch:
+        shortcuts.skip_fsync(patch)
+        shortcuts.skip_unused_wrappers(patch)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

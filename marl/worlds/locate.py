@@ -82,11 +82,8 @@ def home(factory: Callable[..., Any]) -> tuple[ModuleType, str] | None:
         return module, name
     # PettingZoo's `parallel_env` functions are closures, made in another module.
     for module in list(sys.modules.values()):
-        if type(module) is ModuleType and _offers(module, factory):
-            return module, next(n for n in FACTORY_NAMES if vars(module).get(n) is factory)
+        held = vars(module) if type(module) is ModuleType else {}
+        for name in FACTORY_NAMES:
+            if held.get(name) is factory and module.__name__ != "__main__" and is_installed(module):
+                return module, name
     return None
-
-
-def _offers(module: ModuleType, factory: Callable[..., Any]) -> bool:
-    holds = any(vars(module).get(name) is factory for name in FACTORY_NAMES)
-    return holds and module.__name__ != "__main__" and is_installed(module)

@@ -19,9 +19,10 @@ class Bids(ParallelEnv):
         self.possible_agents, self.prize, self.wide = list(agents), prize, wide
         self.mischief, self.render_mode, self.ticks = mischief, render_mode, 0
         self.metadata = {"render_modes": ["human"] if mischief == "blind" else ["rgb_array"]}
+        self.views = Box(0, 1, (1,), np.float32), Box(0, 1, (2,), np.float32)
 
     def observation_space(self, agent):
-        return Box(0, 1, (2 if agent in self.wide else 1,), np.float32)
+        return self.views[agent in self.wide]
 
     def action_space(self, agent):
         return Discrete(2)

@@ -25,10 +25,10 @@ class Bait(ParallelEnv):
     possible_agents = ("red_0", "blue_0")
 
     def __init__(self, numbers=3):
-        self.numbers = numbers
+        self.numbers, self.view = numbers, Box(0, 1, (1,))
 
     def observation_space(self, agent):
-        return Box(0, 1, (1,))
+        return self.view
 
     def action_space(self, agent):
         return Discrete(self.numbers)

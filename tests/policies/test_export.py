@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,17 @@ from marl.worlds.spaces import Spaces, rebuild
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "play_onnx.py"
 BOX = spaces.Box(-np.inf, np.inf, (3,))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_table_of_operators():
+    """Torch would take a second to build the same table for each export."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with pytest.MonkeyPatch.context() as patch:
+        table = staticmethod(cache(ONNXRegistry.from_torchlib))
+        patch.setattr(ONNXRegistry, "from_torchlib", table)
+        yield
 
 
 def lively(observation_space, action_space, net=None, kind=marl.Policy, **options):

@@ -1,7 +1,6 @@
 import gc
 import json
 import shutil
-import subprocess
 import sys
 import threading
 import weakref
@@ -14,7 +13,6 @@ from gymnasium import spaces
 import marl
 from marl.policies import store_index
 from tests.training.envs import Arena
-from tests.training.processes import ROOT
 from tests.training.runs import NEWER, QUICK, SMALL, contents, flip_a_bit, make_newer, weights
 
 
@@ -75,15 +73,12 @@ def test_listing_reads_no_snapshot(tmp_path):
     assert traffic(store) == (0, 0, 0)
 
 
-SECOND_PROCESS = """
-import sys, marl
-store = marl.PolicyStore(sys.argv[1])
-store.add("copy", store["red"])
-del store["old"]
-"""
+def test_a_snapshot_never_changes_in_any_process(tmp_path, processes):
+    def copy_and_delete():
+        store = marl.PolicyStore(tmp_path)
+        store.add("copy", store["red"])
+        del store["old"]
 
-
-def test_a_snapshot_never_changes_in_any_process(tmp_path):
     store = filled(tmp_path, ["old"])
     net = marl.Net(hidden=(8,), normalise="always")
     with marl.Trainer(Arena, QUICK, **SMALL | {"net": net}) as trainer:
@@ -92,7 +87,7 @@ def test_a_snapshot_never_changes_in_any_process(tmp_path):
         store.add("red", trainer.policies["red"])
         trainer.train(100)
         assert trainer.policies["red"].probabilities([0.5, 0.1]).tolist() != then
-    subprocess.run([sys.executable, "-c", SECOND_PROCESS, tmp_path], check=True, cwd=ROOT)
+    processes.run(copy_and_delete).result()
     assert list(store) == ["red", "copy"]
     for name in store:
         assert store[name].probabilities([0.5, 0.1]).tolist() == then

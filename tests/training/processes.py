@@ -5,6 +5,7 @@ with the test. They can also fork their own ranks, which the test's process cann
 """
 
 import gc
+import importlib
 import os
 import pickle
 import signal
@@ -16,9 +17,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
+import pytest
+
+from tests import shortcuts
 
 ROOT = Path(__file__).parents[2]
 _HUNG_SECONDS = 300
+_NEEDED_BY_MANY = ("marl.cli.train", "tests.training.envs", "tests.training.runs", "torch._dynamo")
+"""Torch imports the last for its first optimiser, which takes seconds."""
 
 
 class Ending(NamedTuple):
@@ -66,6 +72,7 @@ def serve():
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     gc.set_threshold(50_000)
+    shortcuts.skip_fsync(pytest.MonkeyPatch())
     _warm_up()
     gc.freeze()
     while sys.stdin.buffer.peek(1):
@@ -77,9 +84,11 @@ def serve():
 
 
 def _warm_up():
-    """Load the compiled kernels, which would cost each child a second."""
+    """Load the modules and the compiled kernels, which would cost each child a second."""
     import marl
 
+    for module in _NEEDED_BY_MANY:
+        importlib.import_module(module)
     algo = marl.PPO(batch_size=32, epochs=1)
     with marl.League("churn/skirmish-v0", algo, num_envs=2, device="cpu") as league:
         league.train(1)

@@ -196,14 +196,19 @@ def test_machines_whose_checkpoints_differ_resume_from_rank_0s(tmp_path, process
     assert len(set(noted_seeds(tmp_path))) == len(noted_seeds(tmp_path))
 
 
-def test_local_ranks_stop_go_on_and_report_a_lost_one(tmp_path):
+def test_local_ranks_stop_go_on_and_report_a_lost_one(tmp_path, processes):
+    def finish():
+        with marl.League.resume(out, ranks=2) as resumed:
+            assert resumed.train()["steps"] >= resumed.target
+        assert not any(map(is_running, noted_pids(tmp_path) - {os.getpid(), leader}))
+
     def interrupt(*_):
         os.kill(os.getpid(), signal.SIGINT)
 
-    out, env_args = tmp_path / "run", {"notes": str(tmp_path)}
+    out, env_args, leader = tmp_path / "run", {"notes": str(tmp_path)}, os.getpid()
     trainer = marl.League(Arena, QUICK, env_args=env_args, ranks=2, out=out, **SMALL)
     with trainer:
-        (follower,) = noted_pids(tmp_path) - {os.getpid()}
+        (follower,) = noted_pids(tmp_path) - {leader}
         assert trainer.train(10_000, lambda *_: False)["update"] == 1
         with pytest.raises(ZeroDivisionError):
             trainer.train(10_000, lambda *_: 1 / 0)
@@ -217,9 +222,7 @@ def test_local_ranks_stop_go_on_and_report_a_lost_one(tmp_path):
     with marl.League.resume(out, ranks=1) as resumed:
         assert weights(resumed.policies) == weights(trainer.policies)
         assert resumed.train(1)["update"] == 6
-    with marl.League.resume(out, ranks=2) as resumed:
-        assert resumed.train()["steps"] >= resumed.target
-    assert not any(map(is_running, noted_pids(tmp_path) - {os.getpid()}))
+    processes.run(finish).result()
     assert_each_step_once(out)
 
 

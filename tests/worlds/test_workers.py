@@ -20,6 +20,7 @@ from marl.worlds import EnvSource, open_worlds
 from marl_envs import TRUNCATED
 from tests.worlds.envs import Colony, Counter, Script, frame, vec
 from tests.worlds.play import Play, column, indices, plain, play, show
+from tests.worlds.worker_envs import Fragile, Talkative, Thrifty
 
 
 def is_gone(pid):
@@ -34,60 +35,10 @@ def is_gone(pid):
     return False
 
 
-class Fragile(Script):
-    """Reports on its process, and fails at its second step if its seed is 13."""
-
-    def __init__(self, fail=None):
-        super().__init__(frame("ab"), frame("bc", dead="a"), frame("bc"), frame("bc"))
-        self.fail = fail
-
-    def reset(self, *, seed):
-        self.seed = seed
-        about = {"pid": os.getpid(), "threads": os.environ["OMP_NUM_THREADS"]}
-        about |= {"heavy": {"torch", "numba"} & set(sys.modules), "lock": threading.Lock()}
-        return super().reset(seed=seed)[0], {"a": about}
-
-    def step(self, actions):
-        if self.seed == 13 and self.now == 1:
-            self.fail()
-        return super().step(actions)
-
-    def state(self):
-        return [self.now]
-
-
 def start(worlds, seeds):
     game = Play(worlds, len(seeds))
     game.tick = worlds.advance(indices(), [], indices(range(len(seeds))), indices(seeds))
     return game, [info for info in game.tick.groups[0].infos if info]
-
-
-class Talkative(Colony):
-    def layout(self):
-        return np.arange(5_000)
-
-    def render(self):
-        return np.full((40, 40, 3), self.count, np.uint8)
-
-
-class Thrifty(Counter):
-    """Has one buffer for observations, which its other methods use too."""
-
-    buffer = np.zeros((6, 2), np.float32)
-
-    def observe(self, worlds):
-        tick = super().observe(worlds)
-        (group,) = tick.groups
-        self.buffer[: len(group.obs)] = group.obs
-        group.obs = self.buffer[: len(group.obs)]
-        return tick
-
-    def layout(self):
-        self.buffer[:] = -1
-        return np.arange(5_000)
-
-    def render(self, world):
-        return str(self.observe(np.array([world])).groups[0].obs)
 
 
 def history(source, talks, **options):

@@ -33,8 +33,10 @@ def python_command(module: str, files: Sequence[int]) -> list[str]:
     """Calls the module's `main` with these open files, in a new interpreter with our `sys.path`.
 
     Not multiprocessing: spawn would run the user's script again, and fork is unsafe beside torch.
+    Imports make little garbage, so the collector leaves their objects alone.
     """
-    program = f"import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; import {module} as m; "
+    program = "import gc, sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; gc.disable(); "
+    program += f"import {module} as m; gc.freeze(); gc.enable(); "
     return [sys.executable, "-c", f"{program}m.main(*{list(files)})", *map(str, sys.path)]
 
 
