@@ -3,13 +3,11 @@ import os
 import tempfile
 import threading
 
-import cloudpickle
 import pytest
 from tqdm import tqdm
 
 from marl.runs.sweep import process
 from marl.worlds import trial
-from marl.worlds.child import attempts, pickled
 from tests import shortcuts
 from tests.training.processes import Processes
 
@@ -92,20 +90,12 @@ def no_workers_by_timing():
 
 @pytest.fixture(autouse=True, scope="session")
 def remembered_surveys():
-    """Hundreds of runs share a few envs, and forking this large process for each takes minutes."""
-    exits = {}
-
-    def remembered(job, source, *, silent):
-        key = pickled(source), cloudpickle.dumps(job)
-        if key in exits:
-            yield exits[key]
-        for ended in attempts(job, source, silent=silent):
-            if None not in key and ended.status == 0:
-                exits[key] = ended
-            yield ended
+    from tests import remembered
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("marl.training.survey.attempts", remembered)
+        patch.setattr("marl.training.survey.attempts", remembered.attempts)
+        patch.setattr("marl.training.survey._play", remembered.play)
+        patch.setattr("marl.league.defaults.examine", remembered.examine)
         yield
 
 
