@@ -284,7 +284,8 @@ class MaskReader:
 
     def _methods(self) -> Iterator[tuple[str, Callable[[Hashable], Any]]]:
         for layer in layers(self._env):
-            for name in filter(partial(_has_method, layer), _METHODS):
+            named = filter(set(object.__dir__(layer)).__contains__, _METHODS)  # A quick sieve.
+            for name in filter(partial(_has_method, layer), named):
                 method = getattr(layer, name)
                 names = [parameter.name for parameter in _required(method)]
                 # Without an agent, a turn-based env inside a parallel one speaks of its mover.
