@@ -11,9 +11,15 @@ from marl.worlds import trial
 from tests import shortcuts
 from tests.training.processes import Processes
 
-# The first two compile the learners' and the envs' kernels, so that two test processes share that
-# work and do not both do it. The others are long, and would leave a process idle at the end.
-FIRST = ("test_all_learners.py", "test_checker.py", "test_export.py", "test_workers.py")
+# The first three compile the kernels of learners, envs and entities, so that two test processes
+# share that work and do not both do it. The others are long, and would leave one idle at the end.
+FIRST = (
+    "test_all_learners.py",
+    "test_checker.py",
+    "test_imitate.py",
+    "test_export.py",
+    "test_workers.py",
+)
 # The trial for shared state is not what these folders test, and it forks once for each env.
 WITHOUT_TRIAL = (
     "data",
