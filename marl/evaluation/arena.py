@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -73,6 +73,10 @@ class Arena:
                 layout = starting_layout(worlds, episodes, teams, Communicator())
         check_rivals(layout, teams, worlds.name)
         return layout
+
+    def restart_apart(self) -> Self:
+        """The arena in which to start over, once partners have turned out to be rivals."""
+        return replace(self, finds_partners=False)
 
     @property
     def team_naming(self) -> Naming | None:

@@ -14,6 +14,7 @@ from marl.evaluation.layout import Layout
 from marl.league.competitors import Competitor, NamedPolicy
 from marl.league.matchmaking import PFSP, CurrentMains, Field, Matchmaker
 from marl.league.payoff import PayoffTable
+from marl.league.pool import PastGames
 from marl.league.store_sync import StoreSync
 from marl.policies.policy import Policy
 from marl.sampling.assigners import family, variant
@@ -37,7 +38,7 @@ class LeagueLearner:
     snapshots: int = 0
     rows: int = 0
     """Its own decisions since its last snapshot."""
-    last_games: list[PayoffTable] = field(default_factory=list)
+    last_games: list[PastGames] = field(default_factory=list)
     """An exploiter's games, by update: just enough of the latest to hold _EVIDENCE games."""
 
     @property
@@ -49,8 +50,8 @@ class LeagueLearner:
 
     def note_games(self, results: PayoffTable) -> None:
         if own := [row for row in results.to_json() if self.name in row[:2]]:
-            self.last_games.append(PayoffTable.from_json(own))
-        counts = [sum(result.games for *_, result in table.pairs()) for table in self.last_games]
+            self.last_games.append(PastGames(PayoffTable.from_json(own), {}))
+        counts = [sum(result.games for *_, result in table.pairs()) for table, _ in self.last_games]
         while sum(counts[1:]) >= _EVIDENCE:
             del counts[0], self.last_games[0]
 
@@ -194,6 +195,8 @@ class LeagueLearners:
             # Its earlier games were those of a beginner, and would hide the snapshot from PFSP.
             pool.keep_only(learner.name, learner.last_games)
         pool.add_snapshot(snapshot)
+        for games in (games for other in self for games in other.last_games):
+            games.snapshots.setdefault(learner.name, snapshot.name)
         if not learner.player.main:
             pool.keep_only(learner.name, [])
         learner.snapshots, learner.rows, learner.last_games = learner.snapshots + 1, 0, []
@@ -231,7 +234,8 @@ class LeagueLearners:
             learner.name: {
                 "snapshots": learner.snapshots,
                 "rows": learner.rows,
-                "last_games": [table.to_json() for table in learner.last_games],
+                "last_games": [games.results.to_json() for games in learner.last_games],
+                "last_snapshots": [games.snapshots for games in learner.last_games],
             }
             for learner in self
         }
@@ -240,4 +244,8 @@ class LeagueLearners:
         for learner in (learner for learner in self if learner.name in saved):
             own = saved[learner.name]
             learner.snapshots, learner.rows = own["snapshots"], own["rows"]
-            learner.last_games = [*map(PayoffTable.from_json, own["last_games"])]
+            tables = itertools.zip_longest(own["last_games"], own.get("last_snapshots", ()))
+            learner.last_games = [
+                PastGames(PayoffTable.from_json(rows), dict(snapshots or {}))
+                for rows, snapshots in tables
+            ]

@@ -55,22 +55,11 @@ class PeriodicStrength(PeriodicEvaluation):
         # One rank plays while the others wait.
         self._share = config.league.strength_share / config.run.ranks
         self._worlds = config.run.num_envs // config.run.ranks
-        self.strength = Strength(len(scheme.pool.layout.teams), why_not=self._why_not())
+        why_not = scheme.why_no_spare_worlds if self._share else "strength_share is 0"
+        self.strength = Strength(len(scheme.pool.layout.teams), why_not=why_not)
         self._ticks = self._games = 0.0
         """Of training, since it began to count."""
         self._spent, self._game_ticks, self._max_ticks = 0, 0.0, 0
-
-    def _why_not(self) -> str:
-        source = self._scheme.source
-        if not self._share:
-            return "strength_share is 0"
-        if self._run.eval_every:  # The user has asked for more worlds.
-            return ""
-        if source.differs_by_world:
-            return "more worlds would need PerWorld values of their own; eval_every allows them"
-        if self._run.num_envs == 1 and not source.is_known_native:
-            return "an env with one world may not bear a second; eval_every allows one"
-        return ""
 
     def state_dict(self) -> dict[str, Any]:
         counts = [self._ticks, self._games, self._spent, self._game_ticks, self._max_ticks]

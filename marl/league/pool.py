@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,14 @@ if TYPE_CHECKING:  # A report reads a pool, and needs no torch.
 
 _KINDS = ("live", "fixed", "snapshot")
 _ONLY_DRAWS = f"every game so far has been a draw. {FOR_PARTNERS}"
+
+
+class PastGames(NamedTuple):
+    """The games of one update, under the names that their players had then."""
+
+    results: PayoffTable
+    snapshots: dict[str, str]
+    """By learner: its first snapshot since, which is credited with its games in the table."""
 
 
 class Side:
@@ -159,7 +167,8 @@ class Pool:
             if learner in self.competitors and self.competitors[learner].live:
                 recent = self.recent_games.setdefault(learner, np.zeros(2))
                 recent += result.win_rate * result.games, result.games
-        self._add_results(results.pairs)
+        self.payoff.merge(results.pairs)
+        self._add_recent(results.pairs)
 
     def take_verdict(self, results: Results) -> None:
         """If summed rewards turn out to name no winner, the games that they decided are dropped."""
@@ -171,18 +180,19 @@ class Pool:
         if self.incomparable and self.rated_by == "sums":
             self.payoff, self.rated_by = PayoffTable(), ""
 
-    def keep_only(self, learner: str, games: Sequence[PayoffTable]) -> None:
+    def keep_only(self, learner: str, games: Sequence[PastGames]) -> None:
         """Forget all of a learner's games but these, in the table and in the recent results."""
         self.payoff.forget_all(learner)
         self.recent_results(learner)[:] = 0
         self.recent_games.pop(learner, None)
         for recent in map(self.recent_results, self._recent):
             recent[:, self.numbers[learner]] = 0
-        for results in games:
-            self._add_results(results)
+        for results, snapshots in games:
+            self._add_recent(results)
+            for a, b, result in results.pairs():
+                self.payoff.add(snapshots.get(a, a), snapshots.get(b, b), result)
 
-    def _add_results(self, results: PayoffTable) -> None:
-        self.payoff.merge(results)
+    def _add_recent(self, results: PayoffTable) -> None:
         for a, b, result in results.pairs():
             if a in self.competitors and b in self.competitors:
                 for name, other, rate in ((a, b, result.win_rate), (b, a, 1 - result.win_rate)):

@@ -15,9 +15,9 @@ from marl.league.assigner import LeagueAssigner
 from marl.league.competitors import Competitor
 from marl.league.defaults import WITH_THE_POOL
 from marl.league.learners import LeagueLearner, LeagueLearners
-from marl.league.matches import PayoffGames
 from marl.league.matchmaking import Matchmaker, format_matchmaker, parse_matchmaker
 from marl.league.opponents import FixedOpponents
+from marl.league.payoff_games import PayoffGames
 from marl.league.periodic_exploit import PeriodicExploit
 from marl.league.pool import Pool, pool_from_tree, pool_to_tree
 from marl.league.scheduler import GameScheduler
@@ -169,6 +169,18 @@ class SelfPlay(Scheme):
                     f"teams= makes the teams {list(found.teams)}, but a resume keeps this league's "
                     f"{list(layout.teams)}; leave it out, or start a new run"
                 )
+
+    @property
+    def why_no_spare_worlds(self) -> str:
+        """Why no more worlds may be opened unasked. Each may need its own port or simulator."""
+        run = self.launch.run_config.run
+        if run.eval_every:  # The user has asked for more worlds.
+            return ""
+        if self.source.differs_by_world:
+            return "more worlds would need PerWorld values of their own; eval_every allows them"
+        if run.num_envs == 1 and not self.source.is_known_native:
+            return "an env with one world may not bear a second; eval_every allows one"
+        return ""
 
     def _open_more_worlds(self, numbers: range) -> Worlds:
         run = self.launch.run_config.run

@@ -247,3 +247,21 @@ def test_exploiters_start_their_share_of_the_games(given, share):
     rows = [metrics[f"policy/{n}/rows"] for n in ("main", "main_exploiter", "league_exploiter")]
     games = rows[0] + rows[2]  # The main has a row in each game but the league exploiter's.
     assert rows[1:] == pytest.approx([games * share / 2] * 2, abs=1)
+
+
+@pytest.mark.filterwarnings("ignore:the running episodes")
+def test_an_exploiters_last_games_stay_with_the_snapshot_of_the_main_that_played_them(tmp_path):
+    policies = {"main": bidder(3), "main_exploiter": bidder(6)}
+    options = {"main_exploiters": 1, "matchmaking": Latest(), "exploiter_timeout": 10}
+    with league(policies=policies, snapshot_every=1, out=tmp_path, **options) as run:
+        run.train(1)
+        first = run.payoff.result("main_exploiter", "main@1")
+        assert first.games and "main_exploiter@0" not in run.store
+    with marl.League.resume(tmp_path) as run:
+        run.train(1)
+        assert run.payoff.result("main_exploiter@0", "main@1") == first
+        second = run.payoff.result("main_exploiter@0", "main@2")
+        assert not run.payoff.result("main_exploiter@0", "main").games
+        pool = run._scheme.pool
+        seen_by_matchmaking = pool.recent_results("main")[1, pool.numbers["main_exploiter@0"]]
+        assert seen_by_matchmaking == first.games + second.games > first.games

@@ -172,7 +172,7 @@ def test_a_default_cap_is_reported_and_payoff_games_outlast_it(monkeypatch):
     options = {"opponents": {"main": {"high": bot(5)}}, "payoff_games": 2, "num_envs": 2}
     with quiet(), league(LowestWins, 1, env_args={"lengths": (1001,)}, **options) as run:
         assert run.payoff.result("main@0", "high").mean_margin == 4 * 1001
-    monkeypatch.setattr("marl.league.matches._MAX_TICKS", 3)
+    monkeypatch.setattr("marl.league.payoff_games._MAX_TICKS", 3)
     with pytest.warns(UserWarning, match="cut at 3 ticks"):
         league(LowestWins, 1, **long, **options).close()
 

@@ -32,7 +32,6 @@ from marl.training.learner_group import LearnerGroup
 from marl.training.rank_sync import RankSync
 from marl.training.trainer import Trainer
 from marl.worlds import open_worlds
-from marl_envs.registry import is_native
 
 _MEMBERS_IN_TABLE = 8
 _TABLE_SHARE, _FEWEST_GAMES, _MOST_GAMES = 0.05, 4, 100
@@ -67,7 +66,7 @@ class CoPlay(SelfPlay):
         self._earnings, self._table = Earnings(saved), saved.get("table")
         self._has_own_budget = bool(checkpoint) or "steps" in self.launch.settings_given
         assigner = super().make_assigner(loop, learner_group, comm)
-        looks = self._has_spare_worlds and not checkpoint and not comm.rank
+        looks = not (checkpoint or comm.rank or self.why_no_spare_worlds)
         why = find_rivalry(self._arena(), self.pool.layout) if looks else ""
         if why := comm.gather(why)[0]:
             raise SettingsError(
@@ -133,18 +132,11 @@ class CoPlay(SelfPlay):
             )
         # Many short calls of `train` must not each pay for a table.
         is_due = before < budget <= steps or steps >= max(trainer.target, 2 * measured)
-        if is_due and self._has_spare_worlds:
+        if is_due and not self.why_no_spare_worlds:
             usual = metrics["ticks"] / self.pool.games if self.pool.games else 0
             table = self._rank_sync.on_first_rank(lambda: self._measure(trainer.policies, usual))
             self._table = table | {"steps": steps}
         return own
-
-    @property
-    def _has_spare_worlds(self) -> bool:
-        """Each world may need a port or a simulator of its own. `eval_every` asks for more."""
-        run, source = self.launch.run_config.run, self.source
-        is_sole = run.num_envs == 1 and not is_native(source.reference or "")
-        return bool(run.eval_every) or not (source.differs_by_world or is_sole)
 
     def _arena(self) -> Arena:
         """Its worlds are numbered after training's, and its seeds are its own."""
