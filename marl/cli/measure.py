@@ -40,7 +40,7 @@ def run_eval(options: Eval) -> int:
     else:
         _show_evaluation(result, player.source.name, options)
     if picture:
-        plot_lives(next(iter(result.by_team.values()), result).lives, picture)
+        plot_lives(result.lives, picture)
         if not options.json:
             show(f"Drew the first episode in {picture}")
     return 0

@@ -136,8 +136,7 @@ def play_against(
     referee = arena.referee(layout, sides_swap=layout.symmetric and len(teams) == len(layout.teams))
     judged = list(zip(lineups, _judged(played, referee), strict=True))
     if referee.parted:
-        apart = replace(arena, finds_partners=False)
-        return play_against(apart, roster, opponents, episodes, greedy)
+        return play_against(arena.restart_apart(), roster, opponents, episodes, greedy)
     referee.warn(of_no_winner=not referee.sums.shared)  # The opponent may be a partner.
     labels, results = [f"({opponent.name})" for opponent in opponents], []
     for opponent in opponents:
@@ -268,7 +267,7 @@ def summarise(
             name: wilson_interval(rate, min(len(results[name]), evidence[name]))
             for name, rate in wins.items()
         },
-        lives=[life for episode in episodes for life in episode.lives],
+        lives=_numbered_through(lineups),
         distinct_games=distinct,
         decided_by=dict(+decided_by),
         episode_return={n: sum(map(sum, own)) / episodes_of[n] for n, own in returns.items()},
@@ -276,6 +275,23 @@ def summarise(
         games={name: len(own) for name, own in results.items()},
         no_winner=referee.no_winner,
     )
+
+
+def _numbered_through(lineups: Sequence[Games]) -> list[LifeRecord]:
+    """Each line-up counts its lives and episodes from 0. Here it goes on from the one before."""
+    lives: list[LifeRecord] = []
+    next_life = next_episode = 0
+    for games in lineups:
+        own = [life.copy() for episode, _ in games for life in episode.lives]
+        for life in own:
+            life["life"] += next_life
+            life["episode"] += next_episode
+            if life["parent"] is not None:
+                life["parent"] += next_life
+        next_life = max((life["life"] + 1 for life in own), default=next_life)
+        next_episode = max((life["episode"] + 1 for life in own), default=next_episode)
+        lives += own
+    return lives
 
 
 def mean_over_lives(by_episode: list[list[float]], evidence: int) -> tuple[float, float]:

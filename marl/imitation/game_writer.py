@@ -55,7 +55,7 @@ class GameWriter:
         self._signatures = signatures(Checkpoint(0, settings, {}, {}))
         self._earlier = [GameFile.read(path) for path in file_paths(folder)[:1]]
         self._name = f"{time.time_ns():019d}-{secrets.token_hex(4)}"
-        self._files = 0
+        self._files: list[Path] = []
         self._forbidden: StorageError | None = None
         """About the first action that its mask forbids."""
         self._rows: dict[Game, list[tuple[Spaces, Columns]]] = defaultdict(list)
@@ -91,6 +91,13 @@ class GameWriter:
                 self._keep(controller, columns, lives.row[waiting], t=lives.t[waiting])
         self._finish(loop, loop.episodes.running)
         self._write()
+
+    def delete_files(self) -> None:
+        """Only those that this writer has made."""
+        for path in self._files:
+            with writing(path):
+                path.unlink(missing_ok=True)
+        self._files, self._forbidden = [], None
 
     def _finish(self, loop: RolloutLoop, chosen: Array) -> None:
         episodes = loop.episodes
@@ -137,11 +144,11 @@ class GameWriter:
     def _write_file(self, keys: list[int], kinds: list[tuple[StoredLives, dict[str, Any]]]) -> None:
         if not (kinds := [(lives, rows) for lives, rows in kinds if len(lives.game)]):
             return
-        path = self._folder / f"{self._name}-{self._files:06d}{SUFFIX}"
+        path = self._folder / f"{self._name}-{len(self._files):06d}{SUFFIX}"
         lives = [lives for lives, _ in kinds]
         file = GameFile(path, self._name, self._settings, self._signatures, np.array(keys), lives)
         file.write([rows for _, rows in kinds])
-        self._files += 1
+        self._files.append(path)
         for kind, (_, rows) in enumerate(kinds):
             self._forbidden = self._forbidden or _first_forbidden(file, kind, rows)
 
@@ -195,8 +202,9 @@ def _storable_id(agent: Hashable) -> Hashable:
 
 
 def _numeric_entries(infos: Iterable[Mapping[Any, Any]]) -> Columns:
-    """Those that a network could take as inputs, each as [rows, size]. An absent one is 0."""
-    infos, found = list(infos), {}
+    """Those that a network could take as inputs, each as [rows, size]. Absent or None is 0."""
+    infos = [{key: value for key, value in info.items() if value is not None} for info in infos]
+    found = {}
     for key in {key: None for info in infos for key in info if key not in _NOT_INPUTS}:
         rows = [row for row, info in enumerate(infos) if key in info]
         first = infos[rows[0]][key]

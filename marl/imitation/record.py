@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from marl.evaluation.arena import Arena, Quota, arena_for
 from marl.evaluation.evaluate import Evaluation, play_against, play_alone
@@ -74,6 +74,10 @@ def record(
 class _RecordingArena(Arena):
     writer: GameWriter
     show: Callable[[str], None]
+
+    def restart_apart(self) -> Self:
+        self.writer.delete_files()
+        return super().restart_apart()
 
     def open_with(
         self,

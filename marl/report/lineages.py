@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -39,17 +38,7 @@ def plot_lives(lives: Iterable[Mapping[str, Any]], out: str | os.PathLike[str]) 
 
 def _first_episode(lives: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     first = min((life["episode"], life["world"]) for life in lives)
-    own = [life for life in lives if (life["episode"], life["world"]) == first]
-    if len({life["life"] for life in own}) == len(own):
-        return own
-    # Against an opponent, each team's turn numbers its episodes and lives afresh. A turn's lives
-    # are in the order of their ends.
-    episode = {own[0]["life"]: own[0]}
-    for before, life in pairwise(own):
-        if life["life"] in episode or life["died"] < before["died"]:
-            break
-        episode[life["life"]] = life
-    return [*episode.values()]
+    return [life for life in lives if (life["episode"], life["world"]) == first]
 
 
 def lineage_sections(runs: Sequence[LoggedRun], exhibits: Exhibits) -> list[Markup]:

@@ -11,6 +11,7 @@ from marl.league import tournament
 from marl.runs.checkpoint_files import read_checkpoint
 from marl.sampling.episodes import Episode
 from tests.evaluation.games import Defectors, Pairs, Together
+from tests.imitation.envs import stored_lives
 from tests.league.players import NET, Named, bot, league, still
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*1 distinct game", "ignore:the running episodes")
@@ -137,3 +138,14 @@ def test_qmix_does_not_split_a_speaker_from_its_listener(env):
         loop = trainer._loop
         assert loop.teams.names == ["", "speaker+listener"]
         assert loop.lives.team[loop.lives.controller >= 0].tolist() == [1, 1]
+
+
+def test_each_teams_turn_has_lives_and_episodes_of_its_own():
+    lives = marl.evaluate(Pairs, bot(2), against=bot(1), episodes=2, **ONE).lives
+    assert len({life["life"] for life in lives}) == len(lives) == 16
+    assert [life["episode"] for life in lives] == [0] * 4 + [1] * 4 + [2] * 4 + [3] * 4
+
+
+def test_games_that_are_played_again_with_the_seats_apart_are_recorded_once(tmp_path):
+    result = marl.record(Defectors, bot(7), against=bot(1), episodes=1, out=tmp_path, **ONE)
+    assert len({life["game"] for life in stored_lives(tmp_path)}) == result.episodes == 4

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import marl
+from marl.data.archive import read_archive
 from marl.testing import BROKEN_SCENARIOS, SCENARIOS, Timeline, assert_transitions
 from tests.imitation.envs import Signs, first, largest, stored_lives
 
@@ -198,3 +199,15 @@ def test_a_kill_during_a_write_leaves_the_earlier_games_whole(tmp_path):
     rows = transitions(tmp_path)
     assert len(rows) == 2 * timeline.decisions
     assert_transitions(rows, timeline)
+
+
+def test_an_info_that_is_none_is_stored_as_absent(tmp_path):
+    class Late(Signs):
+        def news(self, agents):
+            obs, _ = super().news(agents)
+            return obs, {a: {"hint": [self.tick, 7] if self.tick % 2 else None} for a in agents}
+
+    marl.record(Late, first, out=tmp_path, episodes=1, num_envs=1)
+    (path,) = tmp_path.glob("*.safetensors")
+    stored = read_archive(path)["rows"]["0"]["infos"]["hint"]
+    assert stored[:4].tolist() == [[0, 0], [1, 7], [0, 0], [3, 7]]
