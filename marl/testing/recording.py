@@ -1,5 +1,6 @@
 """Records seeded episodes as JSON, so that a test fails when the env changes."""
 
+import dataclasses
 import enum
 import json
 import os
@@ -54,7 +55,10 @@ def record_episode(
         for tick in _record(run, int(ticks), int(seed), ["parent", *keys]):
             lines.append(json.dumps(tick))
             for info in run.frame.infos.values():
-                seen.update(map(str, info) if isinstance(info, Mapping) else ())
+                if isinstance(info, Mapping):
+                    seen.update(map(str, info))
+                    for key in keys:
+                        _require_comparable(key, info.get(key))
     if absent := [key for key in keys if key not in seen]:
         hint = suggestion(absent[0], seen) or f"; the keys were {sorted(seen)}"
         raise SettingsError(f"no info of these {ticks:,} ticks had the key {absent[0]!r}{hint}")
@@ -181,10 +185,40 @@ def _plain(value: Any) -> Any:
         return array.tolist() if array.size <= _MAX_LISTED_VALUES else f"hash {fingerprint(array)}"
     if isinstance(value, tuple | list):
         return [_plain(part) for part in value]
+    if isinstance(value, set | frozenset):
+        return {type(value).__name__: sorted(map(_plain, value), key=json.dumps)}
+    if fields := _fields(value):
+        return {type(value).__name__: _plain(fields)}
     return value if isinstance(value, str | None) else f"hash {fingerprint(value)}"
 
 
+def _fields(value: Any) -> Json:
+    """Those that a dataclass compares. Any other value has none."""
+    if isinstance(value, type) or not dataclasses.is_dataclass(value):
+        return {}
+    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.compare}
+
+
+def _require_comparable(key: str, value: Any) -> None:
+    parts: Iterable[Any] = ()
+    if isinstance(value, list | tuple | set | frozenset):
+        parts = value
+    elif isinstance(value, np.ndarray):
+        parts = value.flat if value.dtype == object else ()
+    elif named := value if isinstance(value, Mapping) else _fields(value):
+        parts = named.values()
+    elif _plain(value) == f"hash {type(value).__name__}":
+        raise SettingsError(
+            f"the info {key!r} holds a value of type {type(value).__name__}, which a recording "
+            "cannot compare; use numbers, text, containers or dataclasses, or leave the key out"
+        )
+    for part in parts:
+        _require_comparable(key, part)
+
+
 def _difference(old: Any, new: Any, tolerance: float, where: str) -> str | None:
+    if isinstance(new, dict) and [old] == [f"hash {kind}" for kind in new]:
+        return None  # Earlier recordings hold only the type's name for a set or a dataclass.
     if isinstance(old, list) and isinstance(new, list):
         if len(old) != len(new):
             return f"{where} had {len(old)} entries and now has {len(new)}"

@@ -1,4 +1,5 @@
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -129,3 +130,43 @@ def test_a_recording_that_an_editor_saved_is_the_same_or_told_its_encoding(pond)
     pond.write_bytes(text.encode("utf-16"))
     with pytest.raises(StorageError, match="save it as UTF-8"):
         assert_same_episode(Pond, pond)
+
+
+@dataclass
+class Bag:
+    coins: object
+
+
+def carrying(item):
+    class Carrying(Pond):
+        def reset(self, seed=None, options=None):
+            obs, _ = super().reset(seed, options)
+            return obs, {agent: {"item": item} for agent in obs}
+
+    return Carrying
+
+
+@pytest.mark.parametrize(
+    ("item", "other"), [({"a", 1}, {"b", 1}), (Bag(1), Bag(2)), ([Bag({1})], [Bag({1, 2})])]
+)
+def test_sets_and_dataclasses_in_infos_are_compared(tmp_path, item, other):
+    record_episode(carrying(item), tmp_path / "file", ticks=1, infos=["item"])
+    assert_same_episode(carrying(item), tmp_path / "file")
+    with pytest.raises(AssertionError, match="info 'item'"):
+        assert_same_episode(carrying(other), tmp_path / "file")
+
+
+@pytest.mark.parametrize("item", [object(), {"in": [Bag(object())]}])
+def test_an_info_that_cannot_be_compared_is_refused(tmp_path, item):
+    with pytest.raises(SettingsError, match="'item' holds a value of type object"):
+        record_episode(carrying(item), tmp_path / "file", ticks=1, infos=["item"])
+
+
+@pytest.mark.parametrize("item", [{1}, Bag(1), object()])
+def test_a_recording_that_holds_only_the_name_of_a_type_still_passes(tmp_path, item):
+    file = tmp_path / "file"
+    record_episode(carrying("?"), file, ticks=1, infos=["item"])
+    file.write_text(file.read_text().replace("?", f"hash {type(item).__name__}"))
+    assert_same_episode(carrying(item), file)
+    with pytest.raises(AssertionError, match="info 'item'"):
+        assert_same_episode(carrying(frozenset()), file)
