@@ -12,7 +12,7 @@ import numpy as np
 
 from marl.data.batch import Array
 from marl.errors import SettingsError
-from marl.search.turns import Position, TurnReader
+from marl.search.turns import OVER_AT_RESET, Position, TurnReader
 from marl.worlds import env_style
 from marl.worlds.declarations import HOW_TO_DECLARE, Declaration, read_declaration
 
@@ -60,6 +60,8 @@ def probe(env: Any, reader: TurnReader) -> Payoffs:
     rng, games, total = np.random.default_rng(0), [], 0
     for seed, alike in _alike_starts(env, reader):
         moves, game = _play(env, reader, seed, (), rng)
+        if not moves:
+            continue
         for other in {alike, seed + 1}:
             if _part_ways(game, _play(env, reader, other, moves)[1]):
                 reason = "the same moves gave two different games, so it has dice or hidden cards"
@@ -71,6 +73,8 @@ def probe(env: Any, reader: TurnReader) -> Payoffs:
         total += len(moves)
         if total > _MOVES and len(games) >= _FEWEST_GAMES:
             break
+    if not games:
+        raise reader.refusal(OVER_AT_RESET)
     return _payoffs(games, read_declaration(env).return_bounds or (-np.inf, np.inf), reader)
 
 

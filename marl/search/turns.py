@@ -20,6 +20,7 @@ from marl.worlds.spaces import Spaces
 from marl_envs import NativeEnv, as_pettingzoo
 from marl_envs.boards.rules import LARGEST_SCORE
 
+OVER_AT_RESET = "its game is over as soon as it is reset"
 _SHARED: ContextVar[list[Any]] = ContextVar("shared")
 
 
@@ -60,6 +61,8 @@ class TurnReader:
         self.name, self._mask = name, mask
         self._env, self._masks = env, LooseMaskReader(mask, env)
         self.agents: list[Hashable] = list(getattr(env, "possible_agents", None) or env.agents)
+        if not self.agents:
+            raise self.refusal(OVER_AT_RESET)
         pairs = {Spaces(env.observation_space(a), env.action_space(a)) for a in self.agents}
         if len(pairs) > 1:
             raise self.refusal("its players have different spaces, and one network judges for all")

@@ -312,3 +312,25 @@ def test_what_a_search_cannot_use_is_named():
         marl.Search(untrained(env)).act(Coins())
     with pytest.warns(UserWarning, match="first of a life"):
         assert marl.Search(untrained(env, marl.Net(recurrent="gru")), 4).act(env) in (5, 6)
+
+
+@pytest.mark.parametrize("has_agents", [True, False])
+def test_a_game_that_is_over_at_its_start_is_refused(has_agents):
+    class Over(Coins):
+        possible_agents = Coins.possible_agents if has_agents else ()
+
+        def reset(self, seed=None, options=None):
+            super().reset(seed)
+            self.agents = []
+
+    with pytest.raises(marl.SettingsError, match="over as soon as it is reset"):
+        simulator_for_env(Over())
+
+
+def test_a_game_that_is_only_sometimes_over_at_its_start_is_probed():
+    class Forfeit(Coins):
+        def reset(self, seed=None, options=None):
+            super().reset(seed)
+            self.terminations = dict.fromkeys(self.agents, seed in (1, 2))
+
+    assert simulator_for_env(Forfeit()).payoffs.has_margins
