@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from marl.report.charts import Exhibits, Line, Palette, panels, rendered
 from marl.report.comparison import over_seeds
 from marl.report.logs import Curve
@@ -104,6 +106,11 @@ def _sections(runs: Sequence[LoggedRun]) -> dict[str, dict[str, str]]:
     return {heading: titles for heading, titles in sections.items() if titles}
 
 
+def _same(curves: Sequence[Curve], others: Sequence[Curve]) -> bool:
+    one, other = (np.concatenate([curve.values for curve in own]) for own in (curves, others))
+    return one.shape == other.shape and np.allclose(one, other)
+
+
 def _lines(
     methods: Mapping[str, Sequence[LoggedRun]],
     metric: str,
@@ -118,14 +125,14 @@ def _lines(
         for run in runs:
             for policy, curve in run.log.curves.get(metric, {}).items():
                 seeds[policy].append(curve)
-        if "" in seeds and len(seeds) == 2 and not several_policies:
+        if "" in seeds and len(seeds) == 2 and not several_policies and _same(*seeds.values()):
             del seeds[""]  # The whole run's curve is that of its only policy.
         for policy, curves in seeds.items():
             curve = over_seeds(curves)
             if not by_method:
                 label = policy or ("all policies" if len(seeds) > 1 else "")
                 lines.append(Line(label, curve, palette.colour(policy or method)))
-            elif policy and several_policies:
+            elif policy and (several_policies or "" in seeds):
                 colour, dash = palette.colour(method), palette.dash(policy)
                 lines.append(Line(f"{method} · {policy}", curve, colour, dash))
             else:

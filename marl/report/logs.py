@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from marl.data.batch import Array
-from marl.runs.metric_lines import count_keys, count_lines, each_update, over_policies, weight
+from marl.runs.metric_lines import count_keys, count_updates, each_update, over_policies, weight
 
 MAX_POINTS, _FEWEST_POINTS = 200, 3
 X_AXES = {"decisions": "steps", "ticks": "ticks", "seconds": "seconds"}
@@ -148,7 +148,7 @@ class _LogReader:
 
 def _stretches(folder: Path) -> Iterator[Iterable[dict[str, float]]]:
     """The updates, in at most MAX_POINTS stretches."""
-    lines = count_lines(folder)
+    lines = count_updates(folder)
     updates = itertools.islice(each_update(folder), lines)
     for first in updates:
         yield itertools.chain([first], itertools.islice(updates, (lines - 1) // MAX_POINTS))

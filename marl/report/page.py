@@ -114,7 +114,7 @@ def _gap_in_log(run: LoggedRun) -> str | None:
         return None
     return (
         f"{run.label} is shown only {shown}. The rest of its metrics.jsonl is missing, or is not "
-        "UTF-8 JSON with a line break after each update."
+        "UTF-8 JSON."
     )
 
 

@@ -67,7 +67,7 @@ def read_runs(
     """
     named = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
     # A path with no run under it is read as one, which says what is wrong with it.
-    folders = list(dict.fromkeys(run for path in named for run in [*_find_runs(path)] or [path]))
+    folders = _each_once([run for path in named for run in [*_find_runs(path)] or [path]])
     shared = Path(os.path.commonpath([folder.parent for folder in folders]))
     runs, faults = [], []
     for folder in folders:
@@ -83,11 +83,28 @@ def read_runs(
 
 
 def _find_runs(path: Path) -> Iterator[Path]:
-    for parent, folders, _ in os.walk(path):
-        folders.sort()
-        if "checkpoints" in folders:
+    """Links are followed, but not back to a folder that holds them or that led to them."""
+    above = {os.fspath(path): set[Path]()}
+    for parent, folders, _ in os.walk(path, followlinks=True):
+        real, passed = Path(os.path.realpath(parent)), above.pop(parent)
+        if real in passed:
+            folders.clear()
+        elif "checkpoints" in folders:
             folders.clear()
             yield Path(parent)
+        folders.sort()
+        passed = passed | {real, *real.parents}
+        above |= {os.path.join(parent, name): passed for name in folders}
+
+
+def _each_once(folders: Sequence[Path]) -> list[Path]:
+    """A link such as `latest` must not make a run count as two seeds."""
+    kept: dict[str, Path] = {}
+    for folder in folders:
+        real = os.path.realpath(folder)
+        if real not in kept or os.path.islink(kept[real]):
+            kept[real] = folder
+    return [*kept.values()]
 
 
 def read_run(

@@ -82,13 +82,13 @@ def each_update(run: Path) -> Iterator[dict[str, float]]:
         yield metrics
 
 
-def count_lines(run: Path) -> int:
-    return sum(1 for _ in _whole_lines(run / "metrics.jsonl"))
+def count_updates(run: Path) -> int:
+    return sum(1 for _ in updates_with_ends(run / "metrics.jsonl"))
 
 
 def updates_with_ends(path: Path, start: int = 0) -> Iterator[tuple[dict[str, float], int]]:
     """From the byte `start`: each undamaged line's finite numbers, and where the line ends."""
-    for line, end in _whole_lines(path, start):
+    for line, end in _lines(path, start):
         try:
             stored = json.loads(line)
             version = stored.pop("version")
@@ -104,8 +104,11 @@ def updates_with_ends(path: Path, start: int = 0) -> Iterator[tuple[dict[str, fl
         yield metrics, end
 
 
-def _whole_lines(path: Path, start: int = 0) -> Iterator[tuple[bytes, int]]:
-    """Each line and where it ends. One that is far too long is skipped, a piece at a time."""
+def _lines(path: Path, start: int = 0) -> Iterator[tuple[bytes, int]]:
+    """Each line and where it ends. One that is far too long is skipped, a piece at a time.
+
+    The last may lack its line break. If a kill has cut it short, it is not valid JSON.
+    """
     refuse_link(path)
     with reading(path):
         if not path.exists():
@@ -114,6 +117,6 @@ def _whole_lines(path: Path, start: int = 0) -> Iterator[tuple[bytes, int]]:
             end, at_line_start = file.seek(start), True
             while piece := file.readline(_LONGEST_LINE):
                 end += len(piece)
-                if at_line_start and piece.endswith(b"\n"):
+                if at_line_start and len(piece) < _LONGEST_LINE:
                     yield piece, end
                 at_line_start = piece.endswith(b"\n")

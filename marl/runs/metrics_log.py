@@ -41,8 +41,11 @@ class MetricsLog:
         self._events = _EventFiles(run / "tensorboard", steps)
 
     def write(self, metrics: Mapping[str, float]) -> None:
-        with writing(self._path), self._path.open("ab") as file:
-            file.write(json.dumps({"version": FORMAT_VERSION, **metrics}).encode() + b"\n")
+        line = json.dumps({"version": FORMAT_VERSION, **metrics}).encode() + b"\n"
+        with writing(self._path), self._path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            # An editor may have saved the log without its last line break.
+            file.write(line if file.read(1) in (b"", b"\n") else b"\n" + line)
         self._events.write(metrics)
 
 

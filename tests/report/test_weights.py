@@ -6,8 +6,9 @@ import pytest
 
 import marl
 from marl.report import write_report
-from marl.report.curves import curves_png
-from marl.report.runs import final_results, read_run
+from marl.report.charts import Palette
+from marl.report.curves import _lines, curves_png
+from marl.report.runs import final_results, read_run, read_runs
 from marl.runs.metric_lines import each_update, over_policies, weighted_mean
 from tests.report.made_up import logged, made_up
 from tests.report.test_comparison import compared, rows
@@ -155,6 +156,7 @@ def test_a_win_rate_that_a_hook_logs_now_and_then_is_kept(tmp_path, key):
     ("saved", "shown"),
     [
         (lambda text: (text + "\n\n").replace("\n", "\r\n").encode("utf-8-sig"), None),
+        (lambda text: text.rstrip().encode(), None),
         (lambda text: text[:-9].encode(), "200 of its 300 decisions"),
         (lambda text: text.encode("utf-16"), "of its 3 updates"),
     ],
@@ -170,3 +172,30 @@ def test_a_log_that_was_saved_anew_is_read_whole_or_named(tmp_path, blank_charts
     with pytest.warns(UserWarning, match=f"{shown}.*UTF-8"):
         assert "The rest of its metrics.jsonl" in write_report(log.parent).read_text()
     assert final_results(log.parent).get("final") == (3 if "updates" in shown else None)
+
+
+def test_lines_that_are_no_updates_do_not_widen_a_curves_bins(tmp_path):
+    log = made_up(tmp_path / "run", [1, 2, 3]) / "metrics.jsonl"
+    log.write_text(log.read_text() + "\n" * 300 + "{torn\n" * 300)
+    assert read_run(log.parent, "run").log.curves["return"]["p"].values.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("by_method", [False, True])
+@pytest.mark.parametrize(("total", "drawn"), [(2, [2]), (5, [2, 5])])
+def test_the_whole_runs_curve_is_drawn_if_bots_add_to_it(tmp_path, total, drawn, by_method):
+    line = {"eval/p/episode_return": 2, "eval/episode_return": total}
+    run = read_run(logged(tmp_path / "run", [line]), "run")
+    lines = _lines({"PPO": [run]}, "eval/episode_return", Palette(), by_method, False)
+    assert [line.curve.values.item() for line in lines] == drawn
+    assert len({line.label for line in lines}) == len(drawn)
+
+
+def test_linked_runs_are_found_and_each_counts_once(tmp_path):
+    folder = made_up(tmp_path / "all" / "own", [1]).parent
+    (folder / "latest").symlink_to(folder / "own")
+    (folder / "linked").symlink_to(made_up(tmp_path / "far", [2]))
+    (folder / "sweep").symlink_to(made_up(tmp_path / "many" / "one", [3]).parent)
+    (tmp_path / "many" / "loop").symlink_to(folder)
+    (folder / "up").symlink_to(made_up(tmp_path / "unrelated", [4]).parent)
+    runs, faults = read_runs([folder])
+    assert sorted(run.label for run in runs) == ["linked", "own", "sweep/one"] and not faults

@@ -92,3 +92,11 @@ def test_a_resume_leaves_the_users_own_event_files_whole(tmp_path):
     log(tmp_path, 0, 10, 20)
     log(tmp_path, 10)
     assert mine.read_bytes() == before
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_log_that_an_editor_saved_without_its_last_line_break_goes_on(tmp_path, resumes):
+    metrics_log, file = log(tmp_path, 0, 10), tmp_path / "metrics.jsonl"
+    file.write_bytes(file.read_bytes().rstrip())
+    (log(tmp_path, 10) if resumes else metrics_log).write({"steps": 20, "loss": 0.0})
+    assert [line["steps"] for line in logged(tmp_path)] == [10, 20]
