@@ -190,11 +190,10 @@ def read_archive(
     refuse_link(path)
     if not path.is_file():
         raise StorageError(f"{path} is missing")
-    with reading(path):  # safetensors calls any file that it may not open "not found".
-        file = path.open("rb")
     try:
+        # We open it first, as safetensors calls any file that it may not open "not found".
         # `safe_open` checks the header against the file's size, before we allocate by it.
-        with file, safe_open(path, "numpy") as opened:
+        with reading(path), path.open("rb") as file, safe_open(path, "numpy") as opened:
             metadata = opened.metadata() or {}
             version = check_version(int(metadata.get("version", 0)), path)
             reader = _Reader(file, metadata, full_length)
@@ -206,11 +205,9 @@ def read_archive(
         if upgrade and version < FORMAT_VERSION:
             upgrade(tree)
         return tree
-    except StorageError:
-        raise
     except MemoryError as error:
         raise StorageError(f"{path} does not fit in memory: {error}") from error
-    except (SafetensorError, OSError, *MALFORMED) as error:
+    except (SafetensorError, *MALFORMED) as error:
         raise StorageError(f"{path} is damaged: {error}") from error
 
 

@@ -45,7 +45,7 @@ class PolicyStore:
         net: NetLike | Mapping[str, NetLike] | None = None,
         trust: bool = False,
     ) -> None:
-        self.path = Path(path).absolute()
+        self.path = Path(os.path.expanduser(path)).absolute()
         self.capacity: int = convert("capacity", capacity, Count)
         self.stats = StoreStats()
         self._net = as_nets(net)

@@ -108,7 +108,7 @@ def read_checkpoint(
     `with_state` names the keys of the state to read, such as `["pool"]`. True reads all of it, with
     the replays, which only a resume needs.
     """
-    run, faults = Path(path), list[str]()
+    run, faults = Path(os.path.expanduser(path)), list[str]()
     check_run(run)
     check_config_version(run / "config.toml")
     parent = run / (BEST if best else "checkpoints")

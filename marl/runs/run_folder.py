@@ -184,18 +184,19 @@ class RunFolder:
 
 def read_target(path: str | os.PathLike[str]) -> int | None:
     """Where the last `train` was heading, if one was started."""
-    file = Path(path) / "target.json"
+    file = Path(os.path.expanduser(path), "target.json")
     refuse_link(file)
     if not os.path.exists(file):
         return None
+    with reading(file), file.open("rb") as opened:
+        text = opened.read(_MAX_TARGET_BYTES)
     try:
-        with file.open("rb") as opened:
-            target = json.loads(opened.read(_MAX_TARGET_BYTES))
+        target = json.loads(text)
         check_version(target["version"], file)
         return int(target["steps"])
     except NewerFormatError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+    except (StorageError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise StorageError(
             f"{file} is damaged ({error}); delete it to go by the run's `steps` setting"
         ) from error

@@ -104,7 +104,7 @@ def new_launch(
     return Launch(
         run_config,
         policies,
-        Path(given["out"]).absolute() if "out" in given else None,
+        Path(os.path.expanduser(given["out"])).absolute() if "out" in given else None,
         given.get("opponents", {}),
         bot_references=bot_references(given.get("policies"), policies),
         settings_given=frozenset({*given, *settings} - (set() if policies else {"policies"})),
@@ -194,9 +194,8 @@ def resumed_launch(
             league_settings.pop("symmetric", None)
         fields["league"] = dataclasses.replace(fields["league"], **league_settings)
     run_config = RunConfig(**fields)
-    launch = Launch(
-        run_config, {}, Path(path).absolute(), given.get("opponents") or {}, passed=policies
-    )
+    out = Path(os.path.expanduser(path)).absolute()
+    launch = Launch(run_config, {}, out, given.get("opponents") or {}, passed=policies)
     launch.hooks, launch.trust = check_hooks(given.get("hooks", hooks)), trust
     launch.target = run_config.run.steps if "steps" in run else read_target(path)
     launch.same_worlds = _same_worlds(checkpoint.run_config, before, run_config)

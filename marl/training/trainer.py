@@ -108,7 +108,8 @@ class Trainer:
         """
         trainer = cls.__new__(cls)
         league, trust = cls._scheme_class.is_league, convert("trust", trust, bool)
-        trainer._start(lambda: resumed_launch(path, objects, league, trust), Path(path))
+        folder = Path(os.path.expanduser(path))
+        trainer._start(lambda: resumed_launch(path, objects, league, trust), folder)
         return trainer
 
     @classmethod

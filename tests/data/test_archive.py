@@ -106,3 +106,14 @@ def test_a_tree_that_names_one_tensor_twice_is_refused(tmp_path, monkeypatch):
     write_archive(tmp_path / "file", np.arange(3))
     with pytest.raises(marl.StorageError, match="names one tensor twice"):
         read_archive(tmp_path / "file")
+
+
+def test_a_fault_of_the_disk_is_not_called_damage(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(5, "Input/output error")
+
+    write_archive(tmp_path / "file", {"a": np.arange(3)})
+    monkeypatch.setattr(archive._Reader, "_read_into", fail)
+    with pytest.raises(marl.StorageError, match=r"^cannot read .*file: Input/output") as caught:
+        read_archive(tmp_path / "file")
+    assert caught.value.__cause__.errno == 5

@@ -150,3 +150,10 @@ def test_an_env_argument_that_is_given_again_keeps_its_type(tmp_path):
     marl.Trainer(algo=QUICK, out=tmp_path, **arguments, **PLAIN).close()
     with marl.Trainer.resume(tmp_path, **arguments) as trainer:
         assert trainer.train(1)["update"] == 1
+
+
+def test_plain_env_arguments_are_replaced_whole(tmp_path):
+    marl.Trainer(Arena, QUICK, env_args={"lives": {"red_0": 4}}, out=tmp_path, **PLAIN).close()
+    with marl.Trainer.resume(tmp_path, env_args={}) as trainer:
+        trainer.train(1)
+    assert not tomllib.loads((tmp_path / "config.toml").read_text()).get("env_args")

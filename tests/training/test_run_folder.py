@@ -11,6 +11,7 @@ from safetensors import safe_open
 
 import marl
 from marl.runs import checkpoint_files
+from marl.runs.run_folder import read_target
 from tests.named import ppo
 from tests.training.envs import Arena
 from tests.training.runs import (
@@ -338,3 +339,27 @@ def test_non_finite_weights_never_replace_a_checkpoint(tmp_path):
         with pytest.raises(marl.TrainingError, match="not finite"):
             trainer.train(1)
     assert weights(marl.load(tmp_path)) == good
+
+
+def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    with marl.Trainer(Counter, QUICK, out="~/run", **SMALL) as trainer:
+        trainer.train(1)
+    assert read_target("~/run") == 1
+    assert weights(marl.load("~/run")) == weights(trainer.policies)
+    with marl.Trainer.resume("~/run") as resumed:
+        assert resumed.train(1)["update"] == 2
+    (policy,) = trainer.policies.values()
+    marl.PolicyStore("~/store").add("one", policy)
+    assert [*marl.PolicyStore(tmp_path / "home" / "store")] == ["one"]
+    with pytest.raises(marl.StorageError, match=r"home.store exists and is not an ONNX"):
+        marl.export(policy, "~/store")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+
+
+def test_a_target_that_the_system_cannot_read_is_not_called_damaged(tmp_path):
+    (tmp_path / "target.json").mkdir()
+    with pytest.raises(marl.StorageError, match=r"^cannot read .*target\.json: "):
+        read_target(tmp_path)

@@ -43,7 +43,7 @@ def export(
         (policy,) = policy.values()
     if not isinstance(policy, Policy):
         raise SettingsError(f"only a network can be exported, not {policy!r:.100}")
-    target = Path(path)
+    target = Path(os.path.expanduser(path))
     if target.is_dir() or (target.exists() and target.suffix.lower() != ".onnx"):
         raise StorageError(f"{target} exists and is not an ONNX file; give a name like policy.onnx")
     runtime = _runtime()
