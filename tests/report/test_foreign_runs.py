@@ -47,7 +47,7 @@ def test_links_and_pipes_are_not_opened(tmp_path, name):
 def test_nothing_is_written_through_a_link(tmp_path):
     run, elsewhere = made_up(tmp_path / "run", [1]), tmp_path / "elsewhere"
     elsewhere.mkdir()
-    (mine := elsewhere / "events.out.tfevents.1").write_text("mine")
+    (mine := elsewhere / f"events.out.tfevents.{1:019}.{1:08}").write_text("mine")
     (run / "report.html").symlink_to(mine)
     write_report(run)
     (run / "tensorboard").mkdir()
