@@ -67,6 +67,8 @@ class Tick:
     """World -> the env's own scores of an episode that ends, or why they could not be read."""
     strays: list[tuple[int, Hashable, float]] = field(default_factory=list)
     """(world, agent id, reward) for non-zero rewards to agents that have no entry."""
+    stillborn: dict[tuple[int, Hashable], int] = field(default_factory=dict)
+    """(world, agent id) -> its team, for the strays that a native env bore and ended at once."""
     states: dict[int, NDArray[np.float32]] = field(default_factory=dict)
     """World -> its flattened `state()`, on request."""
     broken: list[int] = field(default_factory=list)

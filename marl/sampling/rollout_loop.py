@@ -238,7 +238,10 @@ class RolloutLoop:
             rewards = np.ascontiguousarray(seated.group.reward, np.float64)
             pay(seated.seats, rewards, lives.earned, lives.total, lives.team, paid)
         for world, agent, amount in tick.strays:
-            paid[world, self.teams.number_of(agent, may_add=False) if self.teams else 0] += amount
+            team = self.teams.number_of(agent, may_add=False) if self.teams else 0
+            if self.teams and self.teams.from_env and (world, agent) in tick.stillborn:
+                team = 1 + tick.stillborn[world, agent]  # Its prefix need not name its team.
+            paid[world, team] += amount
         returns += paid
         return paid
 

@@ -108,7 +108,8 @@ def _random_games(worlds: Worlds, max_ticks: int | None) -> Findings:
             return
         tick = worlds.advance(_ONLY_WORLD, orders, NO_WORLDS, NO_WORLDS)
         if worlds.teams:
-            pays_the_dead |= any(agent in dead for _, agent, _ in tick.strays)
+            paid = {agent for _, agent, _ in tick.strays if (0, agent) not in tick.stillborn}
+            pays_the_dead |= not dead.isdisjoint(paid)
             for group in tick.groups:
                 dead.update(identify(worlds, group, (group.flags & ENDED).nonzero()[0], True)[0])
         if len(tick.done) or length == max_ticks:

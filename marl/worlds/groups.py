@@ -74,6 +74,7 @@ def join_ticks(ticks: Sequence[Tick]) -> Tick:
     for tick in ticks:
         joined.outcomes.update(tick.outcomes)
         joined.strays += tick.strays
+        joined.stillborn.update(tick.stillborn)
         joined.states.update(tick.states)
         joined.broken += tick.broken
     return joined

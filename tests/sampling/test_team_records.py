@@ -9,9 +9,11 @@ import torch
 import marl
 from marl.algorithms.actor_critic.team_critic import TeamCritic, TeamLearner
 from marl.testing import Timeline
+from marl_envs.ticks import BORN, TERMINATED
 from tests.learners.helpers import assert_same_gradient, flat
 from tests.named import a2c
 from tests.policies.helpers import Noise, assert_close, shaken
+from tests.worlds.envs import Counter
 
 Estimates = namedtuple("Estimates", "advantage value")
 
@@ -156,3 +158,28 @@ def test_microbatches_do_not_change_the_critics_gradient(train):
         )
         gradients.append(flat(learner._step.gradients))
     assert_same_gradient(*gradients)
+
+
+class Litters(Counter):
+    """In each tick a cub is born, paid 7 and ended. Its team is not the prefix of its id."""
+
+    teams = ("wolves", "bears")
+
+    def prefix(self, kind, team):
+        return "cub"
+
+    def observe(self, worlds):
+        tick = super().observe(worlds)
+        (group,) = tick.groups
+        group.reward[:], group.team = 0, np.ones(len(group.world), np.int64)
+        group.flags[1::2], group.reward[1::2] = BORN | TERMINATED, 7
+        return tick
+
+    def outcome(self, worlds):
+        return np.zeros((len(worlds), 2))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_native_agent_that_is_born_and_ended_at_once_earns_for_its_team(train, workers):
+    ((rollout, _, _),) = train(Litters, 4, "cub", num_envs=2, workers=workers)
+    assert rollout.team.reward[rollout.team.next >= 0].tolist() == [7] * 4

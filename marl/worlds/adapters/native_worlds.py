@@ -223,8 +223,10 @@ class NativeWorlds(Worlds):
             raise self._blame(group, int(np.argmax(_ILLEGAL[flags])), problem)
         group.flags = np.where(flags & TERMINATED, flags & ~np.uint8(TRUNCATED), flags)
         for entry in np.flatnonzero(_STILLBORN[flags] & (group.reward != 0)).tolist():
-            paid = float(group.reward[entry])
-            tick.strays.append((int(group.world[entry]), self._id(group, entry), paid))
+            assert group.team is not None
+            world, agent = int(group.world[entry]), self._id(group, entry)
+            tick.strays.append((world, agent, float(group.reward[entry])))
+            tick.stillborn[world, agent] = int(group.team[entry])
         return select(group, np.flatnonzero(~_STILLBORN[flags]))
 
     def _read_infos(self, group: Group) -> list[dict[str, Any]]:

@@ -140,12 +140,13 @@ def encode_tick(tick: Tick) -> tuple[Any, Arrays]:
                 names.append(name)
                 arrays.append(column)
         groups.append((names, others))
-    return (groups, tick.done.tolist(), tick.outcomes, tick.strays, tick.states), arrays
+    rest = tick.outcomes, tick.strays, tick.stillborn, tick.states
+    return (groups, tick.done.tolist(), *rest), arrays
 
 
 def decode_tick(message: Any, arrays: Arrays, first_world: int) -> Tick:
     """A worker's tick, with its worlds numbered from `first_world`."""
-    layouts, done, outcomes, strays, states = message
+    layouts, done, outcomes, strays, stillborn, states = message
     columns: Iterator[Any] = iter(arrays)
     groups = [Group(**dict(zip(names, columns, strict=False)), **rest) for names, rest in layouts]
     for group in groups:
@@ -155,6 +156,7 @@ def decode_tick(message: Any, arrays: Arrays, first_world: int) -> Tick:
         done=np.array(done, np.int64) + first_world,
         outcomes={world + first_world: scores for world, scores in outcomes.items()},
         strays=[(world + first_world, agent, reward) for world, agent, reward in strays],
+        stillborn={(world + first_world, x): team for (world, x), team in stillborn.items()},
         states={world + first_world: state for world, state in states.items()},
     )
 
