@@ -1,6 +1,7 @@
 """How well the default settings learn, on tasks that an outside judge scores.
 
     python benchmarks/scoreboard [--part tuning | held-out | algorithms] [--seeds 0 1] [TASK ...]
+    python benchmarks/scoreboard --part shared-reward    # needs JaxMARL
     python benchmarks/scoreboard --part leagues [--exploiter]    # against plain self-play
 
 Each finished run is a line of results/LABEL.jsonl, so the command carries on where it was stopped.
@@ -28,10 +29,10 @@ import marl_envs
 HERE = Path(__file__).parent
 # Versions without OpenSpiel's games borrow them from this tree.
 marl_envs.__path__.append(str(HERE.parents[1] / "envs" / "marl_envs"))
-sys.path.append(str(HERE.parents[1]))
+sys.path.insert(1, str(HERE.parents[1]))  # Ahead of any installed package named `tests`.
 
 from table import league_table, read_runs, table  # noqa: E402
-from tasks import ALGORITHMS, HELD_OUT, TASKS, TUNING  # noqa: E402
+from tasks import ALGORITHMS, HELD_OUT, SHARED_REWARD, TASKS, TUNING  # noqa: E402
 
 RESULTS = HERE / "results"
 MARKS = (1 / 6, 1 / 3, 2 / 3, 1)
@@ -94,7 +95,8 @@ def compare_leagues(leagues, names, seeds, jobs):
 
 def main():
     parts = {"tuning": TUNING, "held-out": HELD_OUT, "algorithms": ALGORITHMS}
-    parts["leagues"] = [name for name, task in TASKS.items() if task.league]
+    parts["shared-reward"] = SHARED_REWARD
+    parts["leagues"] = [name for name, task in (TUNING | HELD_OUT).items() if task.league]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
     parser.add_argument("--part", choices=parts, default="tuning")

@@ -144,6 +144,14 @@ def team_return(task, policies):
     return sum(life["return"] for life in _lives(task, policies, 500)) / 500
 
 
+def win_rate(task, policies):
+    """Of the one team that plays, against an enemy inside the env."""
+    games = {"episodes": 256, "num_envs": 128, "seed": SEED}
+    result = marl.evaluate(task.env, policies or "random", env_args=task.env_args, **games)
+    (rate,) = result.win_rate.values()
+    return rate
+
+
 def cues_named(task, policies):
     """Of the lives that lasted until they were asked."""
     return fmean(x["return"] for x in _lives(task, policies, 20) if x["ended"] == "terminated")

@@ -11,6 +11,7 @@ from magent2.environments import battle_v4
 
 import marl
 from marl_envs import openspiel
+from marl_envs.skirmish.env import Skirmish
 from tests.learners.tasks import Cue
 
 
@@ -124,4 +125,37 @@ ALGORITHMS = {
     "blind-cartpole-mingru": with_mingru("blind-cartpole"),
 }
 """The algorithms and the memory that no default chooses, on tasks of both halves."""
-TASKS = TUNING | HELD_OUT | ALGORITHMS
+
+
+def smax(scenario, steps):
+    env, env_args = "jaxmarl/HeuristicEnemySMAX", {"scenario": scenario}
+    return Task("shared reward, deaths", env, steps, judges.win_rate, 1.0, env_args)
+
+
+class SharedSkirmish(Skirmish):
+    """Each unit gets a tenth of what its whole team earns."""
+
+    def observe(self, worlds):
+        tick = super().observe(worlds)
+        for group in tick.groups:  # There is one kind of unit.
+            side = 2 * group.world + group.team
+            group.reward = np.bincount(side, group.reward)[side] / 10
+        return tick
+
+
+SHARED_REWARD = {
+    "shared-skirmish": Task(
+        "shared reward, deaths",
+        SharedSkirmish,
+        2_000_000,
+        judges.against_skirmish_bots,
+        1.0,
+        league=True,
+    ),
+    "smax-3m": smax("3m", 300_000),
+    "smax-8m": smax("8m", 1_000_000),
+    "smax-3s-vs-5z": smax("3s_vs_5z", 1_000_000),
+    "smax-random-5": smax("smacv2_5_units", 1_000_000),
+}
+"""Teams that share one reward while their members die. The SMAX maps need JaxMARL."""
+TASKS = TUNING | HELD_OUT | ALGORITHMS | SHARED_REWARD

@@ -293,7 +293,7 @@ def multiply(
         return
     done = 0
     if WIDEST_TILE == NARROW:  # Six rows fill AVX2's registers, and a pair of them is whole tiles.
-        done = rows - rows % (2 * _FULL_TILE_ROWS)
+        done = int(rows - rows % (2 * _FULL_TILE_ROWS))
         for column in range(0, width, NARROW):
             for row in range(0, done, _FULL_TILE_ROWS):
                 places = row * width + column, row * by_start + column, row * by_row, column

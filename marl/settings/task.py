@@ -39,6 +39,10 @@ class Task:
     native: bool = False
     pays_the_dead: bool = False
     """Whether a native env went on paying an agent after its death, as SMAX does."""
+    shared_reward: bool = False
+    """Whether teammates that acted together always got the same reward, which was not constant."""
+    deaths: bool = False
+    """Whether a life was terminated before its episode's end."""
 
     @property
     def life(self) -> float:

@@ -24,7 +24,7 @@ from marl.worlds import EnvSource, Worlds, open_worlds, trial
 from marl.worlds.base import NO_WORLDS
 from marl.worlds.child import START_SECONDS, Child, attempts
 from marl.worlds.first_round import random_orders
-from marl_envs.ticks import ENDED, TERMINATED, TRUNCATED
+from marl_envs.ticks import BORN, ENDED, TERMINATED, TRUNCATED, Tick
 
 _MOST_TICKS, _ENOUGH_TICKS, _MOST_DECISIONS = 512, 200, 20_000
 _ONLY_WORLD = np.zeros(1, np.int64)
@@ -72,21 +72,22 @@ def _play_in_child(
 def _play(max_ticks: int | None, teams: Naming | None, rivals: bool, source: EnvSource) -> Findings:
     worlds = open_worlds(source, 1)
     with closing(worlds):
-        if not rivals:
-            yield from _random_games(worlds, max_ticks)
-            return
         naming = Teams(teams, worlds.teams)
+        if not rivals:
+            yield from _random_games(worlds, max_ticks, naming)
+            return
         layout = starting_layout(worlds, Episodes(1, 0, 1, 0), naming, Communicator())
         members = Counter(starter.team for starter in layout.starters)
-        for found in _random_games(worlds, max_ticks):
+        for found in _random_games(worlds, max_ticks, naming):
             later = 1 if layout.solo else found["agents"] / len(members)
             yield found | {"team_size": max(later, *members.values())}
 
 
-def _random_games(worlds: Worlds, max_ticks: int | None) -> Findings:
+def _random_games(worlds: Worlds, max_ticks: int | None, naming: Teams) -> Findings:
     rng, lengths, movers, agents = np.random.default_rng(0), list[int](), list[int](), list[int]()
     tick, length, truncated = worlds.advance(NO_WORLDS, [], _ONLY_WORLD, _ONLY_WORLD), 0, 0
     dead, pays_the_dead = set[Hashable](), False
+    team_rewards, unequal, deaths = set[float](), False, False
     while True:
         orders, length = random_orders(worlds, tick, rng), length + 1
         movers.append(sum(len(order.slot) for order in orders))
@@ -101,12 +102,18 @@ def _random_games(worlds: Worlds, max_ticks: int | None) -> Findings:
             "inputs": max((sum(map(math.prod, each)) for each in shapes), default=1),
             "native": bool(worlds.teams),
             "pays_the_dead": pays_the_dead,
+            "shared_reward": max(movers) > 1 and len(team_rewards) > 1 and not unequal,
+            "deaths": deaths,
         }
         if sum(movers) > _MOST_DECISIONS or len(movers) > (
             _ENOUGH_TICKS if lengths else _MOST_TICKS
         ):
             return
         tick = worlds.advance(_ONLY_WORLD, orders, NO_WORLDS, NO_WORLDS)
+        for rewards in [] if unequal else _rewards_by_team(worlds, tick, naming):
+            unequal |= len(set(rewards)) > 1
+            team_rewards.update(rewards[1:2])  # An agent that is alone shares nothing.
+        deaths |= not len(tick.done) and any((x.flags & TERMINATED).any() for x in tick.groups)
         if worlds.teams:
             paid = {agent for _, agent, _ in tick.strays if (0, agent) not in tick.stillborn}
             pays_the_dead |= not dead.isdisjoint(paid)
@@ -118,3 +125,17 @@ def _random_games(worlds: Worlds, max_ticks: int | None) -> Findings:
             lengths, length = [*lengths, length], 0
             dead.clear()
             tick = worlds.advance(NO_WORLDS, [], _ONLY_WORLD, np.array([len(lengths) + 1]))
+
+
+def _rewards_by_team(worlds: Worlds, tick: Tick, naming: Teams) -> list[list[float]]:
+    """Without the newborn, who have earned nothing yet."""
+    by_team: dict[Hashable, list[float]] = {}
+    for group in tick.groups:
+        older = np.flatnonzero(group.flags & BORN == 0)
+        if naming.from_env and group.team is not None:
+            teams = group.team[older].tolist()
+        else:
+            teams = map(naming.name_of, identify(worlds, group, older, True)[0])
+        for team, reward in zip(teams, group.reward[older].tolist(), strict=True):
+            by_team.setdefault(team, []).append(reward)
+    return [*by_team.values()]

@@ -3,12 +3,15 @@
 import os
 import random
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+import marl
 from marl.settings.run import RunSettings
+from marl.testing import Timeline
 from marl.training.survey import survey
 from marl.worlds import EnvSource
 from marl.worlds.child import attempts
@@ -134,3 +137,20 @@ class Pensions(Task):
 def test_only_a_reward_after_a_death_in_the_same_episode_pays_the_dead(when, after_death):
     task = survey(EnvSource(Pensions, {"strays": [when]}), RunSettings())
     assert task.ticks == 4 and task.pays_the_dead == after_death
+
+
+@pytest.mark.parametrize(
+    ("script", "credit"),
+    [
+        ("c dies at 1, a gets 5 at 2, b gets 5 at 2", "linear(1.5, 0, 500)"),
+        ("c dies at 1, a gets 5 at 2, b gets 5 at 2, d is born at 2", "linear(1.5, 0, 500)"),
+        ("c dies at 1, a gets 5 at 2", "linear(6, 0, 1000)"),
+        ("c starts, a gets 5 at 2, b gets 5 at 2, c gets 5 at 2", "linear(6, 0, 1000)"),
+        ("c dies at 1", "linear(6, 0, 1000)"),  # A wage for staying alive is each agent's own.
+    ],
+)
+def test_own_credit_is_small_where_teammates_share_their_reward_and_die(script, credit):
+    env = Timeline(f"rewards are 1, a and b start, {script}, the episode ends at 3")
+    task = surveyed(env, teams={"*": "us"}, steps=1000)
+    chosen = marl.PPO().for_task(replace(task, agents=3))
+    assert chosen.own_credit == marl.PPO(own_credit=credit).own_credit

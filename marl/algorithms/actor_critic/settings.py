@@ -57,11 +57,15 @@ class ActorCritic(Algorithm):
         members = task.team_size if task.self_play else task.agents
         warmup = min(task.steps // 40, round(_WARMUP_EPISODES * task.ticks * task.movers))
         shares_a_fate = task.pays_the_dead or (task.self_play and task.team_size > 1)
+        credit = task.falling(2.0 * round(members), 0.0)
+        if task.pays_the_dead or (task.shared_reward and task.deaths):
+            # A life's return then differs from its team's only by ending, so it teaches hiding.
+            credit = task.falling(1.5, 0.0, 0.5)
         return {
             **super().recipe(task),
             "gamma": _discount(task),
             "critic": "team" if shares_a_fate else "local",
-            "own_credit": 0.5 if task.warm_start else task.falling(2.0 * round(members), 0.0),
+            "own_credit": 0.5 if task.warm_start else credit,
             "critic_warmup": warmup if task.warm_start else 0,
         }
 

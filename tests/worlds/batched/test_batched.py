@@ -88,6 +88,7 @@ def test_what_the_dead_are_paid_counts_for_the_team_which_gets_the_team_critic(e
     with marl.Trainer(source, marl.PPO(batch_size=64), steps=600, num_envs=4) as trainer:
         trainer.train(64, lambda _, metrics: returns.append(metrics["episode_return"]))
         assert trainer.algo.critic == "team"
+        assert trainer.algo.own_credit == marl.PPO(own_credit="linear(1.5, 0, 300)").own_credit
     assert set(returns) == {2 * (1 + 2 + 3 + 4)}
     nobody_dies = survey(EnvSource(envs.Squad, {"deaths": (99, 99)}), RunSettings())
     assert marl.PPO().for_task(nobody_dies).critic == "local"
