@@ -298,6 +298,10 @@ class _UsersEpisode(Episodes):
     def __init__(self, seed: int) -> None:
         super().__init__(1, 0, 1, seed)
 
+    def start(self, worlds: Array) -> Array:
+        super().start(worlds)
+        return self.seeds(worlds, 0)
+
     def seeds(self, worlds: Array, numbers: Array | int) -> Array:
         return np.full(len(worlds), self.seed)
 
