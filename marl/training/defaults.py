@@ -31,7 +31,7 @@ def with_surveyed_defaults(
     config: RunConfig, source: EnvSource, given: Collection[str]
 ) -> RunConfig:
     """A Trainer's, from a little random play of its env."""
-    return with_defaults(config, survey(source, config.run), given)
+    return with_defaults(config, survey(source, config.run, config.teams), given)
 
 
 def with_defaults(config: RunConfig, task: Task, given: Collection[str]) -> RunConfig:

@@ -4,7 +4,7 @@ import math
 import random
 import sys
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, suppress
 from functools import partial
@@ -87,12 +87,13 @@ def _random_games(worlds: Worlds, max_ticks: int | None, naming: Teams) -> Findi
     rng, lengths, movers, agents = np.random.default_rng(0), list[int](), list[int](), list[int]()
     tick, length, truncated = worlds.advance(NO_WORLDS, [], _ONLY_WORLD, _ONLY_WORLD), 0, 0
     dead, pays_the_dead = set[Hashable](), False
-    team_rewards, unequal, deaths = set[float](), False, False
+    shared, unequal, deaths = defaultdict[Hashable, set[float]](set), False, False
     while True:
         orders, length = random_orders(worlds, tick, rng), length + 1
         movers.append(sum(len(order.slot) for order in orders))
         agents.append(sum(int((group.flags & ENDED == 0).sum()) for group in tick.groups))
         shapes = [[leaf.shape or () for _, leaf in kind.obs.leaves] for kind in worlds.kinds]
+        varies = any(len(rewards) > 1 for rewards in shared.values())
         yield {
             "agents": max(sum(agents) / len(agents), 1),
             "movers": max(sum(movers) / len(movers), 1),
@@ -102,7 +103,7 @@ def _random_games(worlds: Worlds, max_ticks: int | None, naming: Teams) -> Findi
             "inputs": max((sum(map(math.prod, each)) for each in shapes), default=1),
             "native": bool(worlds.teams),
             "pays_the_dead": pays_the_dead,
-            "shared_reward": max(movers) > 1 and len(team_rewards) > 1 and not unequal,
+            "shared_reward": max(movers) > 1 and varies and not unequal,
             "deaths": deaths,
         }
         if sum(movers) > _MOST_DECISIONS or len(movers) > (
@@ -110,9 +111,9 @@ def _random_games(worlds: Worlds, max_ticks: int | None, naming: Teams) -> Findi
         ):
             return
         tick = worlds.advance(_ONLY_WORLD, orders, NO_WORLDS, NO_WORLDS)
-        for rewards in [] if unequal else _rewards_by_team(worlds, tick, naming):
+        for team, rewards in () if unequal else _rewards_by_team(worlds, tick, naming).items():
             unequal |= len(set(rewards)) > 1
-            team_rewards.update(rewards[1:2])  # An agent that is alone shares nothing.
+            shared[team].update(rewards[1:2])  # An agent that is alone shares nothing.
         deaths |= not len(tick.done) and any((x.flags & TERMINATED).any() for x in tick.groups)
         if worlds.teams:
             paid = {agent for _, agent, _ in tick.strays if (0, agent) not in tick.stillborn}
@@ -127,7 +128,7 @@ def _random_games(worlds: Worlds, max_ticks: int | None, naming: Teams) -> Findi
             tick = worlds.advance(NO_WORLDS, [], _ONLY_WORLD, np.array([len(lengths) + 1]))
 
 
-def _rewards_by_team(worlds: Worlds, tick: Tick, naming: Teams) -> list[list[float]]:
+def _rewards_by_team(worlds: Worlds, tick: Tick, naming: Teams) -> dict[Hashable, list[float]]:
     """Without the newborn, who have earned nothing yet."""
     by_team: dict[Hashable, list[float]] = {}
     for group in tick.groups:
@@ -138,4 +139,4 @@ def _rewards_by_team(worlds: Worlds, tick: Tick, naming: Teams) -> list[list[flo
             teams = map(naming.name_of, identify(worlds, group, older, True)[0])
         for team, reward in zip(teams, group.reward[older].tolist(), strict=True):
             by_team.setdefault(team, []).append(reward)
-    return [*by_team.values()]
+    return by_team

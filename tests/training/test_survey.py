@@ -15,6 +15,7 @@ from marl.testing import Timeline
 from marl.training.survey import survey
 from marl.worlds import EnvSource
 from marl.worlds.child import attempts
+from tests import remembered
 from tests.league.sticks import Sticks
 from tests.learners.tasks import Matching, Task
 from tests.training.envs import Arena
@@ -23,6 +24,7 @@ from tests.training.envs import Arena
 @pytest.fixture(autouse=True)
 def every_survey_is_played(monkeypatch):
     monkeypatch.setattr("marl.training.survey.attempts", attempts)
+    monkeypatch.setattr("marl.training.survey._play", remembered._play)
 
 
 def surveyed(env, env_args=None, teams=None, **settings):
@@ -154,3 +156,16 @@ def test_own_credit_is_small_where_teammates_share_their_reward_and_die(script, 
     task = surveyed(env, teams={"*": "us"}, steps=1000)
     chosen = marl.PPO().for_task(replace(task, agents=3))
     assert chosen.own_credit == marl.PPO(own_credit=credit).own_credit
+
+
+def test_a_trainer_looks_for_a_shared_reward_within_its_own_teams():
+    script = "rewards are 1, a and b start, c dies at 1, a gets 5 at 2, b gets 5 at 2"
+    env, algo = Timeline(f"{script}, the episode ends at 3"), marl.PPO(critic="team")
+    with marl.Trainer(env, algo, teams={"*": "us"}, num_envs=1) as trainer:
+        assert trainer.algo.own_credit.start == 1.5
+
+
+def test_teams_with_different_constant_wages_share_no_reward():
+    wages = ", ".join(f"{agent} gets 5 at {tick}" for agent in "ab" for tick in (1, 2))
+    env = Timeline(f"rewards are 1, a and b and c and d start, {wages}, the episode ends at 2")
+    assert not surveyed(env, teams={"[ab]": "rich", "*": "poor"}).shared_reward
