@@ -227,7 +227,7 @@ def learners(turns):
     ratio_row(
         "The team critic against the local one, on churn", team["rate"], plain["rate"], "0.7x"
     )
-    ratio_row("A GRU against feed-forward, on churn", gru["rate"], plain["rate"], "0.35x")
+    ratio_row("A GRU against feed-forward, on churn", gru["rate"], plain["rate"], "0.5x")
     ratio_row("A minGRU against feed-forward, on churn", mingru["rate"], plain["rate"], "0.5x")
 
 

@@ -43,10 +43,10 @@ class Race(NamedTuple):
 
 
 RACES = {
-    "2s3z": Race(SMAX, {"scenario": "2s3z", **BATTLE}, 4_000_000),
-    "3s5z": Race(SMAX, {"scenario": "3s5z", **BATTLE}, 15_000_000),
-    "navigation": Race("vmas/navigation", NAVIGATION, 10_000_000),
-    "balance": Race("vmas/balance", BALANCE, 10_000_000),
+    "2s3z": Race(SMAX, {"scenario": "2s3z", **BATTLE}, 2_000_000),
+    "3s5z": Race(SMAX, {"scenario": "3s5z", **BATTLE}, 10_000_000),
+    "navigation": Race("vmas/navigation", NAVIGATION, 4_000_000),
+    "balance": Race("vmas/balance", BALANCE, 4_000_000),
 }
 
 
