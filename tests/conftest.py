@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from marl.runs.sweep import process
 from marl.worlds import trial
-from tests import remembered, shortcuts
+from tests import shortcuts
 from tests.training.processes import Processes
 
 # The first three compile the kernels of learners, envs and entities, so that two test processes
@@ -20,7 +20,7 @@ FIRST = (
     "test_export.py",
     "test_workers.py",
 )
-# The trial for shared state and the survey fork for each env, which these folders do not test.
+# The trial for shared state is not what these folders test, and it forks once for each env.
 WITHOUT_TRIAL = (
     "data",
     "evaluation",
@@ -34,8 +34,6 @@ WITHOUT_TRIAL = (
     "seams",
     "search",
 )
-# Of those, the files whose envs count their copies or crash, and so must be surveyed in a child.
-COUNT_THEIR_ENVS = ("test_strength.py",)
 
 
 def pytest_configure(config):
@@ -98,6 +96,8 @@ def no_workers_by_timing():
 
 @pytest.fixture(autouse=True, scope="session")
 def remembered_surveys():
+    from tests import remembered
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("marl.training.survey.attempts", remembered.attempts)
         patch.setattr("marl.training.survey._play", remembered.play)
@@ -110,8 +110,6 @@ def trial_only_where_it_matters(request, monkeypatch):
     if request.path.parent.name in WITHOUT_TRIAL:
         monkeypatch.setattr(trial, "try_env", lambda *_, **__: trial.Verdict(played=True))
         monkeypatch.setattr(trial, "_verdicts", {})
-        if request.path.name not in COUNT_THEIR_ENVS:
-            monkeypatch.setattr("marl.training.survey.attempts", remembered.attempts_without_a_fork)
 
 
 @pytest.fixture

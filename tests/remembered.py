@@ -3,12 +3,8 @@
 It starts from fixed seeds, so it always finds the same, and hundreds of runs share a few envs.
 """
 
-import pickle
-from contextlib import suppress
-
 import cloudpickle
 
-from marl.evaluation.partners import own_random_streams
 from marl.search import examination
 from marl.training.survey import _play
 from marl.worlds import child
@@ -25,20 +21,6 @@ def attempts(job, source, *, silent):
         if None not in key and ended.status == 0:
             _exits[key] = ended
         yield ended
-
-
-def attempts_without_a_fork(job, source, *, silent):
-    """Surveys a copy of the env in this process. Forking a test process costs more than that."""
-    key, found = (child.pickled(source), cloudpickle.dumps(job)), None
-    if key[0] is None or key in _exits:
-        yield from attempts(job, source, silent=silent)
-        return
-    play, _ = job.args
-    with own_random_streams(0, quiet=True), suppress(Exception):
-        for so_far in play(pickle.loads(key[0])):
-            found = so_far
-    _exits[key] = child.Exit(found, 0, False)
-    yield _exits[key]
 
 
 def _our_own(source):

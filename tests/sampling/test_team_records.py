@@ -9,11 +9,10 @@ import torch
 import marl
 from marl.algorithms.actor_critic.team_critic import TeamCritic, TeamLearner
 from marl.testing import Timeline
-from marl_envs.ticks import BORN, TERMINATED
 from tests.learners.helpers import assert_same_gradient, flat
 from tests.named import a2c
 from tests.policies.helpers import Noise, assert_close, shaken
-from tests.worlds.envs import Counter
+from tests.worlds.envs import Litters
 
 Estimates = namedtuple("Estimates", "advantage value")
 
@@ -158,25 +157,6 @@ def test_microbatches_do_not_change_the_critics_gradient(train):
         )
         gradients.append(flat(learner._step.gradients))
     assert_same_gradient(*gradients)
-
-
-class Litters(Counter):
-    """In each tick a cub is born, paid 7 and ended. Its team is not the prefix of its id."""
-
-    teams = ("wolves", "bears")
-
-    def prefix(self, kind, team):
-        return "cub"
-
-    def observe(self, worlds):
-        tick = super().observe(worlds)
-        (group,) = tick.groups
-        group.reward[:], group.team = 0, np.ones(len(group.world), np.int64)
-        group.flags[1::2], group.reward[1::2] = BORN | TERMINATED, 7
-        return tick
-
-    def outcome(self, worlds):
-        return np.zeros((len(worlds), 2))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

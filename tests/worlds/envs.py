@@ -165,3 +165,22 @@ class Counter(NativeEnv):
 
     def restore(self, saved):
         self.data = {key: value.copy() for key, value in saved.items()}
+
+
+class Litters(Counter):
+    """In each tick a cub is born, paid 7 and ended. Its team is not the prefix of its id."""
+
+    teams = ("wolves", "bears")
+
+    def prefix(self, kind, team):
+        return "cub"
+
+    def observe(self, worlds):
+        tick = super().observe(worlds)
+        (group,) = tick.groups
+        group.reward[:], group.team = 0, np.ones(len(group.world), np.int64)
+        group.flags[1::2], group.reward[1::2] = BORN | TERMINATED, 7
+        return tick
+
+    def outcome(self, worlds):
+        return np.zeros((len(worlds), 2))
