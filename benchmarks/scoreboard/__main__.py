@@ -44,6 +44,8 @@ WITH_EXPLOITER = {"With an exploiter": {"main_exploiters": 1}}
 def marl_trainer(task, seed, **settings):
     kind = marl.League if task.league else marl.Trainer
     options = {"env_args": task.env_args, "steps": task.steps, "seed": seed, "workers": 0}
+    if task.recurrent:
+        options["net"] = marl.Net(recurrent=task.recurrent)
     return kind(task.env, threads=1, **options, **task.options, **settings)
 
 

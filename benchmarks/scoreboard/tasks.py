@@ -26,7 +26,9 @@ class Task:
     env_args: dict = field(default_factory=dict)
     league: bool = False
     options: dict = field(default_factory=dict)
-    """What a user would have to say too, such as that the task needs memory."""
+    """What a user would have to say too, such as that the task needs the team critic."""
+    recurrent: str | None = None
+    """A name and not a `Net`, so that this file loads in versions that lack one of the memories."""
 
     def make(self):
         return self.env(**self.env_args)
@@ -52,7 +54,6 @@ def cartpole_without_speeds():
 
 EXPLOITED, EXACT = judges.minus_exploitability, judges.against_exact_play
 SAMPLED, GREEDY = judges.return_per_life(500), judges.return_per_life(200, greedy=True)
-MEMORY = {"net": marl.Net(recurrent="gru")}
 SPREAD, BATTLE = "fast/simple_spread-v4", {"map_size": 20, "max_cycles": 200}
 BIDS = {"num_cards": 4, "imp_info": True, "points_order": "descending"}
 
@@ -80,7 +81,7 @@ TUNING = {
         300_000,
         judges.return_per_life(50),
         500.0,
-        options=MEMORY,
+        recurrent="gru",
     ),
 }
 HELD_OUT = {
@@ -103,7 +104,7 @@ HELD_OUT = {
     "foraging-15x15": foraging("15x15-4p-5f", 6_000_000),
     "spread": Task("shared reward", SPREAD, 1_000_000, SAMPLED, -14.2),
     "thrust": Task("Box actions", SPREAD, 900_000, GREEDY, -13.5, {"continuous_actions": True}),
-    "cue": Task("memory", Cue, 200_000, judges.cues_named, 1.0, options=MEMORY),
+    "cue": Task("memory", Cue, 200_000, judges.cues_named, 1.0, recurrent="gru"),
 }
 
 
@@ -112,17 +113,13 @@ def by(algo, name, steps):
     return replace(task, steps=steps, options=task.options | {"algo": algo})
 
 
-def with_mingru(name):
-    return replace((TUNING | HELD_OUT)[name], options={"net": marl.Net(recurrent="mingru")})
-
-
 ALGORITHMS = {
     "spread-a2c": by(marl.A2C(), "spread", 600_000),
     "spread-qmix": by(marl.QMIX(), "spread", 300_000),
     "cue-dqn": by(marl.DQN(), "cue", 100_000),
     "pendulum-sac": by(marl.SAC(), "pendulum", 30_000),
-    "cue-mingru": with_mingru("cue"),
-    "blind-cartpole-mingru": with_mingru("blind-cartpole"),
+    "cue-mingru": replace(HELD_OUT["cue"], recurrent="mingru"),
+    "blind-cartpole-mingru": replace(TUNING["blind-cartpole"], recurrent="mingru"),
 }
 """The algorithms and the memory that no default chooses, on tasks of both halves."""
 
